@@ -1,0 +1,1 @@
+"""Summaries in, findings out. No I/O."""

@@ -1,0 +1,1 @@
+"""Bytes on disk: headers, discovery, reading and atomic writing."""

@@ -1,0 +1,39 @@
+"""Ordering and quoting of tensor and file names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+_DIGITS = re.compile(r"[0-9]+")
+_WRAPPERS = re.compile(r"^(?:module\.)+|(?<![^.])_orig_mod\.(?:module\.)*")
+
+
+def _sortable_number(match: re.Match[str]) -> str:
+    digits = match[0].lstrip("0")
+    return f"0{chr(min(len(digits), 0xD7FF))}{digits}"
+
+
+def natural_key(name: str) -> str:
+    """Sorts `step_2` before `step_10`. A string, since it is smaller and compares faster than a tuple."""
+    return _DIGITS.sub(_sortable_number, name)
+
+
+def unwrapped(name: str) -> str:
+    """The name without what DDP (`module.`) and torch.compile (`_orig_mod.`) add to it."""
+    return _WRAPPERS.sub("", name)
+
+
+def some_of(names: Sequence[object], most: int = 5) -> str:
+    """A list for a message: the first few, and how many more there are."""
+    shown = ", ".join(shortened(str(name)) for name in names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+def shortened(text: str, most: int = 200) -> str:
+    """Keeps text from a damaged file from flooding a message."""
+    return text if len(text) <= most else text[:most] + "..."
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")

@@ -1,0 +1,1 @@
+"""Whole-dump jobs."""

@@ -1,0 +1,1 @@
+"""Live tensors: norms, clippers, group arithmetic and the recorder."""

@@ -8,6 +8,7 @@ import hashlib
 import html
 import json
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from importlib import resources
 from string import Template
@@ -71,7 +72,7 @@ def render_page(title: str, snapshots: Sequence[Snapshot], diagnosis: Diagnosis)
         extent=_extent(snapshots, grid),
         verdict=_verdict(verdict),
         partial=_partial_warning(snapshots),
-        findings=_table(_FINDING_HEADINGS, [_finding_row(f) for f in diagnosis.findings], "finding"),
+        findings=_findings(diagnosis.findings),
         tensors_heading=f"Tensors at step {shown_step}" + (", the last" if focus is None else ""),
         tensors=_tensor_tables([s for s in snapshots if s.step == shown_step], grid, verdict),
         # Without `<`, no name can end the element that holds the data.
@@ -149,6 +150,16 @@ def _partial_warning(snapshots: Sequence[Snapshot]) -> str:
         f'<p id="partial" class="warning"><b>Partial data at step {some_of(steps, 10)}.</b> Some tensors '
         "were lost there, so norms may be too low and faults may be missing.</p>"
     )
+
+
+def _findings(findings: Sequence[Finding]) -> str:
+    table = _table(_FINDING_HEADINGS, [_finding_row(finding) for finding in findings], "finding")
+    if len(findings) <= OPEN_ROWS:
+        return table
+    # A rare kind must not go unseen among the folded rows.
+    kinds = Counter(finding.kind for finding in findings)
+    tally = " · ".join(f"{count:,} {_name(kind)}" for kind, count in kinds.items())
+    return f'<p class="note">{tally}</p>{table}'
 
 
 def _finding_row(finding: Finding) -> str:

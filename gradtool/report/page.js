@@ -73,8 +73,8 @@ function markVerdict(layout, x, isInRightHalf) {
 // One path for all the spans: thousands of shapes would freeze the page. The outline keeps one step in sight.
 function bandShape(spans, color, yref) {
   const path = spans.map(([first, last]) => `M${first - 0.5},0H${last + 0.5}V1H${first - 0.5}Z`).join("");
-  const line = { color: `${color}99`, width: 1 };
-  return { type: "path", path, xref: "x", yref, fillcolor: `${color}30`, line, layer: "below" };
+  const look = { fillcolor: `${color}70`, line: { color, width: 1.5 }, opacity: 0.4, layer: "below" };
+  return { type: "path", path, xref: "x", yref, ...look };
 }
 
 function spansDecades(values) {
@@ -251,7 +251,7 @@ function drawHeat() {
     const { color, label } = BANDS.partial;
     const spans = heat.partialColumns.map((column) => [column, column]);
     // Only an outline, since a tint would read as a higher norm.
-    const outline = { fillcolor: "rgba(0,0,0,0)", line: { color, width: 2, dash: "dot" }, layer: "above" };
+    const outline = { fillcolor: "rgba(0,0,0,0)", line: { color, width: 2, dash: "dot" }, opacity: 1, layer: "above" };
     layout.shapes.push({ ...bandShape(spans, color, "paper"), ...outline });
     addKey("heat-key", `${color}80`, label);
   }

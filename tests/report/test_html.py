@@ -134,6 +134,12 @@ def test_ranks_are_kept_apart_from_the_whole_and_their_faults_show():
     assert re.findall("<h3>(.*?)</h3>", page) == ["Rank 1", "All ranks", "Rank 0"]
 
 
+def test_a_rare_kind_of_finding_is_named_above_the_fold():
+    findings = [*(Finding("spike", "", step) for step in range(40)), Finding("bad_rank", "", 40)]
+    page = page_of([steady(0)], findings=findings)
+    assert "1 <code>bad_rank</code>" in page[: page.index("<details>")]
+
+
 @pytest.fixture(scope="module")
 def browser():
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")

@@ -53,7 +53,7 @@ def number_in(cell: object, marks: set[str], *, may_be_thousands: bool) -> float
     text = _tidied(cell) if isinstance(cell, str) else "?"
     if doubtful := _EITHER_WAY.fullmatch(text):
         mark = doubtful[1]
-        if (marks or {"."}) == {mark}:
+        if marks == {mark} or (not marks and mark == "." and not may_be_thousands):
             return _read(text, mark)
         if may_be_thousands and marks == {_OTHER_MARK[mark]}:
             return _read(text, _OTHER_MARK[mark])

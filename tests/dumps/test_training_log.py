@@ -184,6 +184,7 @@ def test_collapsed_loss_scale_is_not_offered_as_a_divisor(read, notices):
         ("step,loss\n1,2\n,3\n", "line 3 has values but no 'step'"),
         ("step,loss_scale\n1,-2\n", "line 2: '-2' under 'loss_scale' is negative"),
         ("step;loss\n1;2,345\n", "line 2: '2,345' under 'loss' could be 2.345 or 2345"),
+        ("step;loss_scale\n1;65.536\n", "line 2: '65.536' under 'loss_scale' could be 65.536 or 65536"),
         ("step,loss\n1,2,5\n", "line 2: '1,2,5' has 3 cells and the header has 2"),
         ("step loss lr\n1 0.1\n", "line 2: '1 0.1' has 2 cells"),
         ('step,loss\n1,"2\n2,3\n', "line 2: unbalanced quotes"),

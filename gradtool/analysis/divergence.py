@@ -1,0 +1,260 @@
+"""Follows each rise of the joint norm or the loss: one that passes is a spike, one that lasts a divergence."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gradtool.analysis.findings import Finding
+from gradtool.analysis.history import History
+from gradtool.analysis.series import Flags, Floats, earlier, joint_norm, median, noise
+from gradtool.analysis.thresholds import Thresholds
+from gradtool.analysis.wording import at_steps, collapsed, times
+from gradtool.names import counted
+
+_ADVICE = (
+    "Resume from a checkpoint before step {} with a lower learning rate or a longer warm-up, "
+    "and clip the gradient norm."
+)
+
+
+class Baselines:
+    """For each step, what the steps before it make usual, and the bars above which it is not."""
+
+    def __init__(self, history: History, limits: Thresholds) -> None:
+        usable = history.whole & (history.joint > 0)
+        self.rows = np.flatnonzero(usable)
+        self.count = np.cumsum(usable) - usable
+        logs = earlier(np.log(history.joint), usable, limits.window)
+        self.norm = np.exp(median(logs))
+        trusted = self.count >= limits.min_history
+        self.factor = np.maximum(limits.spike_factor, np.exp(limits.noise_sigmas * noise(logs) * trusted))
+        zeros = earlier(history.zero_share, usable, limits.window)
+        self.zeros = median(zeros)
+        self.zeros_bar = self.zeros + np.maximum(limits.zeros_rise, limits.noise_sigmas * noise(zeros))
+        has_loss = np.isfinite(history.loss)
+        losses = earlier(history.loss, has_loss, limits.window)
+        self.loss = median(losses)
+        self.loss_noise = limits.noise_sigmas * noise(losses)
+        rise = np.maximum((limits.loss_factor - 1) * np.abs(self.loss), self.loss_noise)
+        # A loss that is still below where the run began has not lost what was learned.
+        self.loss_bar = np.maximum(self.loss + rise, median(history.loss[has_loss][:3]))
+
+
+@dataclass
+class Episode:
+    """The steps from a rise until calm returns, measured against the baseline at its start."""
+
+    start: int
+    stop: int = 0
+    disturbed: list[int] = field(default_factory=list)
+    factors: list[float] = field(default_factory=list)  # the norm over the baseline, at every step
+    recovered: bool = False
+    fatal: bool = False  # it ran into nonfinite gradients that are no overflow
+
+    @property
+    def peak(self) -> float:
+        return max(self.factors)
+
+
+def divergence_and_spikes(
+    history: History, fatal: Flags, limits: Thresholds
+) -> tuple[Finding | None, list[Finding]]:
+    """Looks no further than the first fatal step: what comes after it is a symptom."""
+    base = Baselines(history, limits)
+    end = int(fatal.argmax()) if fatal.any() else len(fatal)
+    rises = (history.joint > base.factor * base.norm) | (history.loss > base.loss_bar)
+    verdict, spikes, resume = None, [], 0
+    for start in np.flatnonzero(rises[:end] & (base.count[:end] > 0)).tolist():
+        if start < resume:
+            continue
+        episode = _follow(history, base, start, end, limits)
+        if _is_divergence(history, base, episode, limits):
+            verdict = _diverged(history, base, episode, limits)
+            break
+        if base.count[start] >= limits.min_history:
+            resume = episode.stop
+            if episode.peak > base.factor[start]:
+                spikes.append(episode)
+    verdict = verdict or _crept(history, base, end, limits) or _jumped_into_nan(history, end, limits)
+    spikes.sort(key=lambda episode: -episode.peak)
+    return verdict, collapsed([_spike(history, base, one, limits) for one in spikes], limits.most_findings)
+
+
+def _usual_norms(history: History, base: Baselines, row: int, limits: Thresholds) -> Floats:
+    return median(history.l2[base.rows[max(base.count[row] - limits.window, 0) : base.count[row]]].T)
+
+
+def _follow(history: History, base: Baselines, start: int, end: int, limits: Thresholds) -> Episode:
+    usual = _usual_norms(history, base, start, limits)
+    # Tensors that were unfrozen since have no baseline, and are no sign of trouble.
+    live = usual > 0
+    episode, calm = Episode(start), 0
+    for row in range(start, end):
+        episode.stop = row + 1
+        norms = history.l2[row, live]
+        episode.factors.append(joint_norm(norms) / base.norm[start])
+        disturbed = episode.factors[-1] > base.factor[start] or history.loss[row] > base.loss_bar[start]
+        if not disturbed and history.whole[row]:
+            # A wrecked model's norm often falls again, as its units die or saturate.
+            disturbed = history.zero_share[row] > base.zeros_bar[start] or (
+                not history.loss[row] <= base.loss[start] + base.loss_noise[start]
+                and median(np.abs(np.log(norms / usual[live]))) > np.log(limits.profile_factor)
+            )
+        if disturbed:
+            episode.disturbed.append(row)
+        calm = 0 if disturbed else calm + int(history.whole[row])
+        # With no loss to confirm it, the calm must last as long as the trouble did.
+        needed = len(episode.disturbed) if np.isnan(history.loss[row]) else 0
+        if calm >= max(limits.lasting_steps, min(needed, limits.window)):
+            episode.recovered = True
+            return episode
+        if row - start == 2 * limits.window and _is_new_normal(history, base, episode, limits):
+            return episode
+    episode.fatal = end < len(history.steps)
+    return episode
+
+
+def _is_new_normal(history: History, base: Baselines, episode: Episode, limits: Thresholds) -> bool:
+    """Whether the norm merely found another level, as it does when a model leaves a plateau."""
+    start, rows = episode.start, slice(episode.start, episode.stop)
+    losses = history.loss[rows][~np.isnan(history.loss[rows])]
+    if np.any(losses > base.loss_bar[start]):
+        return False
+    if base.count[start] < limits.min_history:  # the first steps of a run are often far from the later ones
+        return episode.peak < (limits.runaway_factor if episode.fatal else limits.runaway_factor**2)
+    if episode.peak >= limits.runaway_factor or median(history.zero_share[rows]) > base.zeros_bar[start]:
+        return False
+    if episode.fatal and len(episode.factors) <= limits.lasting_steps:
+        return False
+    if len(losses) and not np.isnan(base.loss[start]):
+        return bool(losses.max() <= base.loss[start] + base.loss_noise[start])
+    before = float(median(history.joint[base.rows[max(base.count[start] - 3, 0) : base.count[start]]]))
+    return bool(max(episode.factors[:2]) * base.norm[start] < limits.spike_factor * before)
+
+
+def _is_divergence(history: History, base: Baselines, episode: Episode, limits: Thresholds) -> bool:
+    if episode.recovered or not episode.disturbed or _is_new_normal(history, base, episode, limits):
+        return False
+    count, length = len(episode.disturbed), episode.stop - episode.start
+    still = episode.disturbed[-1] == episode.stop - 1
+    if episode.fatal:
+        return still or 2 * count > length
+    if count >= limits.lasting_steps:
+        return 2 * count >= length
+    # The run was stopped early: only a norm that is huge and still climbing is enough.
+    return count >= 3 and episode.factors[-1] == episode.peak >= limits.runaway_factor
+
+
+def _diverged(history: History, base: Baselines, episode: Episode, limits: Thresholds) -> Finding:
+    start, numbers = episode.start, history.numbers
+    # An unrelated blip just before the real rise is not its onset.
+    onset = next(
+        (
+            row
+            for row, after in zip(episode.disturbed, episode.disturbed[1:], strict=False)
+            if after - row <= 2
+        ),
+        episode.disturbed[-1],
+    )
+    foothill = base.norm[start] * base.factor[start] ** (2 / 3)
+    while onset > max(start - limits.window, 1) and history.joint[onset - 1] > foothill:
+        onset -= 1
+    last = episode.stop - 1
+    peak_step = numbers[start + episode.factors.index(episode.peak)]
+    usual = "its baseline" if history.scaling.guessed else f"its baseline of {base.norm[start]:.3g}"
+    sentences = [
+        f"The run left its course at step {numbers[onset]} and did not return.",
+        f"The joint norm reached {times(episode.peak)} {usual} at step {peak_step}.",
+    ]
+    losses = history.loss[start : episode.stop]
+    if np.any(losses > base.loss[start] + base.loss_noise[start]):
+        sentences.append(f"The loss rose from {base.loss[start]:.3g} to as much as {np.nanmax(losses):.3g}.")
+    if history.zero_share[last] > base.zeros_bar[start]:
+        sentences.append(
+            f"The share of zeros went from {base.zeros[start]:.0%} to {history.zero_share[last]:.0%}."
+        )
+    if history.scaling.guessed:
+        sentences.append("The loss scale was inferred from the overflows.")
+    return _verdict(history, onset, episode.stop if episode.fatal else None, sentences, limits)
+
+
+def _verdict(
+    history: History, onset: int, fatal: int | None, sentences: list[str], limits: Thresholds
+) -> Finding:
+    step = history.numbers[onset]
+    if jump := _rate_jump(history, onset, limits):
+        sentences = [*sentences, jump]
+    if fatal is not None:
+        sentences = [*sentences, f"The nonfinite gradients at step {history.numbers[fatal]} are a symptom."]
+    return Finding("diverged", " ".join(sentences), step, advice=_ADVICE.format(step))
+
+
+def _rate_jump(history: History, row: int, limits: Thresholds) -> str | None:
+    """Describes a jump of the learning rate in the few steps up to `row`, to above any rate before it."""
+    for at in range(row, max(row - limits.lasting_steps, 1), -1):
+        before = np.fmax.reduce(history.lr[:at])
+        if history.lr[at] >= limits.lr_factor * before > 0:
+            return f"The learning rate jumped from {before:.3g} to {history.lr[at]:.3g} at step {history.numbers[at]}."
+    return None
+
+
+def _jumped_into_nan(history: History, end: int, limits: Thresholds) -> Finding | None:
+    """One huge update can overflow the very next forward pass, with no finite step to show it."""
+    if end == len(history.steps) or history.finite[end:].any() or not _rate_jump(history, end, limits):
+        return None
+    sentence = f"The run blew up by step {history.numbers[end]}, too fast for a finite step to show it."
+    return _verdict(history, end, end, [sentence], limits)
+
+
+def _crept(history: History, base: Baselines, end: int, limits: Thresholds) -> Finding | None:
+    """A rise so slow that the moving baseline kept up with it."""
+    rows = base.rows[base.rows < end]
+    trusted = rows[limits.min_history :]
+    if len(trusted) < limits.lasting_steps:
+        return None
+    fatal, tail = end if end < len(history.steps) else None, rows[-limits.lasting_steps :]
+    lowest, final = base.norm[trusted].min(), float(median(history.joint[tail]))
+    best = trusted[np.argmin(np.nan_to_num(base.loss[trusted], nan=np.inf))]
+    needed = limits.creep_factor if fatal is None else limits.creep_factor**0.5
+    if history.loss[tail].min() > max(base.loss_bar[best], limits.loss_factor * base.loss_bar[trusted[0]]):
+        calm = history.loss[rows] <= base.loss_bar[best]
+        sentence = f"The loss crept up from {base.loss[best]:.3g} to {history.loss[tail[-1]]:.3g}"
+    elif final >= needed * lowest and not median(history.loss[tail]) <= base.loss[trusted[0]]:
+        calm = history.joint[rows] <= limits.spike_factor * lowest
+        sentence = f"The joint norm crept up to {times(final / lowest)} its lowest level"
+    else:
+        return None
+    onset = int(rows[min(np.flatnonzero(calm).max(initial=0) + 1, len(rows) - 1)])
+    sentence += f", and was never back after step {history.numbers[onset]}."
+    return _verdict(history, onset, fatal, [sentence], limits)
+
+
+def _spike(history: History, base: Baselines, episode: Episode, limits: Thresholds) -> Finding:
+    start = episode.start
+    high = [start + at for at, factor in enumerate(episode.factors) if factor > base.factor[start]]
+    peak = start + episode.factors.index(episode.peak)
+    # Leave out a blip some steps before the spike itself.
+    first = peak
+    while first - 1 in high:
+        first -= 1
+    gains = history.l2[peak] - _usual_norms(history, base, start, limits)
+    name = history.tensors.names[int(np.nan_to_num(gains, nan=-np.inf).argmax())]
+    later = episode.stop - 1 - high[-1]
+    if episode.recovered or later >= 2:
+        outcome = "It came back."
+    elif len(high) >= limits.lasting_steps:
+        outcome = "It stayed up, with no other sign of harm."
+    else:
+        outcome = (
+            f"With {counted(later, 'finite step')} after it, it is too soon to tell whether it came back."
+        )
+    span = at_steps(history.numbers[first], history.numbers[high[-1]])
+    return Finding(
+        "spike",
+        f"The joint norm rose to {times(episode.peak)} its baseline {span}, most of all in {name}. {outcome}",
+        history.numbers[first],
+        name,
+        advice="Look at the batch of that step. Clipping the gradient norm limits what such a batch can do.",
+    )

@@ -1,0 +1,108 @@
+"""What one part of a dotted name says about its place in the forward pass, among its siblings."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from functools import lru_cache
+
+# In forward order. A name takes the first role that matches it whole, in lower case, less a closing number.
+_ROLES = {
+    "own": r"weight|kernel|gamma|scale|in_proj_weight|(weight|bias)_[ih][hr]_l\d*(_reverse)?",
+    "own_bias": r"bias|beta|in_proj_bias",
+    "table": r"wte|shared|(tok|token|word|src|tgt|input|text)s?_?emb\w*|emb|embed(ding)?s?|embed_(tokens|in)|tok",
+    "input": r"wpe|pos|\w*emb(?!ed_out)\w*|\w*(cls|class|mask)_token|stem|conv_proj|inp(ut)?(_layer|_proj)?",
+    "first_norm": r"(input|pre|attn|attention)_?(layer_?)?norm|layernorm_before|ln_(pre|attn)|pre_layrnorm",
+    "query": r"q|wq|query|q_proj|to_q|(to_)?qkv(_proj)?|c_attn|query_key_value|in_proj|self",
+    "key": r"k|wk|key|k_proj|to_k",
+    "value": r"v|wv|value|v_proj|to_v",
+    "attention": r"(self_?)?att(n|ention)?|mha|sa|mixer",
+    "second_norm": r"post_attention_layernorm|layernorm_after|(ffn?|mlp)_norm|self_attn_layer_norm",
+    "cross_attention": r"cross_?att\w*|encdecattention|encoder_attn|multihead_attn",
+    "conv": r"conv|features|backbone",
+    "encoder": r"enc(oder)?",
+    "body": r"h|(res)?blocks?|layers?|stages?|model|transformer|bert|roberta|vit|net|body|trunk|lstm|gru|rnn",
+    "decoder": r"dec(oder)?",
+    "gate": r"gate(_proj)?|router",
+    "expand": r"c_fc|up(_proj)?|wi|dense_h_to_4h|intermediate|(fc|linear)_in",
+    "mlp": r"mlp|ffn?|ffwd|feed_?forward|densereludense|experts|hidden",
+    "dense": r"fc|linear|lin|dense|l|w",
+    "contract": r"c_proj|o|wo|(o|out|down)_proj|down|proj|to_out|dense_4h_to_h|downsample|shortcut",
+    "norm": r"(final_)?(layer_?|batch_?|rms_?|group_?)?norm(_f)?|ln(_f|_final|_post|f)?|[bg]n|final_ln",
+    "pooler": r"pooler|pre_classifier",
+    "head": r"\w*heads?|classifier|cls|score|logits|readout|unembed\w*|embed_out|out(put)?(_layer)?|\w+_out(puts)?",
+}
+_PATTERNS = {role: re.compile(pattern) for role, pattern in _ROLES.items()}
+_PLACES = {role: float(place) for place, role in enumerate(_ROLES)}
+_NUMBERED = re.compile(r"(.*?)_?(\d{0,9})(?:_reverse)?", re.DOTALL)
+
+
+@lru_cache(maxsize=4096)
+def role_of(part: str) -> tuple[str | None, int]:
+    """The role, if the name is a usual one, and its closing number (or -1)."""
+    match = _NUMBERED.fullmatch(part.lower())
+    assert match is not None
+    stem, number = match[1], int(match[2] or -1)
+    if not stem:
+        return "body", number
+    if stem.startswith("unemb"):
+        return "head", number
+    return next((role for role, pattern in _PATTERNS.items() if pattern.fullmatch(stem)), None), number
+
+
+def places(siblings: Collection[str]) -> dict[str, tuple[float, int, int]]:
+    """A sort key for each of the children of one module."""
+    roles = {part: role_of(part) for part in siblings}
+    present = {role for role, _ in roles.values()}
+    numbered = set(roles.values())
+    keys = {}
+    for part, (role, number) in roles.items():
+        if role == "norm":
+            keys[part] = _norm_place(number, present, numbered)
+        elif role == "dense" and number < 0 and "body" in present:
+            keys[part] = (_PLACES["head"], number, 0)
+        else:
+            keys[part] = (_PLACES[role or "body"], number, 0)
+    return keys
+
+
+def _norm_place(
+    number: int, present: set[str | None], numbered: set[tuple[str | None, int]]
+) -> tuple[float, int, int]:
+    """A norm layer's name is the same wherever it stands, so its siblings decide."""
+    sublayers = [role for role in ("attention", "cross_attention") if role in present]
+    if sublayers and number > 0:
+        if "dense" in present:  # nn.TransformerEncoderLayer: by default each norm follows its sublayer
+            return _PLACES[[*sublayers, "dense"][min(number - 1, len(sublayers))]] + 0.5, number, 0
+        return _PLACES[[*sublayers, "gate"][min(number - 1, len(sublayers))]] - 0.5, number, 0
+    for role in ("conv", "dense", "body"):
+        if number >= 0 and (role, number) in numbered:
+            return _PLACES[role], number, 1
+    if present - {"norm"} in ({"attention"}, {"cross_attention"}, {"mlp"}):  # T5: a norm, then one sublayer
+        return _PLACES["first_norm"], number, 0
+    return _PLACES["norm"], number, 0
+
+
+def is_table(name: str) -> bool:
+    """Whether the tensor is named as a lookup table is: its rows are then ids."""
+    return any(role_of(part)[0] in ("table", "input") for part in name.split(".")[-2:]) and not is_norm(name)
+
+
+def is_norm(name: str) -> bool:
+    return any(role_of(part)[0] in ("norm", "first_norm", "second_norm") for part in name.split(".")[-2:-1])
+
+
+def layer_of(name: str) -> str:
+    """The module that holds the tensor. Each level of a stacked RNN is a layer of its own."""
+    module, _, leaf = name.rpartition(".")
+    role, number = role_of(leaf)
+    if role not in ("own", "own_bias"):
+        return name
+    return module if number < 0 else f"{module}.l{number}"
+
+
+def block_of(name: str) -> str:
+    """The numbered block that holds the tensor, or else the module above its layer."""
+    parts = name.split(".")
+    numbered = next((at for at, part in enumerate(parts) if part.isdigit()), None)
+    return ".".join(parts[:-2] if numbered is None else parts[: numbered + 1])

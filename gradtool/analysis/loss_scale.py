@@ -1,0 +1,74 @@
+"""Works out which loss scale the stored gradients carry."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gradtool.analysis.series import Flags, Floats, median
+from gradtool.snapshot import Snapshot
+
+FP16_MAX = 65504.0
+# Unscaled gradients seldom have entries this large from the start, and scaled ones nearly always do.
+_SCALED_PEAK = 16.0
+_USUAL_NORM = 0.1
+_SHORTEST_GROWTH_INTERVAL = 4
+_MOST_UNSEEN_CHANGES = 3
+
+
+class Scaling(NamedTuple):
+    divisor: Floats  # takes the scale out, or at least its changes if it is unknown
+    ceiling: Floats  # the stored value at which fp16 overflows; NaN if that is unknown
+    guessed: bool  # the gradients look scaled, and nothing gave the scale
+
+
+def scaling_of(snapshots: Sequence[Snapshot], joint: Floats, peak: Floats, finite: Flags) -> Scaling:
+    """`joint` and `peak` are each step's stored L2 norm and largest finite magnitude."""
+    ones = np.ones(len(snapshots))
+    # The first steps say what is usual: the later ones may have diverged.
+    early = np.flatnonzero(finite if finite.any() else peak > 0)[:10]
+    given = np.array([snapshot.loss_scale for snapshot in snapshots], dtype=float)
+    known = np.isfinite(given) & (given > 0)
+    if known.any():
+        scale = given[np.maximum.accumulate(np.where(known, np.arange(len(known)), known.argmax()))]
+        # A log gives the scale even if the dumps were saved after unscaling. Of the two readings, take the
+        # one that puts the norm nearer to a usual one.
+        unscaled = median(joint[early] / np.sqrt(scale[early])) < _USUAL_NORM < median(scale[early]) / 1000
+        if unscaled and not snapshots[0].layout.ordered and "F16" not in snapshots[0].layout.dtypes:
+            return Scaling(ones, FP16_MAX / scale, False)
+        return Scaling(scale, FP16_MAX * ones, False)
+    if median(peak[early]) >= _SCALED_PEAK and "BF16" not in snapshots[0].layout.dtypes:
+        steps = [snapshot.step for snapshot in snapshots]
+        return Scaling(_tracked(steps, joint, finite), FP16_MAX * ones, True)
+    return Scaling(ones, ones * (FP16_MAX if "F16" in snapshots[0].layout.dtypes else math.nan), False)
+
+
+def _tracked(steps: Sequence[int], joint: Floats, finite: Flags) -> Floats:
+    """The changes of a dynamic scale: it halves after each overflow, and doubles unseen now and then.
+
+    A move of the norm by about a factor of two is put down to the scaler whenever the scaler could have made it.
+    """
+    exponents = np.zeros(len(steps))
+    levels: deque[float] = deque(maxlen=5)
+    exponent, doubled = 0, -math.inf
+    for row, step in enumerate(steps):
+        if finite[row] and 0 < joint[row] < math.inf:
+            level = math.log2(joint[row])
+            move = round(level - exponent - statistics.median(levels)) if levels else 0
+            gap = step - steps[row - 1] if row else 1
+            may_double = step - doubled >= _SHORTEST_GROWTH_INTERVAL
+            if gap > 1 and abs(move) <= min(1 + gap // _SHORTEST_GROWTH_INTERVAL, _MOST_UNSEEN_CHANGES):
+                exponent += move
+            elif move == 1 and may_double:
+                exponent, doubled = exponent + 1, step
+            elif move == -1 and not may_double:  # that doubling was only noise
+                exponent, doubled = exponent - 1, -math.inf
+            levels.append(level - exponent)
+        exponents[row] = exponent
+        exponent -= not finite[row]
+    return np.exp2(np.clip(exponents - exponents[finite.argmax()], -200, 200))

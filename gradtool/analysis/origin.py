@@ -1,0 +1,53 @@
+"""Finds the tensor nearest to where a nonfinite value was born in the backward pass."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gradtool.analysis.history import Figures, Tensors
+from gradtool.analysis.layer_roles import is_norm, is_table, layer_of
+
+# One bad element spoils a row or so of the layer where it is born, and most of every layer before that.
+_SMALL_SHARE = 0.25
+
+
+def origin_layer(tensors: Tensors, figures: Figures) -> list[int]:
+    """The bad columns of the last bad layer in forward order, the likeliest first."""
+    names = tensors.names
+    share = (figures.nan + figures.inf) / figures.numel
+    bad: list[int] = np.flatnonzero(figures.bad).tolist()
+    while len(bad) > 1 and _is_tied(tensors, figures, bad[-1], bad[:-1]):
+        bad.pop()
+    group = tensors.groups[bad[-1]]
+    layers: dict[str, list[int]] = {}
+    for column in bad:
+        if tensors.groups[column] == group:
+            layers.setdefault(layer_of(names[column]), []).append(column)
+    suspects = list(layers.values())
+    # The order within a block is a guess. A bad norm layer cannot really come after a finite layer.
+    while (
+        len(suspects) > 1
+        and is_norm(names[suspects[-1][0]])
+        and any(
+            figures.l2[column] > 0 and not figures.bad[column] and len(tensors.shapes[column]) > 1
+            for column in range(suspects[-2][-1], suspects[-1][0])
+        )
+    ):
+        suspects.pop()
+    if share[suspects[-1]].min() == 1:
+        suspects += [
+            layer
+            for layer in suspects
+            if share[layer].max() <= _SMALL_SHARE and not is_table(names[layer[0]])
+        ]
+    return sorted(suspects[-1], key=lambda column: (share[column], -len(tensors.shapes[column])))
+
+
+def _is_tied(tensors: Tensors, figures: Figures, column: int, others: list[int]) -> bool:
+    """Whether this is an embedding saved again under a second name, as `state_dict` does with a tied head."""
+    return len(tensors.shapes[column]) == 2 and any(
+        tensors.shapes[other] == tensors.shapes[column]
+        and is_table(tensors.names[other])
+        and all(figure[other] == figure[column] for figure in figures)
+        for other in others
+    )

@@ -1,0 +1,122 @@
+"""Tells the overflows that a loss scaler expects from nonfinite gradients that are a fault.
+
+Recovery alone proves nothing, since a scaler skips the step of a real bug too. An overflow needs values near the
+limit of fp16 in the layer where it began, and begins as Inf.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from gradtool.analysis.findings import Finding
+from gradtool.analysis.history import Figures, History
+from gradtool.analysis.origin import origin_layer
+from gradtool.analysis.series import Flags, median, stretches
+from gradtool.analysis.thresholds import Thresholds
+from gradtool.analysis.wording import at_steps, collapsed
+
+_NEIGHBOURS = 2
+_MOST_HALVINGS = 64
+
+
+def harmless_steps(history: History, limits: Thresholds) -> Flags:
+    """Which steps are nonfinite only because the loss scale was too high."""
+    harmless = np.zeros(len(history.steps), bool)
+    bursts = stretches(~history.finite)
+    if not bursts or "BF16" in history.steps[0].witness.layout.dtypes:
+        return harmless
+    has_recovered = bursts[0].stop < len(harmless)
+    if not has_recovered and np.isnan(history.scaling.ceiling).all():
+        return harmless  # no sign of fp16 or of a scaler
+    clipped = saved_after_clipping(history)
+    finite_rows = np.flatnonzero(history.finite)
+    for burst in bursts:
+        at = int(np.searchsorted(finite_rows, burst.start))
+        near = finite_rows[max(at - _NEIGHBOURS, 0) : at + _NEIGHBOURS].tolist()
+        neighbours = {row: history.figures(row) for row in near}
+        # A lasting fault may pass for an overflow until the scale has fallen, so one misfit condemns the burst.
+        harmless[burst] = all(_fits(history, row, burst, neighbours, clipped, limits) for row in burst)
+    return harmless
+
+
+def saved_after_clipping(history: History) -> bool:
+    """Clipping leaves different gradients with the very same norm, the largest of the run."""
+    rows = np.flatnonzero(history.finite & ~history.repeated.any(axis=1))
+    norms = history.joint[rows]
+    return len(norms) > 0 and int(np.sum(norms > norms.max() * (1 - 1e-4))) >= 3
+
+
+def is_wiped(figures: Figures) -> bool:
+    """Clipping by an infinite norm multiplies by 0: Inf becomes NaN, and all else 0."""
+    return not (figures.l2 > 0).any() and bool((figures.zeros == figures.numel).any())
+
+
+def _fits(
+    history: History,
+    row: int,
+    burst: range,
+    neighbours: dict[int, Figures],
+    clipped: bool,
+    limits: Thresholds,
+) -> bool:
+    loss = history.steps[row].witness.loss
+    if loss is not None and not math.isfinite(loss):
+        return False
+    figures = history.figures(row)
+    holds_inf = bool((figures.inf > 0).any())
+    if not neighbours and holds_inf and not (figures.l2 > 0).any():
+        return len(burst) <= limits.window  # a start far too high leaves nothing to measure
+    erased = not (figures.l2 > 0).any() and (clipped or is_wiped(figures))
+    if erased and burst.stop - burst.start <= limits.window and burst.stop < len(history.steps):
+        return clipped or not np.isnan(history.scaling.ceiling[row]) or is_wiped(figures)
+    reach = reach_of(history, row, burst, neighbours)
+    if holds_inf or is_wiped(figures):
+        return reach * limits.overflow_margin >= 1
+    # NaN with no Inf takes an overflow so deep that one halving cannot cure it.
+    goes_on = (
+        row + 1 in burst or history.numbers[min(row + 1, len(history.steps) - 1)] > history.numbers[row] + 1
+    )
+    return reach >= 2 and goes_on
+
+
+def reach_of(history: History, row: int, burst: range, neighbours: dict[int, Figures]) -> float:
+    """The largest value that the layer of origin holds or would hold, as a share of the fp16 limit."""
+    figures, scaling = history.figures(row), history.scaling
+    layer = origin_layer(history.tensors, figures)
+    largest, ceiling = float(figures.max_abs[layer].max()), float(scaling.ceiling[row])
+    for other, theirs in neighbours.items():
+        halvings = history.numbers[other] - history.numbers[row] if other > row else burst.start - row
+        if other > row:
+            halvings -= other - burst.stop
+        rescaled = 2.0 ** max(min(halvings, _MOST_HALVINGS), -_MOST_HALVINGS)
+        # The tensors that stayed finite show the change of scale, and of batch.
+        change = float(median(np.where(figures.bad | (theirs.l2 == 0), np.nan, figures.l2 / theirs.l2)))
+        if not change > 0:
+            change = rescaled if scaling.guessed else scaling.divisor[row] / scaling.divisor[other]
+        largest = max(largest, change * float(np.fmax.reduce(theirs.max_abs[layer], initial=0)))
+        if np.isnan(scaling.ceiling[row]):  # all that is known: the neighbour's values fitted
+            ceiling = float(np.fmax(ceiling, np.fmax.reduce(theirs.max_abs, initial=0) / rescaled))
+    return largest / ceiling if ceiling > 0 else 0.0
+
+
+def overflow_findings(history: History, harmless: Flags, limits: Thresholds) -> list[Finding]:
+    findings = []
+    for burst in stretches(harmless):
+        span = at_steps(history.numbers[burst[0]], history.numbers[burst[-1]])
+        if burst.stop == len(harmless):
+            outcome = "No later step shows whether a loss scaler skipped the update."
+        else:
+            outcome = f"Step {history.numbers[burst.stop]} is finite again, so no update used them."
+        column = origin_layer(history.tensors, history.figures(burst[-1]))[0]
+        findings.append(
+            Finding(
+                "scaler_overflow",
+                f"The gradients overflowed {span}, as they do in fp16 when the loss scale is too high. {outcome}",
+                history.numbers[burst[0]],
+                history.tensors.names[column],
+                advice="A loss scaler does this by design. Act only if the scale keeps falling.",
+            )
+        )
+    return collapsed(findings, limits.most_findings)

@@ -222,7 +222,7 @@ class DeadLayer(Healthy):
     def plant(self) -> None:
         self.layer, module = self.some_layer()
         for parameter in module.parameters(recurse=False):
-            parameter.register_hook(lambda gradient: gradient * (self.step < self.at))
+            parameter.register_hook(lambda grad: grad if self.step < self.at else torch.zeros_like(grad))
 
     def truth(self) -> Truth | None:
         if not self.stayed_well(self.at):

@@ -25,7 +25,7 @@ def bad_rank_findings(history: History, fatal: Flags, end: int, limits: Threshol
     findings = [
         Finding(
             "bad_rank",
-            f"At step {history.numbers[row]} rank {rank} has nonfinite gradients of its own, and other ranks do not.",
+            f"At step {history.numbers[row]} rank {rank} has nonfinite gradients, and other ranks do not.",
             history.numbers[row],
             rank=rank,
             advice=_ADVICE,
@@ -50,7 +50,7 @@ def bad_rank_findings(history: History, fatal: Flags, end: int, limits: Threshol
 
 
 def _spread(history: History, end: int, limits: Thresholds) -> float:
-    """How far ranks usually differ, as a standard deviation of the norm's logarithm. Small batches differ much."""
+    """How far ranks usually differ, as a standard deviation of the norm's logarithm."""
     ordinary = [step for step, whole in zip(history.steps[:end], history.whole, strict=False) if whole]
     sample = [step.ranks for step in ordinary if step.ranks and not step.loud][: limits.window]
     if len(sample) < limits.min_history:

@@ -33,8 +33,8 @@ def diagnose(
 ) -> Diagnosis:
     """`snapshots` are sorted by step and rank. `order` holds names or dotted prefixes, in forward order.
 
-    `row_norms` gives the stored L2 norm of each row of a tensor, or None if that step has no dump. It is called
-    a bounded number of times, however long the run is.
+    `row_norms` gives the stored L2 norm of each row of a tensor, or None if that step has no dump. It is
+    called a bounded number of times, however long the run is.
     """
     if not any(snapshot.layout.names for snapshot in snapshots):
         raise UsageError("there are no gradients to diagnose")
@@ -52,7 +52,7 @@ def diagnose(
             *bad_rank_findings(history, fatal, end, thresholds),
             *spikes,
             *(row_spike_findings(history, end, row_norms, thresholds) if row_norms else ()),
-            *overflow_findings(history, harmless, thresholds),
+            *overflow_findings(history, harmless, end, thresholds),
             *stalled_findings(history, thresholds),
         ]
     findings.sort(key=lambda finding: finding.step or 0)

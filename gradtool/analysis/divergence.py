@@ -1,14 +1,15 @@
-"""Follows each rise of the joint norm or the loss: one that passes is a spike, one that lasts a divergence."""
+"""Follows each rise of the norm or the loss: one that passes is a spike, one that lasts a divergence."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gradtool.analysis.findings import Finding
 from gradtool.analysis.history import History
-from gradtool.analysis.series import Flags, Floats, earlier, joint_norm, median, noise
+from gradtool.analysis.series import Flags, Floats, earlier, joint_norm, median, noise, stretches
 from gradtool.analysis.thresholds import Thresholds
 from gradtool.analysis.wording import at_steps, collapsed, times
 from gradtool.names import counted
@@ -25,7 +26,7 @@ class Baselines:
     def __init__(self, history: History, limits: Thresholds) -> None:
         usable = history.whole & (history.joint > 0)
         self.rows = np.flatnonzero(usable)
-        self.count = np.cumsum(usable) - usable
+        self.count: NDArray[np.intp] = np.cumsum(usable) - usable
         logs = earlier(np.log(history.joint), usable, limits.window)
         self.norm = np.exp(median(logs))
         trusted = self.count >= limits.min_history
@@ -38,8 +39,9 @@ class Baselines:
         self.loss = median(losses)
         self.loss_noise = limits.noise_sigmas * noise(losses)
         rise = np.maximum((limits.loss_factor - 1) * np.abs(self.loss), self.loss_noise)
-        # A loss that is still below where the run began has not lost what was learned.
-        self.loss_bar = np.maximum(self.loss + rise, median(history.loss[has_loss][:3]))
+        # A small loss moves by large factors. It is only bad once it is clearly worse than at the start.
+        first = median(history.loss[has_loss][:3])
+        self.loss_bar = np.maximum(self.loss + rise, first + (limits.loss_factor - 1) / 2 * abs(first))
 
 
 @dataclass
@@ -50,6 +52,7 @@ class Episode:
     stop: int = 0
     disturbed: list[int] = field(default_factory=list)
     factors: list[float] = field(default_factory=list)  # the norm over the baseline, at every step
+    shaken: bool = False  # the gradients moved, and not the loss alone, as with a change of data
     recovered: bool = False
     fatal: bool = False  # it ran into nonfinite gradients that are no overflow
 
@@ -64,7 +67,7 @@ def divergence_and_spikes(
     """Looks no further than the first fatal step: what comes after it is a symptom."""
     base = Baselines(history, limits)
     end = int(fatal.argmax()) if fatal.any() else len(fatal)
-    rises = (history.joint > base.factor * base.norm) | (history.loss > base.loss_bar)
+    rises = _rises(history, base, limits)
     verdict, spikes, resume = None, [], 0
     for start in np.flatnonzero(rises[:end] & (base.count[:end] > 0)).tolist():
         if start < resume:
@@ -77,9 +80,19 @@ def divergence_and_spikes(
             resume = episode.stop
             if episode.peak > base.factor[start]:
                 spikes.append(episode)
-    verdict = verdict or _crept(history, base, end, limits) or _jumped_into_nan(history, end, limits)
+    verdict = verdict or _crept(history, base, end, limits) or _jumped_into_nan(history, base, end, limits)
     spikes.sort(key=lambda episode: -episode.peak)
     return verdict, collapsed([_spike(history, base, one, limits) for one in spikes], limits.most_findings)
+
+
+def _rises(history: History, base: Baselines, limits: Thresholds) -> Flags:
+    # Between dumps that are far apart the peak may pass unseen, and leave only its flank and dead units.
+    dying = history.whole & (history.zero_share > base.zeros_bar + limits.zeros_rise)
+    dying[:-1] |= dying[1:].copy()
+    flank = (
+        dying & (np.diff(history.numbers, prepend=0) > 1) & (history.joint > np.sqrt(base.factor) * base.norm)
+    )
+    return np.asarray(flank | (history.joint > base.factor * base.norm) | (history.loss > base.loss_bar))
 
 
 def _usual_norms(history: History, base: Baselines, row: int, limits: Thresholds) -> Floats:
@@ -95,13 +108,17 @@ def _follow(history: History, base: Baselines, start: int, end: int, limits: Thr
         episode.stop = row + 1
         norms = history.l2[row, live]
         episode.factors.append(joint_norm(norms) / base.norm[start])
-        disturbed = episode.factors[-1] > base.factor[start] or history.loss[row] > base.loss_bar[start]
-        if not disturbed and history.whole[row]:
-            # A wrecked model's norm often falls again, as its units die or saturate.
-            disturbed = history.zero_share[row] > base.zeros_bar[start] or (
-                not history.loss[row] <= base.loss[start] + base.loss_noise[start]
-                and median(np.abs(np.log(norms / usual[live]))) > np.log(limits.profile_factor)
-            )
+        # A wrecked model's norm often falls again, as its units die or saturate.
+        dying = history.whole[row] and history.zero_share[row] > base.zeros_bar[start]
+        change = np.exp(median(np.abs(np.log(norms / usual[live])))) if history.whole[row] else 1.0
+        has_relearned = history.loss[row] <= base.loss[start] + base.loss_noise[start]
+        disturbed = (
+            episode.factors[-1] > base.factor[start]
+            or history.loss[row] > base.loss_bar[start]
+            or dying
+            or (change > limits.profile_factor and not has_relearned)
+        )
+        episode.shaken |= bool(dying or max(change, episode.factors[-1]) > base.factor[start] ** 0.5)
         if disturbed:
             episode.disturbed.append(row)
         calm = 0 if disturbed else calm + int(history.whole[row])
@@ -120,6 +137,8 @@ def _is_new_normal(history: History, base: Baselines, episode: Episode, limits: 
     """Whether the norm merely found another level, as it does when a model leaves a plateau."""
     start, rows = episode.start, slice(episode.start, episode.stop)
     losses = history.loss[rows][~np.isnan(history.loss[rows])]
+    if not episode.shaken:
+        return True
     if np.any(losses > base.loss_bar[start]):
         return False
     if base.count[start] < limits.min_history:  # the first steps of a run are often far from the later ones
@@ -147,20 +166,31 @@ def _is_divergence(history: History, base: Baselines, episode: Episode, limits: 
     return count >= 3 and episode.factors[-1] == episode.peak >= limits.runaway_factor
 
 
-def _diverged(history: History, base: Baselines, episode: Episode, limits: Thresholds) -> Finding:
-    start, numbers = episode.start, history.numbers
-    # An unrelated blip just before the real rise is not its onset.
-    onset = next(
-        (
-            row
-            for row, after in zip(episode.disturbed, episode.disturbed[1:], strict=False)
-            if after - row <= 2
-        ),
-        episode.disturbed[-1],
-    )
-    foothill = base.norm[start] * base.factor[start] ** (2 / 3)
-    while onset > max(start - limits.window, 1) and history.joint[onset - 1] > foothill:
+def _onset(history: History, base: Baselines, episode: Episode, limits: Thresholds) -> int:
+    start = episode.start
+    foothill = base.factor[start] ** 0.5
+    marked = np.array(episode.factors) > foothill
+    marked[np.array(episode.disturbed) - start] = True
+    spells = stretches(marked | ~history.finite[start : episode.stop])
+    # A short, mild blip some steps before the real rise is not its onset.
+    strong = [
+        spell
+        for spell in spells
+        if len(spell) >= 3 or max(episode.factors[spell.start : spell.stop]) > 2 * base.factor[start]
+    ]
+    onset = start + (strong or spells)[0].start
+    # A skipped step leaves the weights as they were, so overflows just before the rise belong to it.
+    while onset > max(start - limits.window, 1) and (
+        not history.finite[onset - 1]
+        or history.joint[onset - 1] > base.factor[start] ** (2 / 3) * base.norm[start]
+        or history.zero_share[onset - 1] > base.zeros_bar[start]
+    ):
         onset -= 1
+    return onset
+
+
+def _diverged(history: History, base: Baselines, episode: Episode, limits: Thresholds) -> Finding:
+    start, numbers, onset = episode.start, history.numbers, _onset(history, base, episode, limits)
     last = episode.stop - 1
     peak_step = numbers[start + episode.factors.index(episode.peak)]
     usual = "its baseline" if history.scaling.guessed else f"its baseline of {base.norm[start]:.3g}"
@@ -196,16 +226,35 @@ def _rate_jump(history: History, row: int, limits: Thresholds) -> str | None:
     for at in range(row, max(row - limits.lasting_steps, 1), -1):
         before = np.fmax.reduce(history.lr[:at])
         if history.lr[at] >= limits.lr_factor * before > 0:
-            return f"The learning rate jumped from {before:.3g} to {history.lr[at]:.3g} at step {history.numbers[at]}."
+            step = history.numbers[at]
+            return f"The learning rate jumped from {before:.3g} to {history.lr[at]:.3g} at step {step}."
     return None
 
 
-def _jumped_into_nan(history: History, end: int, limits: Thresholds) -> Finding | None:
-    """One huge update can overflow the very next forward pass, with no finite step to show it."""
-    if end == len(history.steps) or history.finite[end:].any() or not _rate_jump(history, end, limits):
+def _jumped_into_nan(history: History, base: Baselines, end: int, limits: Thresholds) -> Finding | None:
+    """One huge update can overflow the very next step, with no finite step to show it."""
+    if end == len(history.steps) or not base.count[end]:
         return None
-    sentence = f"The run blew up by step {history.numbers[end]}, too fast for a finite step to show it."
-    return _verdict(history, end, end, [sentence], limits)
+    # A fault in backward leaves the loss, and the layers after it, as they were.
+    norms = np.where(history.figures(end).bad, np.nan, history.l2[end])
+    rise = float(median(norms / _usual_norms(history, base, end, limits)))
+    later = history.joint[end:][history.whole[end:]][: limits.lasting_steps] / base.norm[end]
+    if len(later) >= 3 and later.min() > base.factor[end]:
+        # A scaler skipped the steps between, so these are the weights that the first of them had.
+        sign = f"the next finite steps are at {times(later.min())} the baseline or more"
+    elif len(later) and not _rate_jump(history, end, limits):
+        return None
+    elif history.loss[end] > limits.spike_factor * base.loss_bar[end] > 0:
+        sign = f"the loss went from {base.loss[end]:.3g} to {history.loss[end]:.3g}"
+    elif base.factor[end] < rise < np.inf and history.joint[end] > limits.runaway_factor * base.norm[end]:
+        sign = f"the tensors that are still finite are at {times(rise)} their baseline"
+    elif _rate_jump(history, end, limits) and not np.isfinite(history.loss[end]):
+        sign = "no finite step shows it coming"
+    else:
+        return None
+    return _verdict(
+        history, end, end, [f"The run blew up at once by step {history.numbers[end]}: {sign}."], limits
+    )
 
 
 def _crept(history: History, base: Baselines, end: int, limits: Thresholds) -> Finding | None:
@@ -218,7 +267,8 @@ def _crept(history: History, base: Baselines, end: int, limits: Thresholds) -> F
     lowest, final = base.norm[trusted].min(), float(median(history.joint[tail]))
     best = trusted[np.argmin(np.nan_to_num(base.loss[trusted], nan=np.inf))]
     needed = limits.creep_factor if fatal is None else limits.creep_factor**0.5
-    if history.loss[tail].min() > max(base.loss_bar[best], limits.loss_factor * base.loss_bar[trusted[0]]):
+    is_worse = history.loss[tail].min() > limits.loss_factor * base.loss_bar[trusted[0]] > 0
+    if is_worse and final >= limits.spike_factor * lowest:
         calm = history.loss[rows] <= base.loss_bar[best]
         sentence = f"The loss crept up from {base.loss[best]:.3g} to {history.loss[tail[-1]]:.3g}"
     elif final >= needed * lowest and not median(history.loss[tail]) <= base.loss[trusted[0]]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradtool.analysis.layer_order import entries_of, forward_order
-from gradtool.analysis.layer_roles import block_of
+from gradtool.analysis.layer_roles import block_of, is_table
 from gradtool.analysis.loss_scale import Scaling, scaling_of
 from gradtool.analysis.series import Flags, Floats, joint_norm
 from gradtool.analysis.thresholds import Thresholds
@@ -51,6 +51,8 @@ class Tensors:
         ordered = forward_order(list(known), registered=registered, order=order)
         self.names = tuple(known[key][0] for key in ordered)
         self.shapes = tuple(known[key][1] for key in ordered)
+        self.is_weight = np.array([len(shape) > 1 for shape in self.shapes], bool)
+        self.is_table = self.is_weight & np.array([is_table(key) for key in ordered], bool)
         # Within one of these groups the order is a guess, which the gradients may overrule.
         self.groups = list(zip(map(block_of, ordered), entries_of(ordered, order or ()), strict=True))
         column = {key: at for at, key in enumerate(ordered)}
@@ -74,6 +76,12 @@ class Tensors:
         infinite = of["posinf"] + of["neginf"]
         return Figures(table[0], of["nan"], infinite, of["zeros"], of["l2"], of["l1"], of["max_abs"])
 
+    def figures_of(self, step: Step) -> Figures:
+        figures = self.figures(step.witness)
+        for stage in step.stages:
+            figures = Figures(*np.where(np.isnan(figures.numel), self.figures(stage), figures))
+        return figures
+
     def name_in(self, snapshot: Snapshot, column: int) -> str | None:
         """The tensor's name as this snapshot spells it."""
         found = np.flatnonzero(self._placed[id(snapshot.layout)][0] == column)
@@ -90,6 +98,7 @@ class Step(NamedTuple):
     ranks: tuple[Snapshot, ...]  # ranks with gradients of their own for the same tensors
     loud: tuple[int, float] | None  # a rank far above the others, and by what factor
     spoiled: tuple[int, ...]  # ranks with nonfinite entries, unless all have them
+    stages: tuple[Snapshot, ...] = ()  # ranks that hold other tensors, as in a pipeline
 
 
 @dataclass(frozen=True)
@@ -109,7 +118,7 @@ class History:
     lr: Floats
 
     def figures(self, row: int) -> Figures:
-        return self.tensors.figures(self.steps[row].witness)
+        return self.tensors.figures_of(self.steps[row])
 
 
 def history_of(snapshots: Sequence[Snapshot], order: Sequence[str] | None, limits: Thresholds) -> History:
@@ -119,12 +128,12 @@ def history_of(snapshots: Sequence[Snapshot], order: Sequence[str] | None, limit
     l2, magnitude = np.empty((count, len(tensors.names))), np.empty((count, len(tensors.names)))
     joint, peak, zero_share, finite = np.empty(count), np.empty(count), np.empty(count), np.empty(count, bool)
     for row, step in enumerate(steps):
-        figures = tensors.figures(step.witness)
+        figures = tensors.figures_of(step)
         l2[row] = figures.l2
         magnitude[row] = figures.l1 / np.maximum(figures.numel - figures.zeros, 1)
         joint[row] = joint_norm(figures.l2)
         peak[row] = np.fmax.reduce(figures.max_abs, initial=0)
-        zero_share[row] = np.nansum(figures.zeros) / max(np.nansum(figures.numel), 1)
+        zero_share[row] = _zero_share(figures, tensors.is_weight)
         finite[row] = not figures.bad.any()
     repeated = np.zeros(l2.shape, bool)
     repeated[1:] = (l2[1:] == l2[:-1]) & (magnitude[1:] == magnitude[:-1]) & (l2[1:] > 0)
@@ -150,12 +159,22 @@ def history_of(snapshots: Sequence[Snapshot], order: Sequence[str] | None, limit
     )
 
 
+def _zero_share(figures: Figures, is_weight: Flags) -> float:
+    """Leaves out tensors that are all zero, while any weight is not: a frozen layer is no dying model."""
+    counted = figures.zeros < figures.numel
+    if not counted[is_weight].any():
+        counted = figures.numel > 0
+    return float(figures.zeros[counted].sum() / figures.numel[counted].sum())
+
+
 def _step(snapshots: list[Snapshot], tensors: Tensors, limits: Thresholds) -> Step:
     """The witness is the least spoiled bad snapshot, else the reduced gradients, else the median rank."""
     if len(snapshots) == 1:
         return Step(snapshots[0], (), None, ())
     figures = [tensors.figures(snapshot) for snapshot in snapshots]
-    norms = [joint_norm(one.l2) / (of.loss_scale or 1) for one, of in zip(figures, snapshots, strict=True)]
+    norms: list[float] = [
+        joint_norm(one.l2) / (of.loss_scale or 1) for one, of in zip(figures, snapshots, strict=True)
+    ]
     reduced = [at for at, snapshot in enumerate(snapshots) if snapshot.rank is None]
     ranks = sorted((at for at in range(len(snapshots)) if at not in reduced), key=norms.__getitem__)
     ranks = [at for at in ranks if not snapshots[at].partial] or ranks
@@ -163,13 +182,14 @@ def _step(snapshots: list[Snapshot], tensors: Tensors, limits: Thresholds) -> St
         np.array_equal(figures[at].numel, figures[ranks[0]].numel, equal_nan=True) for at in ranks
     )
     peers = tuple(snapshots[at] for at in ranks) if comparable else ()
+    stages = () if comparable or reduced else tuple(snapshots)
     if bad := [at for at, one in enumerate(figures) if one.bad.any()]:
         witness = min(bad, key=lambda at: (at in reduced, np.nansum(figures[at].nan + figures[at].inf)))
         spoiled = [rank for at in bad if (rank := snapshots[at].rank) is not None]
-        some = len(spoiled) < len(snapshots) - len(reduced)
-        return Step(snapshots[witness], peers, None, tuple(sorted(spoiled)) if some else ())
+        some = comparable and len(spoiled) < len(snapshots) - len(reduced)
+        return Step(snapshots[witness], peers, None, tuple(sorted(spoiled)) if some else (), stages)
     if not comparable:
-        return Step(snapshots[(reduced or [min(ranks)])[0]], (), None, ())
+        return Step(snapshots[(reduced or [min(ranks)])[0]], (), None, (), stages)
     median, rank = ranks[(len(ranks) - 1) // 2], peers[-1].rank
     others = norms[median]
     if rank is not None and norms[ranks[-1]] > limits.rank_factor * others > 0:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -9,11 +10,13 @@ from gradtool.analysis.layer_roles import places, role_of
 from gradtool.errors import UsageError
 from gradtool.names import natural_key, some_of, unwrapped
 
+_CLOSING = re.compile(r"final_\w*norm|ln_f|norm_f|lm_head|head|classifier")
+
 
 def forward_order(
     names: Sequence[str], *, registered: bool = False, order: Sequence[str] | None = None
 ) -> tuple[str, ...]:
-    """`registered` says that `names` is the model's parameter order. `order` holds names or dotted prefixes."""
+    """`registered` says that `names` is in parameter order. `order` holds names or dotted prefixes."""
     paths = {name: unwrapped(name).split(".") for name in names}
     children: dict[tuple[str, ...], dict[str, None]] = defaultdict(dict)
     for path in paths.values():
@@ -33,8 +36,11 @@ def forward_order(
 def _sorted_siblings(parts: list[str], registered: bool) -> list[str]:
     roles = {role_of(part)[0] for part in parts}
     # Registration order is the better guide, except in a transformer block: many register their norms last.
-    if registered and (None in roles or "attention" not in roles):
-        return parts
+    is_block = None not in roles and (
+        roles & {"attention", "cross_attention", "query"} or roles == {"mlp", "norm"}
+    )
+    if registered and not is_block:
+        return sorted(parts, key=lambda part: bool(_CLOSING.fullmatch(part)))
     keys = places(parts)
     return sorted(parts, key=lambda part: (keys[part], not part.startswith("weight"), natural_key(part)))
 

@@ -10,28 +10,31 @@ from functools import lru_cache
 _ROLES = {
     "own": r"weight|kernel|gamma|scale|in_proj_weight|(weight|bias)_[ih][hr]_l\d*(_reverse)?",
     "own_bias": r"bias|beta|in_proj_bias",
-    "table": r"wte|shared|(tok|token|word|src|tgt|input|text)s?_?emb\w*|emb|embed(ding)?s?|embed_(tokens|in)|tok",
+    "table": r"wte|shared|tok|(tok|token|word|src|tgt|input)s?_?emb\w*|emb|embed(ding)?s?|embed_(tokens|in)",
     "input": r"wpe|pos|\w*emb(?!ed_out)\w*|\w*(cls|class|mask)_token|stem|conv_proj|inp(ut)?(_layer|_proj)?",
     "first_norm": r"(input|pre|attn|attention)_?(layer_?)?norm|layernorm_before|ln_(pre|attn)|pre_layrnorm",
-    "query": r"q|wq|query|q_proj|to_q|(to_)?qkv(_proj)?|c_attn|query_key_value|in_proj|self",
-    "key": r"k|wk|key|k_proj|to_k",
-    "value": r"v|wv|value|v_proj|to_v",
+    "query": r"q|wq|query|q_(proj|lin)|to_q|(to_)?qkv(_proj)?|c_attn|query_key_value|in_proj|attn_in|self",
+    "key": r"k|wk|key|k_(proj|lin)|to_k",
+    "value": r"v|wv|value|v_(proj|lin)|to_v",
+    "inner_norm": r"[qk]_(layer)?norm",
+    "position_bias": r"rel(ative)?_\w*bias\w*",
     "attention": r"(self_?)?att(n|ention)?|mha|sa|mixer",
-    "second_norm": r"post_attention_layernorm|layernorm_after|(ffn?|mlp)_norm|self_attn_layer_norm",
+    "second_norm": r"post_attention_layernorm|layernorm_after|(ffn?|mlp)_norm|(self_attn|sa)_layer_norm",
     "cross_attention": r"cross_?att\w*|encdecattention|encoder_attn|multihead_attn",
     "conv": r"conv|features|backbone",
     "encoder": r"enc(oder)?",
     "body": r"h|(res)?blocks?|layers?|stages?|model|transformer|bert|roberta|vit|net|body|trunk|lstm|gru|rnn",
     "decoder": r"dec(oder)?",
     "gate": r"gate(_proj)?|router",
-    "expand": r"c_fc|up(_proj)?|wi|dense_h_to_4h|intermediate|(fc|linear)_in",
+    "expand": r"c_fc|up(_proj)?|wi|dense_h_to_4h|intermediate|(fc|linear|ffn?|mlp)_in",
     "mlp": r"mlp|ffn?|ffwd|feed_?forward|densereludense|experts|hidden",
     "dense": r"fc|linear|lin|dense|l|w",
-    "contract": r"c_proj|o|wo|(o|out|down)_proj|down|proj|to_out|dense_4h_to_h|downsample|shortcut",
-    "norm": r"(final_)?(layer_?|batch_?|rms_?|group_?)?norm(_f)?|ln(_f|_final|_post|f)?|[bg]n|final_ln",
+    "contract": r"c_proj|o|wo|(o|out|down)_(proj|lin)|down|proj|to_out|dense_4h_to_h|downsample|shortcut",
+    "norm": r"(final_|output_)?((layer|batch|rms|group)_?)?norm(_f)?|ln(_?f|_final|_post)?|[bg]?n|final_ln",
     "pooler": r"pooler|pre_classifier",
-    "head": r"\w*heads?|classifier|cls|score|logits|readout|unembed\w*|embed_out|out(put)?(_layer)?|\w+_out(puts)?",
+    "head": r"\w*heads?|classifier|cls|score|logits|readout|out(put)?(_layer)?|\w+_out(puts)?",
 }
+_ATTENTION_OUTPUT = re.compile(r"w?o|(attn?_|o_|out_)?proj|(attn?_)?out")
 _PATTERNS = {role: re.compile(pattern) for role, pattern in _ROLES.items()}
 _PLACES = {role: float(place) for place, role in enumerate(_ROLES)}
 _NUMBERED = re.compile(r"(.*?)_?(\d{0,9})(?:_reverse)?", re.DOTALL)
@@ -58,7 +61,11 @@ def places(siblings: Collection[str]) -> dict[str, tuple[float, int, int]]:
     keys = {}
     for part, (role, number) in roles.items():
         if role == "norm":
-            keys[part] = _norm_place(number, present, numbered)
+            keys[part] = _norm_place(number, present, numbered, post_norm="linear1" in siblings)
+        elif "query" in present and _ATTENTION_OUTPUT.fullmatch(part):
+            keys[part] = (_PLACES["attention"], number, 0)
+        elif role == "expand" and part.endswith("_in") and "body" in present:
+            keys[part] = (_PLACES["input"], number, 0)
         elif role == "dense" and number < 0 and "body" in present:
             keys[part] = (_PLACES["head"], number, 0)
         else:
@@ -67,12 +74,13 @@ def places(siblings: Collection[str]) -> dict[str, tuple[float, int, int]]:
 
 
 def _norm_place(
-    number: int, present: set[str | None], numbered: set[tuple[str | None, int]]
+    number: int, present: set[str | None], numbered: set[tuple[str | None, int]], post_norm: bool
 ) -> tuple[float, int, int]:
     """A norm layer's name is the same wherever it stands, so its siblings decide."""
-    sublayers = [role for role in ("attention", "cross_attention") if role in present]
+    sublayers: list[str] = [role for role in ("query", "attention") if role in present][:1]
+    sublayers += ["cross_attention"] * ("cross_attention" in present)
     if sublayers and number > 0:
-        if "dense" in present:  # nn.TransformerEncoderLayer: by default each norm follows its sublayer
+        if post_norm:  # nn.TransformerEncoderLayer: by default each norm follows its sublayer
             return _PLACES[[*sublayers, "dense"][min(number - 1, len(sublayers))]] + 0.5, number, 0
         return _PLACES[[*sublayers, "gate"][min(number - 1, len(sublayers))]] - 0.5, number, 0
     for role in ("conv", "dense", "body"):
@@ -89,7 +97,7 @@ def is_table(name: str) -> bool:
 
 
 def is_norm(name: str) -> bool:
-    return any(role_of(part)[0] in ("norm", "first_norm", "second_norm") for part in name.split(".")[-2:-1])
+    return any((role_of(part)[0] or "").endswith("norm") for part in name.split(".")[-2:-1])
 
 
 def layer_of(name: str) -> str:

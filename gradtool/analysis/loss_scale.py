@@ -19,6 +19,7 @@ _SCALED_PEAK = 16.0
 _USUAL_NORM = 0.1
 _SHORTEST_GROWTH_INTERVAL = 4
 _MOST_UNSEEN_CHANGES = 3
+_MOST_DOUBLINGS = 200  # keeps the divisor within float64
 
 
 class Scaling(NamedTuple):
@@ -51,7 +52,7 @@ def scaling_of(snapshots: Sequence[Snapshot], joint: Floats, peak: Floats, finit
 def _tracked(steps: Sequence[int], joint: Floats, finite: Flags) -> Floats:
     """The changes of a dynamic scale: it halves after each overflow, and doubles unseen now and then.
 
-    A move of the norm by about a factor of two is put down to the scaler whenever the scaler could have made it.
+    A move of the norm by about a factor of two is put down to the scaler whenever that is possible.
     """
     exponents = np.zeros(len(steps))
     levels: deque[float] = deque(maxlen=5)
@@ -71,4 +72,5 @@ def _tracked(steps: Sequence[int], joint: Floats, finite: Flags) -> Floats:
             levels.append(level - exponent)
         exponents[row] = exponent
         exponent -= not finite[row]
-    return np.exp2(np.clip(exponents - exponents[finite.argmax()], -200, 200))
+    exponents -= exponents[finite.argmax()]
+    return np.exp2(np.clip(exponents, -_MOST_DOUBLINGS, _MOST_DOUBLINGS))

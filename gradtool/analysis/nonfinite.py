@@ -8,15 +8,15 @@ import numpy as np
 
 from gradtool.analysis.findings import Finding
 from gradtool.analysis.history import Figures, History
-from gradtool.analysis.layer_roles import is_table, layer_of
+from gradtool.analysis.layer_roles import is_norm, layer_of
 from gradtool.analysis.origin import origin_layer
 from gradtool.analysis.overflow import is_wiped
-from gradtool.analysis.series import Flags
+from gradtool.analysis.series import Flags, median
 from gradtool.names import counted
 
 _CATCH_IT = (
-    "To catch the origin, record every step with gradtool.Recorder, right after backward and before clipping, "
-    "and give it the loss."
+    "To catch the origin, record every step and its loss with gradtool.Recorder, "
+    "right after backward and before clipping."
 )
 
 
@@ -48,12 +48,10 @@ def nonfinite_verdict(history: History, row: int) -> Finding:
         sign = (
             f"The loss is {loss} at step {step}"
             if bad_loss
-            else f"At step {step} all {used.sum():,} tensors are nonfinite, the output layer too, but not every entry"
+            else f"At step {step} every tensor is nonfinite, the output layer too, but not every entry"
         )
-        evidence = (
-            f"{sign}: the forward pass or the loss went wrong. Gradients cannot show in which layer.{context}"
-        )
-        advice = "Check that step's batch and the weights, then replay it with forward hooks that test each output."
+        evidence = f"{sign}: the forward pass went wrong. Gradients cannot show in which layer.{context}"
+        advice = "Check that step's batch and the update before it, then replay it with forward hooks."
         return Finding(
             "nan_forward",
             evidence,
@@ -75,8 +73,8 @@ def nonfinite_verdict(history: History, row: int) -> Finding:
     if is_wiped(figures):
         spread += " All other entries are 0, as after clipping by an infinite norm."
     advice = (
-        f"Replay the step under torch.autograd.detect_anomaly(), and look at {layer_of(name) or name} and the "
-        "operations just after it: a root, logarithm or division at 0 is the usual cause."
+        "Replay the step under torch.autograd.detect_anomaly(), and look at that layer "
+        "and the operations just after it: a root, logarithm or division at 0 is the usual cause."
     )
     if np.isnan(history.scaling.ceiling[row]) and figures.inf[column] and row == len(history.steps) - 1:
         advice += " If these are unscaled fp16 gradients, give the loss scale: it may be a harmless overflow."
@@ -94,20 +92,15 @@ def _used(history: History, row: int, figures: Figures) -> Flags:
 
 
 def _starts_at_loss(history: History, figures: Figures, used: Flags) -> bool:
-    """A bad loss spoils every tensor, and leaves the output layer no finite value but zeros."""
-    if not figures.bad[used].all():
+    """A bad loss spoils every tensor that gets a gradient."""
+    tensors, columns = history.tensors, np.flatnonzero(used).tolist()
+    if not figures.bad[used].all() or len({layer_of(tensors.names[column]) for column in columns}) < 2:
         return False
-    tensors = history.tensors
-    columns = np.flatnonzero(used).tolist()
-    last_layer = layer_of(tensors.names[columns[-1]])
-    output = [column for column in columns if layer_of(tensors.names[column]) == last_layer]
-    if len(output) == len(columns):
-        return not (figures.l2[output] > 0).any() and len(columns) > 1
-    if all(len(tensors.shapes[column]) < 2 for column in output) and is_table(tensors.names[columns[0]]):
-        # It ends in a norm layer, so the head is the embedding, and every row of that gets a gradient.
-        if figures.l2[columns[0]] > 0 and not figures.zeros[columns[0]]:
-            return False
-    return bool(((figures.nan + figures.inf) / figures.numel)[output].max() > 0.5)
+    # So does a fault in the last norm layer if the head is tied, but that leaves some embedding rows finite.
+    first, last = columns[0], columns[-1]
+    is_tied = tensors.is_table[first] and is_norm(tensors.names[last])
+    has_spread = median(((figures.nan + figures.inf) / figures.numel)[used]) > 0.5
+    return not (is_tied and has_spread and figures.l2[first] > 0 and not figures.zeros[first])
 
 
 def _context(history: History, row: int, unseen: int | None) -> str:
@@ -115,7 +108,7 @@ def _context(history: History, row: int, unseen: int | None) -> str:
     if unseen is None:
         text += " There is no earlier step, so an earlier cause cannot be ruled out."
     elif unseen:
-        text += f" It may have begun in the {counted(unseen, 'unsaved step')} after step {history.numbers[row - 1]}."
+        text += f" It may have begun earlier, in the {counted(unseen, 'step')} with no dump just before."
     later = history.finite[row:]
     if later.any():
         text += f" Step {history.numbers[row + int(later.argmax())]} is finite again, but this"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from gradtool.analysis.history import Figures, Tensors
-from gradtool.analysis.layer_roles import is_norm, is_table, layer_of
+from gradtool.analysis.layer_roles import is_norm, layer_of
 
 # One bad element spoils a row or so of the layer where it is born, and most of every layer before that.
 _SMALL_SHARE = 0.25
@@ -29,16 +29,17 @@ def origin_layer(tensors: Tensors, figures: Figures) -> list[int]:
         len(suspects) > 1
         and is_norm(names[suspects[-1][0]])
         and any(
-            figures.l2[column] > 0 and not figures.bad[column] and len(tensors.shapes[column]) > 1
+            figures.l2[column] > 0 and not figures.bad[column] and tensors.is_weight[column]
             for column in range(suspects[-2][-1], suspects[-1][0])
         )
     ):
         suspects.pop()
-    if share[suspects[-1]].min() == 1:
+    last_share = share[suspects[-1]].min()
+    if last_share >= 2 * _SMALL_SHARE:
         suspects += [
             layer
             for layer in suspects
-            if share[layer].max() <= _SMALL_SHARE and not is_table(names[layer[0]])
+            if share[layer].max() <= _SMALL_SHARE * last_share and not tensors.is_table[layer[0]]
         ]
     return sorted(suspects[-1], key=lambda column: (share[column], -len(tensors.shapes[column])))
 
@@ -47,7 +48,7 @@ def _is_tied(tensors: Tensors, figures: Figures, column: int, others: list[int])
     """Whether this is an embedding saved again under a second name, as `state_dict` does with a tied head."""
     return len(tensors.shapes[column]) == 2 and any(
         tensors.shapes[other] == tensors.shapes[column]
-        and is_table(tensors.names[other])
+        and tensors.is_table[other]
         and all(figure[other] == figure[column] for figure in figures)
         for other in others
     )

@@ -1,7 +1,7 @@
 """Tells the overflows that a loss scaler expects from nonfinite gradients that are a fault.
 
-Recovery alone proves nothing, since a scaler skips the step of a real bug too. An overflow needs values near the
-limit of fp16 in the layer where it began, and begins as Inf.
+Recovery alone proves nothing, since a scaler skips the step of a real bug too. An overflow needs values near
+the limit of fp16 in the layers that it spoiled, and begins as Inf.
 """
 
 from __future__ import annotations
@@ -30,18 +30,19 @@ def harmless_steps(history: History, limits: Thresholds) -> Flags:
     has_recovered = bursts[0].stop < len(harmless)
     if not has_recovered and np.isnan(history.scaling.ceiling).all():
         return harmless  # no sign of fp16 or of a scaler
-    clipped = saved_after_clipping(history)
+    clipped = _saved_after_clipping(history)
     finite_rows = np.flatnonzero(history.finite)
     for burst in bursts:
         at = int(np.searchsorted(finite_rows, burst.start))
         near = finite_rows[max(at - _NEIGHBOURS, 0) : at + _NEIGHBOURS].tolist()
         neighbours = {row: history.figures(row) for row in near}
-        # A lasting fault may pass for an overflow until the scale has fallen, so one misfit condemns the burst.
-        harmless[burst] = all(_fits(history, row, burst, neighbours, clipped, limits) for row in burst)
+        misfits = (row for row in burst if not _fits(history, row, burst, neighbours, clipped, limits))
+        fault = next(misfits, None)
+        harmless[burst.start : burst.stop if fault is None else _first_alike(history, fault, burst)] = True
     return harmless
 
 
-def saved_after_clipping(history: History) -> bool:
+def _saved_after_clipping(history: History) -> bool:
     """Clipping leaves different gradients with the very same norm, the largest of the run."""
     rows = np.flatnonzero(history.finite & ~history.repeated.any(axis=1))
     norms = history.joint[rows]
@@ -69,11 +70,13 @@ def _fits(
     if not neighbours and holds_inf and not (figures.l2 > 0).any():
         return len(burst) <= limits.window  # a start far too high leaves nothing to measure
     erased = not (figures.l2 > 0).any() and (clipped or is_wiped(figures))
-    if erased and burst.stop - burst.start <= limits.window and burst.stop < len(history.steps):
-        return clipped or not np.isnan(history.scaling.ceiling[row]) or is_wiped(figures)
-    reach = reach_of(history, row, burst, neighbours)
+    # Clipping left no magnitudes to judge by, so recovery has to do.
+    if erased and len(burst) <= limits.window and burst.stop < len(history.steps):
+        return True
+    reach = _reach(history, row, burst, neighbours)
     if holds_inf or is_wiped(figures):
-        return reach * limits.overflow_margin >= 1
+        # With no NaN, the saved tensors themselves overflowed. An activation's gradient can be further off.
+        return reach * limits.overflow_margin >= (1 if (figures.nan > 0).any() else 2)
     # NaN with no Inf takes an overflow so deep that one halving cannot cure it.
     goes_on = (
         row + 1 in burst or history.numbers[min(row + 1, len(history.steps) - 1)] > history.numbers[row] + 1
@@ -81,15 +84,17 @@ def _fits(
     return reach >= 2 and goes_on
 
 
-def reach_of(history: History, row: int, burst: range, neighbours: dict[int, Figures]) -> float:
+def _reach(history: History, row: int, burst: range, neighbours: dict[int, Figures]) -> float:
     """The largest value that the layer of origin holds or would hold, as a share of the fp16 limit."""
     figures, scaling = history.figures(row), history.scaling
     layer = origin_layer(history.tensors, figures)
     largest, ceiling = float(figures.max_abs[layer].max()), float(scaling.ceiling[row])
     for other, theirs in neighbours.items():
-        halvings = history.numbers[other] - history.numbers[row] if other > row else burst.start - row
+        # Each overflow halves the scale, and any step with no dump may have been one.
         if other > row:
-            halvings -= other - burst.stop
+            halvings = history.numbers[other] - history.numbers[row] - int(history.finite[row:other].sum())
+        else:
+            halvings = burst.start - row
         rescaled = 2.0 ** max(min(halvings, _MOST_HALVINGS), -_MOST_HALVINGS)
         # The tensors that stayed finite show the change of scale, and of batch.
         change = float(median(np.where(figures.bad | (theirs.l2 == 0), np.nan, figures.l2 / theirs.l2)))
@@ -97,23 +102,43 @@ def reach_of(history: History, row: int, burst: range, neighbours: dict[int, Fig
             change = rescaled if scaling.guessed else scaling.divisor[row] / scaling.divisor[other]
         largest = max(largest, change * float(np.fmax.reduce(theirs.max_abs[layer], initial=0)))
         if np.isnan(scaling.ceiling[row]):  # all that is known: the neighbour's values fitted
-            ceiling = float(np.fmax(ceiling, np.fmax.reduce(theirs.max_abs, initial=0) / rescaled))
+            fitted = np.fmax.reduce(theirs.max_abs[_made_in_fp16(history)], initial=0)
+            ceiling = float(np.fmax(ceiling, fitted / rescaled))
     return largest / ceiling if ceiling > 0 else 0.0
 
 
-def overflow_findings(history: History, harmless: Flags, limits: Thresholds) -> list[Finding]:
+def _first_alike(history: History, fault: int, burst: range) -> int:
+    """A lasting fault may pass for an overflow until the scale has fallen, so look back for its tensors."""
+    spoiled = history.figures(fault).bad
+    while fault > burst.start and history.figures(fault - 1).bad[spoiled].all():
+        fault -= 1
+    return fault
+
+
+def _made_in_fp16(history: History) -> Flags:
+    """Autocast computes the gradients of embeddings and norm layers in fp32, so they can pass the limit."""
+    narrow = history.tensors.is_weight & ~history.tensors.is_table
+    return narrow if narrow.any() else ~narrow
+
+
+def overflow_findings(history: History, harmless: Flags, end: int, limits: Thresholds) -> list[Finding]:
+    """Of the overflows that began before `end`."""
     findings = []
     for burst in stretches(harmless):
+        if burst.start >= end:
+            break
         span = at_steps(history.numbers[burst[0]], history.numbers[burst[-1]])
         if burst.stop == len(harmless):
             outcome = "No later step shows whether a loss scaler skipped the update."
-        else:
+        elif history.finite[burst.stop]:
             outcome = f"Step {history.numbers[burst.stop]} is finite again, so no update used them."
+        else:
+            outcome = "The next step is nonfinite in another way."
         column = origin_layer(history.tensors, history.figures(burst[-1]))[0]
         findings.append(
             Finding(
                 "scaler_overflow",
-                f"The gradients overflowed {span}, as they do in fp16 when the loss scale is too high. {outcome}",
+                f"The gradients overflowed {span}, as fp16 does when the loss scale is too high. {outcome}",
                 history.numbers[burst[0]],
                 history.tensors.names[column],
                 advice="A loss scaler does this by design. Act only if the scale keeps falling.",

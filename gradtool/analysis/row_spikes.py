@@ -9,7 +9,6 @@ import numpy as np
 
 from gradtool.analysis.findings import Finding
 from gradtool.analysis.history import History
-from gradtool.analysis.layer_roles import is_table
 from gradtool.analysis.series import Floats, joint_norm, median
 from gradtool.analysis.thresholds import Thresholds
 from gradtool.analysis.wording import collapsed, times
@@ -53,13 +52,17 @@ def _candidates(history: History, rows: list[int], limits: Thresholds) -> list[t
     columns = [at for at, shape in enumerate(tensors.shapes) if len(shape) > 1 and shape[0] >= _FEWEST_ROWS]
     if not columns or len(rows) <= limits.min_history:
         return []
-    tables = np.array([is_table(tensors.names[column]) for column in columns])
+    tables = tensors.is_table[columns]
     norms = history.l2[np.ix_(rows, columns)]
+    # When one id fills a batch, a table's norm may stay as it was while its few nonzero entries grow.
+    sizes = history.magnitude[np.ix_(rows, np.array(columns)[tables])]
     scored = []
     for at in range(limits.min_history, len(rows)):
         # The maximum of three recent steps is enough to choose by, and cheap.
-        recent = norms[max(at - 3, 0) : at]
-        ratios = np.nan_to_num(norms[at] / recent.max(axis=0), posinf=0)
+        recent = slice(max(at - 3, 0), at)
+        ratios = norms[at] / norms[recent].max(axis=0)
+        ratios[tables] = np.maximum(ratios[tables], sizes[at] / sizes[recent].max(axis=0))
+        ratios[~np.isfinite(ratios)] = 0
         if ratios.max() <= limits.row_tensor_factor:
             continue
         # A batch that raises every tensor alike is a plain spike, so a tensor scores by how it stands out.
@@ -89,9 +92,18 @@ def _judge(
     if not usual > 0 or not risen.any():
         return None
     risen &= now >= now[risen].max() / 4
-    together, rest = joint_norm(now[risen]), joint_norm(now[~risen])
+    together = joint_norm(now[risen])
+    # If the other rows rose as well, that much of the rise is a plain spike.
+    usual_rest = max(joint_norm(norms[~risen]) for norms in past) if past else usual
+    common_rise = max(joint_norm(now[~risen]) / usual_rest, 1) if usual_rest else 1
     is_few = risen.sum() <= min(_MOST_ROWS, max(len(now) // _FEWEST_ROWS, 1))
-    if not is_few or together < limits.row_tensor_factor * highest * max(rest / usual, 1):
+    outgrew_tensor = together >= limits.row_tensor_factor * highest * common_rise
+    took_over = (
+        len(past) >= limits.min_history
+        and together >= 2 * joint_norm(now[~risen])
+        and together >= limits.row_factor**2 * common_rise * joint_norm(np.max(past, axis=0)[risen])
+    )
+    if not is_few or not (outgrew_tensor or took_over):
         return None
     ids = tuple(sorted(np.flatnonzero(risen).tolist(), key=lambda at: -now[at]))
     name, step = history.tensors.names[column], history.numbers[row]
@@ -102,7 +114,7 @@ def _judge(
     )
     advice = (
         "The rows of an embedding are ids: decode them, and search that step's batch for them."
-        if is_table(name)
+        if history.tensors.is_table[column]
         else "Each row is one output unit or class: look at what that step's batch does to it."
     )
     return Finding("row_spike", evidence, step, name, rows=ids, advice=advice)

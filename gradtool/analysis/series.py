@@ -36,7 +36,7 @@ def earlier(values: Floats, usable: Flags, window: int) -> Floats:
     """For each step, a row of the last `window` usable values before it."""
     window = min(window, len(values))
     padded = np.concatenate([np.full(window, np.nan), values[usable]])
-    return sliding_window_view(padded, window)[np.cumsum(usable) - usable]
+    return np.asarray(sliding_window_view(padded, window)[np.cumsum(usable) - usable])
 
 
 def noise(windows: Floats) -> Floats:

@@ -55,8 +55,7 @@ def stalled_findings(history: History, limits: Thresholds) -> list[Finding]:
 
 def _vanishing(history: History, limits: Thresholds) -> Flags:
     # A bias before a normalisation or a softmax has only rounding noise for a gradient, so weights decide.
-    weights = np.array([len(shape) > 1 for shape in history.tensors.shapes], bool)
-    weights |= not weights.any()
+    weights = history.tensors.is_weight | (not history.tensors.is_weight.any())
     size = history.magnitude
     strongest = np.fmax.reduce(size, axis=1, initial=0, where=weights, keepdims=True)
     faint = np.minimum(limits.vanishing_magnitude, limits.vanishing_ratio * strongest)

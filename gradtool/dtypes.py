@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 
 class FloatFormat(NamedTuple):
@@ -37,6 +37,11 @@ class FloatFormat(NamedTuple):
         """The gap between neighbouring values at this magnitude."""
         exponent = math.frexp(value)[1] - 1 if value else self.min_exponent
         return math.ldexp(1, max(exponent, self.min_exponent) - self.mantissa_bits)
+
+    def overflows(self, magnitudes: Any) -> Any:
+        """Whether rounding to nearest would pass the largest value. A tie goes to the even code."""
+        tie = self.largest + self.spacing(self.largest) / 2
+        return magnitudes >= tie if self.max_code % 2 else magnitudes > tie
 
     def at_most(self, bound: float) -> float:
         """The largest finite value that is not above `bound`, or -inf if there is none."""

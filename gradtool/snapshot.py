@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gradtool.summary import Summary, merge
 
@@ -21,6 +22,10 @@ class Layout:
     dtypes: tuple[str, ...]
     shapes: tuple[tuple[int, ...], ...]
     ordered: bool = False  # whether `names` is the model's own parameter order, as recorded
+
+    def subset(self, positions: Sequence[int]) -> Layout:
+        names, dtypes = (tuple(column[at] for at in positions) for column in (self.names, self.dtypes))
+        return Layout(names, dtypes, tuple(self.shapes[at] for at in positions), self.ordered)
 
 
 @dataclass(frozen=True)
@@ -44,12 +49,37 @@ class Snapshot:
         start = COLUMNS.index(name) * count
         return self.figures[start : start + count]
 
+    def subset(self, layout: Layout, positions: Sequence[int]) -> Snapshot:
+        """Only the tensors at these positions, which `layout` describes."""
+        figures = array("d", [column[at] for column in map(self.column, COLUMNS) for at in positions])
+        total = total_of(figures, sum(map(math.prod, layout.shapes)))
+        return replace(self, layout=layout, figures=figures, total=total)
 
-def snapshot_of(step: int, path: str, layout: Layout, summaries: Sequence[Summary]) -> Snapshot:
-    """From one Summary per tensor of the layout, each holding SNAPSHOT_ORDERS."""
+
+def figures_of(summaries: Sequence[Summary]) -> array[float]:
+    """From one Summary per tensor, each holding SNAPSHOT_ORDERS."""
     rows = [
         (s.nan, s.posinf, s.neginf, s.zeros, s.finite_norm(2), s.finite_norm(1), s.max_abs) for s in summaries
     ]
-    figures = array("d", [value for column in zip(*rows, strict=True) for value in column])
-    orders = summaries[0].orders if summaries else SNAPSHOT_ORDERS
-    return Snapshot(step, path, layout, figures, merge(summaries, orders))
+    return array("d", [value for column in zip(*rows, strict=True) for value in column])
+
+
+def total_of(figures: array[float], numel: int) -> Summary:
+    """The joint Summary, where only the figures have been kept."""
+    count = len(figures) // len(COLUMNS)
+    *counts, l2, l1, max_abs = (figures[at * count : (at + 1) * count] for at in range(len(COLUMNS)))
+    nan, posinf, neginf, zeros = (int(sum(column)) for column in counts)
+    largest = max(max_abs, default=0.0)
+    sums = (math.hypot(*l2), 1.0, sum(l1), 1.0) if largest else (1.0, 0.0, 1.0, 0.0)
+    return Summary(numel, nan, posinf, neginf, zeros, largest, SNAPSHOT_ORDERS, sums)
+
+
+def snapshot_of(
+    step: int,
+    path: str,
+    layout: Layout,
+    summaries: Sequence[Summary],
+    orders: tuple[float, ...] = SNAPSHOT_ORDERS,
+) -> Snapshot:
+    """`orders` are those that the summaries hold."""
+    return Snapshot(step, path, layout, figures_of(summaries), merge(summaries, orders))

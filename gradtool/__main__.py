@@ -1,0 +1,3 @@
+from gradtool.cli.main import main
+
+main()

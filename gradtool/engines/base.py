@@ -1,0 +1,106 @@
+"""What an engine does. Whatever is not a hot loop is written once, over `Engine.xp`."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from gradtool.dtypes import DType
+from gradtool.summary import Summary
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Array = Any  # a numpy array or a torch tensor, used only in ways that the two share
+Bytes = Any  # stored values, where the engine works on them: a memoryview, or a uint8 tensor
+Steps = tuple[float, float, float, float]
+
+
+class Request(NamedTuple):
+    """What a Summary must hold."""
+
+    orders: tuple[float, ...]  # from `summed_orders`
+    portable: bool = False  # give the same bits on every engine; a little slower for p = 1 and 2
+
+
+class Engine(ABC):
+    name: str
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._local = threading.local()
+
+    @property
+    @abstractmethod
+    def xp(self) -> Any:
+        """numpy or torch."""
+
+    @abstractmethod
+    def chunk_elements(self, dtype: DType, decoded: bool) -> int:
+        """How many elements to take at once; fewer if they will be `decoded` to float64 arrays."""
+
+    def lane(self) -> AbstractContextManager[object]:
+        """The context that a thread works in."""
+        return nullcontext()
+
+    def buffer(self, nbytes: int, slot: int = 0) -> memoryview:
+        """Memory to read a chunk into. It is this thread's until it asks for the same slot again."""
+        buffers: dict[int, memoryview] = self._local.__dict__.setdefault("buffers", {})
+        if slot not in buffers or len(buffers[slot]) < nbytes:
+            buffers[slot] = self._allocate(nbytes)
+        return buffers[slot][:nbytes]
+
+    @abstractmethod
+    def _allocate(self, nbytes: int) -> memoryview: ...
+
+    @abstractmethod
+    def upload(self, buffer: memoryview) -> Bytes: ...
+
+    @abstractmethod
+    def download(self, data: Bytes, buffer: memoryview) -> None:
+        """Brings changes to `data` back to the buffer that it was uploaded from."""
+
+    @abstractmethod
+    def to_host(self, arrays: Sequence[Array]) -> list[NDArray[Any]]:
+        """As float64 numpy arrays, in one transfer."""
+
+    @abstractmethod
+    def from_host(self, values: Any) -> Array:
+        """Numbers as a float64 array of the engine's."""
+
+    @abstractmethod
+    def summarize(self, data: Bytes, dtype: DType, spans: list[int], request: Request) -> list[Summary]:
+        """One Summary for each of the consecutive spans, none longer than SPAN, that make up the data."""
+
+    @abstractmethod
+    def decode(self, data: Bytes, dtype: DType) -> Array:
+        """A new flat float64 array. Complex values come as their real and imaginary parts in turn."""
+
+    @abstractmethod
+    def encode(self, values: Array, dtype: DType, data: Bytes, *, nearest: bool, keep: bool = False) -> None:
+        """Stores float64 values in `data` with one rounding, to nearest or toward zero.
+
+        What is too large becomes Inf, or NaN in a type with no Inf, or the largest value in a type with
+        neither. With `keep`, a nonfinite value leaves the stored entry as it is.
+        """
+
+    @abstractmethod
+    def bytes_of(self, values: Array) -> Bytes:
+        """A flat float64 array as F64 data, without a copy."""
+
+    def rescale(self, data: Bytes, dtype: DType, steps: Steps, *, nearest: bool) -> None:
+        """Scales finite data in place."""
+        values = self.decode(data, dtype)
+        apply_steps(values, self.from_host(steps))
+        self.encode(values, dtype, data, nearest=nearest)
+
+
+def apply_steps(values: Array, steps: Array) -> None:
+    """Scales in place by `Scale.steps`. Given a Python number, CUDA would multiply by its inverse."""
+    values *= steps[0]
+    values /= steps[1]
+    values *= steps[2]
+    values *= steps[3]

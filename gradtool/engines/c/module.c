@@ -1,0 +1,167 @@
+/* Python bindings: check the buffers, release the GIL, run a kernel. _kernels.pyi has the signatures. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "dispatch.h"
+
+/* What every call starts with: an instruction set, a format, and the stored bytes. */
+typedef struct {
+    const Kernels *kernels;
+    Format format;
+    Py_buffer data;
+} Call;
+
+static int to_kernels(PyObject *name, const Kernels **out) {
+    for (const Kernels *const *set = INSTRUCTION_SETS; *set && PyUnicode_Check(name); set++)
+        if (PyUnicode_CompareWithASCIIString(name, (*set)->name) == 0 && (*set)->supported()) {
+            *out = *set;
+            return 1;
+        }
+    PyErr_SetString(PyExc_ValueError, "not an instruction set of this CPU");
+    return 0;
+}
+
+static int to_format(PyObject *packed, Format *out) {
+    static const int bits[STORAGES] = {64, 32, 16, 16, 64, 8, 4, 16, 16, 32, 32, 64, 64};
+    if (PyBytes_Check(packed) && PyBytes_Size(packed) == sizeof *out) {
+        memcpy(out, PyBytes_AsString(packed), sizeof *out);
+        if (out->storage >= 0 && out->storage < STORAGES && out->bits == bits[out->storage]) return 1;
+    }
+    PyErr_SetString(PyExc_ValueError, "not a packed format");
+    return 0;
+}
+
+#define CALL_ARGUMENTS(call) to_kernels, &call.kernels, to_format, &call.format, &call.data
+
+static size_t elements_in(const Call *call) { return (size_t)call->data.len * 8 / call->format.bits; }
+
+static PyObject *mismatch(void) { return PyErr_Format(PyExc_ValueError, "the buffers do not match"); }
+
+static bool doubles_fit(const Call *call, const Py_buffer *values) {
+    return (size_t)values->len == elements_in(call) * sizeof(double) &&
+           (values->len == 0 || (uintptr_t)values->buf % sizeof(double) == 0);
+}
+
+static PyObject *tuple_of_doubles(const double *values, size_t count) {
+    PyObject *tuple = PyTuple_New(count);
+    for (size_t i = 0; tuple && i < count; i++) {
+        PyObject *value = PyFloat_FromDouble(values[i]);
+        if (!value || PyTuple_SetItem(tuple, i, value) < 0) Py_CLEAR(tuple);
+    }
+    return tuple;
+}
+
+/* The lengths of the spans, if they fill the data exactly. */
+static bool read_spans(const Call *call, PyObject *list, size_t *lengths) {
+    size_t nbytes = 0;
+    for (Py_ssize_t i = 0; i < PyList_Size(list); i++) {
+        lengths[i] = PyLong_AsSize_t(PyList_GetItem(list, i));
+        if (lengths[i] > SPAN) return false;
+        nbytes += bytes_of(&call->format, lengths[i]);
+    }
+    return nbytes == (size_t)call->data.len;
+}
+
+static PyObject *py_summarize(PyObject *Py_UNUSED(module), PyObject *args) {
+    Call call;
+    PyObject *span_list, *order_tuple, *result = NULL;
+    int portable;
+    if (!PyArg_ParseTuple(args, "O&O&y*O!O!p", CALL_ARGUMENTS(call), &PyList_Type, &span_list, &PyTuple_Type,
+                          &order_tuple, &portable))
+        return NULL;
+    size_t spans = PyList_Size(span_list), order_count = PyTuple_Size(order_tuple), width = 2 * order_count;
+    size_t *lengths = calloc(spans + 1, sizeof *lengths);
+    Counts *counts = calloc(spans + 1, sizeof *counts);
+    double *orders = calloc(order_count + 1, sizeof *orders), *sums = calloc(spans * width + 1, sizeof *sums);
+    Scratch *scratch = malloc(sizeof *scratch + order_count * sizeof(GridSum));
+    if (!lengths || !counts || !orders || !sums || !scratch) {
+        PyErr_NoMemory();
+        goto done;
+    }
+    for (size_t k = 0; k < order_count; k++) orders[k] = PyFloat_AsDouble(PyTuple_GetItem(order_tuple, k));
+    if (!PyErr_Occurred() && !read_spans(&call, span_list, lengths) && !PyErr_Occurred()) mismatch();
+    if (PyErr_Occurred()) goto done;
+
+    Py_BEGIN_ALLOW_THREADS;
+    Request request = {orders, order_count, portable};
+    const uint8_t *data = call.data.buf;
+    for (size_t i = 0; i < spans; data += bytes_of(&call.format, lengths[i++]))
+        call.kernels->summarize(&call.format, data, lengths[i], &request, scratch, &counts[i], sums + i * width);
+    Py_END_ALLOW_THREADS;
+
+    result = PyList_New(spans);
+    for (size_t i = 0; result && i < spans; i++) {
+        PyObject *fields = Py_BuildValue("nLLLLdON", (Py_ssize_t)lengths[i], (long long)counts[i].nan,
+                                         (long long)counts[i].posinf, (long long)counts[i].neginf,
+                                         (long long)counts[i].zeros, counts[i].largest, order_tuple,
+                                         tuple_of_doubles(sums + i * width, width));
+        if (!fields || PyList_SetItem(result, i, fields) < 0) Py_CLEAR(result);
+    }
+done:
+    free(lengths), free(counts), free(orders), free(sums), free(scratch);
+    PyBuffer_Release(&call.data);
+    return result;
+}
+
+static PyObject *py_decode(PyObject *Py_UNUSED(module), PyObject *args) {
+    Call call;
+    Py_buffer values;
+    if (!PyArg_ParseTuple(args, "O&O&y*w*", CALL_ARGUMENTS(call), &values)) return NULL;
+    bool valid = doubles_fit(&call, &values);
+    Py_BEGIN_ALLOW_THREADS;
+    if (valid) call.kernels->decode(&call.format, call.data.buf, elements_in(&call), values.buf);
+    Py_END_ALLOW_THREADS;
+    PyBuffer_Release(&call.data), PyBuffer_Release(&values);
+    return valid ? Py_NewRef(Py_None) : mismatch();
+}
+
+static PyObject *py_encode(PyObject *Py_UNUSED(module), PyObject *args) {
+    Call call;
+    Py_buffer values;
+    int nearest, keep;
+    if (!PyArg_ParseTuple(args, "O&O&w*y*pp", CALL_ARGUMENTS(call), &values, &nearest, &keep)) return NULL;
+    bool valid = doubles_fit(&call, &values);
+    Py_BEGIN_ALLOW_THREADS;
+    if (valid) call.kernels->encode(&call.format, values.buf, elements_in(&call), nearest, keep, call.data.buf);
+    Py_END_ALLOW_THREADS;
+    PyBuffer_Release(&call.data), PyBuffer_Release(&values);
+    return valid ? Py_NewRef(Py_None) : mismatch();
+}
+
+static PyObject *py_rescale(PyObject *Py_UNUSED(module), PyObject *args) {
+    Call call;
+    double steps[4];
+    int nearest;
+    if (!PyArg_ParseTuple(args, "O&O&w*(dddd)p", CALL_ARGUMENTS(call), steps, steps + 1, steps + 2, steps + 3,
+                          &nearest))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS;
+    call.kernels->rescale(&call.format, call.data.buf, elements_in(&call), steps, nearest);
+    Py_END_ALLOW_THREADS;
+    PyBuffer_Release(&call.data);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    PyObject *names = PyList_New(0);
+    for (const Kernels *const *set = INSTRUCTION_SETS; names && *set; set++) {
+        if (!(*set)->supported()) continue;
+        PyObject *name = PyUnicode_FromString((*set)->name);
+        if (!name || PyList_Append(names, name) < 0) Py_CLEAR(names);
+        Py_XDECREF(name);
+    }
+    return names;
+}
+
+static PyMethodDef methods[] = {
+    {"summarize", py_summarize, METH_VARARGS, NULL},
+    {"decode", py_decode, METH_VARARGS, NULL},
+    {"encode", py_encode, METH_VARARGS, NULL},
+    {"rescale", py_rescale, METH_VARARGS, NULL},
+    {"instruction_sets", py_instruction_sets, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__kernels(void) { return PyModule_Create(&definition); }

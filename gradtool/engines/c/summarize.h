@@ -1,0 +1,194 @@
+/* The fields of a Summary, for one span. */
+#pragma once
+
+#include "codec.h"
+#include "powers.h"
+
+typedef struct {
+    const double *orders;
+    size_t order_count;
+    bool portable; /* use only the sums that the torch engine reproduces bit for bit */
+} Request;
+
+typedef struct {
+    int64_t nan, posinf, neginf, zeros;
+    double largest, smallest; /* of the finite nonzero magnitudes */
+} Counts;
+
+/* Room for counting 16-bit codes. Only the part in use is ever touched. */
+typedef struct {
+    uint32_t tally[1 << 16];
+    uint16_t codes[1 << 16];
+    double weights[(1 << 16) + LANES];
+    GridSum sums[]; /* one for each order */
+} Scratch;
+
+/* Zeros and the largest magnitude of F32, F16 or BF16, from the codes alone. False if one is not finite. */
+KERNEL bool count_narrow(const Format *format, const uint8_t *data, size_t count, Counts *counts) {
+    uint32_t top = 0, zeros = 0;
+    if (format->bits == 32) {
+        for (size_t i = 0; i < count; i++) {
+            uint32_t magnitude = ((const any_u32 *)data)[i] & 0x7FFFFFFF;
+            top = GREATER(top, magnitude);
+            zeros += magnitude == 0;
+        }
+    } else {
+        /* 16-bit counters keep the vectors full, and cannot overflow within a stretch. */
+        for (size_t at = 0; at < count; at += 1 << 15) {
+            int16_t stretch_top = 0;
+            uint16_t stretch_zeros = 0;
+            for (size_t i = at; i < LESSER(count, at + (1 << 15)); i++) {
+                int16_t magnitude = ((const any_u16 *)data)[i] & 0x7FFF;
+                stretch_top = GREATER(stretch_top, magnitude);
+                stretch_zeros += magnitude == 0;
+            }
+            top = GREATER(top, (uint32_t)stretch_top);
+            zeros += stretch_zeros;
+        }
+    }
+    *counts = (Counts){.zeros = zeros};
+    decode(format, (const uint8_t *)&top, 1, &counts->largest);
+    return top <= format->max_code;
+}
+
+KERNEL double narrow_value(Storage storage, const uint8_t *data, size_t i) {
+    return storage == F32   ? ((const any_f32 *)data)[i]
+           : storage == F16 ? half_magnitude(((const any_u16 *)data)[i])
+                            : bfloat16_value(((const any_u16 *)data)[i]);
+}
+
+/* The hot loop. A float's square is exact in float64 and far from its limits, so it needs no scale.
+   `wanted` is 1, 2 or 3, for totals[1], totals[2] or both. */
+KERNEL void narrow_sums(Storage storage, const uint8_t *data, size_t count, int wanted, double *totals) {
+    double magnitudes[LANES] = {0}, squares[LANES] = {0}, last_magnitudes = 0, last_squares = 0;
+    size_t at = 0;
+    for (; at + LANES <= count; at += LANES)
+#pragma GCC unroll 4
+        for (int lane = 0; lane < LANES; lane++) {
+            double value = narrow_value(storage, data, at + lane);
+            if (wanted & 1) magnitudes[lane] += fabs(value);
+            if (wanted & 2) squares[lane] += value * value;
+        }
+    for (; at < count; at++) {
+        double value = narrow_value(storage, data, at);
+        last_magnitudes += fabs(value);
+        last_squares += value * value;
+    }
+    totals[1] = lane_total(magnitudes) + last_magnitudes;
+    totals[2] = lane_total(squares) + last_squares;
+}
+
+KERNEL void sum_narrow(Storage storage, const uint8_t *data, size_t count, const Request *request, double *sums) {
+    double totals[3] = {0};
+    int wanted = 0;
+    for (size_t k = 0; k < request->order_count; k++) wanted |= (int)request->orders[k];
+    /* Constant arguments, so that each case becomes a loop of its own. */
+#define CASE(own_storage, own_wanted) \
+    if (storage == own_storage && wanted == own_wanted) narrow_sums(own_storage, data, count, own_wanted, totals);
+#define CASES(own_storage) CASE(own_storage, 1) CASE(own_storage, 2) CASE(own_storage, 3)
+    CASES(F32) CASES(F16) CASES(BF16)
+#undef CASES
+#undef CASE
+    for (size_t k = 0; k < request->order_count; k++) {
+        sums[2 * k] = 1;
+        sums[2 * k + 1] = totals[(int)request->orders[k]];
+    }
+}
+
+/* The two passes below take any format. `weights`, if given, is how often each element occurs. */
+KERNEL void count_any(const Format *format, const uint8_t *data, const double *weights, size_t count,
+                      Counts *counts) {
+    /* Magnitudes order as their bits do, and the compiler may reorder an integer maximum. */
+    const int64_t infinite = bits_of(INFINITY);
+    int64_t nan = 0, posinf = 0, neginf = 0, zeros = 0, largest = 0, smallest = infinite;
+    double values[BLOCK];
+    for (size_t at = 0; at < count; at += BLOCK) {
+        size_t size = LESSER(count - at, BLOCK);
+        decode(format, data + bytes_of(format, at), size, values);
+        for (size_t i = 0; i < size; i++) {
+            int64_t bits = bits_of(values[i]), magnitude = bits & INT64_MAX;
+            int64_t weight = weights ? (int64_t)weights[at + i] : 1;
+            nan += (magnitude > infinite) * weight;
+            posinf += (bits == infinite) * weight;
+            neginf += (bits == bits_of(-INFINITY)) * weight;
+            zeros += (magnitude == 0) * weight;
+            int64_t finite = magnitude & -(int64_t)(magnitude < infinite);
+            int64_t nonzero = (int64_t)((uint64_t)magnitude - 1) & INT64_MAX; /* 0 wraps to the top */
+            largest = GREATER(largest, finite);
+            smallest = LESSER(smallest, nonzero);
+        }
+    }
+    *counts = (Counts){nan, posinf, neginf, zeros, double_of(largest), double_of(smallest + 1)};
+}
+
+KERNEL void sum_any(const Format *format, const uint8_t *data, const double *weights, size_t count,
+                    const Request *request, const Counts *counts, GridSum *grid_sums, double *sums) {
+    for (size_t k = 0; k < request->order_count; k++) {
+        sums[2 * k] = scale_for(request->orders[k], counts->largest, counts->smallest);
+        grid_sums[k] = (GridSum){0, 0};
+    }
+    double magnitudes[BLOCK], terms[BLOCK];
+    for (size_t at = 0; at < count && counts->largest > 0 && request->order_count; at += BLOCK) {
+        size_t size = LESSER(count - at, BLOCK), padded = (size + LANES - 1) / LANES * LANES;
+        decode(format, data + bytes_of(format, at), size, magnitudes);
+        for (size_t i = 0; i < size; i++) magnitudes[i] = fabs(magnitudes[i]) <= DBL_MAX ? fabs(magnitudes[i]) : 0;
+        for (size_t i = size; i < padded; i++) magnitudes[i] = 0;
+        for (size_t k = 0; k < request->order_count; k++) {
+            if (request->orders[k] == -INFINITY) continue;
+            power_terms(magnitudes, padded, request->orders[k], sums[2 * k], terms);
+            add_terms(terms, weights ? weights + at : NULL, padded, &grid_sums[k]);
+        }
+    }
+    for (size_t k = 0; k < request->order_count; k++)
+        sums[2 * k + 1] =
+            request->orders[k] == -INFINITY ? counts->largest > 0 : grid_sums[k].coarse + grid_sums[k].fine;
+}
+
+/* Counting a narrow format's codes is cheaper than a power per element. Returns how many codes occur, and
+   leaves them, stored as the format stores them, in the scratch space beside their weights. */
+KERNEL size_t tally_codes(const Format *format, const uint8_t *data, size_t count, Scratch *scratch) {
+    size_t possible = (size_t)1 << format->bits, found = 0;
+    memset(scratch->tally, 0, possible * sizeof *scratch->tally);
+    if (format->bits == 16)
+        for (size_t i = 0; i < count; i++) scratch->tally[((const any_u16 *)data)[i]]++;
+    else
+        for (size_t i = 0; i < count; i++) scratch->tally[data[i]]++;
+    for (size_t code = 0; code < possible; code++) {
+        if (!scratch->tally[code]) continue;
+        if (format->bits == 16)
+            scratch->codes[found] = code;
+        else
+            ((uint8_t *)scratch->codes)[found] = code;
+        scratch->weights[found++] = scratch->tally[code];
+    }
+    memset(scratch->weights + found, 0, LANES * sizeof *scratch->weights);
+    return found;
+}
+
+/* `sums` gets a scale and a total for each order. */
+KERNEL void summarize(const Format *format, const uint8_t *data, size_t count, const Request *request,
+                      Scratch *scratch, Counts *counts, double *sums) {
+    bool plain_orders = true, negative_order = false, powers = false;
+    for (size_t k = 0; k < request->order_count; k++) {
+        double p = request->orders[k];
+        plain_orders &= p == 1 || p == 2;
+        negative_order |= p < 0;
+        powers |= p != 1 && p != 2 && p != -INFINITY;
+    }
+    bool tallied = (format->bits == 8 && count >= 1024) || (format->bits == 16 && powers && count >= 1 << 16);
+    if (tallied) {
+        size_t found = tally_codes(format, data, count, scratch);
+        const uint8_t *codes = (const uint8_t *)scratch->codes;
+        count_any(format, codes, scratch->weights, found, counts);
+        sum_any(format, codes, scratch->weights, found, request, counts, scratch->sums, sums);
+        return;
+    }
+    bool narrow = format->storage == F32 || format->storage == F16 || format->storage == BF16;
+    bool counted = narrow && !negative_order && count_narrow(format, data, count, counts);
+    if (counted && plain_orders && !request->portable) {
+        sum_narrow(format->storage, data, count, request, sums);
+        return;
+    }
+    if (!counted) count_any(format, data, NULL, count, counts);
+    sum_any(format, data, NULL, count, request, counts, scratch->sums, sums);
+}

@@ -1,0 +1,70 @@
+"""Applies a clipping decision to stored values, in place, with one rounding."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from gradtool.dtypes import DType
+from gradtool.engines.base import Array, Bytes, Engine, apply_steps
+from gradtool.strategies import Clamp, Scale, rounding_margin
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+class RowScales(NamedTuple):
+    """A Scale for each row. Rows that are within their limits keep their bytes."""
+
+    limits: NDArray[Any]
+    norms: NDArray[Any]
+    width: int
+
+
+class Edit(NamedTuple):
+    change: Scale | Clamp | RowScales | None
+    nearest: bool = False  # round to nearest instead of toward zero
+    nonfinite: str | None = None  # `zero` or `keep`; None promises that every entry is finite
+
+
+def apply_edit(engine: Engine, data: Bytes, dtype: DType, edit: Edit, start: int = 0) -> Array | None:
+    """Edits a tensor's elements from `start` on. A clamp returns whether it changed any, on the device."""
+    change = edit.change
+    if isinstance(change, Scale) and edit.nonfinite is None:
+        engine.rescale(data, dtype, change.steps(dtype), nearest=edit.nearest)
+        return None
+    from gradtool.engines.rows import finite_entries  # needs numpy, which plain scaling does without
+
+    xp, changed = engine.xp, None
+    values = engine.decode(data, dtype)
+    finite = finite_entries(xp, values, dtype) if edit.nonfinite else None
+    if isinstance(change, Scale):
+        apply_steps(values, engine.from_host(change.steps(dtype)))
+    elif isinstance(change, RowScales):
+        _scale_rows(engine, values, dtype, start, change)
+    elif isinstance(change, Clamp):
+        low, high = change.within(dtype)
+        below, above = values < low, values > high
+        changed = (below | above if finite is None else (below | above) & finite[:, 0]).any()
+        # Not `clip`, which numpy and torch apply differently to -0.
+        values = xp.where(below, low, xp.where(above, high, values))
+    if finite is not None:
+        filler = 0.0 if edit.nonfinite == "zero" else math.nan
+        values = xp.where(finite, values.reshape(-1, dtype.parts), filler).reshape(-1)
+    engine.encode(values, dtype, data, nearest=edit.nearest, keep=edit.nonfinite == "keep")
+    return changed
+
+
+def _scale_rows(engine: Engine, values: Array, dtype: DType, start: int, scales: RowScales) -> None:
+    import numpy as np
+
+    from gradtool.engines.rows import Stretch
+
+    for row, matrix in Stretch(values, dtype, start, scales.width).blocks():
+        limits, norms = scales.limits[row : row + len(matrix)], scales.norms[row : row + len(matrix)]
+        # Scale.steps, for many rows at once.
+        (multipliers, limit_exponents), (divisors, norm_exponents) = np.frexp(limits), np.frexp(norms)
+        shifts = np.minimum(limit_exponents - norm_exponents + 1, 1)
+        halves = np.ldexp(1.0, [shifts // 2, shifts - shifts // 2])
+        steps = np.where(norms > limits, [multipliers * rounding_margin(dtype), 2 * divisors, *halves], 1.0)
+        apply_steps(matrix, engine.from_host(steps[:, :, None]))

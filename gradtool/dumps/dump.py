@@ -1,0 +1,54 @@
+"""An opened dump: its tensors, wherever their bytes lie."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gradtool.dtypes import DType
+from gradtool.dumps.files import DumpFile
+from gradtool.dumps.freshness import Fingerprint
+from gradtool.dumps.header import Shape, Slice
+
+
+class Tensor(NamedTuple):
+    name: str
+    dtype: DType
+    shape: Shape
+    slices: tuple[Slice, ...]  # they cover the shape exactly once
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.dtype.nbytes(self.numel)
+
+
+@dataclass(frozen=True)
+class Dump:
+    path: str
+    tensors: list[Tensor]  # in the recorded order if there is one, else in natural order
+    files: tuple[DumpFile, ...]
+    indexes: tuple[str, ...] = ()
+    ordered: bool = False
+    step: int | None = None
+    rank: int | None = None  # set when these are one rank's own gradients
+    loss_scale: float | None = None
+    partial: bool = False  # salvaged: a part of the dump is lost
+    lost: tuple[str, ...] = ()  # the lost tensors whose names are known
+    fingerprint: Fingerprint | None = None  # of its indexes and files when opened; None for a pipe
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """What all the files agree on."""
+        if not self.files:
+            return {}
+        first, *others = (file.metadata for file in self.files)
+        return {key: text for key, text in first.items() if all(other.get(key) == text for other in others)}
+
+    def verify(self) -> None:
+        for file in self.files:
+            file.verify()

@@ -1,0 +1,77 @@
+"""What a file's or folder's name says: its step, its rank, its place among shards."""
+
+from __future__ import annotations
+
+import os
+import re
+
+SUFFIX = ".safetensors"
+INDEX_SUFFIX = ".safetensors.index.json"
+
+_NUMBER = r"[-_=. ]?([0-9]{1,18})(?![0-9])"
+_STEP = re.compile(r"(?:steps?|(?<![a-z])(?:iter|iteration|it|update))" + _NUMBER)
+_LOOSE_STEP = re.compile(r"(?<![a-z])(?:checkpoint|ckpt|batch)" + _NUMBER)
+_EPOCH = re.compile(r"epoch" + _NUMBER)
+_RANK = re.compile(r"rank" + _NUMBER)
+_PART = re.compile(r"([0-9]{1,9})[-_]of[-_]([0-9]{1,9})(?![0-9])")
+_WRITER = re.compile(r"^shard-([0-9]{1,9})-(?=model-)")  # torch.distributed.checkpoint's rank, from 1
+_ANY_NUMBER = re.compile(r"(?<![0-9])(?<!fp)(?<!bf)(?<!\bf)(?<!_f)(?<!float)([0-9]{1,18})(?![0-9])")
+
+
+def _stem(path: str) -> str:
+    return os.path.basename(os.path.normpath(path)).lower().removesuffix(INDEX_SUFFIX).removesuffix(SUFFIX)
+
+
+def _last(pattern: re.Pattern[str], text: str) -> int | None:
+    found = pattern.findall(text)
+    return int(found[-1]) if found else None
+
+
+def stated_step(path: str) -> int | None:
+    """The step, if the name calls it one or is nothing but a number."""
+    stem = _PART.sub("", _stem(path))
+    if re.fullmatch(r"[0-9]{1,18}", stem):
+        return int(stem)
+    step = _last(_STEP, stem)
+    return _last(_LOOSE_STEP, stem) if step is None else step
+
+
+def moment(path: str) -> tuple[int | None, int | None]:
+    """Files that differ in this are never pieces of one dump."""
+    return _last(_EPOCH, _stem(path)), stated_step(path)
+
+
+def likely_step(names: list[str], folder: str) -> int | None:
+    """A stated step, else the last number of no other kind.
+
+    `names` lead from `folder` to a dump. The folder's own name counts only if it says nothing else.
+    """
+    stated = [step for name in names if (step := stated_step(name)) is not None]
+    if stated:
+        return stated[-1]
+    outer = _stem(folder).removeprefix("global").lstrip("_-")
+    if _STEP.fullmatch(outer) or _LOOSE_STEP.fullmatch(outer):
+        return stated_step(outer)
+    bare = [_RANK.sub("", _PART.sub("", _WRITER.sub("", _stem(name)))) for name in names]
+    number = _last(_ANY_NUMBER, "/".join(bare))
+    return stated_step(outer) if number is None and outer.isdecimal() else number
+
+
+def stated_rank(names: list[str], folder: str) -> int | None:
+    outer = [folder] if _RANK.fullmatch(_stem(folder)) else []
+    return _last(_RANK, "/".join(map(_stem, [*outer, *names])))
+
+
+def part_of(path: str) -> tuple[int, int] | None:
+    """(2, 5) for `model-00002-of-00005`."""
+    match = _PART.search(_stem(path))
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def writer_of(path: str) -> int | None:
+    return _last(_WRITER, _stem(path))
+
+
+def family(path: str) -> str:
+    """The same for the numbered shards of one save."""
+    return _PART.sub(r"*-of-\2", _WRITER.sub("shard-*-", _stem(path)))

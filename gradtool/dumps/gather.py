@@ -1,0 +1,75 @@
+"""Reads a stretch of a tensor in its own row-major order, however it is sliced."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from gradtool.dumps.dump import Tensor
+from gradtool.dumps.header import Shape
+from gradtool.errors import DumpError
+from gradtool.names import shortened
+
+
+def read_elements(tensor: Tensor, start: int, buffer: memoryview) -> None:
+    """Fills the buffer with the stored bytes of the elements from `start` on."""
+    if len(tensor.slices) == 1:
+        (piece,) = tensor.slices
+        piece.file.read_into(piece.start + tensor.dtype.nbytes(start), buffer)
+        return
+    # From here on a unit is a byte, and the last axis is that much longer or shorter.
+    whole = _in_bytes(tensor, tensor.shape)
+    first = tensor.dtype.nbytes(start)
+    row = math.prod(whole[1:])
+    for piece in tensor.slices:
+        if not piece.numel:
+            continue
+        offsets, shape = _in_bytes(tensor, piece.offsets or (0,) * len(whole)), _in_bytes(tensor, piece.shape)
+        # A box keeps row-major order, so its share of any stretch is one stretch of its own bytes.
+        begin, end = (_before(at, whole, offsets, shape) for at in (first, first + len(buffer)))
+        if begin == end:
+            continue
+        if shape[1:] == whole[1:]:
+            at = offsets[0] * row + begin - first
+            piece.file.read_into(piece.start + begin, buffer[at : at + end - begin])
+            continue
+        stored = memoryview(bytearray(end - begin))
+        piece.file.read_into(piece.start + begin, stored)
+        _scatter(stored, begin, buffer, first, whole, offsets, shape)
+
+
+def _in_bytes(tensor: Tensor, shape: Shape) -> Shape:
+    if not shape:
+        return (tensor.dtype.nbytes(1),)
+    if shape[-1] * tensor.dtype.bits % 8:
+        path = tensor.slices[0].file.path
+        raise DumpError(path, f"'{shortened(tensor.name)}' is sliced within a byte, so it cannot be joined")
+    return (*shape[:-1], tensor.dtype.nbytes(shape[-1]))
+
+
+def _before(position: int, whole: Shape, offsets: Shape, shape: Shape) -> int:
+    """How many of the box's units come before this flat position of the whole."""
+    count = 0
+    for axis in range(len(whole)):
+        index, position = divmod(position, math.prod(whole[axis + 1 :]))
+        index -= offsets[axis]
+        count += max(0, min(index, shape[axis])) * math.prod(shape[axis + 1 :])
+        if not 0 <= index < shape[axis]:
+            break
+    return count
+
+
+def _scatter(
+    stored: memoryview, begin: int, buffer: memoryview, first: int, whole: Shape, offsets: Shape, shape: Shape
+) -> None:
+    """Copies run by run, a run being as much of the box as is also contiguous in the whole."""
+    split = max(axis for axis in range(len(whole)) if shape[axis] != whole[axis])
+    run = math.prod(shape[split:])
+    runs = np.arange(begin // run, (begin + len(stored) - 1) // run + 1)
+    index = [own + at for own, at in zip(np.unravel_index(runs, shape[:split]), offsets, strict=False)]
+    targets = np.ravel_multi_index(index, whole[:split]) * math.prod(whole[split:])
+    targets += offsets[split] * math.prod(whole[split + 1 :]) - first
+    for source, target in zip((runs * run - begin).tolist(), targets.tolist(), strict=True):
+        low, high = max(source, 0), min(source + run, len(stored))
+        buffer[target + low - source : target + high - source] = stored[low:high]

@@ -1,0 +1,249 @@
+"""Opens a Source: reads its headers and proves that they make one whole dump."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from gradtool.dumps import file_names
+from gradtool.dumps.discovery import Source
+from gradtool.dumps.dump import Dump, Tensor
+from gradtool.dumps.files import DiskFile, DumpFile, open_file
+from gradtool.dumps.freshness import fingerprint_as_opened
+from gradtool.dumps.header import Slice, read_header
+from gradtool.dumps.hf_index import read_index
+from gradtool.dumps.provenance import Provenance, read_offsets, read_provenance
+from gradtool.dumps.swap import refuse_interrupted_swap
+from gradtool.dumps.tiling import GapError, TilingError, joined, tiled
+from gradtool.errors import DumpError
+from gradtool.names import counted, natural_key, shortened, some_of
+
+Notify = Callable[[str], None]
+
+
+def open_dump(source: Source, notify: Notify, *, salvage: bool = False, seekable: bool = False) -> Dump:
+    """`seekable` spools a pipe, for jobs that need two passes."""
+    if source.error:
+        raise source.error
+    return _Assembly(source, notify, salvage, seekable).dump()
+
+
+class _Assembly:
+    def __init__(self, source: Source, notify: Notify, salvage: bool, seekable: bool) -> None:
+        self.source, self.salvage, self.seekable = source, salvage, seekable
+        self.notify: Notify = lambda text: notify(f"{source.path}: {text}")
+        self.files: list[DumpFile] = []
+        self.slices: list[Slice] = []
+        self.records: list[Provenance] = []
+        self.lost: set[str] = set()
+        self.partial = False
+        self.sliced = False  # whether any file gives offsets
+        # One file, asked for by name, is measured as it is even if it is a piece of something.
+        self.alone = source.root is None and len(source.files) == 1 and not source.indexes
+
+    def dump(self) -> Dump:
+        refuse_interrupted_swap((*self.source.indexes, *self.source.files))
+        indexes = [open_file(index) for index in self.source.indexes]
+        for index in self.source.indexes:
+            self._add_index(index)
+        for path in self.source.files:
+            self._add_file(path)
+        self._refuse_repeated_files()
+        tensors = self._tensors()
+        if not self.alone:
+            self._check_numbering()
+        if self.partial:
+            lost = sorted(self.lost, key=natural_key)
+            self.notify(
+                f"partial result; lost {counted(len(lost), 'tensor')}"
+                + (f": {some_of(lost)}" if lost else "")
+            )
+        order = next((record.order for record in self.records if record.order), ())
+        position = {name: at for at, name in enumerate(order)}
+        tensors.sort(key=lambda tensor: natural_key(tensor.name))
+        if position:
+            tensors.sort(key=lambda tensor: position.get(tensor.name, len(position)))
+        step, rank = self.source.named_step_and_rank()
+        ranks = {record.rank for record in self.records}
+        return Dump(
+            self.source.path,
+            tensors,
+            tuple(self.files),
+            self.source.indexes,
+            ordered=bool(position),
+            step=self._agreed("step", step),
+            rank=None if self.sliced or len(ranks) != 1 else rank if None in ranks else ranks.pop(),
+            loss_scale=self._agreed("loss_scale", None),
+            partial=self.partial,
+            lost=tuple(sorted(self.lost, key=natural_key)),
+            fingerprint=fingerprint_as_opened([*indexes, *self.files]),
+        )
+
+    def _incomplete(self, cause: str) -> None:
+        """Something is missing: an error, unless we are salvaging."""
+        if not self.salvage:
+            raise DumpError(self.source.path, f"{cause}; --salvage measures the tensors that are whole")
+        self.notify(cause)
+        self.partial = True
+
+    def _add_index(self, path: str) -> None:
+        index, first = read_index(path), (len(self.files), len(self.slices))
+        missing = [shard for shard in index.shards if not os.path.exists(shard)]
+        if missing:
+            self._incomplete(
+                f"missing {counted(len(missing), 'shard')} that the index names: {some_of(missing, 3)}"
+            )
+            self.lost.update(name for shard in missing for name in index.shards[shard])
+        refuse_interrupted_swap(index.shards)
+        for shard in sorted(index.shards.keys() - missing, key=natural_key):
+            self._add_file(shard, index.shards[shard])
+        stored = sum(piece.stop - piece.start for piece in self.slices[first[1] :])
+        with_headers = sum(file.data_end for file in self.files[first[0] :])
+        if index.total_size and not self.partial and stored < index.total_size != with_headers:
+            cause = (
+                "only one rank's slices were saved (pass save_distributed=True)"
+                if self.sliced
+                else "some are lost"
+            )
+            self._incomplete(
+                f"the index counts {index.total_size:,.0f} bytes but its tensors hold {stored:,}: {cause}"
+            )
+            if self.sliced:  # there is no telling which tensors were split
+                self.lost.update(piece.name for piece in self.slices[first[1] :])
+        folder = os.path.dirname(path)
+        if self.source.path != path and not self.source.joined and file_names.stated_step(path) is None:
+            beside = {
+                os.path.join(folder, name) for name in os.listdir(folder) if name.endswith(file_names.SUFFIX)
+            }
+            if unused := sorted(beside - index.shards.keys(), key=natural_key):
+                self.notify(f"not in the index, so not counted: {some_of(unused, 3)}")
+
+    def _add_file(self, path: str, indexed: list[str] | None = None) -> None:
+        try:
+            file, slices = read_header(path, seekable=self.seekable, salvage=self.salvage)
+        except DumpError as error:
+            if not self.salvage or (indexed is None and len(self.source.files) == 1):
+                raise
+            self._incomplete(str(error))
+            self.lost.update(indexed or ())
+            return
+        if indexed is not None:
+            slices = self._indexed(path, slices, set(indexed))
+        if file.size is not None and file.size < file.data_end:
+            self._incomplete(f"{file.data_end - file.size:,} bytes are missing from {os.path.basename(path)}")
+            self.lost.update(piece.name for piece in slices if piece.numel and piece.stop > file.size)
+        record, offsets = read_provenance(file), read_offsets(file)
+        if self.alone and _is_piece(path, record, offsets is not None):
+            self.notify("this is one shard of a larger dump; give its folder to measure the whole")
+            offsets, record = (
+                None,
+                Provenance(record.order, record.step, record.rank, None, record.loss_scale),
+            )
+        if offsets is not None:
+            self.sliced = True
+            slices = [piece._replace(offsets=offsets.get(piece.name)) for piece in slices]
+        self.files.append(file)
+        self.records.append(record)
+        self.slices += slices
+
+    def _indexed(self, path: str, slices: list[Slice], names: set[str]) -> list[Slice]:
+        shard = os.path.basename(path)
+        if stale := [piece.name for piece in slices if piece.name not in names]:
+            self.notify(
+                f"{shard} holds stale tensors that the index does not place there; not counted: {some_of(stale)}"
+            )
+        if absent := sorted(names - {piece.name for piece in slices}, key=natural_key):
+            self._incomplete(f"{shard} lacks {some_of(absent)}, which the index places there")
+            self.lost.update(absent)
+        return [piece for piece in slices if piece.name in names]
+
+    def _refuse_repeated_files(self) -> None:
+        seen: set[str] = set()
+        # Shards with equal bytes are links to one blob in the Hugging Face cache, so links are not followed.
+        for file in self.files:
+            where = os.path.abspath(file.path)
+            if where in seen and isinstance(file, DiskFile):
+                raise DumpError(file.path, "is given twice, and would be counted twice")
+            seen.add(where)
+
+    def _tensors(self) -> list[Tensor]:
+        if len(self.files) == 1 and not self.sliced:
+            whole = (piece for piece in self.slices if piece.name not in self.lost)
+            return [Tensor(piece.name, piece.dtype, piece.shape, (piece,)) for piece in whole]
+        shapes = {name: shape for record in self.records for name, shape in (record.shapes or {}).items()}
+        by_name: dict[str, list[Slice]] = {}
+        for piece in self.slices:
+            by_name.setdefault(piece.name, []).append(piece)
+        tensors, end_to_end, gaps = [], [], []
+        for name, slices in by_name.items():
+            if name in self.lost:
+                continue
+            try:
+                if len(slices) == 1 or any(piece.offsets is not None for piece in slices):
+                    tensors.append(tiled(slices, shapes.get(name)))
+                elif self.source.joined:
+                    tensors.append(joined(slices))
+                    end_to_end.append(name)
+                else:
+                    raise TilingError(
+                        f"'{shortened(name)}' is in both {slices[0].file.path} and {slices[1].file.path}; "
+                        "if those are slices pass --shards, otherwise name the files one by one"
+                    )
+            except GapError as error:
+                gaps.append(str(error))
+                self.lost.add(name)
+            except TilingError as error:
+                raise DumpError(self.source.path, str(error)) from None
+        if gaps:
+            self._incomplete(f"{gaps[0]}, so a rank's file is lost or was never saved")
+        if end_to_end:
+            self.notify(f"repeated names are taken as slices and joined end to end: {some_of(end_to_end)}")
+        return tensors
+
+    def _check_numbering(self) -> None:
+        """Finds lost files that leave no gap in any tensor."""
+        paths = list(self.source.files)
+        worlds = {record.world_size for record in self.records if record.shapes and record.world_size}
+        if worlds:
+            self._require("rank", {record.rank for record in self.records}, range(max(worlds)))
+        writers = {file_names.writer_of(path) for path in paths} - {None}
+        if writers:
+            self._require("shard", writers, range(1, max(filter(None, writers), default=0) + 1))
+        if writers == {1}:
+            self._incomplete("only the first rank's file is here; if there was just one rank, name that file")
+        elif writers:
+            self.notify(f"slices of {len(writers)} ranks; the files cannot show whether there were more")
+        families: dict[tuple[str, int], set[int | None]] = {}
+        for path in paths:
+            if part := file_names.part_of(path):
+                family = os.path.join(os.path.dirname(path), file_names.family(path))
+                families.setdefault((family, part[1]), set()).add(part[0])
+        for (_, count), found in families.items():
+            if self.source.joined and len(found) < count:
+                self.notify(f"only {len(found)} of {count} numbered shards are given")
+            else:
+                self._require(
+                    "shard", found, range(count) if 0 in found and count not in found else range(1, count + 1)
+                )
+
+    def _require(self, noun: str, found: set[int | None], wanted: range) -> None:
+        # A damaged count can be huge; the first few that are missing make the point.
+        if missing := [number for number in wanted[: len(found) + 100] if number not in found]:
+            self._incomplete(f"{noun} {some_of(missing)} of {len(wanted):,} is missing")
+
+    def _agreed(self, field: str, default: Any) -> Any:
+        values = {getattr(record, field) for record in self.records} - {None}
+        if len(values) > 1:
+            what = field.replace("_", " ")
+            raise DumpError(
+                self.source.path,
+                f"its files differ in {what} ({some_of(sorted(values))}), so they are not one dump",
+            )
+        return values.pop() if values else default
+
+
+def _is_piece(path: str, record: Provenance, has_offsets: bool) -> bool:
+    part = file_names.part_of(path)
+    by_rank = file_names.writer_of(path) is not None or (has_offsets and (record.world_size or 1) > 1)
+    return by_rank or (part is not None and part[1] > 1)

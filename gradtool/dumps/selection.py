@@ -1,0 +1,81 @@
+"""Which of a dump's tensors a job works on."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gradtool.dumps.dump import Dump, Tensor
+from gradtool.errors import DumpError
+from gradtool.names import counted, shortened, some_of, unwrapped
+
+
+class Selection(NamedTuple):
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    min_ndim: int = 0
+    integers: bool = False
+
+    @property
+    def filters(self) -> bool:
+        return bool(self.include or self.exclude or self.min_ndim)
+
+    def kept(self, dump: Dump) -> list[Tensor]:
+        """By name and rank alone. Patterns also see a name without its `module.` or `_orig_mod.`."""
+        if not self.filters:
+            return dump.tensors
+        included, excluded = _matcher(self.include), _matcher(self.exclude)
+        return [
+            tensor
+            for tensor in dump.tensors
+            if len(tensor.shape) >= self.min_ndim
+            and (not self.include or included(tensor.name))
+            and not (self.exclude and excluded(tensor.name))
+        ]
+
+    def filtered(self, dump: Dump, notify: Callable[[str], None]) -> list[Tensor]:
+        """The same, but filters that leave nothing are an error, and a pattern that does nothing is noted."""
+        kept = self.kept(dump)
+        if not kept and (dump.tensors or self.include):
+            examples = some_of([tensor.name for tensor in dump.tensors], 3) or "none"
+            raise DumpError(
+                dump.path, f"no tensor matches the filters, which take whole names; it has {examples}"
+            )
+        for glob in (*self.include, *self.exclude):
+            if not any(map(_matcher((glob,)), (tensor.name for tensor in dump.tensors))):
+                notify(f"{dump.path}: '{glob}' matches no tensor")
+        return kept
+
+    def measurable(self, dump: Dump, notify: Callable[[str], None]) -> list[Tensor]:
+        """The filtered tensors that hold gradients."""
+        tensors = self.filtered(dump, notify)
+        for tensor in tensors:
+            if tensor.dtype.kind == "opaque":
+                raise DumpError(
+                    dump.path,
+                    f"'{shortened(tensor.name)}' is {tensor.dtype.name}, which has no defined packing; "
+                    "leave it out with --exclude",
+                )
+        skipped = (
+            [] if self.integers else [tensor.name for tensor in tensors if tensor.dtype.kind == "integer"]
+        )
+        if skipped:
+            tensors = [tensor for tensor in tensors if tensor.dtype.kind != "integer"]
+            if not tensors and self.include:
+                raise DumpError(
+                    dump.path, "the filters match only integer tensors; --integers measures those"
+                )
+            notify(
+                f"{dump.path}: skipped {counted(len(skipped), 'integer or bool tensor')}: {some_of(skipped, 3)}"
+            )
+        if not tensors:
+            notify(f"{dump.path}: there are no tensors to measure")
+        return tensors
+
+
+def _matcher(globs: tuple[str, ...]) -> Callable[[str], bool]:
+    matches = re.compile("|".join(map(fnmatch.translate, globs))).match
+    # A name with brackets in it can still be given as it is.
+    return lambda name: name in globs or bool(matches(name) or matches(unwrapped(name)))

@@ -1,0 +1,57 @@
+"""Names what a file is, once it has failed to parse: a valid header length can begin with any bytes."""
+
+from __future__ import annotations
+
+import shlex
+
+SNIFF_BYTES = 512
+_DECOMPRESSORS = {
+    b"\x1f\x8b": ("gzip", "zcat"),
+    b"\x28\xb5\x2f\xfd": ("zstd", "zstdcat"),
+    b"\xfd7zXZ": ("xz", "xzcat"),
+    b"BZh": ("bzip2", "bzcat"),
+    b"\x04\x22\x4d\x18": ("lz4", "lz4cat"),
+}
+
+
+def convertible_kind(start: bytes) -> str | None:
+    """`npy`, `npz` or `torch`, for the files that `convert` reads."""
+    if start.startswith(b"\x93NUMPY"):
+        return "npy"
+    if start.startswith(b"PK\x03\x04"):
+        first_member = start[30 : 30 + int.from_bytes(start[26:28], "little")]
+        return "npz" if first_member.endswith(b".npy") else "torch"
+    if start.startswith(b"PK\x05\x06"):
+        return "npz"  # with no arrays
+    return "torch" if start[:1] == b"\x80" and start[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05") else None
+
+
+def mistaken_for_dump(start: bytes, path: str) -> str | None:
+    """What the file is and what to do, if its first bytes tell."""
+    quoted = "FILE" if path == "-" else shlex.quote(path)
+    text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if start[4:9] == b"\0\0\0\0{":
+        return None  # a damaged safetensors file, whose length only looks like a signature
+    if kind := convertible_kind(start):
+        name = "a torch.save file" if kind == "torch" else f"a NumPy {kind} file"
+        return f"{name}, not safetensors; run `gradtool convert {quoted} -o OUT.safetensors`"
+    for magic, (name, tool) in _DECOMPRESSORS.items():
+        if start.startswith(magic):
+            return f"{name}-compressed; pipe it in: `{tool} {quoted} | gradtool norm -`"
+    if start.startswith(b"version "):
+        return "a Git LFS pointer, not the file itself; run `git lfs pull`"
+    if start.startswith(b"GGUF"):
+        return (
+            "a GGUF model file, not safetensors; gradtool cannot read it, so save the tensors as safetensors"
+        )
+    if start[257:262] == b"ustar":
+        return "a tar archive; unpack it first"
+    if text.startswith((b"<!doctype", b"<html", b"<?xml", b"<head")):
+        return "a saved web page, probably from a failed download; download the file again"
+    if text[:1] == b"{" and text[1:].lstrip()[:1] == b'"':
+        if b'"weight_map"' in text or b'"total_size"' in text:
+            return "a shard index; give it by a name that ends in .index.json, in the folder of its shards"
+        return "JSON text, probably the error from a failed download; download the file again"
+    if start and not any(start):
+        return "starts with zeros where the header should be, as after a killed save; nothing can be read"
+    return None

@@ -1,0 +1,150 @@
+"""Renames several finished files as one step that can be interrupted, detected and completed.
+
+Before the first rename, a note listing all the renames goes into each folder concerned. While a note is there,
+the files that it lists are a mix of old and new, and no command reads them.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import signal
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from gradtool.errors import DumpError, WriteError, os_cause
+
+NOTE_NAME = ".gradtool-swap.json"
+_NOTE_VERSION = 1
+
+
+def sync_folder(folder: str) -> None:
+    # Not every file system can; the rename is atomic regardless.
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def rename_together(staged: dict[str, str]) -> None:
+    """Renames each temporary file (value) over its target (key). Empties `staged` at the point of no return."""
+    renames = dict(staged)
+    folders = sorted({os.path.dirname(target) for target in renames})
+    if len(renames) == 1:
+        ((target, temporary),) = renames.items()
+        os.replace(temporary, target)
+        staged.clear()
+        sync_folder(folders[0])
+        return
+    refuse_interrupted_swap(renames, whole_folder=True)
+    with _signals_deferred():
+        try:
+            for folder in folders:
+                _write_note(folder, renames)
+        except OSError:
+            _remove_notes(folders)
+            raise
+        staged.clear()
+        _finish(renames)
+
+
+def _write_note(folder: str, renames: dict[str, str]) -> None:
+    # Relative paths, so that the swap can be completed after the folder has moved.
+    listed = {
+        os.path.relpath(target, folder): os.path.basename(temporary) for target, temporary in renames.items()
+    }
+    path = os.path.join(folder, NOTE_NAME)
+    with open(path + ".tmp", "w", encoding="ascii") as note:
+        json.dump({"version": _NOTE_VERSION, "renames": listed}, note)
+        note.flush()
+        os.fsync(note.fileno())
+    os.replace(path + ".tmp", path)
+    sync_folder(folder)
+
+
+def _read_note(folder: str) -> dict[str, str] | None:
+    path = os.path.join(folder, NOTE_NAME)
+    if not os.path.exists(path):
+        return None
+    try:
+        with open(path, encoding="ascii") as file:
+            note = json.load(file)
+        renames = {}
+        for target, temporary in note["renames"].items():
+            target = os.path.normpath(os.path.join(folder, target))
+            if (
+                note["version"] != _NOTE_VERSION
+                or os.sep in temporary
+                or not temporary.endswith(".gradtool-tmp")
+            ):
+                raise ValueError(temporary)
+            renames[target] = os.path.join(os.path.dirname(target), temporary)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DumpError(path, "marks an interrupted write, but this version cannot read it") from error
+    return renames
+
+
+def _finish(renames: dict[str, str]) -> None:
+    folders = sorted({os.path.dirname(target) for target in renames})
+    for target, temporary in renames.items():
+        try:
+            if os.path.exists(temporary):
+                os.replace(temporary, target)
+        except OSError as error:
+            raise WriteError(
+                target, f"could not be replaced ({os_cause(error)}); {_advice(folders[0])}"
+            ) from error
+    for folder in folders:
+        sync_folder(folder)
+    _remove_notes(folders)
+
+
+def _remove_notes(folders: list[str]) -> None:
+    for folder in folders:
+        for name in (NOTE_NAME, NOTE_NAME + ".tmp"):
+            with suppress(FileNotFoundError):
+                os.unlink(os.path.join(folder, name))
+        sync_folder(folder)
+
+
+def _advice(folder: str) -> str:
+    return f"`gradtool recover {shlex.quote(folder)}` completes the write"
+
+
+def refuse_interrupted_swap(paths: Iterable[str], *, whole_folder: bool = False) -> None:
+    real = {os.path.realpath(path) for path in paths}
+    for folder in {os.path.dirname(path) for path in real}:
+        renames = _read_note(folder)
+        if renames is not None and (whole_folder or not real.isdisjoint(renames)):
+            raise DumpError(folder, f"an interrupted write left old and new shards mixed; {_advice(folder)}")
+
+
+def complete_swap(folder: str) -> int:
+    """Finishes an interrupted swap in this folder. Returns the number of files in it, or 0 if there is none."""
+    renames = _read_note(os.path.realpath(folder))
+    if renames:
+        with _signals_deferred():
+            _finish(renames)
+    return len(renames or ())
+
+
+@contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """Ctrl-C waits for the renames, which take a moment, instead of splitting them."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    caught: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    previous = [signal.signal(number, lambda number, _: caught.append(number)) for number in numbers]
+    try:
+        yield
+    finally:
+        for number, handler in zip(numbers, previous, strict=True):
+            signal.signal(number, handler)
+        if caught:
+            signal.raise_signal(caught[0])

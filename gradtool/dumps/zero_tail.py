@@ -1,0 +1,24 @@
+"""A save that was killed can leave a file of the right size whose end was never written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from gradtool.dumps.dump import Dump
+from gradtool.dumps.header import Slice
+from gradtool.names import some_of
+
+
+def warn_of_zero_tails(dump: Dump, notify: Callable[[str], None]) -> None:
+    """Only whole tensors count: an embedding's gradient can well end in rows of zeros."""
+    zeros_from = {file: file.zeros_from() for file in dump.files}
+    tails: dict[str, list[Slice]] = {}
+    for tensor in dump.tensors:
+        for piece in tensor.slices:
+            if piece.start >= zeros_from[piece.file] and piece.numel and piece.dtype.kind != "integer":
+                tails.setdefault(piece.file.path, []).append(piece)
+    for path, slices in tails.items():
+        names = [piece.name for piece in sorted(slices, key=lambda piece: piece.start)]
+        notify(
+            f"{path}: the file ends in all-zero tensors, as it would after a killed save: {some_of(names, 8)}"
+        )

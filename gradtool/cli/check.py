@@ -1,0 +1,65 @@
+from collections.abc import Iterator
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from gradtool.cli.console import Console
+from gradtool.cli.options import (
+    DUMPS,
+    FORMAT,
+    INTEGERS,
+    LOSS_SCALE,
+    ORDERS,
+    REPORT_FILE,
+    Cluster,
+    Compute,
+    Format,
+    Inputs,
+    context_of,
+    orders_of,
+)
+from gradtool.dumps.discovery import discover
+from gradtool.engines.base import Request
+from gradtool.ops.locate import Locate
+from gradtool.ops.scan import scan_sources
+from gradtool.report.check import check_record, draw_check
+from gradtool.report.dumps import dumps_report
+from gradtool.report.formats import Lazy
+
+
+def check(
+    console: Console,
+    dumps: DUMPS,
+    *,
+    p: ORDERS = None,
+    indices: Annotated[
+        int, typer.Option(min=0, max=1000, metavar="N", help="How many positions to list for each tensor.")
+    ] = 5,
+    form: FORMAT = Format.table,
+    output: REPORT_FILE = None,
+    inputs: Inputs,
+    integers: INTEGERS = False,
+    loss_scale: LOSS_SCALE = None,
+    compute: Compute,
+    cluster: Cluster,
+) -> None:
+    """Where the NaN and Inf entries are. Exits 1 if there are any.
+
+    \b
+    Examples:
+      gradtool check dump.safetensors
+      gradtool check run/ --format json
+    """
+    context = context_of(console, inputs, compute, cluster, loss_scale=loss_scale, integers=integers)
+    orders, sources = orders_of(p), discover(dumps, shards=inputs.shards)
+    scans = scan_sources(context, sources, lambda _: Locate(Request(orders.summed), indices))
+
+    def records() -> Iterator[Lazy]:
+        for scan in console.successes(scans):
+            record = check_record(scan, context.scale_of(scan.dump), orders)
+            console.found |= record["nonfinite_tensors"] > 0
+            yield record
+
+    draw = partial(draw_check, many=len(sources) > 1, orders=orders)
+    console.write(dumps_report(records(), console.errors, draw), form.value, output)

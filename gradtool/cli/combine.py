@@ -1,0 +1,91 @@
+import math
+from typing import Annotated
+
+import typer
+
+from gradtool.cli.console import Console
+from gradtool.cli.options import DUMPS, FORCE, FORMAT, LOSS_SCALE, Compute, Format, Inputs, context_of
+from gradtool.dtypes import DTYPES, DType
+from gradtool.dumps.discovery import discover
+from gradtool.dumps.writer import is_stdout, refuse_existing
+from gradtool.errors import UsageError
+from gradtool.names import counted
+from gradtool.ops import combine as combining
+from gradtool.report.combine import combine_report
+
+_FLOATS = [dtype for dtype in DTYPES.values() if dtype.kind == "float"]
+_SHORT_NAMES = {"fp64": "f64", "fp32": "f32", "fp16": "f16", "half": "f16"}
+
+
+def _scale(text: str) -> float:
+    numerator, slash, denominator = text.partition("/")
+    try:
+        value = float(numerator) / (float(denominator) if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        value = math.nan
+    if not math.isfinite(value):
+        raise typer.BadParameter(f"'{text}' is not a finite number or fraction.")
+    return value
+
+
+def _dtype(text: str) -> DType:
+    wanted = _SHORT_NAMES.get(text.lower(), text.lower())
+    for dtype in _FLOATS:
+        if wanted in (dtype.name.lower(), dtype.torch_name):
+            return dtype
+    raise UsageError(f"--dtype is one of {', '.join(dtype.name for dtype in _FLOATS)}, not '{text}'")
+
+
+def combine(
+    console: Console,
+    dumps: DUMPS,
+    *,
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="OUT", help="The file to write, or - for stdout.")
+    ],
+    scale: Annotated[
+        list[float] | None,
+        typer.Option(
+            metavar="X", parser=_scale, help="One for each input, in the order given; 1/65536 works too."
+        ),
+    ] = None,
+    mean: Annotated[bool, typer.Option("--mean", help="Average the inputs.")] = False,
+    dtype: Annotated[
+        str | None,
+        typer.Option("--dtype", metavar="DTYPE", help="Store as F32, BF16, ... [default: the inputs']"),
+    ] = None,
+    force: FORCE = False,
+    form: FORMAT = Format.table,
+    inputs: Inputs,
+    loss_scale: LOSS_SCALE = None,
+    compute: Compute,
+) -> None:
+    """A linear combination of dumps, summed in float64 and rounded once. Exits 1 if it overflows.
+
+    \b
+    Examples:
+      gradtool combine rank*.safetensors --mean -o mean.safetensors
+      gradtool combine step_2.safetensors step_1.safetensors --scale 1 --scale -1 -o change.safetensors
+      gradtool combine scaled.safetensors --scale 1/65536 --dtype F32 -o true.safetensors
+    """
+    if bool(scale) == mean:
+        raise UsageError("give either one --scale for each input, or --mean")
+    stored = _dtype(dtype) if dtype else None
+    if not force:
+        refuse_existing(output)
+    context = context_of(console, inputs, compute, loss_scale=loss_scale)
+    # Path by path: the scales follow the order given, not natural order.
+    sources = (
+        discover(dumps, shards=True)
+        if inputs.shards
+        else [source for path in dumps for source in discover([path])]
+    )
+    opened = [context.open(source, seekable=True) for source in sources]
+    if scale and len(scale) != len(opened):
+        raise UsageError(
+            f"give one --scale for each input: {counted(len(opened), 'input')}, {counted(len(scale), 'scale')}"
+        )
+    recipe = combining.Recipe(scale or [1.0] * len(opened), len(opened) if mean else 1, stored)
+    combination = combining.combine(context, opened, recipe, output, force=force)
+    console.found = any(own.overflowed for _, own in combination.tensors)
+    console.write(combine_report(combination), form.value, to_stderr=is_stdout(output))

@@ -1,0 +1,70 @@
+"""Turns a command's function into what typer runs, and its exceptions into messages."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from gradtool.cli.console import ERROR, Console, say
+from gradtool.cli.options import DEBUG
+from gradtool.errors import GradtoolError, os_cause
+
+_CLOSED_PIPE = 141  # as if by SIGPIPE
+
+
+def as_command(function: Callable[..., None], *, debug: bool) -> Callable[..., int]:
+    """The first parameter gets a Console. One whose type is a NamedTuple expands into a flag for each field."""
+    own = list(inspect.signature(function).parameters.values())[1:]
+    groups = {
+        parameter.name: parameter.annotation for parameter in own if hasattr(parameter.annotation, "_fields")
+    }
+    flat = [
+        member.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for parameter in own
+        for member in (
+            inspect.signature(groups[parameter.name]).parameters.values()
+            if parameter.name in groups
+            else [parameter]
+        )
+    ]
+    flat.append(inspect.Parameter("debug", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=DEBUG))
+
+    def command(**values: Any) -> int:
+        del values["debug"]  # it may stand before the command too, so the caller looks for it
+        grouped = {
+            name: group(*(values.pop(field) for field in group._fields)) for name, group in groups.items()
+        }
+        console = Console()
+        try:
+            try:
+                function(console, **values, **grouped)
+            finally:
+                console.close()
+        except Exception as error:
+            return _told(error, debug)
+        return console.exit_code
+
+    command.__doc__ = function.__doc__
+    command.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return command
+
+
+def _told(error: Exception, debug: bool) -> int:
+    if isinstance(error, OSError):
+        # What is left in stdout's buffer would fail again at exit, and noisily.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        if isinstance(error, BrokenPipeError):
+            return _CLOSED_PIPE
+    if debug:
+        sys.excepthook(type(error), error, error.__traceback__)
+    if isinstance(error, GradtoolError):
+        say(f"error: {error}")
+    elif isinstance(error, OSError):
+        say(f"error: {error.filename or 'standard output'}: {os_cause(error)}")
+    elif isinstance(error, MemoryError):
+        say("error: out of memory")
+    else:
+        say(f"error: unexpected {type(error).__name__}: {error}; --debug shows where")
+    return ERROR

@@ -1,0 +1,132 @@
+"""A command's side of the terminal: notices, errors and progress on stderr, the report on stdout."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import TextIO, TypeVar
+
+from gradtool.cli.progress import ProgressBar
+from gradtool.errors import FileError, WriteError
+from gradtool.ops.listener import Listener
+from gradtool.report.formats import Report, write_report
+from gradtool.report.text import printable
+
+CLEAN, FINDING, ERROR = 0, 1, 2
+_MOST_REPEATS = 3
+Result = TypeVar("Result")
+
+
+def say(message: str) -> None:
+    with suppress(OSError):  # nowhere is left to report that
+        print(f"gradtool: {printable(message)}", file=sys.stderr, flush=True)
+
+
+class Console(Listener):
+    def __init__(self) -> None:
+        super().__init__()
+        self.errors: list[FileError] = []
+        self.found = False
+        self._repeats: dict[str, int] = {}
+        self._bar = ProgressBar()
+
+    @property
+    def exit_code(self) -> int:
+        return ERROR if self.errors else FINDING if self.found else CLEAN
+
+    def show(self, message: str) -> None:
+        """A run of 1,000 steps should not say the same of each of them."""
+        cause = message.partition(": ")[2] or message
+        self._repeats[cause] = self._repeats.get(cause, 0) + 1
+        if self._repeats[cause] <= _MOST_REPEATS:
+            self._bar.hide()
+            say(message)
+
+    def at_dump(self, path: str, done: int, count: int) -> None:
+        self._bar.at_dump(printable(path), done, count)
+
+    def expect(self, nbytes: int) -> None:
+        self._bar.expect(nbytes)
+
+    def advance(self, nbytes: int) -> None:
+        self._bar.advance(nbytes)
+
+    def fail(self, error: FileError) -> None:
+        self.errors.append(error)
+        self._bar.hide()
+        say(f"error: {error}")
+
+    def report_finding(self, message: str) -> None:
+        self.found = True
+        self.notify(message)
+
+    def rest(self) -> None:
+        """No work is under way."""
+        self._bar.hide()
+
+    def successes(self, outcomes: Iterable[Result | FileError]) -> Iterator[Result]:
+        for outcome in outcomes:
+            if isinstance(outcome, FileError):
+                self.fail(outcome)
+            else:
+                yield outcome
+
+    def close(self) -> None:
+        self._bar.hide()
+        for cause, count in self._repeats.items():
+            if count > _MOST_REPEATS:
+                say(f"{count - _MOST_REPEATS:,} more times: {cause}")
+
+    def write(self, report: Report, form: str, path: str | None = None, *, to_stderr: bool = False) -> None:
+        if path is not None and path != "-":
+            text = io.StringIO()
+            refuse_data_file(path)
+            write_report(report, form, text)
+            save_text(path, text.getvalue())
+            return
+        stream = sys.stderr if to_stderr else sys.stdout
+        terminal = stream.isatty()
+        write_report(report, form, _BelowBar(stream, self._bar) if terminal else stream, terminal=terminal)  # type: ignore[arg-type]
+        stream.flush()
+
+
+class _BelowBar:
+    """A terminal stream that clears the progress bar before it writes."""
+
+    def __init__(self, stream: TextIO, bar: ProgressBar) -> None:
+        self._stream, self._bar = stream, bar
+
+    def write(self, text: str) -> int:
+        self._bar.hide()
+        self._bar.line_is_free = text.endswith("\n") if text else self._bar.line_is_free
+        return self._stream.write(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            self.write(line)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._stream, name)
+
+
+def refuse_data_file(path: str) -> None:
+    """A report replaces an earlier report, but a slip of the hand must not put one over a dump."""
+    from gradtool.dumps.files import reading
+    from gradtool.dumps.journal import is_journal
+
+    if os.path.isfile(path):
+        with reading(path), open(path, "rb") as file:
+            start = file.read(4096)
+        if b"\0" in start or path.endswith((".safetensors", ".index.json")) or is_journal(path):
+            raise WriteError(path, "holds data, not an earlier report; name another file")
+    elif not os.path.isdir(os.path.dirname(path) or "."):
+        raise WriteError(path, "its folder does not exist")
+
+
+def save_text(path: str, text: str) -> None:
+    from gradtool.dumps.writer import write_file
+
+    write_file(path, text.encode(errors="backslashreplace"), overwrite=True)

@@ -1,0 +1,31 @@
+from functools import partial
+
+from gradtool.cli.console import Console
+from gradtool.cli.options import DUMPS, FORMAT, REPORT_FILE, Format, Inputs, context_of
+from gradtool.dumps.discovery import Source, discover
+from gradtool.ops.scan import each_source
+from gradtool.report.dumps import dumps_report
+from gradtool.report.formats import Lazy
+from gradtool.report.info import draw_info, info_record
+
+
+def info(
+    console: Console, dumps: DUMPS, *, form: FORMAT = Format.table, output: REPORT_FILE = None, inputs: Inputs
+) -> None:
+    """Names, dtypes, shapes and metadata, from the headers alone.
+
+    \b
+    Examples:
+      gradtool info dump.safetensors
+      gradtool info checkpoint/ --include '*.mlp.*' --format csv
+    """
+    context, sources = context_of(console, inputs), discover(dumps, shards=inputs.shards)
+
+    def describe(source: Source) -> Lazy:
+        dump = context.open(source)
+        return info_record(dump, context.selection.filtered(dump, console.notify))
+
+    records = console.successes(each_source(context, sources, describe))
+    console.write(
+        dumps_report(records, console.errors, partial(draw_info, many=len(sources) > 1)), form.value, output
+    )

@@ -1,0 +1,107 @@
+"""The entry point. Only the command that was asked for is imported."""
+
+import gc
+import io
+import signal
+import sys
+from importlib import import_module
+from types import FrameType
+from typing import Annotated, NoReturn
+
+import typer
+
+from gradtool import __version__
+from gradtool.cli.command import as_command
+from gradtool.cli.console import ERROR, say
+from gradtool.cli.options import DEBUG
+
+# Each is a function in a module of the same name.
+COMMANDS = (
+    "norm",
+    "check",
+    "info",
+    "stats",
+    "clip",
+    "diff",
+    "combine",
+    "convert",
+    "timeline",
+    "diagnose",
+    "recover",
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"gradtool {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+    debug: DEBUG = False,
+) -> None:
+    """Exact norms, clipping and post-mortems for saved gradients.
+
+    \b
+    Examples:
+      gradtool norm dump.safetensors --p inf
+      gradtool check dump.safetensors
+      gradtool clip dump.safetensors --max-norm 1 -o clipped.safetensors
+      gradtool diagnose run/
+
+    Exit codes: 0 nothing found, 1 a finding, 2 an error.
+    """
+
+
+def build_app(arguments: list[str]) -> typer.Typer:
+    # Plain help: rich's would take longer to import than a small dump takes to scan.
+    settings = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
+    app = typer.Typer(
+        rich_markup_mode=None, pretty_exceptions_enable=False, no_args_is_help=True, context_settings=settings
+    )
+    app.callback()(_root)
+    wanted = (
+        arguments[:1]
+        if arguments and arguments[0] in COMMANDS
+        else []
+        if arguments == ["--version"]
+        else COMMANDS
+    )
+    for name in wanted:
+        app.command(name)(
+            as_command(getattr(import_module(f"gradtool.cli.{name}"), name), debug="--debug" in arguments)
+        )
+    return app
+
+
+def run(arguments: list[str]) -> int:
+    """Runs a command line, and returns its exit code."""
+    try:
+        return int(build_app(arguments)(arguments, prog_name="gradtool", standalone_mode=False) or 0)
+    except typer.TyperException as error:
+        if not arguments:
+            print(error.format_message(), file=sys.stderr)
+            return ERROR
+        command = f" {arguments[0]}" if arguments[0] in COMMANDS else ""
+        say(f"error: {' '.join(error.format_message().split())} See `gradtool{command} --help`.")
+        return ERROR
+
+
+def _stop(number: int, frame: FrameType | None) -> None:
+    """Unwinds, so that temporary files are removed and jobs cancelled. A second signal would cut that short."""
+    for own in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(own, lambda *_: None)
+    raise SystemExit(128 + number)
+
+
+def main() -> NoReturn:
+    gc.set_threshold(200_000)  # big headers make many objects, and no cycles
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _stop)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,94 @@
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from gradtool.cli.console import Console
+from gradtool.cli.options import (
+    DUMPS,
+    FORMAT,
+    INTEGERS,
+    LOSS_SCALE,
+    ORDERS,
+    REPORT_FILE,
+    Cluster,
+    Compute,
+    Format,
+    Inputs,
+    Rows,
+    context_of,
+    number_option,
+    orders_of,
+)
+from gradtool.dumps.discovery import discover
+from gradtool.engines.base import Request
+from gradtool.errors import UsageError
+from gradtool.ops.measure import Norms
+from gradtool.ops.scan import scan_sources
+from gradtool.report.dumps import dumps_report, nonfinite_in
+from gradtool.report.formats import Lazy
+from gradtool.report.norm import draw_norms, draw_totals, norm_record
+from gradtool.report.text import exact
+
+
+def norm(
+    console: Console,
+    dumps: DUMPS,
+    *,
+    p: ORDERS = None,
+    total: Annotated[
+        bool,
+        typer.Option("--total", help="Print only the joint norm, at full precision: a line for each dump."),
+    ] = False,
+    error_if_nonfinite: Annotated[
+        bool, typer.Option("--error-if-nonfinite", help="Exit 1 if any entry is NaN or Inf.")
+    ] = False,
+    fail_above: Annotated[
+        float | None,
+        number_option(
+            "--fail-above",
+            help="Exit 1 if a joint norm is above X, or is NaN.",
+            accepts=lambda _: True,
+            must_be="a number",
+        ),
+    ] = None,
+    rows: Rows,
+    form: FORMAT = Format.table,
+    output: REPORT_FILE = None,
+    inputs: Inputs,
+    integers: INTEGERS = False,
+    loss_scale: LOSS_SCALE = None,
+    compute: Compute,
+    cluster: Cluster,
+) -> None:
+    """Per-tensor and joint norms, for any p.
+
+    \b
+    Examples:
+      gradtool norm dump.safetensors --p 2 --p inf
+      gradtool norm dump.safetensors --group-depth 2 --top 5
+      zcat dump.safetensors.gz | gradtool norm - --total --fail-above 10
+    """
+    if total and form is not Format.table:
+        raise UsageError("--total prints a bare number, so it takes no --format")
+    context = context_of(console, inputs, compute, cluster, loss_scale=loss_scale, integers=integers)
+    orders, sources = orders_of(p), discover(dumps, shards=inputs.shards)
+    scans = scan_sources(context, sources, lambda _: Norms(Request(orders.summed)))
+
+    def records() -> Iterator[Lazy]:
+        for scan in console.successes(scans):
+            record = norm_record(scan, context.scale_of(scan.dump), orders, rows.listing())
+            bad = nonfinite_in(record["total"])
+            if error_if_nonfinite and bad:
+                console.report_finding(f"{scan.dump.path}: {bad:,} entries are NaN or Inf")
+            for key, value in record["total"]["norms"].items() if fail_above is not None else ():
+                if math.isnan(value) or value > fail_above or record["total"]["nan"]:
+                    console.report_finding(
+                        f"{scan.dump.path}: the p={key} norm, {exact(value)}, fails the limit of {fail_above:g}"
+                    )
+            yield record
+
+    draw = draw_totals if total else partial(draw_norms, many=len(sources) > 1, orders=orders)
+    console.write(dumps_report(records(), console.errors, draw), form.value, output)

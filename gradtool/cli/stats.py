@@ -1,0 +1,65 @@
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from gradtool.cli.console import Console
+from gradtool.cli.options import (
+    DUMPS,
+    FORMAT,
+    INTEGERS,
+    LOSS_SCALE,
+    ORDERS,
+    REPORT_FILE,
+    Cluster,
+    Compute,
+    Format,
+    Inputs,
+    Rows,
+    context_of,
+    orders_of,
+)
+from gradtool.dumps.discovery import discover
+from gradtool.engines.base import Request
+from gradtool.ops.describe import Describe
+from gradtool.ops.scan import scan_sources
+from gradtool.report.dumps import dumps_report
+from gradtool.report.stats import draw_stats, stats_record
+from gradtool.summary import summed_orders
+
+
+def stats(
+    console: Console,
+    dumps: DUMPS,
+    *,
+    p: ORDERS = None,
+    top_rows: Annotated[
+        int, typer.Option(min=0, metavar="N", help="How many of each tensor's heaviest rows to give.")
+    ] = 5,
+    rows: Rows,
+    form: FORMAT = Format.table,
+    output: REPORT_FILE = None,
+    inputs: Inputs,
+    integers: INTEGERS = False,
+    loss_scale: LOSS_SCALE = None,
+    compute: Compute,
+    cluster: Cluster,
+) -> None:
+    """Distributions, underflow in narrower formats, and outlier rows.
+
+    \b
+    Examples:
+      gradtool stats dump.safetensors --group-depth 2
+      gradtool stats dump.safetensors --include '*embed*' --top-rows 20 --format json
+    """
+    context = context_of(console, inputs, compute, cluster, loss_scale=loss_scale, integers=integers)
+    orders, sources = orders_of(p), discover(dumps, shards=inputs.shards)
+    request = Request(summed_orders([*orders.summed, 2]))
+    scans = scan_sources(context, sources, lambda dump: Describe(request, context.scale_of(dump), top_rows))
+    records = (
+        stats_record(scan, context.scale_of(scan.dump), orders, rows.listing())
+        for scan in console.successes(scans)
+    )
+    console.write(
+        dumps_report(records, console.errors, partial(draw_stats, many=len(sources) > 1)), form.value, output
+    )

@@ -1,0 +1,221 @@
+"""Clips a dump: measure, decide, rewrite, and check the stored result before it replaces anything."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from gradtool.dumps.discovery import Source
+from gradtool.dumps.dump import Dump
+from gradtool.dumps.files import DiskFile, reading
+from gradtool.dumps.swap import complete_swap
+from gradtool.dumps.writer import Transaction, is_stream
+from gradtool.engines.base import Request
+from gradtool.engines.edits import Edit, RowScales
+from gradtool.errors import DumpError, UsageError
+from gradtool.names import shortened, some_of
+from gradtool.ops.context import Context
+from gradtool.ops.destination import Destination
+from gradtool.ops.measure import Norms
+from gradtool.ops.rewrite import Rewrite, Stored
+from gradtool.ops.scan import Scan, scan_dump
+from gradtool.strategies import Clamp, ClippingResult, NormStrategy, Scale, Strategy, ValueClip
+from gradtool.summary import Summary, merge, summed_orders
+
+if TYPE_CHECKING:
+    from gradtool.ops.unit_limits import UnitLimits
+
+# Rounding toward zero keeps the stored norm under the limit, except that where nothing needed rounding, the
+# last bit of the measurement can tip it over. Then the factor is lowered by each of these in turn.
+_MARGINS = (0.0, 2.0**-49, 2.0**-44, 2.0**-38, 2.0**-30)
+
+Change = Scale | Clamp | RowScales | None
+
+
+class ClipSettings(NamedTuple):
+    strategy: Strategy
+    norm_type: float = 2.0  # of the report; a norm rule's own
+    nonfinite: str = "refuse"
+    nearest: bool = False
+    units: UnitLimits | None = None  # for AGC
+
+
+class Clipped(NamedTuple):
+    result: ClippingResult
+    nonfinite: int
+    underflowed: int  # values that clipping rounded to zero
+
+
+@dataclass(frozen=True)
+class ClipReport:
+    """Norms are of the finite entries, with the loss scale taken out. A refused dump's are of all entries."""
+
+    dump: Dump
+    total: Clipped
+    tensors: list[Clipped]
+    refused: bool = False
+    written: tuple[str, ...] = ()
+
+
+def clip_source(
+    context: Context, source: Source, settings: ClipSettings, destination: Destination | None
+) -> ClipReport:
+    notify = context.listener.notify
+    if destination and destination.output is None:
+        for folder in {os.path.dirname(os.path.realpath(path)) for path in (*source.files, *source.indexes)}:
+            if complete_swap(folder):
+                notify(f"{folder}: completed an interrupted write first")
+    dump = context.open(source, seekable=True)
+    targets = destination.targets(source, dump) if destination else {}
+    clipping = _Clipping(context, dump, settings)
+    bad = [tensor.name for tensor, before in clipping.measured if before.nonfinite]
+    if bad and settings.nonfinite == "refuse":
+        notify(f"{dump.path}: not clipped: NaN or Inf in {some_of(bad)}; see --nonfinite zero and keep")
+        return clipping.report({}, refused=True)
+    clipping.decide()
+    streaming = any(
+        map(is_stream, targets.values())
+    )  # a stream cannot be taken back, so it gets a dry run first
+    for margin in _MARGINS:
+        with Transaction(overwrite=bool(destination and destination.overwrite)) as transaction:
+            in_folder = bool(destination and destination.is_folder)
+            stored, written = clipping.rewrite(margin, transaction, {} if streaming else targets, in_folder)
+            if not clipping.within_limits(stored):
+                continue
+            if streaming:
+                stored, written = clipping.rewrite(margin, transaction, targets, in_folder)
+            transaction.commit()
+        report = clipping.report(stored, written=written)
+        if report.total.underflowed:
+            names = [str(own.result.tensor_id) for own in report.tensors if own.underflowed]
+            notify(f"{dump.path}: {report.total.underflowed:,} values underflow to zero, in {some_of(names)}")
+        return report
+    raise DumpError(dump.path, "its dtype has no values small enough to meet the limit; nothing was written")
+
+
+class _Clipping:
+    def __init__(self, context: Context, dump: Dump, settings: ClipSettings) -> None:
+        self.context, self.dump, self.settings = context, dump, settings
+        # Portable sums, so that every engine finds the same factor and writes the same bytes.
+        self.request = Request(summed_orders([settings.norm_type]), portable=True)
+        self.scan: Scan[Summary] = scan_dump(context, dump, Norms(self.request))
+        self.measured = list(zip(self.scan.tensors, self.scan.results, strict=True))
+        self.loss_scale = context.scale_of(dump)
+        self.changes: dict[str, Change] = {}
+
+    def decide(self) -> None:
+        try:
+            changes = self._changes()
+        except UsageError as error:
+            raise DumpError(self.dump.path, str(error)) from error
+        zeroing = self.settings.nonfinite == "zero"
+        for (tensor, before), change in zip(self.measured, changes, strict=True):
+            if zeroing and before.nonfinite and not tensor.dtype.float_format.signed:
+                raise DumpError(
+                    self.dump.path, f"'{shortened(tensor.name)}' is {tensor.dtype.name}, which has no zero"
+                )
+            if change is not None or (zeroing and before.nonfinite):
+                self.changes[tensor.name] = change
+
+    def _changes(self) -> list[Change]:
+        strategy, summaries = self.settings.strategy, self.scan.results
+        if isinstance(strategy, NormStrategy):
+            unscaled = [summary.unscaled(self.loss_scale) for summary in summaries]
+            return [*strategy.scales(unscaled, learn=not any(summary.nonfinite for summary in summaries))]
+        if isinstance(strategy, ValueClip):
+            scaled = ValueClip(strategy.min * self.loss_scale, strategy.max * self.loss_scale)
+            clamps = [(scaled.clamp(before), tensor.dtype) for tensor, before in self.measured]
+            return [clamp and clamp.within(dtype) for clamp, dtype in clamps]
+        assert self.settings.units is not None
+        return [*self.settings.units.scales(self.context.runner, self.scan, self.loss_scale)]
+
+    def rewrite(
+        self, margin: float, transaction: Transaction, targets: Mapping[str, str], in_folder: bool
+    ) -> tuple[dict[str, Stored], tuple[str, ...]]:
+        """The edited tensors as stored, and the paths written."""
+        edits = {
+            tensor.name: Edit(
+                _lowered(self.changes[tensor.name], margin),
+                self.settings.nearest,
+                self.settings.nonfinite if before.nonfinite else None,
+            )
+            for tensor, before in self.measured
+            if tensor.name in self.changes
+        }
+        rewrite, written = Rewrite(self.context.runner, self.scan.tensors, edits, self.request), []
+        for path in targets.values() if in_folder else ():
+            transaction.make_folder(os.path.dirname(path))
+        for file in sorted(self.dump.files, key=lambda file: file.path):
+            target = targets.get(file.path)
+            if target == file.path and isinstance(file, DiskFile) and not rewrite.touches(file):
+                target = None  # already what it should be
+            mode_of = file.path if isinstance(file, DiskFile) else None
+            with transaction.create(target, mode_of=mode_of) if target else nullcontext() as output:
+                rewrite.copy(file, output)
+            written += [target] if target else []
+        for index in (index for index in self.dump.indexes if index in targets):
+            with reading(index), open(index, "rb") as original:
+                text = original.read()
+            with transaction.create(targets[index], mode_of=index) as copy:
+                copy.write_at(0, text)
+            written.append(targets[index])
+        self.dump.verify()
+        return rewrite.results(), tuple(written)
+
+    def within_limits(self, stored: Mapping[str, Stored]) -> bool:
+        """Judged as a second run would judge it, which is why that run changes nothing."""
+        if self.settings.nearest:
+            return True
+        strategy = self.settings.strategy
+        jointly = isinstance(strategy, NormStrategy) and not strategy.per_tensor
+        joint = self._norm(self._after(stored)) if jointly else 0.0
+        for name, change in self.changes.items():
+            own = stored[name]
+            if isinstance(change, Scale) and (joint if jointly else self._norm([own.summary])) > change.limit:
+                return False
+            if isinstance(change, RowScales) and own.rows and (own.rows.values > change.limits).any():
+                return False
+        return True
+
+    def _after(self, stored: Mapping[str, Stored]) -> list[Summary]:
+        return [
+            stored[tensor.name].summary if tensor.name in stored else before
+            for tensor, before in self.measured
+        ]
+
+    def _norm(self, summaries: list[Summary], *, finite: bool = True) -> float:
+        whole = merge([summary.unscaled(self.loss_scale) for summary in summaries], self.request.orders)
+        return whole.finite_norm(self.settings.norm_type) if finite else whole.norm(self.settings.norm_type)
+
+    def report(
+        self, stored: Mapping[str, Stored], *, refused: bool = False, written: tuple[str, ...] = ()
+    ) -> ClipReport:
+        strategy, after, tensors = self.settings.strategy, self._after(stored), []
+        clamps_to_zero = isinstance(strategy, ValueClip) and 0 in (strategy.min, strategy.max)
+        for (tensor, before), now in zip(self.measured, after, strict=True):
+            change = self.changes.get(tensor.name)
+            clipped = stored[tensor.name].clamped if isinstance(change, Clamp) else change is not None
+            norms = (self._norm([summary], finite=not refused) for summary in (before, now))
+            zeroed = now.zeros - before.zeros - (before.nonfinite - now.nonfinite)
+            result = ClippingResult(tensor.name, next(norms), next(norms), clipped)
+            tensors.append(Clipped(result, before.nonfinite, 0 if clamps_to_zero else max(zeroed, 0)))
+        original, final = (
+            self._norm(summaries, finite=not refused) for summaries in (self.scan.results, after)
+        )
+        total = Clipped(
+            ClippingResult(self.dump.path, original, final, any(own.result.was_clipped for own in tensors)),
+            sum(own.nonfinite for own in tensors),
+            sum(own.underflowed for own in tensors),
+        )
+        return ClipReport(self.dump, total, tensors, refused, written)
+
+
+def _lowered(change: Change, margin: float) -> Change:
+    if isinstance(change, Scale):
+        return change._replace(norm=change.norm * (1 + margin))
+    if isinstance(change, RowScales):
+        return change._replace(norms=change.norms * (1 + margin * (change.norms > change.limits)))
+    return change

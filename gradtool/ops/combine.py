@@ -1,0 +1,193 @@
+"""Linear combinations of dumps, summed in float64 and rounded once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gradtool.dtypes import F32, F64, DType
+from gradtool.dumps.dump import Dump, Tensor
+from gradtool.dumps.files import DiskFile
+from gradtool.dumps.header import build_header
+from gradtool.dumps.provenance import OFFSETS_KEY, RECORD_KEY, Provenance
+from gradtool.dumps.writer import Output, Transaction
+from gradtool.dumps.zero_tail import warn_of_zero_tails
+from gradtool.engines.base import Engine, Request
+from gradtool.engines.matrices import span_sums
+from gradtool.engines.rows import finite_entries
+from gradtool.errors import DumpError
+from gradtool.names import counted, shortened, some_of, unwrapped
+from gradtool.ops.context import Context
+from gradtool.ops.measure import Fold
+from gradtool.ops.pairing import Group, Stride, by_shared_name, plan_strides
+from gradtool.summary import Summary, merge
+
+L2 = Request((2.0,))
+
+
+class Recipe(NamedTuple):
+    """The result is sum(weight * input) / divisor."""
+
+    weights: Sequence[float]
+    divisor: float = 1.0
+    dtype: DType | None = None
+
+
+class Combined(NamedTuple):
+    summary: Summary  # as stored
+    overflowed: int  # entries that were finite in every input, but too large to store
+    underflowed: int
+
+
+def merge_combined(parts: Sequence[Combined]) -> Combined:
+    summary = merge([part.summary for part in parts], L2.orders)
+    return Combined(summary, sum(part.overflowed for part in parts), sum(part.underflowed for part in parts))
+
+
+@dataclass(frozen=True)
+class Combination:
+    path: str
+    tensors: list[tuple[Tensor, Combined]]  # with the stored dtypes
+    partial: bool
+    lost: list[str]
+
+
+def combine(
+    context: Context, dumps: Sequence[Dump], recipe: Recipe, path: str, *, force: bool
+) -> Combination:
+    notify, engine = context.listener.notify, context.runner.engine
+    groups = _groups(context, dumps)
+    stored = {group[0].name: group[0]._replace(dtype=_stored_dtype(group, recipe.dtype)) for group in groups}
+    header, starts = build_header(
+        ((own.name, own.dtype, own.shape) for own in stored.values()), _metadata(dumps, stored)
+    )
+    groups.sort(key=lambda group: starts[group[0].name])
+    weights = [weight / context.scale_of(dump) for weight, dump in zip(recipe.weights, dumps, strict=True)]
+    summed = [own for own in stored.values() if own.dtype.encoding]
+    with Transaction(overwrite=force) as transaction:
+        first = dumps[0].files[0] if dumps[0].files else None
+        with transaction.create(path, mode_of=first.path if isinstance(first, DiskFile) else None) as output:
+            output.write_at(0, header)
+            combining = _Combining(engine, recipe._replace(weights=weights), stored, starts, output)
+            fold = Fold(summed, combining)
+            nbytes = sum(tensor.nbytes for group in groups for tensor in group)
+            strides = plan_strides(engine, groups)
+            for stride, parts in context.runner.map(
+                combining.spans, strides, nbytes, sequential=output.sequential
+            ):
+                if parts:
+                    fold.add((group[0].name for group in stride.groups), stride.spans, parts)
+        for dump in dumps:
+            dump.verify()
+            warn_of_zero_tails(dump, notify)
+        transaction.commit()
+    tensors = list(zip(summed, fold.results(), strict=True))
+    for field, verb in (("overflowed", "overflow"), ("underflowed", "underflow to zero")):
+        if counts := {tensor.name: getattr(own, field) for tensor, own in tensors if getattr(own, field)}:
+            notify(
+                f"{path}: {sum(counts.values()):,} values {verb} on storing, in {some_of(list(counts))}; see --dtype"
+            )
+    return Combination(
+        path,
+        tensors,
+        any(dump.partial for dump in dumps),
+        sorted({name for dump in dumps for name in dump.lost}),
+    )
+
+
+def _groups(context: Context, dumps: Sequence[Dump]) -> list[Group]:
+    """Integer tensors come from the first input alone."""
+    lost = {unwrapped(name) for dump in dumps for name in dump.lost}
+    selection = context.selection._replace(integers=True)
+    selected = [selection.measurable(dump, context.listener.notify) for dump in dumps]
+    sides = by_shared_name(
+        *([t for t in own if t.dtype.encoding and unwrapped(t.name) not in lost] for own in selected)
+    )
+    for dump, side in zip(dumps[1:], sides[1:], strict=True):
+        if unmatched := sorted(side.keys() ^ sides[0].keys()):
+            raise DumpError(
+                dump.path, f"it and {dumps[0].path} do not both have {some_of(unmatched)}; see --exclude"
+            )
+        for name, tensor in side.items():
+            first = sides[0][name]
+            if (tensor.shape, tensor.dtype.parts) != (first.shape, first.dtype.parts):
+                kinds = [f"{own.dtype.name} {list(own.shape)}" for own in (tensor, first)]
+                raise DumpError(
+                    dump.path, f"'{shortened(name)}' is {kinds[0]} here but {kinds[1]} in {dumps[0].path}"
+                )
+    integers = [tensor for tensor in selected[0] if not tensor.dtype.encoding]
+    if integers:
+        context.listener.notify(
+            f"{counted(len(integers), 'integer or bool tensor')} copied from {dumps[0].path}"
+        )
+    return [*(tuple(side[name] for side in sides) for name in sides[0]), *((tensor,) for tensor in integers)]
+
+
+def _stored_dtype(group: Group, wanted: DType | None) -> DType:
+    first = group[0]
+    if first.dtype.kind != "float":
+        return first.dtype
+    dtypes = {tensor.dtype for tensor in group}
+    return wanted or (first.dtype if len(dtypes) == 1 else F64 if F64 in dtypes else F32)
+
+
+def _metadata(dumps: Sequence[Dump], stored: dict[str, Tensor]) -> dict[str, str]:
+    """What the inputs agree on, less what described their slices, ranks and loss scales."""
+    first, *others = (dump.metadata for dump in dumps)
+    shared = {key: text for key, text in first.items() if all(other.get(key) == text for other in others)}
+    shared = {key: text for key, text in shared.items() if key not in (OFFSETS_KEY, RECORD_KEY)}
+    if dumps[0].ordered:
+        step = dumps[0].step if len({dump.step for dump in dumps}) == 1 else None
+        shared |= Provenance(order=tuple(stored), step=step).as_metadata()
+    return shared
+
+
+class _Combining(NamedTuple):
+    engine: Engine
+    recipe: Recipe
+    stored: dict[str, Tensor]
+    starts: dict[str, int]
+    output: Output
+
+    @np.errstate(all="ignore")
+    def spans(self, stride: Stride) -> list[Combined]:
+        engine, xp, name = self.engine, self.engine.xp, stride.groups[0][0].name
+        dtype = self.stored[name].dtype
+        # The spans of a stride are neighbours in the output too.
+        offset = self.starts[name] + dtype.nbytes(stride.starts[0])
+        if not dtype.encoding:
+            self.output.write_at(offset, stride.read(engine, 0, slot=0))
+            return []
+        for side, weight in enumerate(self.recipe.weights):
+            values = engine.decode(engine.upload(stride.read(engine, side, slot=0)), stride.dtype(side))
+            own_finite = finite_entries(xp, values, dtype)
+            values *= weight
+            if side == 0:
+                total, finite = values, own_finite
+            else:
+                total += values
+                finite &= own_finite
+        total /= engine.from_host(self.recipe.divisor)
+        buffer = engine.buffer(dtype.nbytes(sum(stride.spans)), slot=1)
+        data = engine.upload(buffer)
+        engine.encode(total, dtype, data, nearest=True)
+        engine.download(data, buffer)
+        self.output.write_at(offset, buffer)
+        rounded = engine.decode(data, dtype)
+        too_large = ~finite_entries(xp, rounded, dtype)
+        if dtype.float_format.nan_code is None:  # F4 can only saturate
+            too_large = dtype.float_format.overflows(abs(total[:, None]))
+        overflowed, underflowed = (too_large & finite)[:, 0], (rounded == 0) & (total != 0)
+        summaries = engine.summarize(data, dtype, stride.spans, L2)
+        overflows = span_sums(engine, overflowed, stride.spans)
+        underflows = span_sums(engine, underflowed, [count * dtype.parts for count in stride.spans])
+        return list(map(Combined, summaries, map(int, overflows), map(int, underflows)))
+
+    def merge(self, parts: Sequence[Combined]) -> Combined:
+        return merge_combined(parts)
+
+    def finish(self, tensor: Tensor, whole: Combined) -> Combined:
+        return whole

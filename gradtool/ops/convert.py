@@ -1,0 +1,63 @@
+"""torch.save and NumPy files to safetensors."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gradtool.dumps.files import DiskFile, Spool, open_file
+from gradtool.dumps.foreign import read_foreign
+from gradtool.dumps.header import read_header
+from gradtool.dumps.sniff import SNIFF_BYTES, convertible_kind
+from gradtool.dumps.writer import NewTensor, refuse_existing, write_tensors
+from gradtool.errors import DumpError, GradtoolError, UsageError
+from gradtool.names import counted, shortened, some_of
+from gradtool.ops.listener import Listener
+
+
+def convert(path: str, output: str, listener: Listener, *, force: bool) -> list[NewTensor]:
+    opened = open_file(path)
+    if isinstance(opened, DiskFile) and os.path.exists(output) and os.path.samefile(path, output):
+        raise UsageError(
+            f"-o {output} is the input, and converting keeps only its tensors; name another file"
+        )
+    if not force:
+        refuse_existing(output)
+    file = opened if isinstance(opened, DiskFile) else Spool(opened, b"", None)
+    start = memoryview(bytearray(SNIFF_BYTES))
+    kind = convertible_kind(bytes(start[: file.read_up_to(0, start)]))
+    if kind is None:
+        if isinstance(file, DiskFile):
+            read_header(path)  # names what else it is
+        raise DumpError(
+            path,
+            "is safetensors already" if isinstance(file, DiskFile) else "is not a torch.save or NumPy file",
+        )
+    with _damage_reported(path, kind):
+        contents = read_foreign(path, file.location, kind)
+        if not contents.tensors:
+            raise DumpError(
+                path, "holds no tensors" + (f", only {some_of(contents.skipped)}" if contents.skipped else "")
+            )
+        write_tensors(output, contents.tensors, {"format": "pt"}, overwrite=force, before_commit=file.verify)
+    if contents.skipped:
+        what = counted(len(contents.skipped), "item")
+        listener.notify(f"{path}: skipped {what} with no tensor: {some_of(contents.skipped)}")
+    if contents.tied:
+        listener.notify(
+            f"{path}: shared tensors are stored under each name, "
+            f"so --exclude these from a norm: {some_of(contents.tied)}"
+        )
+    return contents.tensors
+
+
+@contextmanager
+def _damage_reported(path: str, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except (GradtoolError, BrokenPipeError):
+        raise
+    except Exception as error:  # the two libraries raise many kinds for a damaged file
+        cause = shortened(str(error).strip().partition("\n")[0] or type(error).__name__)
+        raise DumpError(path, f"looks like a {kind} file, but cannot be converted: {cause}") from error

@@ -1,0 +1,72 @@
+"""Each tensor's distribution, and the rows that hold most of its norm."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gradtool.dumps.chunks import Chunk
+from gradtool.dumps.dump import Tensor
+from gradtool.dumps.header import Slice
+from gradtool.engines.base import Bytes, Engine, Request
+from gradtool.engines.distribution import Distribution, describe_spans, merge_distributions
+from gradtool.engines.rows import MOST_TRACKED, AxisValues, merge_axis, real_values
+from gradtool.ops.row_norms import span_row_norms
+from gradtool.summary import Summary, merge
+
+
+class Described(NamedTuple):
+    """With the loss scale taken out."""
+
+    summary: Summary
+    distribution: Distribution
+    top_rows: tuple[tuple[int, float], ...] = ()  # an index of axis 0, and its share of the squared norm
+
+
+def merge_described(parts: Sequence[Described], orders: tuple[float, ...]) -> Described:
+    if len(parts) == 1:
+        return parts[0]
+    distribution = merge_distributions([part.distribution for part in parts])
+    return Described(merge([part.summary for part in parts], orders), distribution)
+
+
+class _Part(NamedTuple):
+    described: Described
+    rows: AxisValues
+
+
+class Describe(NamedTuple):
+    request: Request
+    loss_scale: float
+    most_rows: int = 5
+    decodes: bool = True
+
+    def spans(self, engine: Engine, chunk: Chunk, data: Bytes) -> list[_Part]:
+        stored = engine.summarize(data, chunk.dtype, chunk.spans, self.request)
+        summaries = [summary.unscaled(self.loss_scale) for summary in stored]
+        values = engine.decode(data, chunk.dtype)
+        if self.loss_scale != 1:
+            with np.errstate(all="ignore"):
+                values /= engine.from_host(self.loss_scale)
+        rows = span_row_norms(engine, chunk, values, self._has_rows)
+        values = real_values(engine.xp, values, chunk.dtype)
+        distributions = describe_spans(engine, values, chunk.dtype, summaries, self.loss_scale)
+        return list(map(_Part, map(Described, summaries, distributions), rows))
+
+    def _has_rows(self, piece: Slice) -> bool:
+        return self.most_rows > 0 and len(piece.shape) > 1 and piece.shape[0] <= MOST_TRACKED
+
+    def merge(self, parts: Sequence[_Part]) -> _Part:
+        described = merge_described([part.described for part in parts], self.request.orders)
+        return _Part(described, merge_axis([part.rows for part in parts], np.hypot))
+
+    def finish(self, tensor: Tensor, whole: _Part) -> Described:
+        norms, norm = whole.rows.values, whole.described.summary.finite_norm(2)
+        if not all(map(self._has_rows, tensor.slices)):
+            return whole.described
+        top = [int(row) for row in np.argsort(-norms, kind="stable")[: self.most_rows] if norms[row] > 0]
+        return whole.described._replace(
+            top_rows=tuple((row, min(float(norms[row]) / norm, 1.0) ** 2) for row in top)
+        )

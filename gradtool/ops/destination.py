@@ -1,0 +1,57 @@
+"""Where the files of a rewritten dump go."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from gradtool.dumps.discovery import Source
+from gradtool.dumps.dump import Dump
+from gradtool.dumps.files import STDIN, DiskFile
+from gradtool.dumps.writer import is_stream, refuse_existing
+from gradtool.errors import UsageError, WriteError
+
+
+class Destination:
+    """In place if `output` is None. Otherwise one file, or a folder that mirrors the input's."""
+
+    def __init__(self, output: str | None, sources: Sequence[Source], *, force: bool) -> None:
+        self.output, self.overwrite = output, force or output is None
+        self._several_roots = len({source.root for source in sources}) > 1
+        self._taken: set[str] = set()
+        one_file = len(sources) == 1 and len(sources[0].files) <= 1 and sources[0].root is None
+        self.is_folder = output is not None and (
+            not one_file or os.path.isdir(output) or output.endswith(os.sep)
+        )
+        if output is not None and self.is_folder and (is_stream(output) or os.path.isfile(output)):
+            raise UsageError(f"-o {output} takes one file, but a sharded dump or a run needs a folder")
+
+    def targets(self, source: Source, dump: Dump) -> dict[str, str]:
+        """The target for each of the dump's files, and for its indexes if they need copying."""
+        paths = [file.path for file in dump.files]
+        if self.output is None:
+            if not all(isinstance(file, DiskFile) for file in dump.files):
+                raise UsageError("a pipe cannot be changed in place; use -o")
+            return {path: path for path in paths}
+        if self.is_folder:
+            targets = {
+                path: os.path.join(self.output, self._relative(source, path))
+                for path in (*paths, *dump.indexes)
+            }
+        else:
+            targets = {paths[0]: self.output}
+        for target in targets.values():
+            if target in self._taken:
+                raise WriteError(target, "two inputs have this name; write them to separate folders")
+            self._taken.add(target)
+            if not self.overwrite:
+                refuse_existing(target)
+        return targets
+
+    def _relative(self, source: Source, path: str) -> str:
+        if path == STDIN:
+            raise UsageError("standard input has no name to take into a folder; give -o a file's name")
+        if source.root is None:
+            return os.path.basename(path)
+        root = os.path.abspath(source.root)
+        return os.path.relpath(path, os.path.dirname(root) if self._several_roots else root)

@@ -1,0 +1,79 @@
+"""Where a tensor's nonfinite entries are, in the coordinates of the whole tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from gradtool.dumps.chunks import Chunk
+from gradtool.dumps.dump import Tensor
+from gradtool.dumps.header import Shape
+from gradtool.engines.base import Bytes, Engine, Request
+from gradtool.summary import Summary, merge
+
+if TYPE_CHECKING:
+    from gradtool.engines.places import Places
+
+MOST_LISTED = 100  # whole rows or columns
+
+
+class Located(NamedTuple):
+    """Rows are the indices of axis 0 and columns those of axis 1; a tensor of rank 0 or 1 has neither."""
+
+    summary: Summary
+    indices: tuple[Shape, ...] = ()  # the first few, in row-major order
+    pattern: str | None = None  # all, rows, columns, rows and columns, or scattered
+    full_rows: tuple[int, ...] = ()
+    full_row_count: int = 0
+    full_columns: tuple[int, ...] = ()
+    full_column_count: int = 0
+
+
+class _Part(NamedTuple):
+    summary: Summary
+    places: Places | None
+
+
+class Locate(NamedTuple):
+    """Costs no more than the norms until a span turns out to be bad; only then is numpy imported."""
+
+    request: Request
+    most_indices: int = 5
+    decodes: bool = False
+
+    def spans(self, engine: Engine, chunk: Chunk, data: Bytes) -> list[_Part]:
+        summaries, dtype = engine.summarize(data, chunk.dtype, chunk.spans, self.request), chunk.dtype
+        parts = []
+        for summary, (piece, start, within) in zip(summaries, chunk.places(), strict=True):
+            places = None
+            if summary.nonfinite:
+                from gradtool.engines.places import find_places, nonfinite_mask
+
+                mask = nonfinite_mask(
+                    engine, data[dtype.nbytes(within.start) : dtype.nbytes(within.stop)], dtype, summary
+                )
+                places = find_places(mask, start, piece.shape, piece.offsets, self.most_indices)
+            parts.append(_Part(summary, places))
+        return parts
+
+    def merge(self, parts: Sequence[_Part]) -> _Part:
+        found = [part.places for part in parts if part.places]
+        places = found[0].merged(found[1:], self.most_indices) if found else None
+        return _Part(merge([part.summary for part in parts], self.request.orders), places)
+
+    def finish(self, tensor: Tensor, whole: _Part) -> Located:
+        summary, places = whole
+        if places is None:
+            return Located(summary)
+        rows, columns = places.full(tensor.shape)
+        in_rows = len(rows) * tensor.numel // tensor.shape[0] if rows else 0
+        in_columns = len(columns) * tensor.numel // tensor.shape[1] if columns else 0
+        explained = {
+            in_rows + in_columns - in_rows * in_columns // tensor.numel: "rows and columns",
+            in_columns: "columns",
+            in_rows: "rows",
+            tensor.numel: "all",
+        }
+        pattern = explained.get(summary.nonfinite, "scattered")
+        listed_rows, listed_columns = tuple(rows[:MOST_LISTED]), tuple(columns[:MOST_LISTED])
+        return Located(summary, places.indices, pattern, listed_rows, len(rows), listed_columns, len(columns))

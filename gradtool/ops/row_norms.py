@@ -1,0 +1,53 @@
+"""The L2 norm of each index of axis 0, across all of a tensor's slices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradtool.dumps.chunks import Chunk
+from gradtool.dumps.dump import Tensor
+from gradtool.dumps.header import Slice
+from gradtool.engines.base import Array, Bytes, Engine
+from gradtool.engines.rows import AxisValues, Stretch, merge_axis, row_norms, row_width
+from gradtool.strategies import AGC
+
+
+def first_row(piece: Slice) -> int:
+    return piece.offsets[0] if piece.offsets and len(piece.shape) > 1 else 0
+
+
+def span_row_norms(
+    engine: Engine, chunk: Chunk, values: Array, wanted: Callable[[Slice], bool] = lambda _: True
+) -> list[AxisValues]:
+    """From a decoded chunk. Spans of slices that are not `wanted` get no rows."""
+    parts = chunk.dtype.parts
+    stretches = [
+        Stretch(values[at.start * parts : at.stop * parts], chunk.dtype, start, row_width(piece.shape))
+        for piece, start, at in chunk.places()
+        if wanted(piece)
+    ]
+    found = iter(row_norms(engine, stretches))
+    rows = [next(found) if wanted(piece) else AxisValues(0, np.zeros(0)) for piece in chunk.slices]
+    return [
+        own._replace(first=own.first + first_row(piece))
+        for own, piece in zip(rows, chunk.slices, strict=True)
+    ]
+
+
+class RowNorms:
+    """A tensor of rank 0 or 1 is one row."""
+
+    decodes = True
+
+    def spans(self, engine: Engine, chunk: Chunk, data: Bytes) -> list[AxisValues]:
+        return span_row_norms(engine, chunk, engine.decode(data, chunk.dtype))
+
+    def merge(self, parts: Sequence[AxisValues]) -> AxisValues:
+        return merge_axis(parts, np.hypot)
+
+    def finish(self, tensor: Tensor, whole: AxisValues) -> NDArray[Any]:
+        return whole.values if tensor.numel else np.zeros(min(AGC.units(tensor.shape), 1))

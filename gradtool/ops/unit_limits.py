@@ -1,0 +1,58 @@
+"""AGC on dumps: each row's limit comes from the same row of a file of weights."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+from gradtool.dumps.dump import Dump
+from gradtool.engines.base import Request
+from gradtool.engines.edits import RowScales
+from gradtool.engines.rows import row_width
+from gradtool.errors import DumpError
+from gradtool.names import some_of
+from gradtool.ops.measure import Norms, measure_tensors
+from gradtool.ops.pairing import by_shared_name
+from gradtool.ops.row_norms import RowNorms
+from gradtool.ops.runner import Runner
+from gradtool.ops.scan import Scan
+from gradtool.strategies import AGC
+
+
+class UnitLimits:
+    def __init__(self, rule: AGC, weights: Dump) -> None:
+        self._rule, self._weights = rule, weights
+        self._limits: dict[str, NDArray[Any]] = {}  # kept for the later steps of a run
+
+    def scales(self, runner: Runner, scan: Scan[Any], loss_scale: float) -> list[RowScales | None]:
+        floating = [tensor for tensor in self._weights.tensors if tensor.dtype.encoding]
+        gradients, weights = by_shared_name(scan.tensors, floating)
+        unmatched = [
+            own.name
+            for name, own in gradients.items()
+            if name not in weights or weights[name].shape != own.shape
+        ]
+        if unmatched:
+            raise DumpError(
+                self._weights.path,
+                f"has no weights of the same name and shape for {some_of(unmatched)}; see --exclude",
+            )
+        new = [weights[name] for name in gradients if weights[name].name not in self._limits]
+        summaries = measure_tensors(runner, new, Norms(Request(())))
+        if bad := [tensor.name for tensor, summary in zip(new, summaries, strict=True) if summary.nonfinite]:
+            raise DumpError(self._weights.path, f"holds NaN or Inf in {some_of(bad)}, so it gives no limits")
+        weight_norms = measure_tensors(runner, new, RowNorms())
+        self._weights.verify()
+        self._limits |= {
+            tensor.name: self._rule.limits(own) for tensor, own in zip(new, weight_norms, strict=True)
+        }
+        scales = []
+        for (name, tensor), norms in zip(
+            gradients.items(), measure_tensors(runner, scan.tensors, RowNorms()), strict=True
+        ):
+            limits = self._limits[weights[name].name] * loss_scale
+            scales.append(
+                RowScales(limits, norms, row_width(tensor.shape)) if (norms > limits).any() else None
+            )
+        return scales

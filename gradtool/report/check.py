@@ -1,0 +1,113 @@
+"""The report of `gradtool check`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradtool.names import counted
+from gradtool.ops.locate import Located
+from gradtool.ops.scan import Scan
+from gradtool.report.dumps import (
+    ALARM,
+    COUNT_HEADINGS,
+    Orders,
+    count_cells,
+    draw_figures,
+    draw_title,
+    dump_record,
+    nonfinite_in,
+)
+from gradtool.report.formats import Lazy, Record
+from gradtool.report.listing import DESCRIBED, identity
+from gradtool.report.screen import Row, Screen
+from gradtool.report.text import norm_text
+from gradtool.summary import merge
+
+_MOST_STRETCHES = 6
+
+
+def check_record(scan: Scan[Located], loss_scale: float, orders: Orders) -> Lazy:
+    whole = merge([own.summary for own in scan.results], orders.summed)
+    rows = (
+        {
+            **identity(tensor),
+            **orders.record(own.summary.unscaled(loss_scale)),
+            **dict(zip(own._fields[1:], own[1:], strict=True)),
+        }
+        for tensor, own in zip(scan.tensors, scan.results, strict=True)
+    )
+    return dump_record(
+        scan.dump,
+        loss_scale=loss_scale,
+        total=orders.record(whole.unscaled(loss_scale)),
+        tensor_count=len(scan.tensors),
+        nonfinite_tensors=sum(bool(own.summary.nonfinite) for own in scan.results),
+        tensors=rows,
+    )
+
+
+def draw_check(screen: Screen, records: Iterator[Lazy], *, many: bool, orders: Orders) -> None:
+    def figures(row: Record) -> Row:
+        norms = [norm_text(value, key) for key, value in row["finite_norms"].items()]
+        return Row([*count_cells(row), *norms], ALARM if nonfinite_in(row) else "")
+
+    headings = [*COUNT_HEADINGS, *(f"finite p={key}" for key in orders.by_key)]
+    if many:
+
+        def with_count(row: Record) -> Row:
+            cells, style = figures(row)
+            return Row([f"{row['nonfinite_tensors']:,} of {row['tensor_count']:,}", *cells], style)
+
+        draw_figures(
+            screen,
+            records,
+            True,
+            ["bad tensors", *headings],
+            with_count,
+            total=lambda own: {**own, **own["total"]},
+        )
+        return
+    (record,) = records
+    bad = [row for row in record["tensors"] if nonfinite_in(row)]
+    size = counted(record["tensor_count"], "tensor")
+    if not bad:
+        norms = ", ".join(
+            f"p={key} norm {norm_text(value, key)}" for key, value in record["total"]["norms"].items()
+        )
+        draw_title(screen, record, f"all finite ({size}; {norms})")
+        return
+    draw_figures(screen, [Lazy(record, tensors=bad)], False, headings, figures, described=DESCRIBED)
+    screen.line()
+    screen.line(f"NaN or Inf in {len(bad):,} of {size}:", ALARM)
+    if throughout := sum(row["pattern"] == "all" for row in bad):
+        screen.line(f"  in every entry of {throughout:,} of them")
+    for row in (row for row in bad if row["pattern"] != "all"):
+        screen.paragraph(f"{row['name']}: {_where(row)}", indent="  ")
+
+
+def _where(row: Record) -> str:
+    whole = {axis: (row[f"full_{axis}s"], row[f"full_{axis}_count"]) for axis in ("row", "column")}
+    filled = [
+        f"{counted(count, 'whole ' + axis)} ({_stretches(listed, count)})"
+        for axis, (listed, count) in whole.items()
+        if count
+    ]
+    if filled and row["pattern"] == "scattered":
+        filled.append("other entries")
+    indices = " ".join(str(list(index)) for index in row["indices"])
+    places = (
+        [f"{'at' if len(row['indices']) == nonfinite_in(row) else 'first at'} {indices}"] if indices else []
+    )
+    return "; ".join([" and ".join(filled), *places] if filled else places or ["scattered"])
+
+
+def _stretches(listed: list[int], count: int) -> str:
+    """`3-5, 9`. `count` is how many there are in all."""
+    stretches: list[list[int]] = []
+    for index in listed:
+        if stretches and stretches[-1][1] == index - 1:
+            stretches[-1][1] = index
+        else:
+            stretches.append([index, index])
+    shown = [f"{first}-{last}" if last > first else str(first) for first, last in stretches[:_MOST_STRETCHES]]
+    return ", ".join([*shown, "..."] if count > len(listed) or len(stretches) > _MOST_STRETCHES else shown)

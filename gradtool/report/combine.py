@@ -1,0 +1,45 @@
+"""The report of `gradtool combine`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradtool.ops.combine import Combination, Combined, merge_combined
+from gradtool.report.dumps import (
+    ALARM,
+    COUNT_HEADINGS,
+    Orders,
+    count_cells,
+    draw_figures,
+    dumps_report,
+    nonfinite_in,
+)
+from gradtool.report.formats import Lazy, Record, Report
+from gradtool.report.listing import DESCRIBED, identity
+from gradtool.report.screen import Row, Screen
+from gradtool.report.text import number
+
+
+def combine_report(combination: Combination) -> Report:
+    orders = Orders([2.0])
+
+    def figures(own: Combined) -> Record:
+        return {**orders.record(own.summary), "overflowed": own.overflowed, "underflowed": own.underflowed}
+
+    def cells(row: Record) -> Row:
+        counts = [*count_cells(row), f"{row['overflowed']:,}", f"{row['underflowed']:,}"]
+        return Row([number(row["norms"]["2"]), *counts], ALARM if nonfinite_in(row) else "")
+
+    record = Lazy(
+        path=combination.path,
+        partial=combination.partial,
+        lost=combination.lost,
+        total=figures(merge_combined([own for _, own in combination.tensors])),
+        tensors=({**identity(tensor), **figures(own)} for tensor, own in combination.tensors),
+    )
+    headings = ["p=2", *COUNT_HEADINGS, "overflowed", "underflowed"]
+
+    def draw(screen: Screen, records: Iterator[Lazy]) -> None:
+        draw_figures(screen, records, False, headings, cells, described=DESCRIBED)
+
+    return dumps_report(iter([record]), [], draw)

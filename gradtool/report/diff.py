@@ -1,0 +1,109 @@
+"""The report of `gradtool diff`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+from gradtool.dumps.dump import Tensor
+from gradtool.names import counted, some_of
+from gradtool.ops.compare import Comparison, Difference, merge_differences
+from gradtool.report.dumps import ALARM, TOTAL
+from gradtool.report.formats import Lazy, Record, Report
+from gradtool.report.screen import Row, Screen
+from gradtool.report.text import number, shape_text
+
+
+def _figures(difference: Difference) -> Record:
+    return {
+        "dot": difference.dot,
+        "cosine": difference.cosine,
+        "diff_norm": difference.gap.norm(2),
+        "max_abs_diff": difference.gap.norm(float("inf")),
+        "relative_diff": difference.relative,
+        "norm_a": difference.a.norm(2),
+        "norm_b": difference.b.norm(2),
+        "mismatches": difference.beyond_tolerance,
+        "nonfinite_mismatches": difference.nonfinite_mismatches,
+        "nonfinite_indices": difference.indices,
+    }
+
+
+def _kind(tensor: Tensor) -> str:
+    return f"{tensor.dtype.name} {shape_text(tensor.shape)}"
+
+
+def diff_report(comparison: Comparison, top: int | None) -> Report:
+    a, b = comparison.dumps
+    partial_result = a.partial or b.partial
+
+    def tensors() -> Iterator[Record]:
+        return ({"name": pair[0].name, **_figures(own)} for pair, own in comparison.pairs[:top])
+
+    def rows() -> Iterator[Record]:
+        """With a row for each unmatched tensor too, since a table of rows has no other place for them."""
+        blank = dict.fromkeys(_figures(merge_differences([])))
+        unmatched = {
+            "only_in_a": comparison.only_in_a,
+            "only_in_b": comparison.only_in_b,
+            "shape_mismatch": [pair[0].name for pair in comparison.incomparable],
+        }
+        for status, names in unmatched.items():
+            yield from (
+                {"name": name, **blank, "status": status, "partial": partial_result} for name in names
+            )
+        for row in tensors():
+            yield {**row, "status": "differs" if _differs(row) else "same", "partial": partial_result}
+
+    document = Lazy(
+        a=a.path,
+        b=b.path,
+        identical=comparison.identical,
+        within_tolerance=comparison.within_tolerance,
+        partial=partial_result,
+        lost=sorted({*a.lost, *b.lost}),
+        total=_figures(comparison.total),
+        tensors=tensors(),
+        only_in_a=comparison.only_in_a,
+        only_in_b=comparison.only_in_b,
+        shape_mismatches=[
+            {"name": x.name, "shape_a": x.shape, "shape_b": y.shape} for x, y in comparison.incomparable
+        ],
+    )
+    return Report(document, rows(), partial(_draw, comparison, document))
+
+
+def _differs(row: Record) -> bool:
+    return bool(row["mismatches"] or row["nonfinite_mismatches"])
+
+
+def _draw(comparison: Comparison, document: Lazy, screen: Screen) -> None:
+    def row(name: str, own: Record, style: str) -> Row:
+        cosine = "-" if own["cosine"] is None else f"{own['cosine']:.8f}"
+        figures = [number(own[key], 4) for key in ("relative_diff", "diff_norm", "max_abs_diff", "dot")]
+        return Row([name, *figures, cosine, f"{own['mismatches'] + own['nonfinite_mismatches']:,}"], style)
+
+    tensors = list(document["tensors"])
+    rows = [row(own["name"], own, ALARM if own["nonfinite_mismatches"] else "") for own in tensors]
+    headings = ["name", "relative", "diff norm", "max diff", "dot", "cosine", "differing"]
+    screen.table(headings, [*rows, row("total", document["total"], TOTAL)])
+    screen.line()
+    for own in tensors:
+        if own["nonfinite_mismatches"]:
+            indices = " ".join(str(list(index)) for index in own["nonfinite_indices"])
+            places = counted(own["nonfinite_mismatches"], "place")
+            screen.paragraph(f"{own['name']}: NaN or Inf differs in {places}, first at {indices}")
+    for side in "ab":
+        if names := document[f"only_in_{side}"]:
+            screen.paragraph(f"only in {document[side]}: {some_of(names, 20)}")
+    for x, y in comparison.incomparable:
+        screen.paragraph(f"{x.name}: shapes or kinds differ, {_kind(x)} against {_kind(y)}")
+    verdict = (
+        "identical"
+        if comparison.identical
+        else "the same within tolerance"
+        if comparison.within_tolerance
+        else "different"
+    )
+    lost = f" (PARTIAL; lost: {some_of(document['lost']) or 'unknown'})" if document["partial"] else ""
+    screen.line(f"{document['a']} and {document['b']} are {verdict}{lost}", TOTAL)

@@ -1,0 +1,134 @@
+"""What the per-dump reports share: a record for each dump, with a row for each tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+from gradtool.dumps.dump import Dump
+from gradtool.errors import FileError
+from gradtool.names import counted, some_of
+from gradtool.report.formats import Lazy, Record, Report
+from gradtool.report.screen import Row, Screen
+from gradtool.report.text import order_key
+from gradtool.summary import Summary, summed_orders
+
+ALARM = "red"
+TOTAL = "bold"
+
+
+class Orders:
+    """The norms to report."""
+
+    def __init__(self, orders: Sequence[float]) -> None:
+        self.by_key = {order_key(p): p for p in orders}
+        self.first = orders[0]
+        self.summed = summed_orders(orders)
+
+    def record(self, summary: Summary) -> Record:
+        """The contract's S."""
+        finite = {key: summary.finite_norm(p) for key, p in self.by_key.items()}
+        norms = {key: summary.norm(p) for key, p in self.by_key.items()} if summary.nonfinite else finite
+        return {
+            "numel": summary.numel,
+            "nan": summary.nan,
+            "posinf": summary.posinf,
+            "neginf": summary.neginf,
+            "norms": norms,
+            "finite_norms": finite,
+        }
+
+
+def nonfinite_in(record: Record) -> int:
+    return int(record["nan"] + record["posinf"] + record["neginf"])
+
+
+def count_cells(record: Record) -> list[str]:
+    return [f"{record['nan']:,}", f"{record['posinf']:,}", f"{record['neginf']:,}"]
+
+
+COUNT_HEADINGS = ("NaN", "+Inf", "-Inf")
+
+
+def dump_record(dump: Dump, **fields: Any) -> Lazy:
+    return Lazy(path=dump.path, partial=dump.partial, lost=list(dump.lost), **fields)
+
+
+def error_records(errors: Sequence[FileError]) -> Callable[[], list[Record]]:
+    return lambda: [{"path": error.path, "error": error.cause} for error in errors]
+
+
+def title_of(record: Record) -> str:
+    return str(record["path"]) + (" (PARTIAL)" if record["partial"] else "")
+
+
+def draw_title(screen: Screen, record: Record, detail: str = "") -> None:
+    screen.line(title_of(record) + (f": {detail}" if detail else ""), TOTAL)
+    if record["lost"]:
+        screen.line(f"lost {counted(len(record['lost']), 'tensor')}: {some_of(record['lost'], 20)}", ALARM)
+
+
+def dumps_report(
+    records: Iterator[Lazy],
+    errors: Sequence[FileError],
+    draw: Callable[[Screen, Iterator[Lazy]], None],
+    **fields: Any,
+) -> Report:
+    """`errors` fills as the records are drawn. Nothing is drawn if every dump fails."""
+
+    def draw_any(screen: Screen) -> None:
+        if (first := next(records, None)) is not None:
+            draw(screen, chain([first], records))
+
+    rows = (
+        {"path": record["path"], **row, "partial": record["partial"]}
+        for record in records
+        for row in record["tensors"]
+    )
+    return Report(Lazy(dumps=records, **fields, errors=error_records(errors)), rows, draw_any)
+
+
+def draw_figures(
+    screen: Screen,
+    records: Iterable[Lazy],
+    many: bool,
+    headings: Sequence[str],
+    figures: Callable[[Record], Row],
+    *,
+    total: Callable[[Lazy], Record] = lambda record: record["total"],
+    described: Sequence[tuple[str, Callable[[Record], str]]] = (),
+) -> Lazy:
+    """One dump gets a row for each tensor, and a total; many get a row each. Returns the last record.
+
+    `described` gives the columns that only a tensor has, between its name and its figures.
+    """
+    last: list[Lazy] = []
+
+    def dump_rows() -> Iterator[Row]:
+        for record in records:
+            last[:] = [record]
+            cells, style = figures(total(record))
+            yield Row([title_of(record), *cells], style)
+
+    def tensor_rows(record: Lazy) -> Iterator[Row]:
+        for row in record["tensors"]:
+            cells, style = figures(row)
+            yield Row([row["name"], *[cell(row) for _, cell in described], *cells], style)
+        cells, style = figures(total(record))
+        yield Row(
+            ["total (PARTIAL)" if record["partial"] else "total", *[""] * len(described), *cells],
+            f"{TOTAL} {style}".strip(),
+        )
+
+    if many:
+        screen.table(["dump", *headings], dump_rows())
+        return last[0]
+    (record,) = records
+    draw_title(screen, record)
+    screen.table(
+        ["name", *(heading for heading, _ in described), *headings],
+        tensor_rows(record),
+        left=range(len(described) + 1),
+    )
+    return record

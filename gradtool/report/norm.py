@@ -1,0 +1,51 @@
+"""The report of `gradtool norm`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradtool.ops.scan import Scan
+from gradtool.report.dumps import (
+    ALARM,
+    COUNT_HEADINGS,
+    Orders,
+    count_cells,
+    draw_figures,
+    dump_record,
+    nonfinite_in,
+)
+from gradtool.report.formats import Lazy, Record
+from gradtool.report.listing import DESCRIBED, Listing
+from gradtool.report.screen import Row, Screen
+from gradtool.report.text import exact, norm_text, percent
+from gradtool.summary import Summary, merge
+
+
+def norm_record(scan: Scan[Summary], loss_scale: float, orders: Orders, listing: Listing) -> Lazy:
+    summed, p = orders.summed, orders.first
+    whole = merge(scan.results, summed)
+
+    def rows() -> Iterator[Record]:
+        for row, own in listing.rows(
+            scan.tensors, scan.results, lambda parts: merge(parts, summed), lambda own: own, p
+        ):
+            yield {**row, **orders.record(own.unscaled(loss_scale)), "share": own.share_of(whole, p)}
+
+    return dump_record(
+        scan.dump, loss_scale=loss_scale, total=orders.record(whole.unscaled(loss_scale)), tensors=rows()
+    )
+
+
+def draw_norms(screen: Screen, records: Iterator[Lazy], *, many: bool, orders: Orders) -> None:
+    def figures(row: Record) -> Row:
+        norms = [norm_text(value, key) for key, value in row["norms"].items()]
+        share = [] if many else [percent(row["share"]) if "share" in row else ""]
+        return Row([*norms, *share, *count_cells(row)], ALARM if nonfinite_in(row) else "")
+
+    headings = [*(f"p={key}" for key in orders.by_key), *([] if many else ["share"]), *COUNT_HEADINGS]
+    draw_figures(screen, records, many, headings, figures, described=DESCRIBED)
+
+
+def draw_totals(screen: Screen, records: Iterator[Lazy]) -> None:
+    for record in records:
+        screen.line(" ".join(map(exact, record["total"]["norms"].values())))

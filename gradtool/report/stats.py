@@ -1,0 +1,142 @@
+"""The report of `gradtool stats`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from gradtool.analysis.narrowing import narrowings
+from gradtool.engines.distribution import NARROW_FORMATS
+from gradtool.ops.describe import Described, merge_described
+from gradtool.ops.scan import Scan
+from gradtool.report.dumps import ALARM, TOTAL, Orders, draw_figures, dump_record, nonfinite_in
+from gradtool.report.formats import Lazy, Record
+from gradtool.report.listing import Listing
+from gradtool.report.plots import draw_histogram, sparkline
+from gradtool.report.screen import Row, Screen
+from gradtool.report.text import number, percent
+from gradtool.summary import summed_orders
+
+_SPARK_WIDTH = 20
+_MOST_ROW_LINES = 10
+
+
+def _figures(described: Described, orders: Orders) -> Record:
+    summary, spread, top_rows = described
+    count = spread.count
+
+    def if_any(value: float) -> float | None:
+        return value if count else None
+
+    first, counts = spread.exponents
+    return {
+        **orders.record(summary),
+        "mean": if_any(spread.mean),
+        "std": if_any(spread.spread / math.sqrt(count or 1)),
+        "rms": if_any(summary.finite_norm(2) / math.sqrt(count or 1)),
+        "min": if_any(spread.least),
+        "max": if_any(spread.greatest),
+        "zero_share": if_any(summary.zeros / (count or 1)),
+        "negative_share": if_any(spread.negative / (count or 1)),
+        "subnormal_share": if_any(spread.subnormal / (count or 1)),
+        **{label: own._asdict() for label, own in narrowings(spread).items()},
+        "histogram": {
+            "first_exponent": first if len(counts) else None,
+            "counts": counts.astype(int).tolist(),
+        },
+        "top_rows": [{"row": row, "share": share} for row, share in top_rows],
+    }
+
+
+def stats_record(scan: Scan[Described], loss_scale: float, orders: Orders, listing: Listing) -> Lazy:
+    summed = summed_orders([*orders.summed, 2])
+    listed = listing.rows(
+        scan.tensors,
+        scan.results,
+        lambda parts: merge_described(parts, summed),
+        lambda own: own.summary,
+        orders.first,
+    )
+    total = _figures(merge_described(scan.results, summed)._replace(top_rows=()), orders)
+    return dump_record(
+        scan.dump,
+        loss_scale=loss_scale,
+        total=total,
+        tensors=({**row, **_figures(own, orders)} for row, own in listed),
+    )
+
+
+def draw_stats(screen: Screen, records: Iterator[Lazy], *, many: bool) -> None:
+    def values(row: Record) -> Row:
+        cells = [number(row[key], 3) for key in ("mean", "std", "rms", "min", "max")]
+        return Row([*cells, f"{nonfinite_in(row):,}"], ALARM if nonfinite_in(row) else "")
+
+    headings = ["mean", "std", "rms", "min", "max", "nonfinite"]
+    if many:
+
+        def overview(row: Record) -> Row:
+            cells, style = values(row)
+            return Row([*cells, percent(row["zero_share"]), percent(row["fp16"]["underflow"])], style)
+
+        draw_figures(screen, records, True, [*headings, "zero", "fp16 under"], overview)
+        return
+    (record,) = records
+    rows, total = list(record["tensors"]), record["total"]
+    draw_figures(screen, [Lazy(record, tensors=rows)], False, headings, values)
+    if total["histogram"]["counts"]:
+        _draw_shares(screen, rows, total)
+        screen.line()
+        screen.line("nonzero magnitudes, from", TOTAL)
+        draw_histogram(screen, total["histogram"]["first_exponent"], total["histogram"]["counts"])
+        _draw_formats(screen, total)
+        _draw_top_rows(screen, rows)
+
+
+def _draw_shares(screen: Screen, rows: list[Record], total: Record) -> None:
+    first, span = total["histogram"]["first_exponent"], len(total["histogram"]["counts"])
+
+    def cells(row: Record) -> list[str]:
+        start, counts = row["histogram"]["first_exponent"], row["histogram"]["counts"]
+        padded = [*[0] * (start - first if counts else 0), *counts, *[0] * span][:span]
+        shares = [row["zero_share"], row["negative_share"], row["subnormal_share"], row["fp16"]["underflow"]]
+        return [*map(percent, shares), f"|{sparkline(screen, padded, _SPARK_WIDTH)}|"]
+
+    screen.line()
+    screen.table(
+        ["name", "zero", "negative", "subnormal", "fp16 under", f"2^{first} to 2^{first + span}"],
+        [*(Row([row["name"], *cells(row)]) for row in rows), Row(["total", *cells(total)], TOTAL)],
+        left=(0, 5),
+    )
+
+
+def _draw_formats(screen: Screen, total: Record) -> None:
+    def scales(low: float | None, high: float | None) -> str:
+        return (
+            f"2^{math.log2(low):.0f} to 2^{math.log2(high):.0f}" if low and high and low <= high else "none"
+        )
+
+    rows = []
+    for label in NARROW_FORMATS:
+        own = total[label]
+        fitting = [scales(own[key], own["max_loss_scale"]) for key in ("min_loss_scale", "min_loss_scale_99")]
+        rows.append(Row([label, percent(own["underflow"]), percent(own["overflow"]), *fitting]))
+    screen.line()
+    screen.table(["stored as", "underflow", "overflow", "loss scales that fit all", "that fit 99%"], rows)
+
+
+def _draw_top_rows(screen: Screen, rows: list[Record]) -> None:
+    """The tensors in which the fewest rows stand out most, against an even spread."""
+
+    def unevenness(row: Record) -> float:
+        return float(sum(own["share"] for own in row["top_rows"]) - len(row["top_rows"]) / row["shape"][0])
+
+    uneven = sorted((row for row in rows if row["top_rows"]), key=unevenness, reverse=True)[:_MOST_ROW_LINES]
+    if uneven:
+        screen.line()
+        listed = (
+            [row["name"], ", ".join(f"{own['row']} ({percent(own['share'])})" for own in row["top_rows"])]
+            for row in uneven
+        )
+        screen.table(
+            ["most uneven", "rows with the largest share of the squared norm"], map(Row, listed), left=(0, 1)
+        )

@@ -1,0 +1,66 @@
+"""Numbers and names as text for people."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that a name cannot move the cursor, break a line or reorder one."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def exact(value: float) -> str:
+    """Full precision, spelled as in JSON."""
+    return (
+        repr(value)
+        if math.isfinite(value)
+        else "NaN"
+        if value != value
+        else "-Infinity"
+        if value < 0
+        else "Infinity"
+    )
+
+
+def number(value: float | None, digits: int = 6) -> str:
+    if value is None:
+        return "-"
+    if 1e-3 <= abs(value) < 10**digits or not value:
+        return f"{value:.{digits}g}"
+    if math.isfinite(value):
+        return f"{value:.{digits - 1}e}"
+    return "NaN" if value != value else "-Inf" if value < 0 else "Inf"
+
+
+def norm_text(value: float, order: str) -> str:
+    return f"{value:,.0f}" if order == "0" else number(value)
+
+
+def percent(share: float | None) -> str:
+    """Never rounds some to none, or nearly all to all."""
+    if share is None:
+        return "-"
+    if share in (0, 1):
+        return f"{share:.0%}"
+    return "<0.1%" if share < 0.001 else ">99.9%" if share > 0.999 else f"{share:.1%}"
+
+
+def shape_text(shape: Sequence[int] | None) -> str:
+    return "-" if shape is None else "x".join(map(str, shape)) or "scalar"
+
+
+def size_text(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 999.5:
+            return f"{nbytes:.3g} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:.3g} TB"
+
+
+def order_key(p: float) -> str:
+    """`2`, `0.5`, `inf`: the key of a norm in JSON, and its heading in a table."""
+    return repr(p + 0.0).removesuffix(".0")

@@ -79,6 +79,29 @@ class HealthyClipped(Healthy):
         return {"clip": 1.0, "saves_clipped": True}
 
 
+class HealthyHarsh(Healthy):
+    """Tiny batches, high rates, and data so small that it is learned by heart."""
+
+    def changes(self, recipe: Recipe) -> dict[str, Any]:
+        self.batch_size, self.batches = self.chance.choice([2, 4, 32]), self.chance.choice([1, 4, math.inf])
+        self.seen: list[Batch] = []
+        every = self.chance.choice([1, 1, 10])
+        rate = recipe.rate * self.chance.choice([1, 3])
+        return {"rate": rate, "steps": 150 if every == 1 else 400, "save_every": every}
+
+    def batch(self) -> Batch:
+        if len(self.seen) == self.batches:
+            return self.chance.choice(self.seen)
+        inputs, targets = super().batch()
+        self.seen.append((inputs[: self.batch_size], targets[: self.batch_size]))
+        return self.seen[-1]
+
+    def truth(self) -> Truth | None:
+        # Some of these do die, and end at the loss of a constant guess.
+        has_learned = statistics.mean(self.losses[-20:]) < 0.7 * statistics.median(self.losses[:5])
+        return super().truth() if has_learned else None
+
+
 class RateJump(Healthy):
     def changes(self, recipe: Recipe) -> dict[str, Any]:
         self.factor = 10 ** self.chance.uniform(2, 3.3)
@@ -285,6 +308,7 @@ SCENARIOS: dict[str, tuple[type[Healthy], int]] = {
     "healthy_sparse": (HealthySparse, 2),
     "healthy_ranks": (HealthyRanks, 1),
     "healthy_clipped": (HealthyClipped, 2),
+    "healthy_harsh": (HealthyHarsh, 2),
     "rate_jump": (RateJump, 3),
     "rate_jump_sparse": (RateJumpSparse, 1),
     "activation_gradient": (ActivationGradient, 1),

@@ -63,7 +63,7 @@ def _healthy(history: History, limits: Thresholds) -> Finding:
     count, overflows = int(history.whole.sum()), int((~history.finite).sum())
     span = at_steps(history.numbers[0], history.numbers[-1])
     evidence = (
-        f"The only nonfinite gradients {span} are fp16 overflows, at {counted(overflows, 'step')}."
+        f"Nothing is nonfinite {span} but for fp16 overflow, which spoiled {counted(overflows, 'step')}."
         if overflows
         else f"Every gradient is finite {span}."
     )

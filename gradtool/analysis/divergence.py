@@ -30,6 +30,7 @@ class Baselines:
         logs = earlier(np.log(history.joint), usable, limits.window)
         self.norm = np.exp(median(logs))
         trusted = self.count >= limits.min_history
+        self.highest = np.fmax.accumulate(np.where(trusted, self.norm, 0))
         self.factor = np.maximum(limits.spike_factor, np.exp(limits.noise_sigmas * noise(logs) * trusted))
         zeros = earlier(history.zero_share, usable, limits.window)
         self.zeros = median(zeros)
@@ -52,6 +53,7 @@ class Episode:
     stop: int = 0
     disturbed: list[int] = field(default_factory=list)
     factors: list[float] = field(default_factory=list)  # the norm over the baseline, at every step
+    deformed: int = 0  # steps with more zeros, or with the norm shared out differently
     shaken: bool = False  # the gradients moved, and not the loss alone, as with a change of data
     recovered: bool = False
     fatal: bool = False  # it ran into nonfinite gradients that are no overflow
@@ -110,7 +112,9 @@ def _follow(history: History, base: Baselines, start: int, end: int, limits: Thr
         episode.factors.append(joint_norm(norms) / base.norm[start])
         # A wrecked model's norm often falls again, as its units die or saturate.
         dying = history.whole[row] and history.zero_share[row] > base.zeros_bar[start]
-        change = np.exp(median(np.abs(np.log(norms / usual[live])))) if history.whole[row] else 1.0
+        # Convergence shrinks all tensors alike, so only how the norm is shared out among them counts.
+        shares = norms / usual[live] / episode.factors[-1]
+        change = np.exp(median(np.abs(np.log(shares)))) if history.whole[row] else 1.0
         has_relearned = history.loss[row] <= base.loss[start] + base.loss_noise[start]
         disturbed = (
             episode.factors[-1] > base.factor[start]
@@ -118,6 +122,7 @@ def _follow(history: History, base: Baselines, start: int, end: int, limits: Thr
             or dying
             or (change > limits.profile_factor and not has_relearned)
         )
+        episode.deformed += bool(dying or change > limits.profile_factor)
         episode.shaken |= bool(dying or max(change, episode.factors[-1]) > base.factor[start] ** 0.5)
         if disturbed:
             episode.disturbed.append(row)
@@ -141,6 +146,10 @@ def _is_new_normal(history: History, base: Baselines, episode: Episode, limits: 
         return True
     if np.any(losses > base.loss_bar[start]):
         return False
+    highest = base.highest[start] / base.norm[start]
+    is_intact = 2 * episode.deformed < len(episode.factors)
+    if episode.peak < highest and is_intact and not episode.fatal:  # the run has trained at such norms before
+        return True
     if base.count[start] < limits.min_history:  # the first steps of a run are often far from the later ones
         return episode.peak < (limits.runaway_factor if episode.fatal else limits.runaway_factor**2)
     if episode.peak >= limits.runaway_factor or median(history.zero_share[rows]) > base.zeros_bar[start]:
@@ -149,6 +158,8 @@ def _is_new_normal(history: History, base: Baselines, episode: Episode, limits: 
         return False
     if len(losses) and not np.isnan(base.loss[start]):
         return bool(losses.max() <= base.loss[start] + base.loss_noise[start])
+    if is_intact and median(np.array(episode.factors[: 2 * limits.lasting_steps])) < highest:
+        return True
     before = float(median(history.joint[base.rows[max(base.count[start] - 3, 0) : base.count[start]]]))
     return bool(max(episode.factors[:2]) * base.norm[start] < limits.spike_factor * before)
 

@@ -77,8 +77,8 @@ def _norm_place(
     number: int, present: set[str | None], numbered: set[tuple[str | None, int]], post_norm: bool
 ) -> tuple[float, int, int]:
     """A norm layer's name is the same wherever it stands, so its siblings decide."""
-    sublayers: list[str] = [role for role in ("query", "attention") if role in present][:1]
-    sublayers += ["cross_attention"] * ("cross_attention" in present)
+    usual = ("query" if "query" in present else "attention", "cross_attention")
+    sublayers: list[str] = [role for role in usual if role in present]
     if sublayers and number > 0:
         if post_norm:  # nn.TransformerEncoderLayer: by default each norm follows its sublayer
             return _PLACES[[*sublayers, "dense"][min(number - 1, len(sublayers))]] + 0.5, number, 0

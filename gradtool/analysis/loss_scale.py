@@ -17,6 +17,7 @@ FP16_MAX = 65504.0
 # Unscaled gradients seldom have entries this large from the start, and scaled ones nearly always do.
 _SCALED_PEAK = 16.0
 _USUAL_NORM = 0.1
+_SMALL_SCALE = 100
 _SHORTEST_GROWTH_INTERVAL = 4
 _MOST_UNSEEN_CHANGES = 3
 _MOST_DOUBLINGS = 200  # keeps the divisor within float64
@@ -37,16 +38,27 @@ def scaling_of(snapshots: Sequence[Snapshot], joint: Floats, peak: Floats, finit
     known = np.isfinite(given) & (given > 0)
     if known.any():
         scale = given[np.maximum.accumulate(np.where(known, np.arange(len(known)), known.argmax()))]
-        # A log gives the scale even if the dumps were saved after unscaling. Of the two readings, take the
-        # one that puts the norm nearer to a usual one.
-        unscaled = median(joint[early] / np.sqrt(scale[early])) < _USUAL_NORM < median(scale[early]) / 1000
-        if unscaled and not snapshots[0].layout.ordered and "F16" not in snapshots[0].layout.dtypes:
+        # A log gives the scale even if the dumps were saved after unscaling.
+        layout = snapshots[0].layout
+        may_be_unscaled = (
+            not layout.ordered and "F16" not in layout.dtypes and median(peak[early]) < _SCALED_PEAK
+        )
+        if may_be_unscaled and not _carries(joint[finite & (joint > 0)], scale[finite & (joint > 0)]):
             return Scaling(ones, FP16_MAX / scale, False)
         return Scaling(scale, FP16_MAX * ones, False)
     if median(peak[early]) >= _SCALED_PEAK and "BF16" not in snapshots[0].layout.dtypes:
         steps = [snapshot.step for snapshot in snapshots]
         return Scaling(_tracked(steps, joint, finite), FP16_MAX * ones, True)
     return Scaling(ones, ones * (FP16_MAX if "F16" in snapshots[0].layout.dtypes else math.nan), False)
+
+
+def _carries(norms: Floats, scale: Floats) -> bool:
+    """Whether the stored norms hold the scale: do they double when it does, or else, are they large enough?"""
+    # Three steps apart, since a log may give the scale one step early.
+    rise, growth = np.log2(norms[3:] / norms[:-3]), np.log2(scale[3:] / scale[:-3])
+    if np.sum(np.diff(scale) > 0) >= 3 and (growth > 0).any():
+        return bool(median(rise[growth > 0] / growth[growth > 0]) > 0.5)
+    return not (median(norms[:10] / np.sqrt(scale[:10])) < _USUAL_NORM and median(scale[:10]) > _SMALL_SCALE)
 
 
 def _tracked(steps: Sequence[int], joint: Floats, finite: Flags) -> Floats:

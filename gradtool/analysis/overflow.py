@@ -18,6 +18,7 @@ from gradtool.analysis.thresholds import Thresholds
 from gradtool.analysis.wording import at_steps, collapsed
 
 _NEIGHBOURS = 2
+_DOUBLED = 1.6  # a doubling, less the noise from one batch to the next
 _MOST_HALVINGS = 64
 
 
@@ -73,22 +74,48 @@ def _fits(
     # Clipping left no magnitudes to judge by, so recovery has to do.
     if erased and len(burst) <= limits.window and burst.stop < len(history.steps):
         return True
-    reach = _reach(history, row, burst, neighbours)
+    if _is_expected(history, row, burst, figures, neighbours):
+        # An activation's gradient can overflow far ahead of its own layer's, and reach it as NaN alone.
+        everything = np.flatnonzero(figures.numel > 0).tolist()
+        return _reach(history, row, burst, neighbours, everything) * limits.overflow_margin >= 1
+    reach = _reach(history, row, burst, neighbours, origin_layer(history.tensors, figures))
     if holds_inf or is_wiped(figures):
-        # With no NaN, the saved tensors themselves overflowed. An activation's gradient can be further off.
+        # With no NaN, the saved tensors themselves overflowed, so they must be nearer to the limit.
         return reach * limits.overflow_margin >= (1 if (figures.nan > 0).any() else 2)
     # NaN with no Inf takes an overflow so deep that one halving cannot cure it.
-    goes_on = (
-        row + 1 in burst or history.numbers[min(row + 1, len(history.steps) - 1)] > history.numbers[row] + 1
-    )
-    return reach >= 2 and goes_on
+    return reach >= 2 and (row + 1 in burst or _gap_after(history, row) > 1)
 
 
-def _reach(history: History, row: int, burst: range, neighbours: dict[int, Figures]) -> float:
-    """The largest value that the layer of origin holds or would hold, as a share of the fp16 limit."""
+def _gap_after(history: History, row: int) -> int:
+    return history.numbers[row + 1] - history.numbers[row] if row + 1 < len(history.numbers) else 0
+
+
+def _is_expected(
+    history: History, row: int, burst: range, figures: Figures, neighbours: dict[int, Figures]
+) -> bool:
+    """Whether a lone bad step came just as the scale or the batch raised the gradients.
+
+    Between dumps that are far apart that cannot be seen, but they seldom catch a bug that lasts one step.
+    """
+    if len(burst) > 1 or not row or figures.bad.sum() < 2 or not _change(figures, neighbours[row - 1]) > 0:
+        return False
+    ceiling = history.scaling.ceiling
+    if _gap_after(history, row) > 1:
+        return bool(ceiling[row] > 0)
+    return bool(_change(figures, neighbours[row - 1]) > _DOUBLED or ceiling[row] < ceiling[row - 1])
+
+
+def _change(figures: Figures, other: Figures) -> float:
+    """The factor between two steps, from the tensors that stayed finite. It covers the scale and the batch."""
+    return float(median(np.where(figures.bad | (other.l2 == 0), np.nan, figures.l2 / other.l2)))
+
+
+def _reach(
+    history: History, row: int, burst: range, neighbours: dict[int, Figures], columns: list[int]
+) -> float:
+    """The largest value that these tensors hold or would hold, as a share of the fp16 limit."""
     figures, scaling = history.figures(row), history.scaling
-    layer = origin_layer(history.tensors, figures)
-    largest, ceiling = float(figures.max_abs[layer].max()), float(scaling.ceiling[row])
+    largest, ceiling = float(figures.max_abs[columns].max()), float(scaling.ceiling[row])
     for other, theirs in neighbours.items():
         # Each overflow halves the scale, and any step with no dump may have been one.
         if other > row:
@@ -96,11 +123,10 @@ def _reach(history: History, row: int, burst: range, neighbours: dict[int, Figur
         else:
             halvings = burst.start - row
         rescaled = 2.0 ** max(min(halvings, _MOST_HALVINGS), -_MOST_HALVINGS)
-        # The tensors that stayed finite show the change of scale, and of batch.
-        change = float(median(np.where(figures.bad | (theirs.l2 == 0), np.nan, figures.l2 / theirs.l2)))
+        change = _change(figures, theirs)
         if not change > 0:
             change = rescaled if scaling.guessed else scaling.divisor[row] / scaling.divisor[other]
-        largest = max(largest, change * float(np.fmax.reduce(theirs.max_abs[layer], initial=0)))
+        largest = max(largest, change * float(np.fmax.reduce(theirs.max_abs[columns], initial=0)))
         if np.isnan(scaling.ceiling[row]):  # all that is known: the neighbour's values fitted
             fitted = np.fmax.reduce(theirs.max_abs[_made_in_fp16(history)], initial=0)
             ceiling = float(np.fmax(ceiling, fitted / rescaled))
@@ -118,7 +144,7 @@ def _first_alike(history: History, fault: int, burst: range) -> int:
 def _made_in_fp16(history: History) -> Flags:
     """Autocast computes the gradients of embeddings and norm layers in fp32, so they can pass the limit."""
     narrow = history.tensors.is_weight & ~history.tensors.is_table
-    return narrow if narrow.any() else ~narrow
+    return np.asarray(narrow if narrow.any() else ~narrow)
 
 
 def overflow_findings(history: History, harmless: Flags, end: int, limits: Thresholds) -> list[Finding]:

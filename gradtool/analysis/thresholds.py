@@ -22,7 +22,7 @@ class Thresholds:
     loss_factor: float = 1.5  # loss over its baseline
     lr_factor: float = 5.0  # a rise in the learning rate, from one step to the next, that is called a jump
     zeros_rise: float = 0.1  # in the share of zeros, after a spike
-    profile_factor: float = 4.0  # the median tensor's change, up or down, after a spike
+    profile_factor: float = 4.0  # the change in the median tensor's part of the norm, after a spike
     overflow_margin: float = 8.0  # how far below the fp16 limit a layer can be and still overflow
     row_factor: float = 2.0  # a row over its own recent maximum
     row_tensor_factor: float = 1.25  # the spiking rows together, over the whole tensor's recent maximum

@@ -149,3 +149,11 @@ def test_thresholds_are_used_and_checked():
         Thresholds(window=0)
     with pytest.raises(UsageError, match="no gradients"):
         diagnose([])
+
+
+def test_convergence_after_a_spike_is_no_divergence():
+    assert Run([*CALM, 20, *np.geomspace(0.1, 1e-5, 30)]).diagnose().verdict.kind == "healthy"
+
+
+def test_a_return_to_the_norms_of_early_training_is_no_divergence():
+    assert Run([*np.geomspace(10, 1, 40), *CALM, *[5] * 15]).diagnose().verdict.kind == "healthy"

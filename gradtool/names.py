@@ -35,5 +35,10 @@ def shortened(text: str, most: int = 200) -> str:
     return text if len(text) <= most else text[:most] + "..."
 
 
+def values_that(count: int, verb: str) -> str:
+    """`1 value overflows`, `2 values overflow`."""
+    return f"{counted(count, 'value')} {verb}{'s' if count == 1 else ''}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")

@@ -190,6 +190,11 @@ def context_of(
     context = Context(
         console, choice, selection, inputs.salvage, loss_scale, cluster.settings() if cluster else None
     )
-    if device != "cpu" and not context.cluster:
-        _ = context.runner  # a missing GPU is an error even if a cache has all the answers
+    # A missing cluster or GPU is an error even if a cache has all the answers.
+    if context.cluster:
+        from gradtool.ops.schedulers import require_cluster
+
+        require_cluster(context.cluster)
+    elif device != "cpu":
+        _ = context.runner
     return context

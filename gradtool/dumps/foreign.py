@@ -44,8 +44,12 @@ def _unstorable(path: str, name: str, dtype: object) -> DumpError:
     )
 
 
+def _opened(location: str) -> IO[bytes]:
+    return open(location, "rb")
+
+
 def _read_numpy(path: str, location: str, kind: str) -> Contents:
-    members: dict[str, Callable[[], IO[bytes]]] = {_UNNAMED + ".npy": lambda: open(location, "rb")}
+    members: dict[str, Callable[[], IO[bytes]]] = {_UNNAMED + ".npy": partial(_opened, location)}
     if kind == "npz":
         archive = zipfile.ZipFile(location)
         members = {member: partial(archive.open, member) for member in archive.namelist()}

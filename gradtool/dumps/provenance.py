@@ -25,6 +25,7 @@ class Provenance:
     world_size: int | None = None
     loss_scale: float | None = None  # that the stored values still carry
     shapes: Mapping[str, Shape] | None = None  # of the whole tensors, when the file holds slices
+    trigger: str | None = None  # why the recorder wrote it
 
     def as_metadata(self) -> dict[str, str]:
         known = {key: value for key, value in asdict(self).items() if value is not None}
@@ -46,6 +47,7 @@ def read_provenance(file: DumpFile) -> Provenance:
             )
         readers: dict[str, Any] = {
             "order": lambda names: tuple(map(str, names)),
+            "trigger": str,
             "step": _whole,
             "rank": _whole,
             "world_size": _whole,

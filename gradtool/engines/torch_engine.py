@@ -115,14 +115,11 @@ class TorchEngine(Engine):
         return torch.tensor(values, dtype=torch.float64, device="cpu").to(self.device, non_blocking=True)
 
     def summarize(self, data: Tensor, dtype: DType, spans: list[int], request: Request) -> list[Summary]:
-        return self.summarize_runs([Run(torch_codec.typed(data, dtype), dtype, spans)], request)
+        runs = [Run(torch_codec.typed(data, dtype), dtype, spans)]
+        return self.completed(self.collect([self.launch(runs, request)])[0], runs, request)
 
-    def summarize_runs(self, runs: Sequence[Run], request: Request) -> list[Summary]:
-        """The summaries of all the runs' spans, in order, in one transfer from the device.
-
-        The quick sums assume finite values. Spans that turn out to hold others take a second transfer.
-        """
-        (summaries,) = self.collect([self.launch(runs, request)])
+    def completed(self, summaries: list[Summary], runs: Sequence[Run], request: Request) -> list[Summary]:
+        """The quick sums assume finite values. Spans that turn out to hold others are measured again."""
         failed = [at for at, summary in enumerate(summaries) if not math.isfinite(summary.max_abs)]
         if failed:
             singles = [
@@ -192,14 +189,13 @@ class TorchEngine(Engine):
 
 def _plain_sums(matrix: Tensor, request: Request) -> Tensor:
     """For each row: the largest magnitude, the nonzero count, and an unscaled total for each order."""
-    magnitudes = matrix.abs()
-    largest = magnitudes.amax(1)
+    largest = torch.linalg.vector_norm(matrix, math.inf, 1)
+    nonzero = torch.linalg.vector_norm(matrix, 0, 1, dtype=torch.float32)  # exact, as SPAN is under 2^24
     totals = {}
     if request.orders:
-        wide = magnitudes.double()
+        wide = matrix.double()
         for p in sorted(request.orders):
-            totals[p] = (wide.square_() if p == 2 else wide).sum(1)
-    nonzero = magnitudes.sign_().sum(1, dtype=torch.float32)  # exact, as SPAN is under 2^24
+            totals[p] = (wide.square_() if p == 2 else wide.abs_()).sum(1)
     return torch.stack([largest.double(), nonzero.double(), *(totals[p] for p in request.orders)])
 
 

@@ -16,7 +16,7 @@ from gradtool.dumps.writer import Transaction, is_stream
 from gradtool.engines.base import Request
 from gradtool.engines.edits import Edit, RowScales
 from gradtool.errors import DumpError, UsageError
-from gradtool.names import shortened, some_of
+from gradtool.names import shortened, some_of, values_that
 from gradtool.ops.context import Context
 from gradtool.ops.destination import Destination
 from gradtool.ops.measure import Norms
@@ -69,7 +69,7 @@ def clip_source(
             if complete_swap(folder):
                 notify(f"{folder}: completed an interrupted write first")
     dump = context.open(source, seekable=True)
-    targets = destination.targets(source, dump) if destination else {}
+    targets = destination.targets(dump) if destination else {}
     clipping = _Clipping(context, dump, settings)
     bad = [tensor.name for tensor, before in clipping.measured if before.nonfinite]
     if bad and settings.nonfinite == "refuse":
@@ -91,7 +91,9 @@ def clip_source(
         report = clipping.report(stored, written=written)
         if report.total.underflowed:
             names = [str(own.result.tensor_id) for own in report.tensors if own.underflowed]
-            notify(f"{dump.path}: {report.total.underflowed:,} values underflow to zero, in {some_of(names)}")
+            notify(
+                f"{dump.path}: {values_that(report.total.underflowed, 'underflow')} to zero, in {some_of(names)}"
+            )
         return report
     raise DumpError(dump.path, "its dtype has no values small enough to meet the limit; nothing was written")
 

@@ -31,7 +31,7 @@ from gradtool.names import counted, some_of
 from gradtool.ops.context import ClusterSettings, Context
 from gradtool.ops.measure import Measure, measure_tensors
 from gradtool.ops.scan import Scan, each_source
-from gradtool.ops.schedulers import JobArray, require_cluster
+from gradtool.ops.schedulers import JobArray
 
 _ATTEMPTS = 3
 _LONGEST_POLL = 10.0  # seconds
@@ -109,8 +109,6 @@ def scan_on_cluster(
     sources: Sequence[Source],
     measure_for: Callable[[Dump], Measure[Any, Any]],
 ) -> Iterator[Scan[Any] | FileError]:
-    require_cluster(settings)
-    context.engine.check()
     folder = os.path.abspath(settings.work_folder or cache_folder("cluster"))
     with writing(folder):
         os.makedirs(folder, mode=0o700, exist_ok=True)

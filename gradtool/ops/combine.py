@@ -18,8 +18,8 @@ from gradtool.dumps.zero_tail import warn_of_zero_tails
 from gradtool.engines.base import Engine, Request
 from gradtool.engines.matrices import span_sums
 from gradtool.engines.rows import finite_entries
-from gradtool.errors import DumpError
-from gradtool.names import counted, shortened, some_of, unwrapped
+from gradtool.errors import DumpError, UsageError
+from gradtool.names import counted, shortened, some_of, unwrapped, values_that
 from gradtool.ops.context import Context
 from gradtool.ops.measure import Fold
 from gradtool.ops.pairing import Group, Stride, by_shared_name, plan_strides
@@ -85,10 +85,11 @@ def combine(
             warn_of_zero_tails(dump, notify)
         transaction.commit()
     tensors = list(zip(summed, fold.results(), strict=True))
-    for field, verb in (("overflowed", "overflow"), ("underflowed", "underflow to zero")):
-        if counts := {tensor.name: getattr(own, field) for tensor, own in tensors if getattr(own, field)}:
+    for verb, outcome in (("overflow", "on storing"), ("underflow", "to zero")):
+        counts = {tensor.name: getattr(own, f"{verb}ed") for tensor, own in tensors}
+        if names := [name for name, count in counts.items() if count]:
             notify(
-                f"{path}: {sum(counts.values()):,} values {verb} on storing, in {some_of(list(counts))}; see --dtype"
+                f"{path}: {values_that(sum(counts.values()), verb)} {outcome}, in {some_of(names)}; see --dtype"
             )
     return Combination(
         path,
@@ -130,6 +131,10 @@ def _stored_dtype(group: Group, wanted: DType | None) -> DType:
     first = group[0]
     if first.dtype.kind != "float":
         return first.dtype
+    if wanted and first.numel * wanted.bits % 8:
+        raise UsageError(
+            f"'{shortened(first.name)}' has an odd number of elements, and {wanted.name} holds pairs"
+        )
     dtypes = {tensor.dtype for tensor in group}
     return wanted or (first.dtype if len(dtypes) == 1 else F64 if F64 in dtypes else F32)
 
@@ -178,9 +183,10 @@ class _Combining(NamedTuple):
         self.output.write_at(offset, buffer)
         rounded = engine.decode(data, dtype)
         too_large = ~finite_entries(xp, rounded, dtype)
-        if dtype.float_format.nan_code is None:  # F4 can only saturate
-            too_large = dtype.float_format.overflows(abs(total[:, None]))
-        overflowed, underflowed = (too_large & finite)[:, 0], (rounded == 0) & (total != 0)
+        too_large &= finite
+        if dtype.float_format.nan_code is None:  # F4 can only saturate, and so hides NaN and Inf too
+            too_large = dtype.float_format.overflows(abs(total[:, None])) | ~finite
+        overflowed, underflowed = too_large[:, 0], (rounded == 0) & (total != 0)
         summaries = engine.summarize(data, dtype, stride.spans, L2)
         overflows = span_sums(engine, overflowed, stride.spans)
         underflows = span_sums(engine, underflowed, [count * dtype.parts for count in stride.spans])

@@ -17,7 +17,13 @@ class Destination:
 
     def __init__(self, output: str | None, sources: Sequence[Source], *, force: bool) -> None:
         self.output, self.overwrite = output, force or output is None
-        self._several_roots = len({source.root for source in sources}) > 1
+        # Outputs keep their paths below the folder that all the inputs share.
+        folders = [
+            source.root or os.path.dirname(path)
+            for source in sources
+            for path in source.files or source.indexes
+        ]
+        self._base = os.path.commonpath(list(map(os.path.abspath, folders)) or [os.sep])
         self._taken: set[str] = set()
         one_file = len(sources) == 1 and len(sources[0].files) <= 1 and sources[0].root is None
         self.is_folder = output is not None and (
@@ -26,7 +32,7 @@ class Destination:
         if output is not None and self.is_folder and (is_stream(output) or os.path.isfile(output)):
             raise UsageError(f"-o {output} takes one file, but a sharded dump or a run needs a folder")
 
-    def targets(self, source: Source, dump: Dump) -> dict[str, str]:
+    def targets(self, dump: Dump) -> dict[str, str]:
         """The target for each of the dump's files, and for its indexes if they need copying."""
         paths = [file.path for file in dump.files]
         if self.output is None:
@@ -35,23 +41,19 @@ class Destination:
             return {path: path for path in paths}
         if self.is_folder:
             targets = {
-                path: os.path.join(self.output, self._relative(source, path))
-                for path in (*paths, *dump.indexes)
+                path: os.path.join(self.output, self._relative(path)) for path in (*paths, *dump.indexes)
             }
         else:
             targets = {paths[0]: self.output}
         for target in targets.values():
             if target in self._taken:
-                raise WriteError(target, "two inputs have this name; write them to separate folders")
+                raise WriteError(target, "would be written twice, since an input is given twice")
             self._taken.add(target)
             if not self.overwrite:
                 refuse_existing(target)
         return targets
 
-    def _relative(self, source: Source, path: str) -> str:
+    def _relative(self, path: str) -> str:
         if path == STDIN:
             raise UsageError("standard input has no name to take into a folder; give -o a file's name")
-        if source.root is None:
-            return os.path.basename(path)
-        root = os.path.abspath(source.root)
-        return os.path.relpath(path, os.path.dirname(root) if self._several_roots else root)
+        return os.path.relpath(path, self._base)

@@ -1,0 +1,100 @@
+"""The recorder's full dumps, kept within a disk budget. It deletes only files that a recorder wrote."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from gradtool.dumps.header import read_header
+from gradtool.dumps.provenance import Provenance, read_provenance
+from gradtool.errors import DumpError, WriteError
+from gradtool.training.saving import rank_file, write_gradients
+from gradtool.training.triggers import PERIODIC
+
+_FIRST = "first "  # before a trigger: the first dump of its kind, which is never deleted
+_ENTRY_BYTES = 160  # of header for each tensor, beside its name
+
+
+class DumpShelf:
+    """With a mesh, each rank keeps its own files. They see the same figures, and so decide alike."""
+
+    def __init__(self, folder: str, budget: float, mesh: Any) -> None:
+        self._folder, self._budget, self._mesh = folder, budget, mesh
+        self._triggers: dict[int, str] = {}  # by step
+        for name in os.listdir(folder):
+            if match := re.fullmatch(r"step_(-?[0-9]+)(\.safetensors)?", name):
+                with suppress(DumpError):
+                    if trigger := read_provenance(read_header(self._path(int(match[1])))[0]).trigger:
+                        self._triggers[int(match[1])] = trigger
+
+    def _path(self, step: int) -> str:
+        stem = os.path.join(self._folder, f"step_{step}")
+        return f"{stem}.safetensors" if self._mesh is None else rank_file(stem)
+
+    def add(self, gradients: Mapping[str, Tensor], record: Provenance, step: int, trigger: str) -> str | None:
+        """Returns the path, or None if the budget or an earlier attempt's evidence leaves no place for it."""
+        path, earlier = self._path(step), self._triggers.get(step)
+        if earlier is None and os.path.lexists(path):
+            raise WriteError(path, "exists and is not the recorder's, so it is left as it is")
+        if earlier and (earlier.startswith(_FIRST) or trigger == PERIODIC != earlier):
+            return None
+        if trigger != PERIODIC and _FIRST + trigger not in self._triggers.values():
+            trigger = _FIRST + trigger
+        size = sum(
+            own.numel() * own.element_size() + _ENTRY_BYTES + 2 * len(name) for name, own in gradients.items()
+        )
+        spare = self._expendable(step, trigger)
+        excess = len(self._triggers.keys() | {step}) - int(min(self._budget / max(size, 1), 1 << 62))
+        if excess > len(spare) and not trigger.startswith(_FIRST):
+            return None
+        for old in spare[: max(excess, 0)]:
+            self._remove(old)
+        record = replace(record, step=step, trigger=trigger)
+        try:
+            write_gradients(gradients, path, record, self._mesh)
+        except WriteError:
+            # The disk may be full, and the first bad step is worth more than an old routine one.
+            routine = [old for old in spare if self._triggers.get(old) == PERIODIC][:2]
+            if (
+                not trigger.startswith(_FIRST)
+                or not routine
+                or self._mesh is not None
+                or not _is_full(self._folder, size)
+            ):
+                raise
+            for old in routine:
+                self._remove(old)
+            write_gradients(gradients, path, record, self._mesh)
+        self._triggers[step] = trigger
+        return path
+
+    def _expendable(self, step: int, trigger: str) -> list[int]:
+        """Oldest first: routine dumps, and then, for an alarm's sake only, later alarms."""
+        others = sorted(
+            old for old, own in self._triggers.items() if old != step and not own.startswith(_FIRST)
+        )
+        routine = [old for old in others if self._triggers[old] == PERIODIC]
+        return (
+            routine
+            if trigger == PERIODIC
+            else routine + [old for old in others if self._triggers[old] != PERIODIC]
+        )
+
+    def _remove(self, step: int) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self._path(step))
+        del self._triggers[step]
+        if self._mesh is not None:
+            with suppress(OSError):  # the last rank to leave succeeds
+                os.rmdir(os.path.dirname(self._path(step)))
+
+
+def _is_full(folder: str, needed: int) -> bool:
+    status = os.statvfs(folder)
+    return status.f_bavail * status.f_frsize < needed

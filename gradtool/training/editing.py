@@ -1,0 +1,144 @@
+"""Applies clipping decisions to live tensors, in place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gradtool.dtypes import DType
+from gradtool.dumps.torch_tensors import STORED_TYPES, as_bytes
+from gradtool.engines.edits import Edit, RowScales, apply_edit
+from gradtool.engines.rows import AxisValues, Stretch, merge_axis, row_norms, row_width
+from gradtool.errors import UsageError
+from gradtool.strategies import AGC, Clamp, Scale
+from gradtool.training import live
+from gradtool.training.ranks import exchanged, sharded_axes
+from gradtool.training.slices import offsets_of
+
+
+def require_floating(tensors: Sequence[Tensor]) -> None:
+    for tensor in tensors:
+        if not (tensor.is_floating_point() or tensor.is_complex()):
+            raise TypeError(f"a tensor of {tensor.dtype} cannot be clipped")
+
+
+@contextmanager
+def _own_values(tensor: Tensor) -> Iterator[Tensor]:
+    """The dense local values, to be changed in place."""
+    values = live.local(tensor)
+    if values.is_sparse and not values.is_coalesced():
+        with torch.no_grad():
+            values = tensor.copy_(tensor.coalesce()).detach()
+    yield live.stored_values(values)
+    torch.autograd.graph.increment_version(tensor)
+
+
+class _Piece(NamedTuple):
+    data: Tensor  # bytes
+    dtype: DType
+    start: int
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.data)
+
+
+def _pieces(values: Tensor) -> tuple[Tensor, list[_Piece]]:
+    """A contiguous stand-in for the values, which is themselves if possible, and its bytes in chunks."""
+    dense = (values if values.is_cuda else values.cpu()).resolve_conj().resolve_neg().contiguous()
+    parts = dense if dense.dtype in STORED_TYPES else torch.view_as_real(dense)
+    dtype = STORED_TYPES[parts.dtype]
+    most = live.runner_for(values.device).engine.chunk_elements(dtype, True)
+    chunks = as_bytes(parts).split(dtype.nbytes(most)) if values.numel() else ()
+    return dense, [_Piece(chunk, dtype, at * most) for at, chunk in enumerate(chunks)]
+
+
+def _width(values: Tensor) -> int:
+    """Of a row, in the elements of `_pieces`."""
+    return row_width(values.shape) * (1 if values.dtype in STORED_TYPES else 2)
+
+
+def _apply(values: Tensor, change: Scale | RowScales) -> None:
+    dense, pieces = _pieces(values)
+    runner = live.runner_for(values.device)
+    engine = runner.engine
+
+    def work(piece: _Piece) -> None:
+        data = piece.data if piece.data.is_cuda else engine.upload(piece.data.numpy().data)
+        with np.errstate(all="ignore"):
+            apply_edit(engine, data, piece.dtype, Edit(change), piece.start)
+
+    for _ in map(work, pieces) if values.is_cuda else runner.map(work, pieces, dense.nbytes):
+        pass
+    if dense.data_ptr() != values.data_ptr():
+        values.copy_(dense)
+
+
+def scale_(tensors: Sequence[Tensor], scales: Sequence[Scale | None]) -> None:
+    """Rounds toward zero. A tensor that is listed twice is scaled once."""
+    for tensor, scale in {
+        id(tensor): (tensor, scale) for tensor, scale in zip(tensors, scales, strict=True)
+    }.values():
+        if scale:
+            with _own_values(tensor) as values:
+                _apply(live.in_memory_order(values), scale)
+
+
+def clamp_(tensor: Tensor, clamp: Clamp) -> None:
+    """Inf goes to the bound and NaN stays, as in torch."""
+    if live.is_partial(tensor):
+        raise UsageError("a DTensor of partial sums cannot be clamped in place; redistribute it first")
+    if tensor.layout != torch.strided and not clamp.low <= 0 <= clamp.high:
+        raise UsageError("a sparse tensor cannot be clamped to a range that leaves out 0")
+    bounds = clamp.within(STORED_TYPES[torch.complex64 if tensor.is_complex() else tensor.dtype])
+    # With no bound on a side, Inf stays there too.
+    low, high = (own if np.isfinite(given) else given for own, given in zip(bounds, clamp, strict=True))
+    with _own_values(tensor) as values:
+        if values.element_size() == 1:  # torch has no arithmetic on 8-bit floats
+            values.copy_(values.float().clamp_(low, high))
+        else:
+            values.clamp_(low, high)
+
+
+def _unit_norms(tensor: Tensor) -> NDArray[Any]:
+    """Of the whole tensor, on every rank."""
+    values = live.local(tensor).to_dense()
+    engine, first = live.runner_for(values.device).engine, _first_unit(tensor)
+    parts = [AxisValues(0, np.zeros(AGC.units(tensor.shape)))]
+    for data, dtype, start in _pieces(values)[1]:
+        decoded = engine.decode(data if data.is_cuda else engine.upload(data.numpy().data), dtype)
+        (own,) = row_norms(engine, [Stretch(decoded, dtype, start, _width(values))])
+        parts.append(own._replace(first=own.first + first))
+    norms = merge_axis(parts, np.hypot).values
+    for mesh, axis, _ in sharded_axes([tensor]):
+        norms = np.hypot.reduce(exchanged(norms, mesh, axis))
+    return norms
+
+
+def _first_unit(tensor: Tensor) -> int:
+    return offsets_of(tensor)[0] if tensor.ndim > 1 else 0
+
+
+def clip_units_(tensor: Tensor, weight: Tensor, rule: AGC) -> bool:
+    """Returns whether any unit was over its limit."""
+    if live.is_partial(tensor):
+        raise UsageError("a DTensor of partial sums cannot be clipped by unit; redistribute it first")
+    if tensor.layout not in (torch.strided, torch.sparse_coo, torch.sparse_csr):
+        raise UsageError(f"{tensor.layout} tensors cannot be clipped by unit")
+    norms, limits = _unit_norms(tensor), rule.limits(_unit_norms(weight))
+    if not (norms > limits).any():
+        return False
+    with _own_values(tensor) as values:
+        units: Any = slice(_first_unit(tensor), None)
+        if tensor.layout != torch.strided and tensor.ndim > 1:
+            # Each stored block of values lies in one row, and is taken as a row of its own.
+            units = tensor.detach().to_sparse_coo().coalesce().indices()[0].cpu().numpy()
+            values = values.view(len(values), -1)
+        _apply(values, RowScales(limits[units], norms[units], _width(values)))
+    return True

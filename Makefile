@@ -1,0 +1,56 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+PIP = $(BIN)/python -m pip install --quiet
+KERNELS = setup.py $(wildcard gradtool/engines/c/*)
+
+.PHONY: demo test lint test-gpu test-slurm fuzz bench clean
+
+demo: $(VENV)/.installed
+	$(BIN)/gradtool norm sample_checkpoints/healthy_bf16.safetensors --p 2 --p inf --top 5
+
+test: lint
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The pinned torch may be a CPU build, so this uses the Python that has your CUDA torch.
+test-gpu:
+	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'this torch sees no GPU')"
+	$(PYTHON) setup.py --quiet build_ext --inplace
+	$(PYTHON) -m pytest -q -m cuda tests/engines tests/cli tests/dumps tests/ops tests/training
+	$(PYTHON) -m benchmarks.cuda
+
+test-slurm: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -m slurm tests/slurm
+
+# On a copy of the package, whose kernels are built with ASan and UBSan.
+FUZZ_SECONDS ?= 300
+SANITIZE = -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+fuzz: $(VENV)/.dev
+	rm -rf build/fuzz && mkdir -p build/fuzz && cp -r gradtool tests setup.py pyproject.toml README.md build/fuzz
+	cd build/fuzz && CFLAGS="$(SANITIZE) -g" LDFLAGS="$(SANITIZE)" \
+		$(abspath $(BIN))/python setup.py --quiet build_ext --inplace --force
+	cd build/fuzz && LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
+		$(abspath $(BIN))/python -m tests.dumps.long_fuzz $(FUZZ_SECONDS)
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.commands
+	$(BIN)/python -m benchmarks.live_tensors
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info gradtool/engines/*.so
+
+$(VENV)/.installed: pyproject.toml $(KERNELS)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(PIP) torch==2.13.0
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.installed
+	$(PIP) --editable ".[dev]"
+	touch $@

@@ -1,0 +1,107 @@
+import json
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from gradtool.cli.main import run
+from gradtool.engines import _kernels
+from gradtool.engines.choice import EngineChoice, open_engine
+from gradtool.engines.native import NativeEngine
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("GRADTOOL_CACHE", str(folder))
+    return folder
+
+
+@pytest.fixture(params=[*_kernels.instruction_sets(), "torch", CUDA], scope="session")
+def engine(request):
+    """Each instruction set of this CPU in turn, and torch on each device."""
+    if request.param in ("torch", "cuda"):
+        return open_engine(EngineChoice("torch", "cuda" if request.param == "cuda" else "cpu", 2), print)
+    return NativeEngine(2, request.param)
+
+
+@pytest.fixture(params=["native", "torch", CUDA])
+def backend(request):
+    """The flags for each engine and device."""
+    return ["--device", "cuda"] if request.param == "cuda" else ["--engine", request.param]
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def device(request):
+    return request.param
+
+
+def _refuse(constant):
+    raise AssertionError(f"{constant} is not strict JSON")
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out, parse_constant=_refuse)
+
+
+class Cli:
+    """The command line, in this process."""
+
+    def __init__(self, capture):
+        self._capture = capture
+
+    def __call__(self, *arguments):
+        self._capture.readouterr()
+        outcome = Outcome(run(list(map(str, arguments))), *self._capture.readouterr())
+        assert "unexpected" not in outcome.err, outcome.err
+        return outcome
+
+    def json(self, *arguments, code=0):
+        outcome = self(*arguments, "--format", "json")
+        assert outcome.code == code, outcome.err
+        return outcome.json
+
+    def dump(self, *arguments, code=0):
+        (only,) = self.json(*arguments, code=code)["dumps"]
+        return only
+
+    def total(self, *arguments):
+        outcome = self("norm", *arguments, "--total")
+        assert outcome.code == 0, outcome.err
+        return float(outcome.out)
+
+    def error(self, *arguments):
+        """The one line of a failure."""
+        outcome = self(*arguments)
+        errors = [line for line in outcome.err.splitlines() if "error:" in line]
+        assert (outcome.code, len(errors)) == (2, 1), outcome
+        return errors[0]
+
+
+@pytest.fixture
+def cli(capfd):
+    return Cli(capfd)

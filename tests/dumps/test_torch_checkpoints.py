@@ -1,0 +1,86 @@
+"""What torch.distributed.checkpoint really writes."""
+
+import shutil
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
+
+from tests.gloo import on_two_ranks
+from tests.support import close, l2
+
+
+def whole():
+    generator = torch.Generator().manual_seed(0)
+    shapes = {"uneven": (5, 4), "by_column": (3, 7), "one_row": (1, 6), "replicated": (4,), "plain": (2, 2)}
+    return {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+
+
+def save_all(rank, folder):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+
+    mesh = init_device_mesh("cpu", (2,))
+    placements = {"uneven": Shard(0), "by_column": Shard(1), "one_row": Shard(0), "replicated": Replicate()}
+
+    def save(name, tensors, **options):
+        state = {
+            key: distribute_tensor(own, mesh, [placements[key]]) if key in placements else own
+            for key, own in tensors.items()
+        }
+        dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter(str(folder / name), **options))
+
+    save("slices", whole(), save_distributed=True)
+    save("consolidated", whole(), save_distributed=True, enable_consolidation=True)
+    save(
+        "two_files",
+        whole(),
+        save_distributed=True,
+        fqn_to_index_mapping={name: 1 + (name == "plain") for name in whole()},
+    )
+    save("one_rank_survives", whole())
+    poisoned = whole()
+    poisoned["by_column"][2, 5] = poisoned["uneven"][4] = torch.nan
+    save("poisoned", poisoned, save_distributed=True)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return on_two_ranks(save_all, tmp_path_factory.mktemp("checkpoints"))
+
+
+@pytest.mark.parametrize("name", ["slices", "consolidated", "consolidated/sharded", "two_files"])
+def test_each_tensor_counts_once(cli, saved, tmp_path, name):
+    dump = cli.dump("norm", saved / name)
+    assert {row["name"]: tuple(row["shape"]) for row in dump["tensors"]} == {
+        key: own.shape for key, own in whole().items()
+    }
+    assert close(dump["total"]["norms"]["2"], l2(*(own.numpy() for own in whole().values())))
+    save_file(whole(), tmp_path / "whole")
+    assert cli.json("diff", saved / name, tmp_path / "whole")["identical"]
+
+
+def test_indices_are_global(cli, saved):
+    rows = {row["name"]: row for row in cli.dump("check", saved / "poisoned", code=1)["tensors"]}
+    assert (rows["by_column"]["indices"], rows["uneven"]["full_rows"]) == ([[2, 5]], [4])
+
+
+def test_a_save_that_kept_one_rank_is_an_error(cli, saved):
+    assert "save_distributed=True" in cli.error("norm", saved / "one_rank_survives")
+
+
+@pytest.mark.parametrize("rank", [1, 2])
+def test_a_lost_rank_is_an_error(cli, saved, tmp_path, rank):
+    folder = shutil.copytree(saved / "slices", tmp_path / "copy")
+    next(folder.glob(f"shard-0000{rank}*")).unlink()
+    assert "rank" in cli.error("norm", folder)
+    assert cli.dump("norm", folder, "--salvage")["partial"]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("name", ["slices", "consolidated"])
+def test_torch_reads_what_clip_writes(cli, saved, tmp_path, name):
+    report = cli.dump("clip", saved / name, "--max-norm", 1, "-o", tmp_path / "out")
+    loaded = {key: torch.zeros_like(own) for key, own in whole().items()}
+    dcp.load(loaded, storage_reader=dcp.HuggingFaceStorageReader(str(tmp_path / "out")))
+    torch.testing.assert_close(loaded, {key: own / report["original_norm"] for key, own in whole().items()})

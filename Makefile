@@ -49,6 +49,7 @@ $(VENV)/.installed: pyproject.toml $(KERNELS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP) torch==2.13.0
 	$(PIP) --editable .
+	$(BIN)/python -m compileall -q gradtool
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.installed

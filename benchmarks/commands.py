@@ -1,5 +1,6 @@
 """`python -m benchmarks.commands [SECTION...]`: the commands beside their peers. Needs about 20 GB of scratch space."""
 
+import compileall
 import json
 import resource
 import sys
@@ -151,5 +152,7 @@ SECTIONS = {
 }
 
 if __name__ == "__main__":
+    # As pip does on installing; an editable install may have no bytecode.
+    compileall.compile_dir(SAMPLE.parent.parent / "gradtool", quiet=1)
     for section in sys.argv[1:] or SECTIONS:
         SECTIONS[section]()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 _DIGITS = re.compile(r"[0-9]+")
 _WRAPPERS = re.compile(r"^(?:module\.)+|(?<![^.])_orig_mod\.(?:module\.)*")
@@ -14,6 +15,7 @@ def _sortable_number(match: re.Match[str]) -> str:
     return f"0{chr(min(len(digits), 0xD7FF))}{digits}"
 
 
+@lru_cache(maxsize=4096)  # every step of a run has the same names
 def natural_key(name: str) -> str:
     """Sorts `step_2` before `step_10`. A string, since it is smaller and compares faster than a tuple."""
     return _DIGITS.sub(_sortable_number, name)

@@ -103,5 +103,10 @@ def main() -> NoReturn:
         if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, _stop)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    sys.exit(run(sys.argv[1:]))
+        # Buffered even under PYTHONUNBUFFERED, which would make a system call of every row.
+        sys.stdout.reconfigure(
+            errors="backslashreplace", write_through=False, line_buffering=sys.stdout.isatty()
+        )
+    code = run(sys.argv[1:])
+    gc.freeze()  # spares the collections at exit
+    sys.exit(code)

@@ -81,6 +81,10 @@ class DumpFile(ABC):
     def verify(self) -> None:
         """After a pass: raises unless what was read is the whole, unchanged file."""
 
+    def descriptor(self) -> Descriptor | None:
+        """For reading at any offset by other means. It stays open while it is held."""
+        return None
+
     def zeros_from(self) -> int:
         """Where the zero bytes that end the data begin."""
         end, step = min(self.data_end, self.size or 0), 4096
@@ -109,7 +113,7 @@ class DumpFile(ABC):
             raise self.ended_at(offset + done)
 
 
-class _Descriptor:
+class Descriptor:
     """Closes with its last user, so the cache may drop it while another thread still reads."""
 
     def __init__(self, number: int) -> None:
@@ -135,6 +139,10 @@ class DiskFile(DumpFile):
         descriptor = _opened(self)
         return os.preadv(descriptor.number, [buffer], offset)
 
+    def descriptor(self) -> Descriptor:
+        with reading(self.path):
+            return _opened(self)
+
     def ended_at(self, offset: int) -> DumpError:
         return DumpError(self.path, "shrank while it was being read; try again once its writer has finished")
 
@@ -154,8 +162,8 @@ class DiskFile(DumpFile):
 
 
 @lru_cache(maxsize=32)  # a dump can have more shards than a process may open
-def _opened(file: DiskFile) -> _Descriptor:
-    descriptor = _Descriptor(os.open(file.location, os.O_RDONLY | os.O_NONBLOCK))
+def _opened(file: DiskFile) -> Descriptor:
+    descriptor = Descriptor(os.open(file.location, os.O_RDONLY | os.O_NONBLOCK))
     file.require_same(os.fstat(descriptor.number))
     return descriptor
 
@@ -167,7 +175,7 @@ class Pipe(DumpFile):
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
-        self._descriptor = _Descriptor(os.dup(0) if path == STDIN else os.open(path, os.O_RDONLY))
+        self._descriptor = Descriptor(os.dup(0) if path == STDIN else os.open(path, os.O_RDONLY))
         self._position = self._zeros_from = 0
         if os.isatty(self._descriptor.number):
             raise DumpError(path, "is a terminal; pipe a dump in, or name a file")
@@ -229,7 +237,7 @@ class Spool(DumpFile):
                 spool.write(start)
                 while (most is None or self.size <= most) and (got := pipe.read_up_to(self.size, block)):
                     self.size += spool.write(block[:got])
-                self._descriptor = _Descriptor(os.dup(spool.fileno()))
+                self._descriptor = Descriptor(os.dup(spool.fileno()))
         except OSError as error:
             raise DumpError(
                 pipe.path,

@@ -6,6 +6,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ Shape = tuple[int, ...]
 METADATA_KEY = "__metadata__"
 _FIELDS = ("dtype", "shape", "data_offsets")
 _U64 = 1 << 64
+_SMALL_HEADER = 1 << 18
 
 
 class Slice(NamedTuple):
@@ -52,7 +54,7 @@ def read_header(path: str, *, seekable: bool = False, salvage: bool = False) -> 
     try:
         if len(raw) < length or len(prefix) < 8:
             raise JsonError(_length_fault(prefix, length, file.size or len(prefix) + len(raw)))
-        metadata, entries, data_bytes = parse_header(raw)
+        metadata, entries, data_bytes = (_parse_remembered if length < _SMALL_HEADER else parse_header)(raw)
     except JsonError as error:
         start = prefix + raw[:SNIFF_BYTES]
         start += _read(file, len(start), SNIFF_BYTES - len(start)) if len(start) < SNIFF_BYTES else b""
@@ -73,8 +75,10 @@ def read_header(path: str, *, seekable: bool = False, salvage: bool = False) -> 
 
 
 def _read(file: DumpFile, offset: int, count: int) -> bytes:
-    buffer = memoryview(bytearray(count))
-    return bytes(buffer[: file.read_up_to(offset, buffer)]) if count else b""
+    block = bytearray(count)
+    filled = file.read_up_to(offset, memoryview(block)) if count else 0
+    del block[filled:]
+    return bytes(block)
 
 
 def _length_fault(prefix: bytes, length: int, size: int) -> str:
@@ -104,7 +108,7 @@ def parse_header(raw: bytes) -> tuple[dict[str, str], list[_Entry], int]:
         """The usual entry as a small tuple: the parsed objects of a large header would take three times as much."""
         match pairs:
             case [("dtype", str(name)), ("shape", list(dims)), ("data_offsets", [begin, end])] if (
-                name in DTYPES and _are_sizes((*dims, begin, end))
+                name in DTYPES and len(dims) <= limits.RANK and _are_sizes((*dims, begin, end))
             ):
                 shape = tuple(dims)
                 return DTYPES[name], shapes.setdefault(shape, shape), begin, end
@@ -129,6 +133,10 @@ def parse_header(raw: bytes) -> tuple[dict[str, str], list[_Entry], int]:
     return metadata, entries, _check_layout(entries)
 
 
+# The steps of a run often have the same header, byte for byte.
+_parse_remembered = lru_cache(maxsize=16)(parse_header)
+
+
 def _are_sizes(values: Iterable[object]) -> bool:
     return all(type(value) is int and 0 <= value < _U64 for value in values)
 
@@ -143,13 +151,16 @@ def _metadata(value: object) -> dict[str, str]:
 
 def _unusual_entry(name: str, value: Any) -> tuple[DType, Shape, int, int]:
     """An entry with extra fields, in another order or form, or with a fault."""
-    strict_json.check_value(value, depth=1)
+    fields = value
     if type(value) is Members:
         found = [[field for key, field in value if key == wanted] for wanted in _FIELDS]
-        value = [fields[0] for fields in found if len(fields) == 1]
-    if not isinstance(value, list) or len(value) != 3:
+        fields = [own[0] for own in found if len(own) == 1]
+    if not isinstance(fields, list) or len(fields) != 3:
         raise _fault(name, "without exactly one each of dtype, shape and data_offsets")
-    dtype, shape, offsets = value
+    dtype, shape, offsets = fields
+    if isinstance(shape, list) and len(shape) > limits.RANK:
+        raise _fault(name, f"{len(shape):,} dimensions, over the limit of {limits.RANK}")
+    strict_json.check_value(value, depth=1)
     if type(dtype) is Members and len(dtype) == 1 and dtype[0][1] in (None, Members()):
         dtype = dtype[0][0]  # serde's long spelling of an enum
     if not isinstance(dtype, str) or dtype not in DTYPES:
@@ -164,8 +175,6 @@ def _unusual_entry(name: str, value: Any) -> tuple[DType, Shape, int, int]:
 def _check_layout(entries: list[_Entry]) -> int:
     position = 0
     for name, dtype, shape, begin, end in entries:
-        if len(shape) > limits.RANK:
-            raise _fault(name, f"{len(shape):,} dimensions, over the limit of {limits.RANK}")
         bits = math.prod(shape) * dtype.bits
         if bits >= _U64 or (not bits and math.prod(shape[: shape.index(0)]) >= _U64):
             raise _fault(name, "a shape too large to count")

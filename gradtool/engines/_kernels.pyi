@@ -10,9 +10,14 @@ def summarize(
     spans: list[int],
     orders: tuple[float, ...],
     portable: bool,
+    descriptor: int = -1,
+    offset: int = 0,
     /,
 ) -> list[tuple[Any, ...]]:
-    """The fields of a Summary for each span."""
+    """The fields of a Summary for each span.
+
+    With a descriptor, the spans are read from that file, through `data`. A read that falls short gives [].
+    """
 
 def decode(instructions: str, format: bytes, data: Any, values: Any, /) -> None: ...
 def encode(

@@ -39,8 +39,8 @@ class Engine(ABC):
         """numpy or torch."""
 
     @abstractmethod
-    def chunk_elements(self, dtype: DType, decoded: bool) -> int:
-        """How many elements to take at once; fewer if they will be `decoded` to float64 arrays."""
+    def chunk_elements(self, dtype: DType, small: bool) -> int:
+        """How many elements to take at once. Ask for a `small` chunk to decode it to float64 arrays."""
 
     def lane(self) -> AbstractContextManager[object]:
         """The context that a thread works in."""
@@ -74,6 +74,12 @@ class Engine(ABC):
     @abstractmethod
     def summarize(self, data: Bytes, dtype: DType, spans: list[int], request: Request) -> list[Summary]:
         """One Summary for each of the consecutive spans, none longer than SPAN, that make up the data."""
+
+    def summarize_file(
+        self, descriptor: int, offset: int, dtype: DType, spans: list[int], request: Request
+    ) -> list[Summary]:
+        """A shortcut past `buffer` and `upload`. Empty if the engine has none, or if the read failed."""
+        return []
 
     @abstractmethod
     def decode(self, data: Bytes, dtype: DType) -> Array:

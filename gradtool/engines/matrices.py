@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from gradtool.engines.base import Array, Engine
 
@@ -49,12 +53,18 @@ def _joined(xp: Any, members: list[Array]) -> Array:
     return members[0] if len(members) == 1 else xp.concatenate(members)
 
 
+def reduce_rows(engine: Engine, matrices: Sequence[Array], reduce: Callable[[Array], Array]) -> NDArray[Any]:
+    """Figures for every row of the matrices, on the host. In what `reduce` gives, the last axis is the rows."""
+    numbers, tables = [], []
+    for rows, matrix in batched(engine.xp, matrices, sum(math.prod(own.shape) for own in matrices)):
+        numbers += rows
+        tables.append(reduce(matrix))
+    (table,) = engine.to_host([engine.xp.concatenate(tables, axis=-1)])
+    return table[..., np.argsort(numbers)]
+
+
 def span_sums(engine: Engine, values: Array, spans: Sequence[int]) -> list[float]:
-    batches = list(batched(engine.xp, span_matrices(values, spans), len(values)))
-    sums: dict[int, float] = {}
-    for (rows, _), own in zip(batches, engine.to_host([matrix.sum(1) for _, matrix in batches]), strict=True):
-        sums.update(zip(rows, own.tolist(), strict=True))
-    return [sums[row] for row in range(len(spans))]
+    return list(reduce_rows(engine, span_matrices(values, spans), lambda matrix: matrix.sum(1)).tolist())
 
 
 class RowBlock(NamedTuple):

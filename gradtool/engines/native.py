@@ -40,6 +40,16 @@ def _part_format(dtype: DType) -> bytes:
     return _packed(F32 if dtype.kind == "complex" else dtype)
 
 
+@cache
+def _numpy() -> Any:
+    import numpy
+
+    # Once glibc has seen a block this large freed, it keeps freed blocks for reuse. Otherwise each temporary
+    # array is mapped and faulted in anew, which takes longer than the arithmetic on it.
+    numpy.empty(30_000_000, "uint8")
+    return numpy
+
+
 class NativeEngine(Engine):
     name = "native"
 
@@ -49,13 +59,11 @@ class NativeEngine(Engine):
 
     @property
     def xp(self) -> Any:
-        import numpy
+        return _numpy()
 
-        return numpy
-
-    def chunk_elements(self, dtype: DType, decoded: bool) -> int:
-        # One span: it is still in the cache when the kernel reads it.
-        return SPAN
+    def chunk_elements(self, dtype: DType, small: bool) -> int:
+        # Decoded, one span fills the cache. Otherwise `summarize_file` reads one at a time.
+        return SPAN if small else 16 * SPAN
 
     def _allocate(self, nbytes: int) -> memoryview:
         # Page-aligned, unlike a bytearray, so that no vector load straddles two cache lines.
@@ -77,6 +85,16 @@ class NativeEngine(Engine):
         return list(
             map(Summary._make, _kernels.summarize(self._instructions, _packed(dtype), data, spans, *request))
         )
+
+    def summarize_file(
+        self, descriptor: int, offset: int, dtype: DType, spans: list[int], request: Request
+    ) -> list[Summary]:
+        # The GIL is released once for many spans; taking it back after each would stall the other threads.
+        buffer = self.buffer(dtype.nbytes(SPAN))
+        fields = _kernels.summarize(
+            self._instructions, _packed(dtype), buffer, spans, *request, descriptor, offset
+        )
+        return list(map(Summary._make, fields))
 
     def decode(self, data: Bytes, dtype: DType) -> Array:
         values = self.xp.empty(len(data) * 8 // dtype.bits * dtype.parts)

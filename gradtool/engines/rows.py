@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from gradtool.dtypes import DType
 from gradtool.engines.base import Array, Engine
-from gradtool.engines.matrices import row_blocks
-from gradtool.engines.power_sums import finite_magnitudes, power_sum
+from gradtool.engines.matrices import reduce_rows, row_blocks
+from gradtool.engines.power_sums import power_sum
 from gradtool.summary import SPAN
 
 # An axis longer than this gets no figure for each index, so that memory stays bounded.
@@ -54,21 +54,34 @@ class Stretch(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def row_norms(engine: Engine, stretches: Sequence[Stretch]) -> list[AxisValues]:
-    """The L2 norm of each row's finite entries within each stretch, with the same bits on every engine."""
-    xp, owners, tables = engine.xp, [], []
+def row_norms(engine: Engine, stretches: Sequence[Stretch], *, quick: bool = False) -> list[AxisValues]:
+    """The L2 norm of each row's finite entries within each stretch, with the same bits on every engine.
+
+    `quick` gives that up, for values known to be finite, and to have squares that fit a float64.
+    """
+    xp, owners, blocks = engine.xp, [], []
     for owner, stretch in enumerate(stretches):
-        magnitudes = finite_magnitudes(xp, stretch.values)
-        if stretch.dtype.kind == "complex":
-            magnitudes.reshape(-1, 2)[...] *= finite_entries(xp, stretch.values, stretch.dtype)
-        for row, matrix in stretch._replace(values=magnitudes).blocks():
+        values = stretch.values
+        if not quick:
+            finite = finite_entries(xp, values, stretch.dtype)
+            values = xp.where(finite, abs(values).reshape(len(finite), -1), 0.0).reshape(-1)
+        for row, matrix in stretch._replace(values=values).blocks():
             for column in range(0, matrix.shape[1], SPAN):
-                part = matrix[:, column : column + SPAN]
                 owners.append((owner, row))
-                tables.append(xp.stack(power_sum(xp, part, xp.amax(part, 1), 2)))
+                blocks.append(matrix[:, column : column + SPAN])
+
+    def scales_and_totals(matrix: Array) -> Array:
+        if quick:
+            totals = (matrix * matrix).sum(1)
+            return xp.stack([xp.ones_like(totals), totals])
+        return xp.stack(power_sum(xp, matrix, xp.amax(matrix, 1), 2))
+
     found: list[list[AxisValues]] = [[] for _ in stretches]
-    for (owner, row), (scales, totals) in zip(owners, engine.to_host(tables), strict=True):
-        found[owner].append(AxisValues(row, scales * np.sqrt(totals)))
+    scales, totals = reduce_rows(engine, blocks, scales_and_totals) if blocks else (np.zeros(0), np.zeros(0))
+    norms, at = scales * np.sqrt(totals), 0
+    for (owner, row), block in zip(owners, blocks, strict=True):
+        found[owner].append(AxisValues(row, norms[at : at + len(block)]))
+        at += len(block)
     return [merge_axis(parts, np.hypot) for parts in found]
 
 

@@ -69,9 +69,9 @@ class TorchEngine(Engine):
     def _elements(self, cost: int) -> int:
         return max(1, self._lane_memory // cost // SPAN) * SPAN
 
-    def chunk_elements(self, dtype: DType, decoded: bool) -> int:
+    def chunk_elements(self, dtype: DType, small: bool) -> int:
         # Undecoded, a chunk takes a quarter of the lane's memory, and is reduced a batch at a time.
-        return self._elements(_ARRAY_COST * dtype.parts if decoded else max(dtype.bits, 16) // 2)
+        return self._elements(_ARRAY_COST * dtype.parts if small else max(dtype.bits, 16) // 2)
 
     @contextmanager
     def lane(self) -> Iterator[None]:

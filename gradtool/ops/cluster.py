@@ -52,11 +52,15 @@ class Assignment(NamedTuple):
     engine: EngineChoice
     salvage: bool
     directory: str  # that the paths are relative to
+    gpus: str | None  # our CUDA_VISIBLE_DEVICES
 
 
 def run_assignment(assignment: Assignment) -> None:
     """What a job does."""
     os.chdir(assignment.directory)
+    if os.environ.get("SUBMITIT_EXECUTOR") == "local":  # which hides every GPU
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        os.environ.update({} if assignment.gpus is None else {"CUDA_VISIBLE_DEVICES": assignment.gpus})
     context = Context(engine=assignment.engine, salvage=assignment.salvage)
     for share in assignment.shares:
         try:
@@ -136,7 +140,7 @@ def scan_on_cluster(
 def _plan(
     context: Context, source: Source, measure_for: Callable[[Dump], Measure[Any, Any]], folder: str
 ) -> _Work:
-    with context.listener.recording() as notices:
+    with context.listener.recording([]) as notices:
         dump = context.open(source)
         files = dump.fingerprint
         if files is None:
@@ -180,6 +184,7 @@ def _attempt(context: Context, settings: ClusterSettings, works: list[_Work], lo
             engine,
             context.salvage,
             os.getcwd(),
+            os.environ.get("CUDA_VISIBLE_DEVICES"),
         )
         for job in jobs.values()
     ]

@@ -10,9 +10,10 @@ import numpy as np
 from gradtool.dumps.chunks import Chunk
 from gradtool.dumps.dump import Tensor
 from gradtool.dumps.header import Slice
-from gradtool.engines.base import Bytes, Engine, Request
+from gradtool.engines.base import Engine, Request
 from gradtool.engines.distribution import Distribution, describe_spans, merge_distributions
 from gradtool.engines.rows import MOST_TRACKED, AxisValues, merge_axis, real_values
+from gradtool.ops.measure import load
 from gradtool.ops.row_norms import span_row_norms
 from gradtool.summary import Summary, merge
 
@@ -43,14 +44,18 @@ class Describe(NamedTuple):
     most_rows: int = 5
     decodes: bool = True
 
-    def spans(self, engine: Engine, chunk: Chunk, data: Bytes) -> list[_Part]:
+    def spans(self, engine: Engine, chunk: Chunk) -> list[_Part]:
+        data = load(engine, chunk)
         stored = engine.summarize(data, chunk.dtype, chunk.spans, self.request)
         summaries = [summary.unscaled(self.loss_scale) for summary in stored]
         values = engine.decode(data, chunk.dtype)
         if self.loss_scale != 1:
             with np.errstate(all="ignore"):
                 values /= engine.from_host(self.loss_scale)
-        rows = span_row_norms(engine, chunk, values, self._has_rows)
+        ordinary = all(
+            not own.nonfinite and (1e-100 < own.max_abs < 1e100 or not own.max_abs) for own in summaries
+        )
+        rows = span_row_norms(engine, chunk, values, self._has_rows, quick=ordinary)
         values = real_values(engine.xp, values, chunk.dtype)
         distributions = describe_spans(engine, values, chunk.dtype, summaries, self.loss_scale)
         return list(map(_Part, map(Described, summaries, distributions), rows))

@@ -26,11 +26,11 @@ class Listener:
             self.show(message)
 
     @contextmanager
-    def recording(self) -> Iterator[list[str]]:
+    def recording(self, notices: list[str]) -> Iterator[list[str]]:
         """Collects the notices, so that a cached result can give them again."""
-        self._recorded = []
+        self._recorded = notices
         try:
-            yield self._recorded
+            yield notices
         finally:
             self._recorded = None
 

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from gradtool.dumps.chunks import Chunk
 from gradtool.dumps.dump import Tensor
 from gradtool.dumps.header import Shape
-from gradtool.engines.base import Bytes, Engine, Request
+from gradtool.engines.base import Engine, Request
+from gradtool.ops.measure import load, summarize_chunk
 from gradtool.summary import Summary, merge
 
 if TYPE_CHECKING:
@@ -41,14 +42,15 @@ class Locate(NamedTuple):
     most_indices: int = 5
     decodes: bool = False
 
-    def spans(self, engine: Engine, chunk: Chunk, data: Bytes) -> list[_Part]:
-        summaries, dtype = engine.summarize(data, chunk.dtype, chunk.spans, self.request), chunk.dtype
-        parts = []
+    def spans(self, engine: Engine, chunk: Chunk) -> list[_Part]:
+        summaries, data = summarize_chunk(engine, chunk, self.request)
+        dtype, parts = chunk.dtype, []
         for summary, (piece, start, within) in zip(summaries, chunk.places(), strict=True):
             places = None
             if summary.nonfinite:
                 from gradtool.engines.places import find_places, nonfinite_mask
 
+                data = load(engine, chunk) if data is None else data
                 mask = nonfinite_mask(
                     engine, data[dtype.nbytes(within.start) : dtype.nbytes(within.stop)], dtype, summary
                 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from gradtool.dumps.chunks import Chunk, plan_chunks, stored_order
@@ -31,15 +32,32 @@ class Measure(Folding[Part, Result_co], Protocol):
     def decodes(self) -> bool:
         """Whether it turns whole chunks into float64 arrays."""
 
-    def spans(self, engine: Engine, chunk: Chunk, data: Bytes, /) -> list[Part]: ...
+    def spans(self, engine: Engine, chunk: Chunk, /) -> list[Part]: ...
+
+
+def load(engine: Engine, chunk: Chunk) -> Bytes:
+    buffer = engine.buffer(chunk.nbytes)
+    chunk.file.read_into(chunk.offset, buffer)
+    return engine.upload(buffer)
+
+
+def summarize_chunk(engine: Engine, chunk: Chunk, request: Request) -> tuple[list[Summary], Bytes | None]:
+    """Also the chunk's data, if the engine had to be given it."""
+    held = chunk.file.descriptor()
+    if held and (
+        summaries := engine.summarize_file(held.number, chunk.offset, chunk.dtype, chunk.spans, request)
+    ):
+        return summaries, None
+    data = load(engine, chunk)
+    return engine.summarize(data, chunk.dtype, chunk.spans, request), data
 
 
 class Norms(NamedTuple):
     request: Request
     decodes: bool = False
 
-    def spans(self, engine: Engine, chunk: Chunk, data: Bytes) -> list[Summary]:
-        return engine.summarize(data, chunk.dtype, chunk.spans, self.request)
+    def spans(self, engine: Engine, chunk: Chunk) -> list[Summary]:
+        return summarize_chunk(engine, chunk, self.request)[0]
 
     def merge(self, parts: Sequence[Summary]) -> Summary:
         return merge(parts, self.request.orders)
@@ -53,16 +71,12 @@ def measure_tensors(
 ) -> list[Result]:
     """A result for each tensor. It does not depend on which others are measured with it."""
     engine, slices = runner.engine, stored_order(tensors)
-
-    def work(chunk: Chunk) -> list[Part]:
-        buffer = engine.buffer(chunk.nbytes)
-        chunk.file.read_into(chunk.offset, buffer)
-        return measure.spans(engine, chunk, engine.upload(buffer))
-
-    chunks = plan_chunks(slices, lambda dtype: engine.chunk_elements(dtype, measure.decodes))
+    work = partial(measure.spans, engine)
+    piped = any(piece.file.size is None for piece in slices)
+    chunks = plan_chunks(slices, lambda dtype: engine.chunk_elements(dtype, small=measure.decodes or piped))
     nbytes = sum(tensor.nbytes for tensor in tensors)
     fold = Fold(tensors, measure)
-    for chunk, parts in runner.map(work, chunks, nbytes, sequential=any(s.file.size is None for s in slices)):
+    for chunk, parts in runner.map(work, chunks, nbytes, sequential=piped):
         fold.add((piece.name for piece in chunk.slices), chunk.spans, parts)
     return fold.results()
 

@@ -60,7 +60,7 @@ def plan_strides(engine: Engine, groups: Iterable[Group]) -> Iterator[Stride]:
             if count > room or own != dtypes or len(stride.spans) == MOST_SPANS:
                 if stride.spans:
                     yield stride
-                stride, room, dtypes = Stride([], [], []), engine.chunk_elements(own[0], True), own
+                stride, room, dtypes = Stride([], [], []), engine.chunk_elements(own[0], small=True), own
             stride.groups.append(group)
             stride.starts.append(start)
             stride.spans.append(count)

@@ -63,7 +63,7 @@ class Rewrite:
                 output.write_at(chunk.offset, buffer)
             return parts
 
-        chunks = plan_chunks(slices, lambda dtype: engine.chunk_elements(dtype, dtype is not U8))
+        chunks = plan_chunks(slices, lambda dtype: engine.chunk_elements(dtype, small=dtype is not U8))
         nbytes = sum(piece.stop - piece.start for piece in slices)
         for chunk, parts in self._runner.map(
             work, chunks, nbytes, sequential=bool(output and output.sequential)
@@ -91,9 +91,9 @@ class Rewrite:
                 clamped[at] = bool(flag)
         rows: Sequence[AxisValues | None] = [None] * len(edits)
         if self._by_rows:
-            from gradtool.ops.row_norms import RowNorms
+            from gradtool.ops.row_norms import span_row_norms
 
-            rows = RowNorms().spans(engine, chunk, data)
+            rows = span_row_norms(engine, chunk, engine.decode(data, dtype))
         return list(map(Stored, engine.summarize(data, dtype, chunk.spans, self._request), clamped, rows))
 
     def merge(self, parts: Sequence[Stored]) -> Stored:

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from gradtool.dumps.chunks import Chunk
 from gradtool.dumps.dump import Tensor
 from gradtool.dumps.header import Slice
-from gradtool.engines.base import Array, Bytes, Engine
+from gradtool.engines.base import Array, Engine
 from gradtool.engines.rows import AxisValues, Stretch, merge_axis, row_norms, row_width
+from gradtool.ops.measure import load
 from gradtool.strategies import AGC
 
 
@@ -21,7 +22,12 @@ def first_row(piece: Slice) -> int:
 
 
 def span_row_norms(
-    engine: Engine, chunk: Chunk, values: Array, wanted: Callable[[Slice], bool] = lambda _: True
+    engine: Engine,
+    chunk: Chunk,
+    values: Array,
+    wanted: Callable[[Slice], bool] = lambda _: True,
+    *,
+    quick: bool = False,
 ) -> list[AxisValues]:
     """From a decoded chunk. Spans of slices that are not `wanted` get no rows."""
     parts = chunk.dtype.parts
@@ -30,7 +36,7 @@ def span_row_norms(
         for piece, start, at in chunk.places()
         if wanted(piece)
     ]
-    found = iter(row_norms(engine, stretches))
+    found = iter(row_norms(engine, stretches, quick=quick))
     rows = [next(found) if wanted(piece) else AxisValues(0, np.zeros(0)) for piece in chunk.slices]
     return [
         own._replace(first=own.first + first_row(piece))
@@ -43,8 +49,8 @@ class RowNorms:
 
     decodes = True
 
-    def spans(self, engine: Engine, chunk: Chunk, data: Bytes) -> list[AxisValues]:
-        return span_row_norms(engine, chunk, engine.decode(data, chunk.dtype))
+    def spans(self, engine: Engine, chunk: Chunk) -> list[AxisValues]:
+        return span_row_norms(engine, chunk, engine.decode(load(engine, chunk), chunk.dtype))
 
     def merge(self, parts: Sequence[AxisValues]) -> AxisValues:
         return merge_axis(parts, np.hypot)

@@ -28,22 +28,34 @@ Result = TypeVar("Result")
 
 
 class Runner:
-    def __init__(self, engine: Engine, listener: Listener | None = None) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, listener: Listener | None = None, threads: int | None = None) -> None:
+        self.engine, self.threads = engine, threads or engine.threads
         self.listener = listener or Listener()
 
     @cached_property
     def _pool(self) -> ThreadPoolExecutor:
         from concurrent.futures import ThreadPoolExecutor
 
-        return ThreadPoolExecutor(self.engine.threads, "gradtool")
+        return ThreadPoolExecutor(self.threads, "gradtool")
+
+    def start(self, job: Callable[[Runner], Result], nbytes: int) -> Callable[[], Result]:
+        """Gives a whole small job to one thread, and returns a function that waits for it."""
+        self.listener.expect(nbytes)
+        future = self._pool.submit(job, Runner(self.engine, threads=1))
+
+        def wait() -> Result:
+            future.exception()
+            self.listener.advance(nbytes)
+            return future.result()
+
+        return wait
 
     def map(
         self, work: Callable[[Item], Result], items: Iterable[Item], nbytes: int, *, sequential: bool = False
     ) -> Iterator[tuple[Item, Result]]:
         """`nbytes` is the items' total. `sequential` is for pipes: one thread, in order."""
         self.listener.expect(nbytes)
-        threads = 1 if sequential or nbytes <= 1 << 20 else self.engine.threads
+        threads = 1 if sequential or nbytes <= 1 << 20 else self.threads
 
         def run(task: list[Item]) -> list[Result]:
             with self.engine.lane():

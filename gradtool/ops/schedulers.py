@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 import subprocess
 from collections.abc import Callable, Sequence
@@ -55,9 +54,7 @@ class JobArray:
             )
         else:
             self._executor = submitit.LocalExecutor(logs, max_num_timeout=0)
-            self._executor.update_parameters(
-                timeout_min=settings.minutes, **shared, **_visible_gpus() if gpu else {}
-            )
+            self._executor.update_parameters(timeout_min=settings.minutes, **shared)
 
     def submit(self, function: Callable[[Any], None], arguments: Sequence[Any]) -> None:
         try:
@@ -94,12 +91,3 @@ class JobArray:
         for job in () if self._on_slurm else self._jobs:
             if job.state == "RUNNING":
                 job.cancel()
-
-
-def _visible_gpus() -> dict[str, Any]:
-    """submitit hides every GPU from a local job unless it is told of them."""
-    import torch
-
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus: Sequence[object] = listed.split(",") if listed else range(torch.cuda.device_count())
-    return {"gpus_per_node": len(gpus), "visible_gpus": tuple(gpus)}

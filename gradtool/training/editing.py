@@ -54,7 +54,7 @@ def _pieces(values: Tensor) -> tuple[Tensor, list[_Piece]]:
     dense = (values if values.is_cuda else values.cpu()).resolve_conj().resolve_neg().contiguous()
     parts = dense if dense.dtype in STORED_TYPES else torch.view_as_real(dense)
     dtype = STORED_TYPES[parts.dtype]
-    most = live.runner_for(values.device).engine.chunk_elements(dtype, True)
+    most = live.runner_for(values.device).engine.chunk_elements(dtype, small=True)
     chunks = as_bytes(parts).split(dtype.nbytes(most)) if values.numel() else ()
     return dense, [_Piece(chunk, dtype, at * most) for at, chunk in enumerate(chunks)]
 

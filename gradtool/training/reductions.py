@@ -55,7 +55,7 @@ class JointNorm(torch.autograd.Function):
             ratios = widened(tensor) / own_norm
             if ctx.p != 2:
                 ratios = ratios.sgn() * torch.where(ratios == 0, 1.0, ratios.abs()) ** (ctx.p - 1)
-            return (ratios * own_upstream).to(tensor.dtype)
+            return torch.mul(ratios, own_upstream).to(tensor.dtype)
 
         return None, *(
             gradient(at, own) if ctx.needs_input_grad[at + 1] else None for at, own in enumerate(tensors)

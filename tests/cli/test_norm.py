@@ -92,7 +92,7 @@ def test_threads_and_chunk_size_change_no_bit(cli, tmp_path, monkeypatch, seed, 
     path = write(tmp_path / "d", {f"t{at}": rng.random(size, np.float32) for at, size in enumerate(sizes)})
     expected = cli.json("norm", path, "--threads", 1)
     with monkeypatch.context() as patch:
-        patch.setattr(NativeEngine, "chunk_elements", lambda *_: spans * SPAN)
+        patch.setattr(NativeEngine, "chunk_elements", lambda *_, small: spans * SPAN)
         assert cli.json("norm", path, "--threads", threads) == expected
 
 

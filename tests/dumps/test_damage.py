@@ -83,7 +83,9 @@ def overwrite(path):
 @pytest.mark.parametrize("command", [["norm"], ["clip", "--max-norm", 1, "--in-place"]])
 def test_a_change_during_the_scan_is_an_error(cli, tmp_path, monkeypatch, change, command):
     path, measure = write(tmp_path / "d", {"w": [3, 4]}), scan.measure_tensors
-    monkeypatch.setattr(scan, "measure_tensors", lambda *arguments: (change(path), measure(*arguments))[1])
+    monkeypatch.setattr(
+        scan, "measure_tensors", lambda runner, **rest: (change(path), measure(runner, **rest))[1]
+    )
     assert "while it was being read" in cli.error(*command, path)
 
 

@@ -159,6 +159,16 @@ def test_one_rank_s_file_by_name_is_measured_with_a_warning(cli, tmp_path):
     assert "one shard of a larger dump" in outcome.err
 
 
+@pytest.mark.parametrize("offset", [0, 1])
+def test_only_one_rank_s_slices_were_saved(cli, tmp_path, offset):
+    file = (
+        write_indexed(tmp_path, [{"w": [3]}], metadata={"total_size": 8}) / "model-00001-of-00001.safetensors"
+    )
+    write(file, {"w": [3]}, {"DCP_SHARDING_INFO": json.dumps({"w": {"saved_offsets": [offset]}})})
+    assert "save_distributed=True" in cli.error("norm", tmp_path)
+    assert not offset or "gap" in cli.error("norm", file)
+
+
 def test_more_shards_than_open_files(tmp_path):
     write_indexed(tmp_path / "in", [{f"t{at}": [1]} for at in range(400)])
     few = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))}

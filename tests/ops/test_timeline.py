@@ -29,12 +29,13 @@ def run(tmp_path):
 
 @pytest.fixture
 def scanned(monkeypatch):
-    paths, scan_dump = [], scan.scan_dump
-    monkeypatch.setattr(
-        scan,
-        "scan_dump",
-        lambda context, dump, measure: (paths.append(dump.path), scan_dump(context, dump, measure))[1],
-    )
+    paths, measure = [], scan.measure_tensors
+
+    def counted(runner, **arguments):
+        paths.append(arguments["tensors"][0].slices[0].file.path)
+        return measure(runner, **arguments)
+
+    monkeypatch.setattr(scan, "measure_tensors", counted)
     return paths
 
 

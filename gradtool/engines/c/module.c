@@ -2,6 +2,8 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include <unistd.h>
+
 #include "dispatch.h"
 
 /* What every call starts with: an instruction set, a format, and the stored bytes. */
@@ -51,23 +53,36 @@ static PyObject *tuple_of_doubles(const double *values, size_t count) {
     return tuple;
 }
 
-/* The lengths of the spans, if they fill the data exactly. */
-static bool read_spans(const Call *call, PyObject *list, size_t *lengths) {
+/* The lengths of the spans, if together they fill the data, or, to be read from a file, each fits in it. */
+static bool read_spans(const Call *call, PyObject *list, bool one_by_one, size_t *lengths) {
     size_t nbytes = 0;
     for (Py_ssize_t i = 0; i < PyList_Size(list); i++) {
         lengths[i] = PyLong_AsSize_t(PyList_GetItem(list, i));
-        if (lengths[i] > SPAN) return false;
+        if (lengths[i] > SPAN || bytes_of(&call->format, lengths[i]) > (size_t)call->data.len) return false;
         nbytes += bytes_of(&call->format, lengths[i]);
     }
-    return nbytes == (size_t)call->data.len;
+    return one_by_one ? !call->data.readonly : nbytes == (size_t)call->data.len;
+}
+
+/* Reads as many spans from `first` on as fit the buffer, which is small enough to stay in the cache.
+   Returns the span after them, or 0 if the read fell short. */
+static size_t read_some(const Call *call, int descriptor, long long *offset, const size_t *lengths, size_t first,
+                        size_t spans) {
+    size_t nbytes = 0, next = first;
+    while (next < spans && nbytes + bytes_of(&call->format, lengths[next]) <= (size_t)call->data.len)
+        nbytes += bytes_of(&call->format, lengths[next++]);
+    if (pread(descriptor, call->data.buf, nbytes, *offset) != (ssize_t)nbytes) return 0;
+    *offset += nbytes;
+    return next;
 }
 
 static PyObject *py_summarize(PyObject *Py_UNUSED(module), PyObject *args) {
     Call call;
     PyObject *span_list, *order_tuple, *result = NULL;
-    int portable;
-    if (!PyArg_ParseTuple(args, "O&O&y*O!O!p", CALL_ARGUMENTS(call), &PyList_Type, &span_list, &PyTuple_Type,
-                          &order_tuple, &portable))
+    int portable, descriptor = -1;
+    long long offset = 0;
+    if (!PyArg_ParseTuple(args, "O&O&y*O!O!p|iL", CALL_ARGUMENTS(call), &PyList_Type, &span_list, &PyTuple_Type,
+                          &order_tuple, &portable, &descriptor, &offset))
         return NULL;
     size_t spans = PyList_Size(span_list), order_count = PyTuple_Size(order_tuple), width = 2 * order_count;
     size_t *lengths = calloc(spans + 1, sizeof *lengths);
@@ -79,16 +94,24 @@ static PyObject *py_summarize(PyObject *Py_UNUSED(module), PyObject *args) {
         goto done;
     }
     for (size_t k = 0; k < order_count; k++) orders[k] = PyFloat_AsDouble(PyTuple_GetItem(order_tuple, k));
-    if (!PyErr_Occurred() && !read_spans(&call, span_list, lengths) && !PyErr_Occurred()) mismatch();
+    if (!PyErr_Occurred() && !read_spans(&call, span_list, descriptor >= 0, lengths) && !PyErr_Occurred()) mismatch();
     if (PyErr_Occurred()) goto done;
 
+    size_t finished = 0;
     Py_BEGIN_ALLOW_THREADS;
     Request request = {orders, order_count, portable};
-    const uint8_t *data = call.data.buf;
-    for (size_t i = 0; i < spans; data += bytes_of(&call.format, lengths[i++]))
-        call.kernels->summarize(&call.format, data, lengths[i], &request, scratch, &counts[i], sums + i * width);
+    while (finished < spans) {
+        size_t next = descriptor < 0 ? spans : read_some(&call, descriptor, &offset, lengths, finished, spans);
+        if (!next) break;
+        for (const uint8_t *data = call.data.buf; finished < next; finished++) {
+            call.kernels->summarize(&call.format, data, lengths[finished], &request, scratch, &counts[finished],
+                                    sums + finished * width);
+            data += bytes_of(&call.format, lengths[finished]);
+        }
+    }
     Py_END_ALLOW_THREADS;
 
+    spans = finished == spans ? spans : 0;
     result = PyList_New(spans);
     for (size_t i = 0; result && i < spans; i++) {
         PyObject *fields = Py_BuildValue("nLLLLdON", (Py_ssize_t)lengths[i], (long long)counts[i].nan,

@@ -19,6 +19,7 @@ class Scale(NamedTuple):
 
     limit: float
     norm: float
+    rough: bool = False  # the norm took powers and roots, so it is a few more ulps out
 
     def steps(self, dtype: DType) -> tuple[float, float, float, float]:
         """a, b, c, d such that x * a / b * c * d is the scaled x, with no overflow or early underflow."""
@@ -26,16 +27,16 @@ class Scale(NamedTuple):
         divisor, norm_exponent = math.frexp(self.norm)
         shift = limit_exponent - norm_exponent + 1
         return (
-            multiplier * rounding_margin(dtype),
+            multiplier * rounding_margin(dtype, self.rough),
             2 * divisor,
             2.0 ** (shift // 2),
             2.0 ** (shift - shift // 2),
         )
 
 
-def rounding_margin(dtype: DType) -> float:
+def rounding_margin(dtype: DType, rough: bool = False) -> float:
     """Float64 has no narrower format to be rounded down into, so it stays clear of the limit by a few ulps."""
-    return 1 - 2.0**-50 if dtype.name == "F64" else 1.0
+    return 1 - 2.0 ** (-43 if rough else -50) if dtype.name == "F64" else 1.0
 
 
 class Clamp(NamedTuple):
@@ -61,6 +62,12 @@ class Strategy:
     """A clipping rule. Its settings are its constructor's arguments; what it learns from a run is its state."""
 
     norm_type: float = 2.0
+
+    def _take_floats(self, *names: str) -> None:
+        """A NumPy or torch scalar would lower the precision of the state, and keep it out of a safe checkpoint."""
+        for name in names:
+            if getattr(self, name) is not None:
+                setattr(self, name, float(getattr(self, name)))
 
     def state_dict(self) -> dict[str, Any]:
         """Plain numbers and lists, which any checkpoint format can hold."""
@@ -113,7 +120,7 @@ class NormStrategy(Strategy, ABC):
     def _scale(self, norm: float) -> Scale | None:
         _require(norm < math.inf, f"the {self.norm_type:g}-norm is beyond float64, so no factor can be found")
         limit = self.limit(norm)
-        return Scale(limit, norm) if norm > limit else None
+        return Scale(limit, norm, self.norm_type not in (1, 2, math.inf)) if norm > limit else None
 
 
 @dataclass
@@ -122,7 +129,7 @@ class _FixedNorm(NormStrategy):
     norm_type: float = 2.0
 
     def __post_init__(self) -> None:
-        self.max_norm, self.norm_type = float(self.max_norm), float(self.norm_type)
+        self._take_floats("max_norm", "norm_type")
         _require(self.max_norm >= 0, f"max_norm must be 0 or more, not {self.max_norm}")
         _require(self.norm_type > 0, f"clipping needs a norm order above 0, not {self.norm_type}")
 
@@ -148,13 +155,13 @@ class ValueClip(Strategy):
     max: float
 
     def __post_init__(self) -> None:
-        self.min, self.max = float(self.min), float(self.max)
+        self._take_floats("min", "max")
         _require(self.min <= self.max, f"the range to clip to, {self.min} to {self.max}, is empty")
 
     def clamp(self, summary: Summary) -> Clamp | None:
         """None if the largest magnitude shows that nothing can be outside."""
         inside = self.min <= -summary.max_abs and summary.max_abs <= self.max
-        return None if inside or summary.numel == summary.nonfinite else Clamp(self.min, self.max)
+        return None if inside or not summary.numel else Clamp(self.min, self.max)
 
 
 @dataclass
@@ -169,6 +176,7 @@ class Adaptive(NormStrategy):
     started: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
+        self._take_floats("target_norm", "momentum")
         _require(0 <= self.momentum <= 1, f"momentum must be between 0 and 1, not {self.momentum}")
         _require(self.target_norm is None or self.target_norm > 0, "target_norm must be above 0")
 
@@ -186,6 +194,7 @@ class AutoClip(NormStrategy):
     history: list[float] = field(default_factory=list, init=False, repr=False)  # sorted
 
     def __post_init__(self) -> None:
+        self._take_floats("percentile")
         _require(0 <= self.percentile <= 100, f"percentile must be between 0 and 100, not {self.percentile}")
 
     def limit(self, norm: float) -> float:
@@ -211,6 +220,7 @@ class ZClip(NormStrategy):
     variance: float = field(default=0.0, init=False)
 
     def __post_init__(self) -> None:
+        self._take_floats("momentum", "z_threshold", "max_norm")
         _require(0 <= self.momentum <= 1, f"momentum must be between 0 and 1, not {self.momentum}")
         _require(self.z_threshold > 0, f"z_threshold must be above 0, not {self.z_threshold}")
         _require(self.max_norm is None or self.max_norm > 0, "max_norm must be above 0")
@@ -246,6 +256,7 @@ class AGC(Strategy):
     eps: float = 1e-3
 
     def __post_init__(self) -> None:
+        self._take_floats("factor", "eps")
         _require(0 < self.factor < math.inf, f"the AGC factor must be above 0, not {self.factor}")
         _require(0 <= self.eps < math.inf, f"eps must be 0 or more, not {self.eps}")
 

@@ -24,17 +24,24 @@ _ENTRY_BYTES = 160  # of header for each tensor, beside its name
 class DumpShelf:
     """With a mesh, each rank keeps its own files. They see the same figures, and so decide alike."""
 
-    def __init__(self, folder: str, budget: float, mesh: Any) -> None:
-        self._folder, self._budget, self._mesh = folder, budget, mesh
-        self._triggers: dict[int, str] = {}  # by step
-        for name in os.listdir(folder):
-            if match := re.fullmatch(r"step_(-?[0-9]+)(\.safetensors)?", name):
-                with suppress(DumpError):
-                    if trigger := read_provenance(read_header(self._path(int(match[1])))[0]).trigger:
-                        self._triggers[int(match[1])] = trigger
+    def __init__(self, folder: str, budget: float, mesh: Any, rank: int | None) -> None:
+        """`rank` is set if ranks record apart, each with files and a budget of its own."""
+        self._folder, self._budget, self._mesh, self._rank = folder, budget, mesh, rank
+        steps = {
+            int(match[1]) for name in os.listdir(folder) if (match := re.match(r"step_(-?[0-9]+)", name))
+        }
+        found = []
+        for step in steps:
+            with suppress(DumpError, OSError):
+                if trigger := read_provenance(read_header(self._path(step))[0]).trigger:
+                    found.append((os.stat(self._path(step)).st_mtime_ns, step, trigger))
+        # By step, oldest first. After a resume from an earlier step, that is not the order of the steps.
+        self._triggers = {step: trigger for _, step, trigger in sorted(found)}
 
     def _path(self, step: int) -> str:
-        stem = os.path.join(self._folder, f"step_{step}")
+        stem = os.path.join(
+            self._folder, f"step_{step}" + ("" if self._rank is None else f".rank{self._rank}")
+        )
         return f"{stem}.safetensors" if self._mesh is None else rank_file(stem)
 
     def add(self, gradients: Mapping[str, Tensor], record: Provenance, step: int, trigger: str) -> str | None:
@@ -71,14 +78,13 @@ class DumpShelf:
             for old in routine:
                 self._remove(old)
             write_gradients(gradients, path, record, self._mesh)
+        self._triggers.pop(step, None)
         self._triggers[step] = trigger
         return path
 
     def _expendable(self, step: int, trigger: str) -> list[int]:
         """Oldest first: routine dumps, and then, for an alarm's sake only, later alarms."""
-        others = sorted(
-            old for old, own in self._triggers.items() if old != step and not own.startswith(_FIRST)
-        )
+        others = [old for old, own in self._triggers.items() if old != step and not own.startswith(_FIRST)]
         routine = [old for old in others if self._triggers[old] == PERIODIC]
         return (
             routine

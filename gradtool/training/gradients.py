@@ -6,8 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-# Children that wrappers hold their module under: torch.compile, activation checkpointing, FSDP.
-_WRAPPER_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+from gradtool.errors import UsageError
+from gradtool.training import live
+from gradtool.training.loss_scale import already_unscaled, scale_of
+
+# Children that wrappers hold their module under: torch.compile, activation checkpointing.
+_WRAPPER_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def named_parameters(model: nn.Module) -> dict[str, Tensor]:
@@ -19,26 +23,27 @@ def named_parameters(model: nn.Module) -> dict[str, Tensor]:
             found.setdefault(id(parameter), (prefix + name, parameter))
         is_parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
         for name, child in module.named_children():
+            if name == "_fsdp_wrapped_module":
+                raise UsageError(
+                    "FSDP1 keeps flat pieces of gradients with no offsets; use FSDP2's fully_shard"
+                )
             visit(child, prefix if is_parallel or name in _WRAPPER_CHILDREN else f"{prefix}{name}.")
 
     visit(model, "")
     return dict(found.values())
 
 
-def named_gradients(model: nn.Module) -> dict[str, Tensor]:
-    return {
-        name: parameter.grad
-        for name, parameter in named_parameters(model).items()
-        if parameter.grad is not None
-    }
+def named_gradients(model: nn.Module, scaler: Any) -> tuple[dict[str, Tensor], float | None]:
+    """Also the loss scale that they all carry: 1 once `scaler.unscale_` has been called for them."""
+    parameters = {name: own for name, own in named_parameters(model).items() if own.grad is not None}
+    gradients = {name: live.reduced(own.grad) for name, own in parameters.items()}
+    scale, unscaled = scale_of(scaler), already_unscaled(scaler, parameters.values())
+    scaled = [name for name, own in parameters.items() if id(own) not in unscaled]
+    if len(scaled) == len(parameters) or scale is None:
+        return gradients, scale
+    # One optimizer of several has been unscaled, and a dump has only one scale.
+    return gradients | {name: gradients[name] / scale for name in scaled}, 1.0
 
 
-def carried_scale(scaler: Any, *, before_unscaling: bool = False) -> float | None:
-    """From a GradScaler or a plain number. It is 1 once `scaler.unscale_` has been called for this step."""
-    if scaler is None or isinstance(scaler, int | float):
-        return None if scaler is None else float(scaler)
-    # torch has no public way to ask.
-    stages = [state["stage"].name for state in getattr(scaler, "_per_optimizer_states", {}).values()]
-    if not before_unscaling and any(stage != "READY" for stage in stages):
-        return 1.0
-    return float(scaler.get_scale()) or None  # a scaler that meets only overflow halves its way down to 0
+def is_data_parallel(model: nn.Module) -> bool:
+    return any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules())

@@ -12,7 +12,7 @@ from gradtool.engines.base import Request
 from gradtool.errors import UsageError
 from gradtool.training import live
 from gradtool.training.norms import as_scalar
-from gradtool.training.reductions import Dot, JointNorm, whole, widened
+from gradtool.training.reductions import Dot, JointNorm, widened
 from gradtool.training.summaries import summarize
 
 Group = Tensor | Iterable[Tensor]
@@ -81,7 +81,7 @@ def param_dot(a: Group, b: Group) -> Tensor:
     for x, y in pairs:
         if any(own.is_complex() or own.layout != torch.strided or live.is_distributed(own) for own in (x, y)):
             x, y = (own if own.layout == torch.strided else own.to_dense() for own in (x, y))
-            dot = whole((widened(x).conj() * widened(y)).sum())
+            dot = live.whole((widened(x).conj() * widened(y)).sum())
         else:
             dot = Dot.apply(x, y)  # type: ignore[no-untyped-call]
         total = total + dot.to(total.device)
@@ -101,7 +101,7 @@ def param_norm(a: Group, p: float = 2) -> Tensor:
         members.append(live.stored_values(live.reduced(x)))
         if members[-1].numel() < x.numel():  # a sparse tensor's zeros matter for p < 0
             members.append(members[-1].new_zeros(1))
-    return JointNorm.apply(float(p), *members)  # type: ignore[no-any-return, no-untyped-call]
+    return JointNorm.apply(float(p), *members)[0]  # type: ignore[no-any-return, no-untyped-call]
 
 
 def param_transpose(a: Group) -> tuple[Tensor, ...]:
@@ -145,7 +145,9 @@ def param_flatten(a: Nested) -> Tensor:
     """One dense 1-D tensor, on the first member's device. Groups may be nested."""
     leaves = list(_leaves(_as_tuples(a)))
     return (
-        torch.cat([whole(x).reshape(-1).to(leaves[0].device) for x in leaves]) if leaves else torch.zeros(0)
+        torch.cat([live.whole(x).reshape(-1).to(leaves[0].device) for x in leaves])
+        if leaves
+        else torch.zeros(0)
     )
 
 

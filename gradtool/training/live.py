@@ -65,6 +65,12 @@ def distributed_like(values: Tensor, like: Any) -> Any:
     )
 
 
+def whole(tensor: Any) -> Tensor:
+    """A plain dense tensor with all the values, on every rank."""
+    full: Tensor = tensor.full_tensor() if is_distributed(tensor) else tensor
+    return full.to_dense()
+
+
 def local(tensor: Any) -> Tensor:
     """This rank's part, detached, in the same memory."""
     part = tensor.detach().to_local() if is_distributed(tensor) else tensor.detach()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import warnings
 from collections.abc import Iterator, Mapping
@@ -21,7 +22,8 @@ from gradtool.snapshot import SNAPSHOT_ORDERS, Layout, Snapshot, snapshot_of
 from gradtool.summary import Summary
 from gradtool.training import live
 from gradtool.training.dump_shelf import DumpShelf
-from gradtool.training.gradients import carried_scale, named_gradients, named_parameters
+from gradtool.training.gradients import is_data_parallel, named_gradients, named_parameters
+from gradtool.training.loss_scale import scale_of
 from gradtool.training.ranks import rank_and_world
 from gradtool.training.saving import PathLike, mesh_of
 from gradtool.training.summaries import DeferredSummaries, summarize
@@ -35,7 +37,7 @@ class Recorder:
 
     Dumps are written every `every` steps, at the first nonfinite step, and when the joint norm is over
     `spike_factor` times its recent median. An alarm is then quiet for `cooldown` steps. Beyond `budget_bytes`
-    the oldest dumps go, but never the first spike's or the first nonfinite one.
+    the oldest dumps go, but never the first of each kind of alarm.
 
     In a distributed run, every rank makes one and calls `record`. Under DDP, `per_rank` also journals each
     rank's own gradients before the all-reduce. A failed write warns, and never raises.
@@ -57,6 +59,8 @@ class Recorder:
                 "every, cooldown and budget_bytes cannot be negative, and spike_factor must be above 1"
             )
         self._model, self._folder, self._budget = model, os.path.abspath(folder), budget_bytes
+        self._replicated = is_data_parallel(model)
+        named_parameters(model)  # a model that cannot be recorded is refused now, not in the loop
         self._triggers = Triggers(every, cooldown, spike_factor)
         self._shelf: DumpShelf | None = None
         self._journals: dict[int | None, JournalWriter] = {}
@@ -89,34 +93,39 @@ class Recorder:
         self, step: int, loss: float | Tensor | None = None, scaler: Any = None, *, lr: float | None = None
     ) -> None:
         """Call it after backward, and before any clipping. `scaler` is a GradScaler, or the scale as a number."""
-        gradients = {name: live.reduced(own) for name, own in named_gradients(self._model).items()}
+        gradients, scale = named_gradients(self._model, scaler)
         if not gradients:
             self._warn("no parameter has a gradient; call record after backward and before zero_grad")
             return
-        rank, mesh, step = rank_and_world()[0], mesh_of(gradients), int(step)
+        (rank, world), mesh, step = rank_and_world(), mesh_of(gradients), int(step)
+        # Without DDP or DTensors, ranks may hold anything, such as stages of a pipeline: each records its own.
+        apart = rank if (world or 1) > 1 and mesh is None and not self._replicated else None
+        is_copy = bool(rank) and mesh is None and apart is None
         own = self._own_gradients.take()
-        if rank and mesh is None and not own:
-            return  # under DDP the first rank has the same gradients
-        scale = carried_scale(scaler)
-        context = {"loss": _number(loss), "lr": _number(lr), "loss_scale": scale}
+        if is_copy and not own:
+            return
+        context = {"loss": _number(loss), "lr": _number(lr)}
         if own:
-            # The hooks saw the gradients before any `unscale_`.
-            own_context = {**context, "loss_scale": carried_scale(scaler, before_unscaling=True)}
             summaries = {name: own[name] for name in gradients if name in own}
-            self._append(_snapshot(step, gradients, summaries, rank=rank or 0, **own_context))
-        if rank and mesh is None:
+            # The hooks saw the gradients before any `unscale_`.
+            self._append(
+                _snapshot(step, gradients, summaries, rank=rank or 0, loss_scale=scale_of(scaler), **context)
+            )
+        if is_copy:
             return
         summaries = dict(zip(gradients, summarize(list(gradients.values()), _REQUEST), strict=True))
-        snapshot = _snapshot(step, gradients, summaries, **context)
-        if not rank:
+        snapshot = _snapshot(step, gradients, summaries, rank=apart, loss_scale=scale, **context)
+        if (apart is None and not rank) or (apart is not None and not own):
             self._append(snapshot)
-        if trigger := self._triggers.reason(step, snapshot.total.norm(2) / (scale or 1)):
+        has_scaler = scaler.is_enabled() if hasattr(scaler, "is_enabled") else scale not in (None, 1)
+        if trigger := self._triggers.reason(snapshot, has_scaler=has_scaler):
             with self._failure_warned():
-                self._shelf = self._shelf or DumpShelf(self._folder, self._budget, mesh)
-                if not self._shelf.add(gradients, Provenance(loss_scale=scale), step, trigger):
+                self._shelf = self._shelf or DumpShelf(self._folder, self._budget, mesh, apart)
+                if not self._shelf.add(gradients, Provenance(loss_scale=scale, rank=apart), step, trigger):
                     self._warn(
                         f"some {trigger} dumps are left out, to keep earlier evidence within budget_bytes"
                     )
+                self._triggers.dumped(trigger)
 
     def _append(self, snapshot: Snapshot) -> None:
         path = os.path.join(self._folder, journal_name(snapshot.rank))
@@ -141,10 +150,12 @@ class Recorder:
             warnings.warn(f"gradtool.Recorder: {message}; training goes on", RuntimeWarning, stacklevel=3)
 
 
-def _number(value: float | Tensor | None) -> float | None:
-    if isinstance(value, Tensor):
-        return float(live.local(value).mean() if value.numel() > 1 else live.local(value))
-    return None if value is None else float(value)
+def _number(value: Any) -> float | None:
+    """Of any numeric type; the mean, if there are several."""
+    if value is None:
+        return None
+    values = live.whole(value.detach()) if isinstance(value, Tensor) else value
+    return float(values.mean() if math.prod(getattr(values, "shape", ())) > 1 else values)
 
 
 def _snapshot(

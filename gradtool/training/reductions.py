@@ -18,33 +18,30 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
-def whole(tensor: Any) -> Tensor:
-    """A plain dense tensor with all the values, on every rank."""
-    return (tensor.full_tensor() if live.is_distributed(tensor) else tensor).to_dense()  # type: ignore[no-any-return]
-
-
 class JointNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, p: float, *tensors: Tensor) -> Tensor:
-        summaries, value = measure(tensors, p)
-        norm = as_scalar(value, tensors)
-        ctx.p = p
-        # Which tensors the norm depends on. Where it is 0, the subgradient 0 is taken, as in torch.
-        ctx.active = [
-            bool(p and value and own.numel) and not (math.isinf(p) and value == value != own.norm(p))
-            for own in summaries
-        ]
-        ctx.save_for_backward(norm, *tensors)
-        return norm
+    def forward(p: float, *tensors: Tensor) -> tuple[Tensor, frozenset[int]]:
+        """Also which tensors the norm depends on. Where it is 0, the subgradient 0 is taken, as in torch."""
+        summaries, norm = measure(tensors, p)
+        holds_extreme = [not math.isinf(p) or math.isnan(norm) or own.norm(p) == norm for own in summaries]
+        active = frozenset(
+            at for at, own in enumerate(summaries) if p and norm and own.numel and holds_extreme[at]
+        )
+        return as_scalar(norm, tensors), active
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, frozenset[int]]) -> None:
+        ctx.p, ctx.active = inputs[0], output[1]
+        ctx.save_for_backward(output[0], *inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor, _: None) -> tuple[Tensor | None, ...]:
         norm, *tensors = ctx.saved_tensors
-        active = {at: tensor for at, tensor in enumerate(tensors) if ctx.active[at]}
+        active = {at: tensor for at, tensor in enumerate(tensors) if at in ctx.active}
         if math.isinf(ctx.p):
             # Entries that tie for the extreme share its gradient evenly.
             extremes = {at: _at_extreme(tensor, norm.detach()) for at, tensor in active.items()}
-            upstream = upstream / sum(whole(mask.sum()).to(norm.device) for mask in extremes.values())
+            upstream = upstream / sum(live.whole(mask.sum()).to(norm.device) for mask in extremes.values())
 
         def gradient(at: int, tensor: Tensor) -> Tensor:
             if at not in active:
@@ -73,8 +70,11 @@ class Dot(torch.autograd.Function):
     """Of two real, dense tensors, summed in float64 a block at a time."""
 
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
-        ctx.save_for_backward(a, b)
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def forward(a: Tensor, b: Tensor) -> Tensor:
         pairs = zip(a.reshape(-1).split(_DOT_BLOCK), b.reshape(-1).split(_DOT_BLOCK), strict=True)
         return torch.stack([(x.double() * y.double()).sum() for x, y in pairs]).sum()
 

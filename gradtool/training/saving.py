@@ -21,7 +21,7 @@ from gradtool.dumps.torch_tensors import STORED_TYPES, byte_blocks, stored_shape
 from gradtool.dumps.writer import NewTensor, write_tensors, writing
 from gradtool.errors import DumpError, UsageError
 from gradtool.training import live
-from gradtool.training.gradients import carried_scale, named_gradients
+from gradtool.training.gradients import named_gradients
 from gradtool.training.ranks import exchanged, rank_and_world
 from gradtool.training.slices import is_first_replica, offsets_of
 
@@ -72,13 +72,13 @@ def save_grads(model: nn.Module, path: PathLike, step: int | None = None, scaler
     its slices. Given the same file's path, they gather the gradients to the first rank's host memory.
     """
     path = os.fspath(path)
-    gradients = {name: live.reduced(gradient) for name, gradient in named_gradients(model).items()}
+    gradients, scale = named_gradients(model, scaler)
     if not gradients:
         warnings.warn(
             "no parameter has a gradient; call save_grads after backward and before zero_grad", stacklevel=2
         )
     rank, world = rank_and_world()
-    record = Provenance(step=None if step is None else int(step), loss_scale=carried_scale(scaler))
+    record = Provenance(step=None if step is None else int(step), loss_scale=scale)
     mesh = mesh_of(gradients)
     if mesh is None:
         write_gradients(gradients, path, replace(record, rank=rank, world_size=world))
@@ -89,7 +89,7 @@ def save_grads(model: nn.Module, path: PathLike, step: int | None = None, scaler
     else:
         is_writer, gathered = not any(mesh.get_coordinate()), {}
         for name, gradient in gradients.items():
-            full = gradient.full_tensor() if live.is_distributed(gradient) else gradient
+            full = live.whole(gradient)
             gathered[name] = full.cpu() if is_writer else None
         if is_writer:
             write_gradients(gathered, path, record)  # type: ignore[arg-type]

@@ -2,36 +2,43 @@
 
 from __future__ import annotations
 
-import math
 import statistics
 from collections import deque
 
-PERIODIC, SPIKE, NONFINITE = "periodic", "spike", "nonfinite"
+from gradtool.snapshot import Snapshot
+
+PERIODIC, SPIKE, OVERFLOW, NONFINITE = "periodic", "spike", "overflow", "nonfinite"
 _BASELINE_STEPS = 20
 _LEAST_BASELINE_STEPS = 5
 
 
 class Triggers:
-    """The two alarms cool down separately, so that a spike never hides the NaN that follows it."""
+    """Each alarm cools down by itself, so that neither a spike nor a scaler's overflow hides a NaN after it."""
 
     def __init__(self, every: int | None, cooldown: int, spike_factor: float) -> None:
         self._every, self._cooldown, self._spike_factor = every, cooldown, spike_factor
         self._norms: deque[float] = deque(maxlen=_BASELINE_STEPS)
         self._last: dict[str, int] = {}
-        self._outbreak_dumped = False
+        self._dumped: set[str] = set()  # since the last finite step
 
-    def reason(self, step: int, norm: float) -> str | None:
-        """Give it every step, with the loss scale taken out of the norm."""
-        if math.isfinite(norm):
+    def reason(self, snapshot: Snapshot, *, has_scaler: bool) -> str | None:
+        """Give it every step."""
+        step, total = snapshot.step, snapshot.total
+        if total.nonfinite:
+            # The loss is left out of this: ranks differ in it, and must decide alike.
+            alarm: str | None = OVERFLOW if has_scaler and total.nonfinite > total.nan else NONFINITE
+        else:
+            norm = total.norm(2) / (snapshot.loss_scale or 1)
             baseline = statistics.median(self._norms) if len(self._norms) >= _LEAST_BASELINE_STEPS else 0.0
             alarm = SPIKE if 0 < self._spike_factor * baseline < norm else None
             self._norms.append(norm)
-            self._outbreak_dumped = False
-        else:
-            # After the first, further nonfinite steps in a row show nothing new.
-            alarm = None if self._outbreak_dumped else NONFINITE
-        if alarm and not (alarm in self._last and 0 <= step - self._last[alarm] <= self._cooldown):
+            self._dumped.clear()
+        cooling = alarm in self._last and 0 <= step - self._last[alarm] <= self._cooldown
+        if alarm and not cooling and alarm not in self._dumped:
             self._last[alarm] = step
-            self._outbreak_dumped = alarm == NONFINITE
             return alarm
         return PERIODIC if self._every and step % self._every == 0 else None
+
+    def dumped(self, trigger: str) -> None:
+        """Further nonfinite steps in a row show nothing new. Until this is called, they are tried again."""
+        self._dumped.add(trigger)

@@ -30,7 +30,13 @@ def train_with_trainer(folder, poisoned_step=None, **arguments):
         "max_grad_norm": 0.01,
         "logging_steps": 1,
     }
-    trainer = Trainer(
+
+    class WithPenalty(Trainer):
+        def compute_loss(self, model, inputs, **options):
+            loss = super().compute_loss(model, inputs, **options)
+            return loss + self.model.lm_head.weight.square().sum()
+
+    trainer = WithPenalty(
         model,
         TrainingArguments(
             str(folder / "out"), report_to=[], save_strategy="no", disable_tqdm=True, **settings, **arguments
@@ -42,7 +48,7 @@ def train_with_trainer(folder, poisoned_step=None, **arguments):
         lambda own: own * NAN if trainer.state.global_step + 1 == poisoned_step else own
     )
     trainer.train()
-    assert not model._forward_hooks
+    assert "training_step" not in vars(trainer)
     return [entry for entry in trainer.state.log_history if "grad_norm" in entry]
 
 
@@ -92,8 +98,8 @@ def test_the_trainer_under_ddp_is_recorded_after_the_all_reduce(cli, tmp_path):
     assert_as_logged(cli, tmp_path, json.loads((tmp_path / "log0.json").read_text()), keys=["grad_norm"])
 
 
-@pytest.mark.parametrize("scaled", [False, True])
-def test_lightning_is_recorded_before_it_clips(cli, device, tmp_path, scaled):
+@pytest.mark.parametrize(("scaled", "manual"), [(False, False), (True, False), (False, True)])
+def test_lightning_is_recorded_before_it_clips(cli, device, tmp_path, scaled, manual):
     import lightning
     from lightning.pytorch.plugins import MixedPrecision
 
@@ -101,9 +107,16 @@ def test_lightning_is_recorded_before_it_clips(cli, device, tmp_path, scaled):
         def __init__(self):
             super().__init__()
             self.good, self.bad = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
+            self.automatic_optimization = not manual
 
         def training_step(self, batch, index):
-            return (3 * self.good + (NAN if self.global_step == 2 else 4) * self.bad).sum()
+            loss = (3 * self.good + (NAN if self.global_step == 2 else 4) * self.bad).sum()
+            if manual:
+                self.optimizers().zero_grad()
+                self.manual_backward(loss)
+                self.clip_gradients(self.optimizers(), 0.01, "norm")
+                self.optimizers().step()
+            return loss
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.0)
@@ -112,8 +125,8 @@ def test_lightning_is_recorded_before_it_clips(cli, device, tmp_path, scaled):
         accelerator=device,
         devices=1,
         max_steps=3,
-        accumulate_grad_batches=2,
-        gradient_clip_val=0.01,
+        accumulate_grad_batches=1 if manual else 2,
+        gradient_clip_val=None if manual else 0.01,
         plugins=[MixedPrecision("16-mixed", device, torch.amp.GradScaler(device))] if scaled else None,
         callbacks=[gradtool.LightningRecorder(tmp_path)],
         logger=False,

@@ -178,7 +178,15 @@ def test_zclip_against_its_definition():
     assert limits_of(TensorGradientClipper(ZClip()), NORMS) == pytest.approx(np.minimum(right, 1))
 
 
-@pytest.mark.parametrize("make", [Adaptive, AutoClip, lambda: ZClip(max_norm=None), lambda: GlobalNorm(1)])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Adaptive(momentum=np.float32(0.5)),
+        AutoClip,
+        lambda: ZClip(max_norm=None),
+        lambda: GlobalNorm(1),
+    ],
+)
 @pytest.mark.parametrize("stop", [10, 40])
 def test_a_resumed_run_goes_on_alike(make, stop):
     first, resumed = TensorGradientClipper(make()), TensorGradientClipper(make())

@@ -89,7 +89,7 @@ def check_dtensors(rank):
 
 
 def train(rank, folder):
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
     from torch.distributed.tensor import init_device_mesh
 
     check_dtensors(rank)
@@ -101,6 +101,11 @@ def train(rank, folder):
                 model(batch(rank, 99)).sum().backward()
             (model(batch(rank, step)).sum() * (NAN if (rank, step) == (1, 3) else 1)).backward()
             recorder.record(step)
+    stage = nn.ModuleDict({f"stage{rank}": small_model()})
+    stage[f"stage{rank}"](batch(rank, 0)).mul(NAN if rank else 1).sum().backward()
+    gt.Recorder(stage, folder / "stages").record(0)
+    with pytest.raises(ValueError, match="FSDP2"):
+        gt.Recorder(FullyShardedDataParallel(small_model(), device_id=torch.device("cpu")), folder)
     model = fully_shard(small_model(), mesh=init_device_mesh("cpu", (2,)))
     with gt.Recorder(model, folder / "fsdp", every=2) as recorder:
         for step in range(4):
@@ -152,3 +157,9 @@ def test_fsdp_ranks_write_only_their_slices_and_dump_together(cli, folder):
     assert cli.dump("check", folder / "fsdp" / "step_3", code=1)["tensors"][0]["indices"] == [[4, 2]]
     (folder / "fsdp" / "step_0" / "rank1.safetensors").unlink()
     assert "lost" in cli.error("norm", folder / "fsdp" / "step_0")
+
+
+def test_ranks_with_different_models_each_record_their_own(cli, folder):
+    steps = cli.json("timeline", folder / "stages")["steps"]
+    assert [(row["rank"], row["total"]["nan"] > 0) for row in steps] == [(0, False), (1, True)]
+    assert cli("check", folder / "stages" / "step_0.rank1.safetensors").code == 1

@@ -83,6 +83,13 @@ def test_the_dot_product(device):
     assert gt.param_dot(big, big).item() == 7_200_000_001
 
 
+def test_torch_func():
+    gradient = torch.func.grad(lambda a: gt.param_norm([a]) + gt.param_dot([a], [a]))(
+        torch.tensor([3.0, 4.0])
+    )
+    assert gradient.tolist() == pytest.approx([6.6, 8.8])
+
+
 def test_ties_zeros_and_mixed_dtypes(device):
     a = [
         torch.tensor(values, dtype=dtype, device=device, requires_grad=True)

@@ -4,13 +4,14 @@ import subprocess
 import sys
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
 
 from gradtool import Recorder, load_grads, save_grads
-from tests.support import NAN, ROOT, close, files_in, l2, write
+from tests.support import INF, NAN, ROOT, close, files_in, l2, write
 
 JOURNAL = "gradtool-journal.jsonl"
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
@@ -56,12 +57,12 @@ def test_save_grads(cli, device, tmp_path):
     assert close(cli.total(path), norm / 1024)
 
 
-def record(folder, norms, start=0, **options):
+def record(folder, norms, start=0, scaler=None, **options):
     model = nn.Linear(1000, 1, bias=False)
     with Recorder(model, folder, **options) as recorder:
         for step, norm in enumerate(norms, start):
             model.weight.grad = torch.zeros(1, 1000).index_fill_(1, torch.tensor(999), norm)
-            recorder.record(step, loss=torch.tensor(step / 2))
+            recorder.record(step, torch.tensor(step / 2), scaler)
 
 
 def dumped(folder):
@@ -118,6 +119,36 @@ def test_the_budget_keeps_the_first_bad_dump_across_a_resume(tmp_path):
     assert (tmp_path / "step_1.safetensors").read_bytes() == foreign
     record(tmp_path / "no_room", [1, NAN], budget_bytes=0)
     assert dumped(tmp_path / "no_room") == [1]
+
+
+def test_a_scaler_s_overflow_does_not_cost_the_real_nan_its_dump(tmp_path):
+    norms = dict.fromkeys(range(100), 1.0) | {0: INF, 15: NAN, 40: 9, 65: 9, 90: 9}
+    with pytest.warns(RuntimeWarning, match="left out"):
+        record(tmp_path, norms.values(), scaler=np.float32(1024), budget_bytes=13_000)
+    assert dumped(tmp_path) == [0, 15, 40]
+
+
+def test_after_a_resume_the_dead_attempt_s_dumps_are_the_oldest(tmp_path):
+    record(tmp_path, [1] * 11, every=1, budget_bytes=13_000)
+    record(tmp_path, [1] * 2, start=3, every=1, budget_bytes=13_000)
+    assert dumped(tmp_path) == [3, 4, 10]
+
+
+def test_a_failed_dump_is_tried_again(tmp_path):
+    (tmp_path / "step_1.safetensors").mkdir()
+    with pytest.warns(RuntimeWarning):
+        record(tmp_path, [1] + [NAN] * 20, cooldown=5)
+    assert dumped(tmp_path) == [1, 7]
+
+
+def test_two_optimizers_on_one_scaler(cli, tmp_path):
+    pair, scaler = nn.ModuleList(nn.Linear(1, 1, bias=False) for _ in range(2)), torch.amp.GradScaler("cpu")
+    scaler.scale(3 * pair[0].weight.sum() + 4 * pair[1].weight.sum()).backward()
+    scaler.unscale_(optimizer := torch.optim.SGD(pair[0].parameters()))
+    for model, right in ((pair[0], 3), (pair[1], 4), (pair, 5)):
+        save_grads(model, tmp_path / "g", scaler=scaler)
+        assert cli.total(tmp_path / "g") == right
+    del optimizer
 
 
 def test_a_cut_line_is_all_that_a_kill_loses(cli, tmp_path):

@@ -22,7 +22,7 @@ lint: $(VENV)/.dev
 test-gpu:
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'this torch sees no GPU')"
 	$(PYTHON) setup.py --quiet build_ext --inplace
-	$(PYTHON) -m pytest -q -m cuda tests/engines tests/cli tests/dumps tests/ops tests/training
+	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) -m pytest -q -m cuda tests/engines tests/cli tests/dumps tests/ops tests/training
 	$(PYTHON) -m benchmarks.cuda
 
 test-slurm: $(VENV)/.dev

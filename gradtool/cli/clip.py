@@ -23,9 +23,9 @@ from gradtool.cli.options import (
 from gradtool.dumps.discovery import discover, discover_one
 from gradtool.dumps.writer import is_stdout
 from gradtool.errors import UsageError
-from gradtool.ops.clip import ClipSettings, clip_source
+from gradtool.ops.clip import ClipSettings
+from gradtool.ops.clip_run import clip_sources
 from gradtool.ops.destination import Destination
-from gradtool.ops.scan import each_source
 from gradtool.report.clip import clip_record, draw_clip
 from gradtool.report.dumps import dumps_report
 from gradtool.report.formats import Lazy
@@ -187,15 +187,12 @@ def clip(
             units=UnitLimits(strategy, context.open(discover_one(rule.weights), seekable=True))
         )
     sources = discover(dumps, shards=inputs.shards)
-    destination = Destination(output, sources, force=force) if writes else None
+    destination = Destination(output, sources, force=force, also_read=rule.weights) if writes else None
     stats = ClipperStats()
 
     def records() -> Iterator[Lazy]:
         nonlocal stats
-        reports = each_source(
-            context, sources, lambda source: clip_source(context, source, settings, destination)
-        )
-        for report in console.successes(reports):
+        for report in console.successes(clip_sources(context, sources, settings, destination)):
             console.found |= report.refused
             stats = stats.after([own.result for own in report.tensors])
             yield clip_record(report)

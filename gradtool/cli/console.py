@@ -85,7 +85,8 @@ class Console(Listener):
             text = io.StringIO()
             refuse_data_file(path)
             write_report(report, form, text)
-            save_text(path, text.getvalue())
+            if text.getvalue() or not self.errors:  # an earlier report is better than an empty one
+                save_text(path, text.getvalue())
             return
         stream = sys.stderr if to_stderr else sys.stdout
         terminal = stream.isatty()

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import signal
 import sys
 from importlib import import_module
@@ -102,6 +103,10 @@ def main() -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, _stop)
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115 (closed by `2>&-`)
+    if not sys.stdout:
+        say("error: standard output is closed")
+        sys.exit(ERROR)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Buffered even under PYTHONUNBUFFERED, which would make a system call of every row.
         sys.stdout.reconfigure(

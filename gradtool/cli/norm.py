@@ -25,6 +25,7 @@ from gradtool.cli.options import (
 from gradtool.dumps.discovery import discover
 from gradtool.engines.base import Request
 from gradtool.errors import UsageError
+from gradtool.names import counted
 from gradtool.ops.measure import Norms
 from gradtool.ops.scan import scan_sources
 from gradtool.report.dumps import dumps_report, nonfinite_in
@@ -75,14 +76,15 @@ def norm(
         raise UsageError("--total prints a bare number, so it takes no --format")
     context = context_of(console, inputs, compute, cluster, loss_scale=loss_scale, integers=integers)
     orders, sources = orders_of(p), discover(dumps, shards=inputs.shards)
+    listing = rows.listing(console, overview=len(sources) > 1 and form is Format.table)
     scans = scan_sources(context, sources, lambda _: Norms(Request(orders.summed)))
 
     def records() -> Iterator[Lazy]:
         for scan in console.successes(scans):
-            record = norm_record(scan, context.scale_of(scan.dump), orders, rows.listing())
+            record = norm_record(scan, context.scale_of(scan.dump), orders, listing)
             bad = nonfinite_in(record["total"])
             if error_if_nonfinite and bad:
-                console.report_finding(f"{scan.dump.path}: {bad:,} entries are NaN or Inf")
+                console.report_finding(f"{scan.dump.path}: NaN or Inf in {counted(bad, 'element')}")
             for key, value in record["total"]["norms"].items() if fail_above is not None else ():
                 if math.isnan(value) or value > fail_above or record["total"]["nan"]:
                     console.report_finding(

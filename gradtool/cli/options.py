@@ -126,7 +126,9 @@ class Compute(NamedTuple):
     )
     threads: Annotated[
         int | None,
-        typer.Option(min=1, max=256, metavar="N", help="[default: the cores, up to 8; 1 in a cluster job]"),
+        typer.Option(
+            min=1, max=256, metavar="N", help="[default: the cores, up to 8; 1 in a cluster job; 4 with CUDA]"
+        ),
     ] = None
     device_memory: Annotated[int, typer.Option(min=1, metavar="MB", help="The most GPU memory to use.")] = (
         DEFAULT_DEVICE_MEMORY >> 20
@@ -170,7 +172,11 @@ class Rows(NamedTuple):
         int | None, typer.Option(min=1, metavar="N", help="Roll up by the first N dotted parts of the names.")
     ] = None
 
-    def listing(self) -> Listing:
+    def listing(self, console: Console, *, overview: bool) -> Listing:
+        if overview and self != Rows():
+            console.notify(
+                "a table of several dumps has no tensor rows to choose; add --format csv, or name one dump"
+            )
         return Listing(self.sort and self.sort.value, self.top, self.group_depth)
 
 

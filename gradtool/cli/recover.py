@@ -5,6 +5,7 @@ import typer
 
 from gradtool.cli.console import Console
 from gradtool.dumps.swap import complete_swap
+from gradtool.dumps.temporaries import abandoned_in
 from gradtool.errors import DumpError
 from gradtool.names import counted
 
@@ -13,7 +14,7 @@ def recover(
     console: Console,
     folder: Annotated[str, typer.Argument(metavar="FOLDER", help="The folder that the error named.")],
 ) -> None:
-    """Complete a write of several shards that was killed between its renames.
+    """Clean up after a write that was killed: complete its renames, or remove its temporary files.
 
     \b
     Example:
@@ -21,9 +22,12 @@ def recover(
     """
     if not os.path.isdir(folder):
         raise DumpError(folder, "is not a folder")
-    files = complete_swap(folder)
-    console.notify(
-        f"{folder}: completed the write of {counted(files, 'file')}"
-        if files
-        else f"{folder}: no write was interrupted"
-    )
+    if files := complete_swap(folder):
+        console.notify(f"{folder}: completed the write of {counted(files, 'file')}")
+    abandoned = abandoned_in(folder)
+    for path in abandoned:
+        os.unlink(path)
+    if abandoned or not files:
+        console.notify(
+            f"{folder}: no old and new shards are mixed; removed {counted(len(abandoned), 'temporary file')}"
+        )

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gradtool.dumps import file_names, limits
 from gradtool.dumps.file_names import INDEX_SUFFIX, SUFFIX
-from gradtool.dumps.files import STDIN, reading
+from gradtool.dumps.files import OFFSETS_KEY, STDIN, reading
 from gradtool.dumps.header import read_header
 from gradtool.dumps.journal import is_journal
-from gradtool.dumps.provenance import OFFSETS_KEY, read_provenance
+from gradtool.dumps.provenance import read_provenance
 from gradtool.errors import DumpError
 from gradtool.names import natural_key
 
 _CONVERTIBLE = (".pt", ".pth", ".bin", ".ckpt", ".npz", ".npy")
-_SLICES_FOLDER = "sharded"  # where torch leaves the slices that it has consolidated
+_PIPES = ("/dev/fd/", "/proc/self/fd/")
+_PACKED = re.compile(r"\.safetensors\.(gz|zst|xz|bz2|lz4)$")
 
 
 class Source(NamedTuple):
@@ -31,7 +33,7 @@ class Source(NamedTuple):
 
     def named_step_and_rank(self) -> tuple[int | None, int | None]:
         own = self.files[0] if len(self.files) == 1 else self.path
-        if own.startswith(("/dev/fd/", "/proc/self/fd/")):  # the number of a pipe is no step
+        if own.startswith(_PIPES):  # the number of a pipe is no step
             return None, None
         folder = os.path.dirname(own) if self.root is None else self.root
         names = own.removeprefix(folder).strip(os.sep).split(os.sep)
@@ -40,7 +42,7 @@ class Source(NamedTuple):
 
 def discover(paths: Sequence[str], *, shards: bool = False) -> list[Source]:
     """In natural order. What cannot be listed comes as a Source too, so that the rest are still done."""
-    sources = [source for path in sorted(paths, key=natural_key) for source in _expand(path)]
+    sources = [source for path in sorted(paths, key=_path_order) for source in _expand(path)]
     if not shards or not sources:
         return sources
     return [
@@ -53,6 +55,11 @@ def discover(paths: Sequence[str], *, shards: bool = False) -> list[Source]:
             error=next((source.error for source in sources if source.error), None),
         )
     ]
+
+
+def _path_order(path: str) -> str:
+    # The shell numbers `<(a) <(b)` downwards, so those keep the order given.
+    return "" if path.startswith(_PIPES) else natural_key(path)
 
 
 def discover_one(path: str, *, shards: bool = False) -> Source:
@@ -111,17 +118,28 @@ def _walk(folder: str, root: str, above: tuple[str, ...]) -> Iterator[Source]:
     else:
         groups = [group for same in _grouped(files, file_names.moment) for group in _dumps_among(same)]
         folders = [
-            path
-            for path, is_dir in entries
-            if is_dir and not (files and os.path.basename(path) == _SLICES_FOLDER)
+            path for path, is_dir in entries if is_dir and not (files and holds_consolidated_slices(path))
         ]
     nested = [source for path in folders for source in _walk(path, root, (*above, real))]
+    # What looks like a step but cannot be read must not vanish from a run in silence.
+    packed = [path for path, _ in entries if _PACKED.search(path) and _PACKED.sub(SUFFIX, path) not in files]
+    nested += [] if indexes else [Source(path, (path,), root=root) for path in packed]
+    if above and not groups and not nested and file_names.stated_step(folder) is not None:
+        yield Source(folder, root=root, error=_nothing_in(folder))
     for group in groups:
         is_index = group[0].lower().endswith(INDEX_SUFFIX)
         whole_folder = len(groups) == 1 and not nested and file_names.moment(group[0]) == (None, None)
         path = folder if whole_folder and (is_index or len(group) > 1) else _common(group)
         yield Source(path, () if is_index else tuple(group), tuple(group) if is_index else (), root)
     yield from nested
+
+
+def holds_consolidated_slices(folder: str) -> bool:
+    """Whether it is where torch leaves the slices that it has joined into the files above."""
+    if os.path.basename(folder) != "sharded":
+        return False
+    with reading(folder):
+        return any(file_names.writer_of(name) for name in os.listdir(folder))
 
 
 def _grouped(paths: Iterable[str], key: Callable[[str], Hashable]) -> list[list[str]]:
@@ -165,8 +183,9 @@ def _fit_together(paths: list[str]) -> bool:
 
 
 def _common(paths: Sequence[str]) -> str:
-    """A name for several files: what they start with, and a star."""
+    """A name for several files: a star where they differ."""
     if len(paths) == 1:
         return paths[0]
     start = os.path.commonprefix(paths).rstrip("0123456789")  # noqa: RUF071 (by character is meant)
-    return start + "*"
+    end = os.path.commonprefix([path[len(start) :][::-1] for path in paths])[::-1]  # noqa: RUF071
+    return f"{start}*{end}"

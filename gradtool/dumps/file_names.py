@@ -13,7 +13,7 @@ _STEP = re.compile(r"(?:steps?|(?<![a-z])(?:iter|iteration|it|update))" + _NUMBE
 _LOOSE_STEP = re.compile(r"(?<![a-z])(?:checkpoint|ckpt|batch)" + _NUMBER)
 _EPOCH = re.compile(r"epoch" + _NUMBER)
 _RANK = re.compile(r"rank" + _NUMBER)
-_PART = re.compile(r"([0-9]{1,9})[-_]of[-_]([0-9]{1,9})(?![0-9])")
+_PART = re.compile(r"(?<![0-9])(?<!step)(?<!step[-_])([0-9]{1,9})[-_]of[-_]([0-9]{1,9})(?![0-9])")
 _WRITER = re.compile(r"^shard-([0-9]{1,9})-(?=model-)")  # torch.distributed.checkpoint's rank, from 1
 _ANY_NUMBER = re.compile(r"(?<![0-9])(?<!fp)(?<!bf)(?<!\bf)(?<!_f)(?<!float)([0-9]{1,18})(?![0-9])")
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from gradtool.errors import DumpError, os_cause
 
 STDIN = "-"
+OFFSETS_KEY = "DCP_SHARDING_INFO"  # in the metadata of slices, as torch.distributed.checkpoint has it
 _PIPE_BLOCK = 1 << 20
 
 
@@ -45,11 +46,11 @@ def cut_short(missing: int, expected: int) -> str:
     )
 
 
-def trailing_bytes(extra: int, expected: int) -> str:
-    return (
-        f"has {extra:,} trailing bytes after the {expected:,} that its header accounts for; "
-        "it was appended to or damaged in transfer, so copy it again"
-    )
+def trailing_bytes(extra: int, file: DumpFile) -> str:
+    cause = "it was appended to or damaged in transfer, so copy it again"
+    if OFFSETS_KEY in file.metadata:
+        cause = "several ranks may have written it at once, as they do without save_distributed=True"
+    return f"has {extra:,} trailing bytes after the {file.data_end:,} that its header accounts for; {cause}"
 
 
 def _without_zero_tail(block: bytes | bytearray | memoryview) -> int:
@@ -218,7 +219,7 @@ class Pipe(DumpFile):
         if self._position < self.data_end:
             raise self.ended_at(self._position)
         if self._position > self.data_end:
-            raise DumpError(self.path, trailing_bytes(self._position - self.data_end, self.data_end))
+            raise DumpError(self.path, trailing_bytes(self._position - self.data_end, self))
 
 
 class Spool(DumpFile):

@@ -114,6 +114,9 @@ def _load_torch(path: str, location: str) -> Any:
         # Unchecked sparse indices would be written through when the tensor is made dense.
         with warnings.catch_warnings(), torch.sparse.check_sparse_tensor_invariants():
             warnings.simplefilter("ignore")
+            if location.endswith(".safetensors"):  # given such a path, torch would go by the suffix
+                with open(location, "rb") as file:
+                    return torch.load(file, map_location="cpu", weights_only=True)
             return torch.load(
                 location, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(location)
             )

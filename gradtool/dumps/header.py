@@ -66,7 +66,7 @@ def read_header(path: str, *, seekable: bool = False, salvage: bool = False) -> 
         file = Spool(file, prefix + raw, data_end)
     file.metadata, file.data_start, file.data_end = metadata, data_start, data_end
     if file.size is not None and file.size > data_end:
-        raise DumpError(path, trailing_bytes(file.size - data_end, data_end))
+        raise DumpError(path, trailing_bytes(file.size - data_end, file))
     if file.size is not None and file.size < data_end and not salvage:
         raise DumpError(path, cut_short(data_end - file.size, data_end))
     return file, [

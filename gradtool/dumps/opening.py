@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from glob import escape, glob
 from typing import Any
 
 from gradtool.dumps import file_names
-from gradtool.dumps.discovery import Source
+from gradtool.dumps.discovery import Source, holds_consolidated_slices
 from gradtool.dumps.dump import Dump, Tensor
 from gradtool.dumps.files import DiskFile, DumpFile, open_file
 from gradtool.dumps.freshness import fingerprint_as_opened
@@ -38,6 +39,7 @@ class _Assembly:
         self.records: list[Provenance] = []
         self.lost: set[str] = set()
         self.partial = False
+        self.file_lost = False
         self.sliced = False  # whether any file gives offsets
         # One file, asked for by name, is measured as it is even if it is a piece of something.
         self.alone = source.root is None and len(source.files) == 1 and not source.indexes
@@ -54,11 +56,13 @@ class _Assembly:
         if not self.alone:
             self._check_numbering()
         if self.partial:
+            tensors = self._surely_whole(tensors)
             lost = sorted(self.lost, key=natural_key)
-            self.notify(
-                f"partial result; lost {counted(len(lost), 'tensor')}"
-                + (f": {some_of(lost)}" if lost else "")
-            )
+            if not tensors:
+                raise DumpError(
+                    self.source.path, "no tensor is known to be whole, so there is nothing to salvage"
+                )
+            self.notify(f"partial result; lost {some_of(lost) or 'tensors whose names are lost too'}")
         order = next((record.order for record in self.records if record.order), ())
         position = {name: at for at, name in enumerate(order)}
         tensors.sort(key=lambda tensor: natural_key(tensor.name))
@@ -79,6 +83,13 @@ class _Assembly:
             lost=tuple(sorted(self.lost, key=natural_key)),
             fingerprint=fingerprint_as_opened([*indexes, *self.files]),
         )
+
+    def _surely_whole(self, tensors: list[Tensor]) -> list[Tensor]:
+        """A lost rank can take the far end of a split tensor and leave no gap, unless the shape was recorded."""
+        if self.file_lost and self.sliced and not any(record.shapes for record in self.records):
+            only_first = {file_names.writer_of(file.path) for file in self.files} <= {1}
+            self.lost.update(tensor.name for tensor in tensors if only_first or len(tensor.slices) > 1)
+        return [tensor for tensor in tensors if tensor.name not in self.lost]
 
     def _incomplete(self, cause: str) -> None:
         """Something is missing: an error, unless we are salvaging."""
@@ -111,13 +122,14 @@ class _Assembly:
             )
             if self.sliced:  # there is no telling which tensors were split
                 self.lost.update(piece.name for piece in self.slices[first[1] :])
-        folder = os.path.dirname(path)
         if self.source.path != path and not self.source.joined and file_names.stated_step(path) is None:
-            beside = {
-                os.path.join(folder, name) for name in os.listdir(folder) if name.endswith(file_names.SUFFIX)
-            }
-            if unused := sorted(beside - index.shards.keys(), key=natural_key):
-                self.notify(f"not in the index, so not counted: {some_of(unused, 3)}")
+            self._note_unindexed(os.path.dirname(path), set(index.shards))
+
+    def _note_unindexed(self, folder: str, shards: set[str]) -> None:
+        beside = (os.path.join(folder, name) for name in os.listdir(folder) if not name.startswith("."))
+        others = set(beside) - shards - set(map(os.path.dirname, shards))
+        if unused := sorted(filter(_holds_tensors, others), key=natural_key):
+            self.notify(f"not in the index, so not counted: {some_of(unused, 3)}")
 
     def _add_file(self, path: str, indexed: list[str] | None = None) -> None:
         try:
@@ -127,6 +139,7 @@ class _Assembly:
                 raise
             self._incomplete(str(error))
             self.lost.update(indexed or ())
+            self.file_lost = True
             return
         if indexed is not None:
             slices = self._indexed(path, slices, set(indexed))
@@ -140,6 +153,8 @@ class _Assembly:
                 None,
                 Provenance(record.order, record.step, record.rank, None, record.loss_scale),
             )
+        elif self.alone and offsets is not None and record.world_size is None:
+            self.notify("holds one rank's slices; if other ranks saved too, give their folder")
         if offsets is not None:
             self.sliced = True
             slices = [piece._replace(offsets=offsets.get(piece.name)) for piece in slices]
@@ -160,12 +175,14 @@ class _Assembly:
 
     def _refuse_repeated_files(self) -> None:
         seen: set[str] = set()
-        # Shards with equal bytes are links to one blob in the Hugging Face cache, so links are not followed.
+        given = set(self.source.files)
         for file in self.files:
-            where = os.path.abspath(file.path)
-            if where in seen and isinstance(file, DiskFile):
-                raise DumpError(file.path, "is given twice, and would be counted twice")
-            seen.add(where)
+            if isinstance(file, DiskFile):
+                # In the Hugging Face cache, an index's shards with equal bytes are links to one file.
+                where = file.location if file.path in given else os.path.abspath(file.path)
+                if where in seen:
+                    raise DumpError(file.path, "is given twice, and would be counted twice")
+                seen.add(where)
 
     def _tensors(self) -> list[Tensor]:
         if len(self.files) == 1 and not self.sliced:
@@ -211,6 +228,7 @@ class _Assembly:
         if writers:
             self._require("shard", writers, range(1, max(filter(None, writers), default=0) + 1))
         if writers == {1}:
+            self.file_lost = True
             self._incomplete("only the first rank's file is here; if there was just one rank, name that file")
         elif writers:
             self.notify(f"slices of {len(writers)} ranks; the files cannot show whether there were more")
@@ -220,16 +238,18 @@ class _Assembly:
                 family = os.path.join(os.path.dirname(path), file_names.family(path))
                 families.setdefault((family, part[1]), set()).add(part[0])
         for (_, count), found in families.items():
-            if self.source.joined and len(found) < count:
-                self.notify(f"only {len(found)} of {count} numbered shards are given")
-            else:
-                self._require(
-                    "shard", found, range(count) if 0 in found and count not in found else range(1, count + 1)
-                )
+            self._require(
+                "shard", found, range(count) if 0 in found and count not in found else range(1, count + 1)
+            )
+        if len(paths) > 1 and not (families or self.sliced or self.source.joined):
+            self.notify(
+                f"its {len(paths)} files have no tensor name in common, so they are taken as one dump"
+            )
 
     def _require(self, noun: str, found: set[int | None], wanted: range) -> None:
         # A damaged count can be huge; the first few that are missing make the point.
         if missing := [number for number in wanted[: len(found) + 100] if number not in found]:
+            self.file_lost = True
             self._incomplete(f"{noun} {some_of(missing)} of {len(wanted):,} is missing")
 
     def _agreed(self, field: str, default: Any) -> Any:
@@ -241,6 +261,11 @@ class _Assembly:
                 f"its files differ in {what} ({some_of(sorted(values))}), so they are not one dump",
             )
         return values.pop() if values else default
+
+
+def _holds_tensors(path: str) -> bool:
+    inside = glob(os.path.join(escape(path), "*" + file_names.SUFFIX))
+    return path.endswith(file_names.SUFFIX) or (bool(inside) and not holds_consolidated_slices(path))
 
 
 def _is_piece(path: str, record: Provenance, has_offsets: bool) -> bool:

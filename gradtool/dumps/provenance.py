@@ -8,13 +8,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from gradtool.dumps.files import DumpFile
+from gradtool.dumps.files import OFFSETS_KEY, DumpFile
 from gradtool.dumps.header import Shape
 from gradtool.errors import DumpError
 
 RECORD_KEY = "gradtool"
 RECORD_VERSION = 1
-OFFSETS_KEY = "DCP_SHARDING_INFO"  # as torch.distributed.checkpoint writes and reads it
 
 
 @dataclass(frozen=True)

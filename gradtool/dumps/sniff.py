@@ -20,7 +20,8 @@ def convertible_kind(start: bytes) -> str | None:
         return "npy"
     if start.startswith(b"PK\x03\x04"):
         first_member = start[30 : 30 + int.from_bytes(start[26:28], "little")]
-        return "npz" if first_member.endswith(b".npy") else "torch"
+        is_torch = first_member.endswith((b"data.pkl", b"version", b"byteorder")) or b"/data/" in first_member
+        return "npz" if first_member.endswith(b".npy") else "torch" if is_torch else None
     if start.startswith(b"PK\x05\x06"):
         return "npz"  # with no arrays
     return "torch" if start[:1] == b"\x80" and start[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05") else None
@@ -44,8 +45,8 @@ def mistaken_for_dump(start: bytes, path: str) -> str | None:
         return (
             "a GGUF model file, not safetensors; gradtool cannot read it, so save the tensors as safetensors"
         )
-    if start[257:262] == b"ustar":
-        return "a tar archive; unpack it first"
+    if start[257:262] == b"ustar" or start.startswith(b"PK\x03\x04"):
+        return f"a {'zip' if start.startswith(b'PK') else 'tar'} archive; unpack it first"
     if text.startswith((b"<!doctype", b"<html", b"<?xml", b"<head")):
         return "a saved web page, probably from a failed download; download the file again"
     if text[:1] == b"{" and text[1:].lstrip()[:1] == b'"':

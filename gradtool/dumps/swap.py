@@ -13,11 +13,27 @@ import signal
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
+from gradtool.dumps.temporaries import SUFFIX
 from gradtool.errors import DumpError, WriteError, os_cause
 
 NOTE_NAME = ".gradtool-swap.json"
 _NOTE_VERSION = 1
+
+
+class _Rename(NamedTuple):
+    temporary: str
+    old: list[int] | None  # the size and mtime of the target, and of what replaces it
+    new: list[int] | None
+
+
+def _version(path: str) -> list[int] | None:
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return None
+    return [status.st_size, status.st_mtime_ns]
 
 
 def sync_folder(folder: str) -> None:
@@ -41,21 +57,26 @@ def rename_together(staged: dict[str, str]) -> None:
         sync_folder(folders[0])
         return
     refuse_interrupted_swap(renames, whole_folder=True)
+    noted = {
+        target: _Rename(temporary, _version(target), _version(temporary))
+        for target, temporary in renames.items()
+    }
     with _signals_deferred():
         try:
             for folder in folders:
-                _write_note(folder, renames)
+                _write_note(folder, noted)
         except OSError:
             _remove_notes(folders)
             raise
         staged.clear()
-        _finish(renames)
+        _finish(noted)
 
 
-def _write_note(folder: str, renames: dict[str, str]) -> None:
+def _write_note(folder: str, renames: dict[str, _Rename]) -> None:
     # Relative paths, so that the swap can be completed after the folder has moved.
     listed = {
-        os.path.relpath(target, folder): os.path.basename(temporary) for target, temporary in renames.items()
+        os.path.relpath(target, folder): own._replace(temporary=os.path.basename(own.temporary))._asdict()
+        for target, own in renames.items()
     }
     path = os.path.join(folder, NOTE_NAME)
     with open(path + ".tmp", "w", encoding="ascii") as note:
@@ -66,7 +87,7 @@ def _write_note(folder: str, renames: dict[str, str]) -> None:
     sync_folder(folder)
 
 
-def _read_note(folder: str) -> dict[str, str] | None:
+def _read_note(folder: str) -> dict[str, _Rename] | None:
     path = os.path.join(folder, NOTE_NAME)
     if not os.path.exists(path):
         return None
@@ -74,26 +95,34 @@ def _read_note(folder: str) -> dict[str, str] | None:
         with open(path, encoding="ascii") as file:
             note = json.load(file)
         renames = {}
-        for target, temporary in note["renames"].items():
-            target = os.path.normpath(os.path.join(folder, target))
-            if (
-                note["version"] != _NOTE_VERSION
-                or os.sep in temporary
-                or not temporary.endswith(".gradtool-tmp")
-            ):
+        for target, own in note["renames"].items():
+            target, temporary = os.path.normpath(os.path.join(folder, target)), own["temporary"]
+            if note["version"] != _NOTE_VERSION or os.sep in temporary or not temporary.endswith(SUFFIX):
                 raise ValueError(temporary)
-            renames[target] = os.path.join(os.path.dirname(target), temporary)
+            renames[target] = _Rename(
+                os.path.join(os.path.dirname(target), temporary), own["old"], own["new"]
+            )
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise DumpError(path, "marks an interrupted write, but this version cannot read it") from error
     return renames
 
 
-def _finish(renames: dict[str, str]) -> None:
+def _finish(renames: dict[str, _Rename]) -> None:
     folders = sorted({os.path.dirname(target) for target in renames})
-    for target, temporary in renames.items():
+    left = {}
+    for target, (temporary, old, new) in renames.items():
+        state = (_version(temporary), _version(target))
+        if state == (new, old):
+            left[target] = temporary
+        elif state != (None, new):
+            raise DumpError(
+                target,
+                "it or its replacement has changed since the write was interrupted, so that cannot be completed; "
+                f"restore all the shards from a copy, and then remove {NOTE_NAME}",
+            )
+    for target, temporary in left.items():
         try:
-            if os.path.exists(temporary):
-                os.replace(temporary, target)
+            os.replace(temporary, target)
         except OSError as error:
             raise WriteError(
                 target, f"could not be replaced ({os_cause(error)}); {_advice(folders[0])}"

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from gradtool.dtypes import DType
 from gradtool.dumps.header import Shape, build_header
 from gradtool.dumps.swap import rename_together, sync_folder
+from gradtool.dumps.temporaries import temporary_for
 from gradtool.errors import WriteError, os_cause
 
 STDOUT = "-"
@@ -115,16 +116,14 @@ class Transaction:
             finally:
                 os.close(descriptor)
             return
-        if os.path.isdir(path):
-            raise WriteError(path, "is a folder, where a file's name is needed")
+        if os.path.isdir(path) or not os.path.basename(path):
+            raise WriteError(path, "names a folder, where a file's name is needed")
         if not self._overwrite:
             refuse_existing(path)
         target = os.path.realpath(path)  # a symlink stays one
         if target in self._staged:
             raise WriteError(path, "would be written twice, by two files of the same name")
-        folder, name = os.path.split(target)
-        # Hidden, and with another suffix, so that what kill -9 leaves behind is never taken for a dump.
-        self._staged[target] = os.path.join(folder, f".{name[:40]}.{os.urandom(6).hex()}.gradtool-tmp")
+        self._staged[target] = temporary_for(target)
         model = target if os.path.exists(target) else mode_of
         with writing(path):
             descriptor = os.open(

@@ -12,7 +12,7 @@ from gradtool.errors import EngineError, UsageError
 
 DEFAULT_DEVICE_MEMORY = 512 << 20
 _MOST_DEFAULT_THREADS = 8  # enough to outrun storage, and polite on a login node
-_GPU_LANES = 4
+GPU_LANES = 4
 _CPU_LANE_MEMORY = 16 << 20  # gives batches that stay in the cache
 
 
@@ -79,5 +79,5 @@ def _open_cuda(choice: EngineChoice) -> Engine:
             f"--device {name} has {free >> 20:,} MB free and {budget >> 20:,} MB are needed; "
             "lower --device-memory, or use --device cpu"
         )
-    lanes = min(choice.threads or _GPU_LANES, budget // MIN_LANE_MEMORY)
+    lanes = min(choice.threads or GPU_LANES, budget // MIN_LANE_MEMORY)
     return TorchEngine(lanes, torch.device("cuda", index), budget // lanes)

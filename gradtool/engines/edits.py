@@ -37,7 +37,10 @@ def apply_edit(engine: Engine, data: Bytes, dtype: DType, edit: Edit, start: int
 
     xp, changed = engine.xp, None
     values = engine.decode(data, dtype)
-    finite = finite_entries(xp, values, dtype) if edit.nonfinite else None
+    if edit.nonfinite:
+        finite = finite_entries(xp, values, dtype)
+        filler = 0.0 if edit.nonfinite == "zero" else math.nan
+        values = xp.where(finite, values.reshape(-1, dtype.parts), filler).reshape(-1)
     if isinstance(change, Scale):
         apply_steps(values, engine.from_host(change.steps(dtype)))
     elif isinstance(change, RowScales):
@@ -45,12 +48,9 @@ def apply_edit(engine: Engine, data: Bytes, dtype: DType, edit: Edit, start: int
     elif isinstance(change, Clamp):
         low, high = change.within(dtype)
         below, above = values < low, values > high
-        changed = (below | above if finite is None else (below | above) & finite[:, 0]).any()
+        changed = (below | above).any()
         # Not `clip`, which numpy and torch apply differently to -0.
         values = xp.where(below, low, xp.where(above, high, values))
-    if finite is not None:
-        filler = 0.0 if edit.nonfinite == "zero" else math.nan
-        values = xp.where(finite, values.reshape(-1, dtype.parts), filler).reshape(-1)
     engine.encode(values, dtype, data, nearest=edit.nearest, keep=edit.nonfinite == "keep")
     return changed
 

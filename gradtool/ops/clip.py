@@ -12,6 +12,7 @@ from gradtool.dumps.discovery import Source
 from gradtool.dumps.dump import Dump
 from gradtool.dumps.files import DiskFile, reading
 from gradtool.dumps.swap import complete_swap
+from gradtool.dumps.temporaries import abandoned_in
 from gradtool.dumps.writer import Transaction, is_stream
 from gradtool.engines.base import Request
 from gradtool.engines.edits import Edit, RowScales
@@ -70,6 +71,13 @@ def clip_source(
                 notify(f"{folder}: completed an interrupted write first")
     dump = context.open(source, seekable=True)
     targets = destination.targets(dump) if destination else {}
+    for folder in {
+        os.path.dirname(os.path.realpath(path)) for path in targets.values() if not is_stream(path)
+    }:
+        if abandoned_in(folder):
+            context.listener.notify_once(
+                f"{folder}: a killed write left temporary files; `gradtool recover` removes them"
+            )
     clipping = _Clipping(context, dump, settings)
     bad = [tensor.name for tensor, before in clipping.measured if before.nonfinite]
     if bad and settings.nonfinite == "refuse":

@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -25,9 +26,9 @@ from gradtool.dumps.dump import Dump, Tensor
 from gradtool.dumps.freshness import Fingerprint, still_holds
 from gradtool.dumps.writer import write_file, writing
 from gradtool.dumps.zero_tail import warn_of_zero_tails
-from gradtool.engines.choice import EngineChoice
-from gradtool.errors import DumpError, FileError
-from gradtool.names import counted, some_of
+from gradtool.engines.choice import GPU_LANES, EngineChoice
+from gradtool.errors import DumpError, FileError, GradtoolError
+from gradtool.names import counted, shortened, some_of
 from gradtool.ops.context import ClusterSettings, Context
 from gradtool.ops.measure import Measure, measure_tensors
 from gradtool.ops.scan import Scan, each_source
@@ -76,7 +77,7 @@ def run_assignment(assignment: Assignment) -> None:
                 pickle.dumps(named),
                 overwrite=True,
             )
-        except FileError as error:
+        except GradtoolError as error:
             print(error, file=sys.stderr)  # to the log, which the report names
 
 
@@ -176,7 +177,7 @@ def _attempt(context: Context, settings: ClusterSettings, works: list[_Work], lo
         split_by_bytes([tensor.nbytes for _, tensor in items], settings.jobs), items, strict=True
     ):
         jobs.setdefault(owner, {}).setdefault(at, []).append(tensor.name)
-    threads = context.engine.threads or 1
+    threads = context.engine.threads or (1 if context.engine.device == "cpu" else GPU_LANES)
     engine = context.engine._replace(threads=threads)
     assignments = [
         Assignment(
@@ -205,6 +206,12 @@ def _attempt(context: Context, settings: ClusterSettings, works: list[_Work], lo
         raise
 
 
+def _last_words(log: str) -> str:
+    with suppress(OSError, IndexError), open(log, errors="replace") as file:
+        return f" ({shortened(file.read().strip().splitlines()[-1])})"
+    return ""
+
+
 def _outcome(work: _Work) -> Scan[Any] | FileError:
     path, missing = work.share.source.path, work.missing()
     if not still_holds(work.share.files):
@@ -214,5 +221,6 @@ def _outcome(work: _Work) -> Scan[Any] | FileError:
         cause = (
             f"a job failed {_ATTEMPTS} times, leaving {counted(len(missing), 'tensor')} of {files} unmeasured"
         )
-        return DumpError(path, f"{cause}; see {work.logs[missing[0].name]}")
+        log = work.logs[missing[0].name]
+        return DumpError(path, f"{cause}{_last_words(log)}; see {log}")
     return replace(work.scan, results=[work.results[tensor.name] for tensor in work.scan.tensors])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,9 +11,9 @@ import numpy as np
 
 from gradtool.dtypes import F32, F64, DType
 from gradtool.dumps.dump import Dump, Tensor
-from gradtool.dumps.files import DiskFile
+from gradtool.dumps.files import OFFSETS_KEY, DiskFile
 from gradtool.dumps.header import build_header
-from gradtool.dumps.provenance import OFFSETS_KEY, RECORD_KEY, Provenance
+from gradtool.dumps.provenance import RECORD_KEY, Provenance
 from gradtool.dumps.writer import Output, Transaction
 from gradtool.dumps.zero_tail import warn_of_zero_tails
 from gradtool.engines.base import Engine, Request
@@ -65,13 +66,16 @@ def combine(
         ((own.name, own.dtype, own.shape) for own in stored.values()), _metadata(dumps, stored)
     )
     groups.sort(key=lambda group: starts[group[0].name])
-    weights = [weight / context.scale_of(dump) for weight, dump in zip(recipe.weights, dumps, strict=True)]
+    weights = [_unscaling(context, weight, dump) for weight, dump in zip(recipe.weights, dumps, strict=True)]
+    # Exact, and it keeps a sum that is about to be divided from passing float64's limit.
+    headroom = 2.0 ** -math.ceil(math.log2(recipe.divisor))
+    recipe = Recipe([weight * headroom for weight in weights], recipe.divisor * headroom, recipe.dtype)
     summed = [own for own in stored.values() if own.dtype.encoding]
     with Transaction(overwrite=force) as transaction:
         first = dumps[0].files[0] if dumps[0].files else None
         with transaction.create(path, mode_of=first.path if isinstance(first, DiskFile) else None) as output:
             output.write_at(0, header)
-            combining = _Combining(engine, recipe._replace(weights=weights), stored, starts, output)
+            combining = _Combining(engine, recipe, stored, starts, output)
             fold = Fold(summed, combining)
             nbytes = sum(tensor.nbytes for group in groups for tensor in group)
             strides = plan_strides(engine, groups)
@@ -97,6 +101,20 @@ def combine(
         any(dump.partial for dump in dumps),
         sorted({name for dump in dumps for name in dump.lost}),
     )
+
+
+def _unscaling(context: Context, weight: float, dump: Dump) -> float:
+    """The weight for the stored values, with the dump's loss scale taken out once."""
+    if (
+        context.loss_scale is None
+        and dump.loss_scale not in (None, 1)
+        and math.isclose(weight * (dump.loss_scale or 1), 1, rel_tol=1e-3)
+    ):
+        context.listener.notify(
+            f"{dump.path}: its --scale undoes the recorded loss scale, so that is not divided out again"
+        )
+        return weight
+    return weight / context.scale_of(dump)
 
 
 def _groups(context: Context, dumps: Sequence[Dump]) -> list[Group]:

@@ -17,6 +17,7 @@ from gradtool.engines.base import Array, Engine, Request
 from gradtool.engines.matrices import span_sums
 from gradtool.engines.places import first_indices
 from gradtool.engines.rows import finite_entries, real_values
+from gradtool.errors import DumpError
 from gradtool.ops.context import Context
 from gradtool.ops.measure import Fold
 from gradtool.ops.pairing import Group, Stride, by_shared_name, plan_strides
@@ -117,6 +118,8 @@ def compare(
     in_a, in_b = by_shared_name(*_selected(context, a, b))
     shared = [(tensor, in_b[name]) for name, tensor in in_a.items() if name in in_b]
     groups: list[Group] = [pair for pair in shared if _comparable(*pair)]
+    if not (in_a or in_b) and (a.tensors or b.tensors):
+        raise DumpError(a.path, "there are only integer tensors to compare; pass --integers")
     comparing = _Comparing(context.runner.engine, tolerance, scales)
     fold = Fold([group[0] for group in groups], comparing)
     strides = plan_strides(context.runner.engine, groups)
@@ -160,12 +163,13 @@ class _Comparing(NamedTuple):
     @np.errstate(all="ignore")
     def spans(self, stride: Stride) -> list[Difference]:
         engine, xp, dtype, spans = self.engine, self.engine.xp, stride.dtype(0), stride.spans
-        values, summaries = [], []
+        stored, values, summaries = [], [], []
         for side, scale in enumerate(self.scales):
             data = engine.upload(stride.read(engine, side, slot=side))
             summaries.append(
                 [own.unscaled(scale) for own in engine.summarize(data, stride.dtype(side), spans, _L2)]
             )
+            stored.append(data)
             values.append(engine.decode(data, stride.dtype(side)))
             if scale != 1:
                 values[side] /= engine.from_host(scale)
@@ -182,6 +186,10 @@ class _Comparing(NamedTuple):
         if self.tolerance != Tolerance():
             allowed = abs(real_values(xp, values[1], dtype)) * self.tolerance.rtol + self.tolerance.atol
             beyond = span_sums(engine, abs(gap) > allowed, spans)
+        elif dtype == stride.dtype(1) and dtype.kind == "integer" and dtype.bits == 64:
+            # Past 2^53, unequal integers can be equal as float64.
+            a, b = (xp.asarray(data).view(xp.int64) for data in stored)
+            beyond = span_sums(engine, a != b, spans)
         products = self._reduced(values[0], summaries[0], dtype.parts)
         products *= self._reduced(values[1], summaries[1], dtype.parts)
         dots = span_sums(engine, products, [count * dtype.parts for count in spans])

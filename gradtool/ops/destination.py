@@ -15,7 +15,11 @@ from gradtool.errors import UsageError, WriteError
 class Destination:
     """In place if `output` is None. Otherwise one file, or a folder that mirrors the input's."""
 
-    def __init__(self, output: str | None, sources: Sequence[Source], *, force: bool) -> None:
+    def __init__(
+        self, output: str | None, sources: Sequence[Source], *, force: bool, also_read: str | None = None
+    ) -> None:
+        if output == "":
+            raise UsageError("-o is empty")
         self.output, self.overwrite = output, force or output is None
         # Outputs keep their paths below the folder that all the inputs share.
         folders = [
@@ -24,6 +28,11 @@ class Destination:
             for path in source.files or source.indexes
         ]
         self._base = os.path.commonpath(list(map(os.path.abspath, folders)) or [os.sep])
+        inputs = [path for source in sources for path in source.files] + ([also_read] if also_read else [])
+        self._inputs = set(map(os.path.realpath, inputs))
+        self._indexed_folders = {
+            os.path.realpath(os.path.dirname(index)) for source in sources for index in source.indexes
+        }
         self._taken: set[str] = set()
         one_file = len(sources) == 1 and len(sources[0].files) <= 1 and sources[0].root is None
         self.is_folder = output is not None and (
@@ -45,7 +54,18 @@ class Destination:
             }
         else:
             targets = {paths[0]: self.output}
-        for target in targets.values():
+        own = set(map(os.path.realpath, paths))
+        for path, target in targets.items():
+            real = os.path.realpath(target)
+            is_input = (
+                real in own
+                or real in self._inputs
+                or (self.is_folder and os.path.dirname(real) in self._indexed_folders)
+            )
+            if is_input and os.path.abspath(target) != os.path.abspath(path) and os.path.isfile(real):
+                raise WriteError(
+                    target, "is an input, or a link to one; write somewhere else, or use --in-place"
+                )
             if target in self._taken:
                 raise WriteError(target, "would be written twice, since an input is given twice")
             self._taken.add(target)

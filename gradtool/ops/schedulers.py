@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
 from gradtool.errors import ClusterError
@@ -27,11 +29,26 @@ def require_cluster(settings: ClusterSettings) -> None:
         ) from error
 
 
+@contextmanager
+def _apart(folder: str) -> Iterator[None]:
+    """What is started here writes to a log, not to the user's terminal, and imports none of the user's files."""
+    directory, stderr = os.getcwd(), os.dup(2)
+    with open(os.path.join(folder, "submit.log"), "a") as log, redirect_stderr(log):
+        try:
+            os.dup2(log.fileno(), 2)
+            os.chdir(folder)
+            yield
+        finally:
+            os.chdir(directory)
+            os.dup2(stderr, 2)
+            os.close(stderr)
+
+
 class JobArray:
     def __init__(self, settings: ClusterSettings, logs: str, cpus: int, gpu: bool) -> None:
         import submitit
 
-        self._on_slurm = settings.kind == "slurm"
+        self._on_slurm, self._logs = settings.kind == "slurm", logs
         self._jobs: list[Any] = []
         self._failed_queries = 0
         self._executor: Any
@@ -58,7 +75,8 @@ class JobArray:
 
     def submit(self, function: Callable[[Any], None], arguments: Sequence[Any]) -> None:
         try:
-            self._jobs = self._executor.map_array(function, arguments)
+            with _apart(self._logs):
+                self._jobs = self._executor.map_array(function, arguments)
         except (RuntimeError, OSError) as error:
             lines = str(error).strip().splitlines() or [type(error).__name__]
             raise ClusterError(f"the jobs could not be submitted: {lines[0]}") from error

@@ -9,7 +9,7 @@ from typing import NamedTuple, TextIO
 from gradtool.report.text import printable
 
 _MOST_RICH_ROWS = 500  # rich lays out about 2,000 rows a second
-_LEAST_NAME_WIDTH = 24
+_LEAST_NAME_WIDTH = 12
 _GAP = 2
 
 

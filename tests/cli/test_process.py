@@ -120,6 +120,15 @@ def test_a_full_stdout_is_an_error():
     )
 
 
+def test_closed_streams_and_the_order_of_pipes():
+    assert shell(f"gradtool check {HEALTHY} 2>&-").returncode == 0
+    assert "closed" in shell(f"gradtool check {HEALTHY} >&-").stderr
+    totals = shell(
+        f"gradtool norm <(cat {HEALTHY}) <(cat {SAMPLES}/nan_backward.safetensors) --total"
+    ).stdout.split()
+    assert [total == "NaN" for total in totals] == [False, True]
+
+
 def test_ctrl_c_ends_quietly(tmp_path):
     raw = write(tmp_path / "d", {"w": np.ones(2_000_000, np.float32)}).read_bytes()
     with subprocess.Popen([*GRADTOOL, "norm", "-"], stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:

@@ -97,3 +97,8 @@ def test_a_cut_shard_loses_only_its_own(cli, tmp_path):
     assert second.name in cli.error("norm", tmp_path)
     dump = cli.dump("norm", tmp_path, "--salvage")
     assert (dump["lost"], dump["total"]["norms"]["2"]) == (["c", "d"], 5)
+
+
+def test_salvaging_nothing_is_an_error(cli, cut):
+    os.truncate(cut, cut.stat().st_size - 6)
+    assert "nothing to salvage" in cli.error("norm", cut, "--salvage", "--total")

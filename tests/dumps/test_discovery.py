@@ -1,3 +1,4 @@
+import gzip
 import json
 import resource
 
@@ -175,3 +176,36 @@ def test_more_shards_than_open_files(tmp_path):
     assert run_process("norm", tmp_path / "in", "--total", **few).stdout == b"20.0\n"
     assert run_process("clip", tmp_path / "in", "--max-norm", 10, "--in-place", **few).returncode == 0
     assert run_process("norm", tmp_path / "in", "--total", **few).stdout == b"10.0\n"
+
+
+def test_a_lost_last_rank_takes_the_split_tensors_with_it(cli, tmp_path):
+    boxes = [{"w": np.s_[at : at + 1,]} for at in range(3)]
+    write_slices(
+        tmp_path, {"w": array([1, 2, 3]), "b": array([5])}, [boxes[0] | {"b": np.s_[:,]}, *boxes[1:]]
+    )
+    next(tmp_path.glob("shard-00003*")).write_bytes(b"")
+    dump = cli.dump("norm", tmp_path, "--salvage")
+    assert (dump["lost"], dump["total"]["norms"]["2"]) == (["w"], 5)
+    piped = run_process("norm", "-", input=next(tmp_path.glob("shard-00001*")).read_bytes())
+    assert b"one rank's slices" in piped.stderr
+
+
+def test_nothing_is_joined_or_left_out_in_silence(cli, tmp_path):
+    write(write_indexed(tmp_path / "top", [{"a": [3]}]) / "checkpoint-10" / "model.safetensors", {"a": [1]})
+    assert "checkpoint-10" in cli("check", tmp_path / "top").err
+    for name in ("grads_100", "grads_200"):
+        write(tmp_path / "bare" / f"{name}.safetensors", {name: [1]})
+    assert "taken as one dump" in cli("norm", tmp_path / "bare").err
+    run = write(tmp_path / "run" / "step_1_of_3.safetensors", {"a": [3]}).parent
+    write(run / "step_2_of_3.safetensors", {"b": [4]})
+    (run / "step_3").mkdir()
+    (run / "step_4.safetensors.gz").write_bytes(gzip.compress(b"x"))
+    document = cli.json("norm", run, code=2)
+    assert (len(document["dumps"]), len(document["errors"])) == (2, 2)
+
+
+def test_shards_does_not_excuse_a_missing_or_repeated_file(cli, tmp_path):
+    first = write(tmp_path / "model-00001-of-00002.safetensors", {"a": [3]})
+    assert "shard 2 of 2" in cli.error("norm", tmp_path, "--shards")
+    (tmp_path / "latest").symlink_to(first)
+    assert "twice" in cli.error("norm", first, tmp_path / "latest", "--shards")

@@ -75,7 +75,13 @@ def test_a_lost_rank_is_an_error(cli, saved, tmp_path, rank):
     folder = shutil.copytree(saved / "slices", tmp_path / "copy")
     next(folder.glob(f"shard-0000{rank}*")).unlink()
     assert "rank" in cli.error("norm", folder)
-    assert cli.dump("norm", folder, "--salvage")["partial"]
+    salvaged = cli("norm", folder, "--salvage", "--format", "json").json
+    assert all(
+        tuple(row["shape"]) == whole()[row["name"]].shape
+        for dump in salvaged["dumps"]
+        for row in dump["tensors"]
+    )
+    assert salvaged["errors"] or salvaged["dumps"][0]["partial"]
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

@@ -245,3 +245,22 @@ def test_adaptive_rules_carry_their_state_over_a_run(cli, tmp_path, flags, right
     assert close(document["stats"]["avg_clip_ratio"], np.mean(ratios))
     kept = cli.json("clip", tmp_path / "run", "--adaptive", *flags, "--nonfinite", "keep")
     assert kept["dumps"][-1]["clipped_norm"] == right[-1]
+
+
+def test_adaptive_rules_go_by_step_and_keep_ranks_apart(cli, tmp_path):
+    for name, value in {
+        "step_1_rank0": 2,
+        "step_2_rank0": 2,
+        "nan_step_3_rank0": 10,
+        "step_1_rank1": 50,
+        "step_2_rank1": 50,
+    }.items():
+        write(tmp_path / f"{name}.safetensors", {"w": [value]})
+    dumps = cli.json("clip", tmp_path, "--adaptive", "ema", "--momentum", 0.75)["dumps"]
+    assert [dump["clipped_norm"] for dump in dumps] == [2, 50, 2, 50, 6]
+
+
+def test_a_zeroed_entry_is_brought_into_the_range(clip):
+    assert clip({"w": [INF]}, "--min-value", 1, "--max-value", 3, "--nonfinite", "zero")[1]["w"].tolist() == [
+        1
+    ]

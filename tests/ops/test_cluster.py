@@ -77,12 +77,18 @@ def check_a_killed_worker_is_retried(folder, flags):
 
 def check_ctrl_c_cancels_the_jobs(folder, flags):
     environment, victims = sabotage(folder, "hang")
-    with subprocess.Popen([*GRADTOOL, "norm", make_run(folder / "run"), *flags], env=environment) as process:
+    with subprocess.Popen(
+        [*GRADTOOL, "norm", make_run(folder / "run"), *flags],
+        env=environment,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+    ) as process:
         try:
             wait_for(lambda: os.listdir(victims))
         finally:
-            process.send_signal(signal.SIGINT)
+            os.killpg(process.pid, signal.SIGINT)  # as a terminal sends it
         assert process.wait(60) == 130
+        assert b"Traceback" not in process.stderr.read()
     wait_for(lambda: not is_alive(os.listdir(victims)[0]))
 
 
@@ -105,6 +111,7 @@ def test_the_result_is_that_of_one_machine(cli, tmp_path, command):
 
 @pytest.mark.cuda
 def test_jobs_on_the_gpu(cli, tmp_path):
+    pytest.importorskip("submitit")
     arguments = ["norm", make_run(tmp_path), "--format", "json", "--device", "cuda"]
     assert cli(*arguments, *LOCAL)[:2] == cli(*arguments)[:2]
 
@@ -140,6 +147,12 @@ def test_no_slurm_and_no_submitit(cli, tmp_path, monkeypatch):
     assert "sbatch" in cli.error("timeline", run, "--cluster", "slurm")
     monkeypatch.setitem(sys.modules, "submitit", None)
     assert "gradtool[cluster]" in cli.error("norm", run, *LOCAL)
+
+
+def test_jobs_import_nothing_from_the_current_folder(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(make_run(tmp_path))
+    (tmp_path / "logging.py").write_text("raise SystemExit")
+    assert cli.total("step_0.safetensors", *LOCAL) == cli.total("step_0.safetensors")
 
 
 def test_work_is_split_by_bytes():

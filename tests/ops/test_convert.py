@@ -29,8 +29,8 @@ def test_torch_files(cli, tmp_path, zipped):
         "epoch": 3,
         **{name: tensor for name, tensor in tensors.items() if "." not in name},
     }
-    torch.save(nested, tmp_path / "misnamed.npz", _use_new_zipfile_serialization=zipped)
-    outcome = cli("convert", tmp_path / "misnamed.npz", "-o", tmp_path / "out")
+    torch.save(nested, tmp_path / "misnamed.safetensors", _use_new_zipfile_serialization=zipped)
+    outcome = cli("convert", tmp_path / "misnamed.safetensors", "-o", tmp_path / "out")
     assert outcome.code == 0
     assert "list.1, epoch" in outcome.err
     assert "from a norm: model.tied" in outcome.err

@@ -142,3 +142,24 @@ def test_inputs_that_do_not_match(cli, tmp_path):
     assert "--mean" in cli.error("combine", a, *out)
     assert "F4" in cli.error("combine", a, "--mean", "--dtype", "F4", *out)
     assert not (tmp_path / "out").exists()
+
+
+def test_integers_are_compared_exactly_or_not_at_all(cli, backend, tmp_path):
+    a, b = (write(tmp_path / name, {"n": np.array([2**53 + at])}) for at, name in enumerate("ab"))
+    assert "--integers" in cli.error("diff", a, b)
+    assert [cli("diff", a, other, "--integers", *backend).code for other in (a, b)] == [0, 1]
+
+
+@pytest.mark.parametrize("scale", ["1", "1/1024"])
+def test_a_recorded_loss_scale_is_taken_out_once(cli, tmp_path, scale):
+    source = write(tmp_path / "in", {"w": [2048]}, {"gradtool": '{"version": 1, "loss_scale": 1024}'})
+    cli.dump("combine", source, "--scale", scale, "-o", tmp_path / "out")
+    assert cli.total(tmp_path / "out") == read(tmp_path / "out")["w"].item() == 2
+
+
+def test_a_mean_at_the_limit_of_float64(cli, tmp_path):
+    source = write(tmp_path / "in", {"w": array([1.5e308], "F64")})
+    assert (
+        cli.dump("combine", source, source, "--mean", "-o", tmp_path / "out")["total"]["norms"]["2"]
+        == 1.5e308
+    )

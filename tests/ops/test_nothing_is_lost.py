@@ -117,6 +117,7 @@ def test_a_swap_killed_at_any_rename_is_detected_and_completed(cli, tmp_path, re
     if rename == 1:  # the note itself: nothing has changed yet
         assert old.items() <= files_in(folder).items()
         assert cli("norm", folder).code == 0
+        assert "removed 3 temporary files" in cli("recover", folder).err
         return
     assert "gradtool recover" in cli.error("norm", folder)
     assert cli(*finisher, folder).code == 0
@@ -136,3 +137,29 @@ def test_a_device_is_written_to_not_replaced(cli, tmp_path):
         assert cli("clip", write(tmp_path / "in", {"w": [2]}), *CLIP, "-o", tmp_path / "fifo").code == 0
         assert read(reader.stdout.read())["w"].item() == 1
     assert (tmp_path / "fifo").is_fifo()
+
+
+def test_no_output_lands_on_another_input(cli, tmp_path, monkeypatch):
+    source, inner = (
+        write(tmp_path / "a.safetensors", {"w": [3, 4]}),
+        write(tmp_path / "out" / "a.safetensors", {"v": [0.5]}),
+    )
+    assert "is an input" in cli.error("clip", tmp_path, *CLIP, "-o", tmp_path / "out", "--force")
+    (tmp_path / "link").symlink_to(source)
+    assert "is an input" in cli.error("clip", source, *CLIP, "-o", tmp_path / "link", "--force")
+    assert (list(read(inner)), read(source)["w"].tolist()) == (["v"], [3, 4])
+    monkeypatch.chdir(tmp_path)
+    assert "empty" in cli.error("clip", source, *CLIP, "-o", "")
+    assert "names a folder" in cli.error("combine", source, "--mean", "-o", "new/")
+
+
+@pytest.mark.parametrize("tamper", [lambda folder: next(folder.glob(".model-00003*")).unlink(), shards])
+def test_recover_refuses_what_has_changed_since(cli, tmp_path, tamper):
+    subprocess.run(
+        [sys.executable, "-c", INTERRUPTED, "9", "3", "clip", shards(tmp_path), *CLIP, "--in-place"],
+        check=False,
+    )
+    tamper(tmp_path)
+    before = files_in(tmp_path)
+    assert "cannot be completed" in cli.error("recover", tmp_path)
+    assert files_in(tmp_path) == before

@@ -1,0 +1,52 @@
+"""Clips dump after dump. A rule that learns is given each rank's steps in order."""
+
+from __future__ import annotations
+
+import copy
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from gradtool.dumps.discovery import Source
+from gradtool.dumps.journal import journals_in
+from gradtool.dumps.opening import open_dump
+from gradtool.errors import FileError
+from gradtool.names import some_of
+from gradtool.ops.clip import ClipReport, ClipSettings, clip_source
+from gradtool.ops.context import Context
+from gradtool.ops.destination import Destination
+from gradtool.ops.scan import each_source
+
+
+def clip_sources(
+    context: Context, sources: Sequence[Source], settings: ClipSettings, destination: Destination | None
+) -> Iterator[ClipReport | FileError]:
+    learns, notify = bool(settings.strategy.state_dict()), context.listener.notify
+    places = {source: _place(source) if learns else (None, None) for source in sources}
+    if any(step is not None for step, _ in places.values()):
+        if unnumbered := [source.path for source in sources if places[source][0] is None]:
+            notify(f"taken last, for want of a step number: {some_of(unnumbered)}")
+        sources = sorted(
+            sources, key=lambda source: math.inf if (step := places[source][0]) is None else step
+        )
+    for root in {source.root for source in sources if learns and source.root}:
+        if root and journals_in(root):
+            notify(f"{root}: the rule sees only the steps that have dumps, not the others in the journal")
+    by_rank: dict[int | None, ClipSettings] = defaultdict(
+        lambda: settings._replace(strategy=copy.deepcopy(settings.strategy))
+    )
+    return each_source(
+        context, sources, lambda source: clip_source(context, source, by_rank[places[source][1]], destination)
+    )
+
+
+def _place(source: Source) -> tuple[int | None, int | None]:
+    """Its step and rank. Metadata outranks the name, but a pipe's can be read only once."""
+    try:
+        if all(map(os.path.isfile, source.files)):
+            dump = open_dump(source, lambda _: None, salvage=True)
+            return dump.step, dump.rank
+    except FileError:
+        pass  # reported when its turn comes
+    return source.named_step_and_rank()

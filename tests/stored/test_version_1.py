@@ -1,0 +1,47 @@
+"""Files as version 1 of each format wrote them. They are never regenerated: every release must read them.
+
+The model has gradients z = [[3], [0], [4]] and a = [12]. Under DDP the ranks multiply them by 1 and 3, and by a
+loss scale of 8; at step 2 the second rank's are NaN.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from gradtool import Adaptive, AutoClip, TensorGradientClipper, ZClip, load_grads
+
+STORED = Path(__file__).parent / "v1"
+
+
+def test_the_journals(cli):
+    steps = cli.json("timeline", STORED / "ddp", "-p", 2, "-p", 1, "-p", "inf", "-p", 0)["steps"]
+    assert [(row["step"], row["rank"]) for row in steps] == [(step, rank) for step in range(3) for rank in (None, 0, 1)]
+    assert [row["total"]["norms"]["2"] for row in steps[3:]] == [26, 13, 39, "NaN", 13, "NaN"]
+    assert steps[3]["total"]["norms"] == {"2": 26, "1": 38, "inf": 24, "0": 3}
+    assert (steps[3]["loss"], steps[3]["lr"], steps[3]["loss_scale"], steps[6]["total"]["nan"]) == (0.5, 0.25, 8, 4)
+
+
+def test_a_dump(cli):
+    path = STORED / "ddp" / "step_0.safetensors"
+    info = cli.dump("info", path)
+    assert (info["step"], info["loss_scale"], [row["name"] for row in info["tensors"]]) == (0, 8, ["z", "a"])
+    assert cli.total(path) == 26
+
+
+def test_slices(cli):
+    loaded = load_grads(STORED / "fsdp" / "step_7")
+    assert [(name, own.tolist()) for name, own in loaded.items()] == [("z", [[3], [0], [4]]), ("a", [12])]
+    assert cli.total(STORED / "fsdp") == 13
+
+
+@pytest.mark.parametrize(
+    ("strategy", "limit"),
+    [(Adaptive(momentum=0.75), 1.5 * (0.75 * 1.5 + 0.25 * 12)), (AutoClip(50), 3), (ZClip(max_norm=None, warmup_steps=2), 2.625)],
+)
+def test_clippers_that_have_seen_norms_of_1_and_3(strategy, limit):
+    clipper = TensorGradientClipper(strategy)
+    clipper.load_state_dict(json.loads((STORED / "clippers.json").read_text())[type(strategy).__name__])
+    assert clipper.clip(torch.tensor([12.0]))[0].clipped_norm == pytest.approx(limit)
+    assert clipper.stats.total_clip_calls == 3

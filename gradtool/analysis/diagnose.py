@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from gradtool.names import counted
 from gradtool.snapshot import Snapshot
 
 _DEFAULTS = Thresholds()
+_NOT_DIVIDED = "The gradients look already unscaled, so the given loss scale was not divided out."
 
 
 def diagnose(
@@ -56,7 +58,10 @@ def diagnose(
             *stalled_findings(history, thresholds),
         ]
     findings.sort(key=lambda finding: finding.step or 0)
-    return Diagnosis(verdict or _healthy(history, thresholds), tuple(findings), history.tensors.names)
+    verdict = verdict or _healthy(history, thresholds)
+    if history.scaling.overruled:
+        verdict = replace(verdict, evidence=f"{verdict.evidence} {_NOT_DIVIDED}")
+    return Diagnosis(verdict, tuple(findings), history.tensors.names)
 
 
 def _healthy(history: History, limits: Thresholds) -> Finding:

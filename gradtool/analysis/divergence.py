@@ -14,6 +14,7 @@ from gradtool.analysis.thresholds import Thresholds
 from gradtool.analysis.wording import at_steps, collapsed, times
 from gradtool.names import counted
 
+_LEAST_CLIMB = 1.15  # the smallest rise in one step that can stand out, however quiet the run
 _ADVICE = (
     "Resume from a checkpoint before step {} with a lower learning rate or a longer warm-up, "
     "and clip the gradient norm."
@@ -31,7 +32,9 @@ class Baselines:
         self.norm = np.exp(median(logs))
         trusted = self.count >= limits.min_history
         self.highest = np.fmax.accumulate(np.where(trusted, self.norm, 0))
-        self.factor = np.maximum(limits.spike_factor, np.exp(limits.noise_sigmas * noise(logs) * trusted))
+        self.jitter = np.exp(limits.noise_sigmas * noise(logs) * trusted)
+        self.climb = np.where(trusted, np.maximum(self.jitter, _LEAST_CLIMB), np.inf)
+        self.factor = np.maximum(limits.spike_factor, self.jitter)
         zeros = earlier(history.zero_share, usable, limits.window)
         self.zeros = median(zeros)
         self.zeros_bar = self.zeros + np.maximum(limits.zeros_rise, limits.noise_sigmas * noise(zeros))
@@ -70,13 +73,16 @@ def divergence_and_spikes(
     base = Baselines(history, limits)
     end = int(fatal.argmax()) if fatal.any() else len(fatal)
     rises = _rises(history, base, limits)
-    verdict, spikes, resume = None, [], 0
+    verdict, spikes, resume, earliest = None, [], 0, 1
     for start in np.flatnonzero(rises[:end] & (base.count[:end] > 0)).tolist():
         if start < resume:
             continue
         episode = _follow(history, base, start, end, limits)
         if _is_divergence(history, base, episode, limits):
-            verdict = _diverged(history, base, episode, limits)
+            if leap := _leap_after_harmless_rise(history, base, episode, limits):
+                resume = earliest = leap
+                continue
+            verdict = _diverged(history, base, episode, earliest, limits)
             break
         if base.count[start] >= limits.min_history:
             resume = episode.stop
@@ -154,14 +160,66 @@ def _is_new_normal(history: History, base: Baselines, episode: Episode, limits: 
         return episode.peak < (limits.runaway_factor if episode.fatal else limits.runaway_factor**2)
     if episode.peak >= limits.runaway_factor or median(history.zero_share[rows]) > base.zeros_bar[start]:
         return False
-    if episode.fatal and len(episode.factors) <= limits.lasting_steps:
+    is_climbing = _is_climbing(history, base, episode, limits)
+    if episode.fatal and is_climbing:
+        return False
+    is_mild = is_intact and episode.peak < limits.spike_factor * _level_before(history, base, start)
+    if episode.fatal and len(episode.factors) <= limits.lasting_steps and not is_mild:
         return False
     if len(losses) and not np.isnan(base.loss[start]):
-        return bool(losses.max() <= base.loss[start] + base.loss_noise[start])
+        # Batches differ more as a model learns, so a hard one does not count against a loss that has fallen.
+        has_fallen = max(median(losses), median(losses[-limits.lasting_steps :])) <= base.loss[start]
+        return bool(has_fallen or losses.max() <= base.loss[start] + base.loss_noise[start])
     if is_intact and median(np.array(episode.factors[: 2 * limits.lasting_steps])) < highest:
         return True
-    before = float(median(history.joint[base.rows[max(base.count[start] - 3, 0) : base.count[start]]]))
-    return bool(max(episode.factors[:2]) * base.norm[start] < limits.spike_factor * before)
+    if (is_climbing or episode.fatal) and episode.factors[-1] >= limits.spike_factor**2:
+        return False
+    return _is_gradual(history, base, episode, limits)
+
+
+def _is_climbing(history: History, base: Baselines, episode: Episode, limits: Thresholds) -> bool:
+    """Whether each of its last steps is above the one before. Three will do if they stand out from the noise."""
+    norms = history.joint[max(episode.stop - limits.lasting_steps - 1, 0) : episode.stop]
+    climbs = norms[1:] / norms[:-1]
+    return bool((climbs > 1).all() or (climbs[-3:] > base.climb[episode.start]).all())
+
+
+def _level_before(history: History, base: Baselines, row: int) -> float:
+    """The norm of the last few steps before `row`, over the baseline, which lags behind a trend."""
+    norms = history.joint[base.rows[max(base.count[row] - 3, 0) : base.count[row]]]
+    level = float(median(norms))
+    # A last step that alone stands out from the noise is the foot of the rise, and no trend.
+    if norms[-1] <= base.jitter[row] * level or level > _LEAST_CLIMB * base.norm[row]:
+        level = max(level, float(np.exp(np.log(norms[-2:]).mean())))
+    return float(level / base.norm[row])
+
+
+def _is_gradual(history: History, base: Baselines, episode: Episode, limits: Thresholds) -> bool:
+    before, first = _level_before(history, base, episode.start), max(episode.factors[:2])
+    if episode.deformed:
+        return first < limits.spike_factor * before
+    # With the norm as the only sign, the jump must outlast one batch, and outrun the trend that led up to it.
+    level = min(first, float(median(np.array(episode.factors[: limits.lasting_steps]))))
+    doubt = 2 if history.scaling.guessed else 1  # an inferred scale may have missed a doubling
+    return level < limits.spike_factor * before * max(before, doubt)
+
+
+def _leap_after_harmless_rise(
+    history: History, base: Baselines, episode: Episode, limits: Thresholds
+) -> int | None:
+    """The row at which the norm leapt, if until then it was only finding another level."""
+    factors, start = episode.factors, episode.start
+    for at in range(2, len(factors)):
+        if factors[at] > base.factor[start] * max(factors[:at]):
+            lead_in = _follow(history, base, start, start + at, limits)
+            lead_in.fatal = False
+            if _is_climbing(history, base, lead_in, limits) or not _is_new_normal(
+                history, base, lead_in, limits
+            ):
+                return None
+            leap = start + at
+            return leap if history.joint[leap] > base.factor[leap] * base.norm[leap] else None
+    return None
 
 
 def _is_divergence(history: History, base: Baselines, episode: Episode, limits: Thresholds) -> bool:
@@ -173,11 +231,18 @@ def _is_divergence(history: History, base: Baselines, episode: Episode, limits: 
         return still or 2 * count > length
     if count >= limits.lasting_steps:
         return 2 * count >= length
-    # The run was stopped early: only a norm that is huge and still climbing is enough.
-    return count >= 3 and episode.factors[-1] == episode.peak >= limits.runaway_factor
+    # The run was stopped early, or its dumps are few: it takes a huge norm that stays huge, or kills units.
+    start, last = episode.start, episode.stop - 1
+    is_long = count >= 3 or history.numbers[last] - history.numbers[start] >= limits.lasting_steps
+    if not is_long or count < 2 or not still or episode.peak < limits.runaway_factor:
+        return False
+    if count >= 3 and episode.factors[-1] == episode.peak:
+        return True
+    has_died = history.zero_share[last] > base.zeros_bar[start] + limits.zeros_rise
+    return count == length and bool(has_died or min(episode.factors) >= limits.runaway_factor)
 
 
-def _onset(history: History, base: Baselines, episode: Episode, limits: Thresholds) -> int:
+def _onset(history: History, base: Baselines, episode: Episode, earliest: int, limits: Thresholds) -> int:
     start = episode.start
     foothill = base.factor[start] ** 0.5
     marked = np.array(episode.factors) > foothill
@@ -190,18 +255,23 @@ def _onset(history: History, base: Baselines, episode: Episode, limits: Threshol
         if len(spell) >= 3 or max(episode.factors[spell.start : spell.stop]) > 2 * base.factor[start]
     ]
     onset = start + (strong or spells)[0].start
+    climb = base.climb[start]
     # A skipped step leaves the weights as they were, so overflows just before the rise belong to it.
-    while onset > max(start - limits.window, 1) and (
+    while onset > max(start - limits.window, earliest) and (
         not history.finite[onset - 1]
         or history.joint[onset - 1] > base.factor[start] ** (2 / 3) * base.norm[start]
         or history.zero_share[onset - 1] > base.zeros_bar[start]
+        # The foot of a steep climb, if it stands out from the noise.
+        or (onset > 1 and history.joint[onset - 1] > climb * max(history.joint[onset - 2], base.norm[start]))
     ):
         onset -= 1
     return onset
 
 
-def _diverged(history: History, base: Baselines, episode: Episode, limits: Thresholds) -> Finding:
-    start, numbers, onset = episode.start, history.numbers, _onset(history, base, episode, limits)
+def _diverged(
+    history: History, base: Baselines, episode: Episode, earliest: int, limits: Thresholds
+) -> Finding:
+    start, numbers, onset = episode.start, history.numbers, _onset(history, base, episode, earliest, limits)
     last = episode.stop - 1
     peak_step = numbers[start + episode.factors.index(episode.peak)]
     usual = "its baseline" if history.scaling.guessed else f"its baseline of {base.norm[start]:.3g}"

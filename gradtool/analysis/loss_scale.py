@@ -27,6 +27,7 @@ class Scaling(NamedTuple):
     divisor: Floats  # takes the scale out, or at least its changes if it is unknown
     ceiling: Floats  # the stored value at which fp16 overflows; NaN if that is unknown
     guessed: bool  # the gradients look scaled, and nothing gave the scale
+    overruled: bool = False  # a scale was given, but the gradients look unscaled already
 
 
 def scaling_of(snapshots: Sequence[Snapshot], joint: Floats, peak: Floats, finite: Flags) -> Scaling:
@@ -44,7 +45,7 @@ def scaling_of(snapshots: Sequence[Snapshot], joint: Floats, peak: Floats, finit
             not layout.ordered and "F16" not in layout.dtypes and median(peak[early]) < _SCALED_PEAK
         )
         if may_be_unscaled and not _carries(joint[finite & (joint > 0)], scale[finite & (joint > 0)]):
-            return Scaling(ones, FP16_MAX / scale, False)
+            return Scaling(ones, FP16_MAX / scale, False, overruled=bool((scale != 1).any()))
         return Scaling(scale, FP16_MAX * ones, False)
     if median(peak[early]) >= _SCALED_PEAK and "BF16" not in snapshots[0].layout.dtypes:
         steps = [snapshot.step for snapshot in snapshots]

@@ -22,6 +22,7 @@ _CATCH_IT = (
 
 def nonfinite_verdict(history: History, row: int) -> Finding:
     figures, step, loss = history.figures(row), history.numbers[row], history.steps[row].witness.loss
+    loss = loss or None  # the Hugging Face Trainer logs a NaN loss as 0
     spoiled = history.steps[row].spoiled
     rank = history.steps[row].witness.rank if spoiled else None
     unseen = step - history.numbers[row - 1] - 1 if row else None
@@ -113,6 +114,7 @@ def _context(history: History, row: int, unseen: int | None) -> str:
     if later.any():
         text += f" Step {history.numbers[row + int(later.argmax())]} is finite again, but this"
         return text + " does not look like an fp16 overflow: a loss scaler skips the step of a real bug too."
-    if not np.isnan(history.scaling.ceiling[row]) and len(later) > 1:
+    has_scaler = history.steps[row].witness.loss_scale != 1 or history.steps[0].witness.loss_scale != 1
+    if has_scaler and not np.isnan(history.scaling.ceiling[row]) and len(later) > 1:
         text += " No later step is finite, so a lower loss scale is not the cure."
     return text

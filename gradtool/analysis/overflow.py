@@ -12,6 +12,7 @@ import numpy as np
 
 from gradtool.analysis.findings import Finding
 from gradtool.analysis.history import Figures, History
+from gradtool.analysis.layer_roles import layer_of
 from gradtool.analysis.origin import origin_layer
 from gradtool.analysis.series import Flags, median, stretches
 from gradtool.analysis.thresholds import Thresholds
@@ -74,6 +75,12 @@ def _fits(
     # Clipping left no magnitudes to judge by, so recovery has to do.
     if erased and len(burst) <= limits.window and burst.stop < len(history.steps):
         return True
+    if (
+        len(burst) <= limits.lasting_steps
+        and burst.stop < len(history.steps)
+        and _is_scattered(history, figures)
+    ):
+        return True
     if _is_expected(history, row, burst, figures, neighbours):
         # An activation's gradient can overflow far ahead of its own layer's, and reach it as NaN alone.
         everything = np.flatnonzero(figures.numel > 0).tolist()
@@ -84,6 +91,12 @@ def _fits(
         return reach * limits.overflow_margin >= (1 if (figures.nan > 0).any() else 2)
     # NaN with no Inf takes an overflow so deep that one halving cannot cure it.
     return reach >= 2 and (row + 1 in burst or _gap_after(history, row) > 1)
+
+
+def _is_scattered(history: History, figures: Figures) -> bool:
+    """A few Inf in several layers, and no NaN. A fault that is passed from layer to layer cannot leave that."""
+    layers = {layer_of(history.tensors.names[column]) for column in np.flatnonzero(figures.bad).tolist()}
+    return len(layers) > 1 and not (figures.nan > 0).any() and not (2 * figures.inf > figures.numel).any()
 
 
 def _gap_after(history: History, row: int) -> int:

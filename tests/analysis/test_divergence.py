@@ -157,3 +157,53 @@ def test_convergence_after_a_spike_is_no_divergence():
 
 def test_a_return_to_the_norms_of_early_training_is_no_divergence():
     assert Run([*np.geomspace(10, 1, 40), *CALM, *[5] * 15]).diagnose().verdict.kind == "healthy"
+
+
+def leaving_a_plateau(seed, steps=56):
+    """The norm grows eightfold under much noise, and the loss falls but for one hard batch."""
+    progress = np.clip((np.arange(steps) - 14) / 20, 0, 1)
+    sizes = 8**progress * np.exp(np.random.default_rng(seed).normal(0, 0.25, steps))
+    loss = 1.6 - 0.7 * progress
+    loss[-8] = 1.9
+    return sizes, loss
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_noisy_rise_while_the_model_learns_is_healthy(seed):
+    sizes, loss = leaving_a_plateau(seed)
+    assert Run(sizes).diagnose().verdict.kind == "healthy"
+    assert Run(sizes).diagnose(loss=loss).verdict.kind == "healthy"
+
+
+def test_such_a_rise_is_seldom_mistaken_between_dumps_that_are_far_apart():
+    kinds = [Run(leaving_a_plateau(seed)[0][::4], every=4).diagnose().verdict.kind for seed in range(40)]
+    assert kinds.count("healthy") >= 34
+
+
+def test_a_harmless_rise_is_seldom_taken_for_the_onset_of_a_later_leap():
+    runs = [Run([*leaving_a_plateau(seed)[0][:36], *[5000] * 8]) for seed in range(20)]
+    assert [verdict_of(run.diagnose()) for run in runs].count(("diverged", 36)) >= 17
+
+
+@pytest.mark.parametrize("after", [1.2 ** np.arange(1, 16), np.linspace(2, 12, 15), [2.5, *[6] * 10]])
+def test_a_steady_climb_is_dated_from_its_foot(after):
+    assert verdict_of(Run([*CALM, *after]).diagnose()) == ("diverged", 25)
+
+
+@pytest.mark.parametrize("after", [[2, 4], [1.5, 2.3, 3.4], 1.25 ** np.arange(1, 10)])
+def test_a_climb_into_nan_is_a_divergence(after):
+    run = Run([*CALM, *after, 1])
+    spoil_forward(run[-1])
+    assert verdict_of(run.diagnose()) == ("diverged", 25)
+
+
+def test_a_few_last_steps_count_if_the_norm_stays_huge_or_units_die():
+    assert verdict_of(Run([*CALM, 200, 100, 100]).diagnose()) == ("diverged", 25)
+    assert verdict_of(Run([*CALM, 200, 100], every=50).diagnose()) == ("diverged", 1250)
+    assert Run([*CALM, 200, 100]).diagnose().verdict.kind == "healthy"
+    run = Run([*CALM, 1e6, 1, 1], every=50)
+    assert run.diagnose().verdict.kind == "healthy"
+    for gradients in run[25:]:
+        for values in gradients.values():
+            values[1:] = 0
+    assert verdict_of(run.diagnose()) == ("diverged", 1250)

@@ -4,7 +4,15 @@ import numpy as np
 import pytest
 
 from gradtool.analysis.diagnose import diagnose
-from tests.analysis.runs import Run, findings_of, gradients_of, snapshot, spoil_from, verdict_of
+from tests.analysis.runs import (
+    Run,
+    findings_of,
+    gradients_of,
+    snapshot,
+    spoil_forward,
+    spoil_from,
+    verdict_of,
+)
 
 FP16_MAX = 65504
 VIEWS = ["scaled", "scaled, with the scale", "unscaled", "unscaled, with the scale"]
@@ -85,3 +93,30 @@ def test_a_bad_loss_is_never_an_overflow():
     run[12]["lm_head.weight"][0, 0] = math.inf
     assert run.diagnose().verdict.kind == "healthy"
     assert verdict_of(run.diagnose(loss=[2.0] * 12 + [math.inf] + [2.0] * 7)) == ("nan_forward", 12)
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_few_inf_in_several_layers_are_an_overflow_if_the_run_goes_on(view):
+    def fault(step, gradients):
+        if step == 20:
+            for name in ("h.0.mlp.c_fc.weight", "lm_head.weight"):
+                gradients[name][0, 0] = math.inf
+
+    diagnosis = under_scaler([1] * 40, view, 2.0**12, fault=fault)
+    assert diagnosis.verdict.kind == "healthy"
+    assert findings_of(diagnosis) == [("scaler_overflow", 20)]
+
+
+@pytest.mark.parametrize(("size", "scale", "told"), [(1, 2**16, True), (2**16, 2**16, False), (1, 1, False)])
+def test_a_scale_that_is_not_divided_out_is_admitted(size, scale, told):
+    verdict = Run([size] * 12).diagnose(loss_scale=[scale] * 12).verdict
+    assert ("was not divided out" in verdict.evidence) == told
+
+
+def test_a_logged_loss_of_zero_and_a_scale_of_one_prove_nothing():
+    run = Run([1] * 14)
+    for gradients in run[12:]:
+        spoil_forward(gradients)
+    verdict = run.diagnose(loss=[2.0] * 12 + [0.0] * 2, loss_scale=[1.0] * 14).verdict
+    assert verdict.kind == "nan_forward"
+    assert "loss scale" not in verdict.evidence

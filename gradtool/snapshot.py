@@ -42,6 +42,7 @@ class Snapshot:
     loss: float | None = None
     lr: float | None = None
     partial: bool = False  # salvaged: some tensors were lost
+    logged_scale: float | None = None  # the scaler's, by a log; the stored values may not carry it
 
     def column(self, name: str) -> array[float]:
         """One of COLUMNS, with a value for each of `layout.names`."""

@@ -23,7 +23,7 @@ from gradtool.names import counted
 from gradtool.snapshot import Snapshot
 
 _DEFAULTS = Thresholds()
-_NOT_DIVIDED = "The gradients look already unscaled, so the given loss scale was not divided out."
+_NOT_DIVIDED = "The gradients look already unscaled, so the log's loss scale was not divided out."
 
 
 def diagnose(

@@ -6,6 +6,7 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +28,7 @@ class Scaling(NamedTuple):
     divisor: Floats  # takes the scale out, or at least its changes if it is unknown
     ceiling: Floats  # the stored value at which fp16 overflows; NaN if that is unknown
     guessed: bool  # the gradients look scaled, and nothing gave the scale
-    overruled: bool = False  # a scale was given, but the gradients look unscaled already
+    overruled: bool = False  # a log gave a scale, but the gradients look unscaled already
 
 
 def scaling_of(snapshots: Sequence[Snapshot], joint: Floats, peak: Floats, finite: Flags) -> Scaling:
@@ -35,22 +36,45 @@ def scaling_of(snapshots: Sequence[Snapshot], joint: Floats, peak: Floats, finit
     ones = np.ones(len(snapshots))
     # The first steps say what is usual: the later ones may have diverged.
     early = np.flatnonzero(finite if finite.any() else peak > 0)[:10]
-    given = np.array([snapshot.loss_scale for snapshot in snapshots], dtype=float)
-    known = np.isfinite(given) & (given > 0)
-    if known.any():
-        scale = given[np.maximum.accumulate(np.where(known, np.arange(len(known)), known.argmax()))]
-        # A log gives the scale even if the dumps were saved after unscaling.
-        layout = snapshots[0].layout
-        may_be_unscaled = (
-            not layout.ordered and "F16" not in layout.dtypes and median(peak[early]) < _SCALED_PEAK
-        )
-        if may_be_unscaled and not _carries(joint[finite & (joint > 0)], scale[finite & (joint > 0)]):
-            return Scaling(ones, FP16_MAX / scale, False, overruled=bool((scale != 1).any()))
+    if (scale := _filled([snapshot.loss_scale for snapshot in snapshots])) is not None:
         return Scaling(scale, FP16_MAX * ones, False)
+    if (scale := _filled([snapshot.logged_scale for snapshot in snapshots])) is not None:
+        return Scaling(ones, FP16_MAX / scale, False, overruled=bool((scale != 1).any()))
     if median(peak[early]) >= _SCALED_PEAK and "BF16" not in snapshots[0].layout.dtypes:
         steps = [snapshot.step for snapshot in snapshots]
         return Scaling(_tracked(steps, joint, finite), FP16_MAX * ones, True)
     return Scaling(ones, ones * (FP16_MAX if "F16" in snapshots[0].layout.dtypes else math.nan), False)
+
+
+def _filled(scales: Sequence[float | None]) -> Floats | None:
+    """A step with no scale takes the last one before it, or else the first."""
+    given = np.array(scales, dtype=float)
+    known = np.isfinite(given) & (given > 0)
+    return (
+        given[np.maximum.accumulate(np.where(known, np.arange(len(known)), known.argmax()))]
+        if known.any()
+        else None
+    )
+
+
+def with_logged_scale(snapshots: Sequence[Snapshot]) -> list[Snapshot]:
+    """Makes the log's scale the `loss_scale` of steps that have none, unless they were saved after unscaling."""
+    unknown = [snapshot for snapshot in snapshots if snapshot.loss_scale is None]
+    scale = _filled([snapshot.logged_scale for snapshot in unknown])
+    if scale is None:
+        return list(snapshots)
+    first_ranks = np.diff([snapshot.step for snapshot in unknown], prepend=np.nan) != 0
+    joint, peak, bad = np.array(
+        [(own.total.finite_norm(2), own.total.max_abs, own.total.nonfinite) for own in unknown]
+    ).T
+    usable = first_ranks & (bad == 0) & (joint > 0)
+    early = np.flatnonzero(usable if usable.any() else peak > 0)[:10]
+    with np.errstate(all="ignore"):
+        may_be_unscaled = "F16" not in unknown[0].layout.dtypes and median(peak[early]) < _SCALED_PEAK
+        if may_be_unscaled and not _carries(joint[usable], scale[usable]):
+            return list(snapshots)
+    scales = iter(scale.tolist())
+    return [replace(own, loss_scale=next(scales)) if own.loss_scale is None else own for own in snapshots]
 
 
 def _carries(norms: Floats, scale: Floats) -> bool:

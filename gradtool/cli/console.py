@@ -78,7 +78,7 @@ class Console(Listener):
         self._bar.hide()
         for cause, count in self._repeats.items():
             if count > _MOST_REPEATS:
-                say(f"{count - _MOST_REPEATS:,} more times: {cause}")
+                say(f"and {count - _MOST_REPEATS:,} more like it: {cause}")
 
     def write(self, report: Report, form: str, path: str | None = None, *, to_stderr: bool = False) -> None:
         if path is not None and path != "-":

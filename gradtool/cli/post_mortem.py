@@ -80,7 +80,17 @@ class PostMortem:
             self._console.notify(
                 f"{self._options.log}: none of its steps ({steps}) has a dump, so it adds nothing"
             )
-        return [_with_log(own, self._log[own.step]) if own.step in self._log else own for own in snapshots]
+        return self._joined(snapshots) if self._log else snapshots
+
+    def _joined(self, snapshots: list[Snapshot]) -> list[Snapshot]:
+        from gradtool.analysis.loss_scale import with_logged_scale
+
+        joined = with_logged_scale([_with_log(own, self._log.get(own.step)) for own in snapshots])
+        if any(own.loss_scale is None and own.logged_scale not in (None, 1) for own in joined):
+            self._console.notify_once(
+                "the gradients look unscaled already, so the log's loss scale is not divided out"
+            )
+        return joined
 
     def diagnose(self, snapshots: Sequence[Snapshot], title: str) -> "Diagnosis":
         """Writes the page too, if one was asked for."""
@@ -99,11 +109,11 @@ class PostMortem:
 
 
 def _with_log(snapshot: Snapshot, entry: Any) -> Snapshot:
-    """What was recorded with the gradients wins: only it knows whether they still carry the loss scale."""
-    missing = {
-        key: getattr(entry, key) for key in ("loss", "lr", "loss_scale") if getattr(snapshot, key) is None
-    }
-    return replace(snapshot, **missing)
+    """What was recorded with the gradients wins."""
+    if entry is None:
+        return snapshot
+    missing = {key: getattr(entry, key) for key in ("loss", "lr") if getattr(snapshot, key) is None}
+    return replace(snapshot, logged_scale=entry.loss_scale, **missing)
 
 
 def _thresholds(assignments: list[str]) -> Any:

@@ -161,7 +161,7 @@ def _unusual_entry(name: str, value: Any) -> tuple[DType, Shape, int, int]:
     if isinstance(shape, list) and len(shape) > limits.RANK:
         raise _fault(name, f"{len(shape):,} dimensions, over the limit of {limits.RANK}")
     strict_json.check_value(value, depth=1)
-    if type(dtype) is Members and len(dtype) == 1 and dtype[0][1] in (None, Members()):
+    if type(dtype) is Members and len(dtype) == 1 and dtype[0][1] is None:
         dtype = dtype[0][0]  # serde's long spelling of an enum
     if not isinstance(dtype, str) or dtype not in DTYPES:
         raise _fault(name, f"the unknown dtype {shortened(repr(dtype), 40)}")

@@ -19,6 +19,4 @@ def warn_of_zero_tails(dump: Dump, notify: Callable[[str], None]) -> None:
                 tails.setdefault(piece.file.path, []).append(piece)
     for path, slices in tails.items():
         names = [piece.name for piece in sorted(slices, key=lambda piece: piece.start)]
-        notify(
-            f"{path}: the file ends in all-zero tensors, as it would after a killed save: {some_of(names, 8)}"
-        )
+        notify(f"{path}: ends in all-zero tensors, from dead layers or a killed save: {some_of(names, 8)}")

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from gradtool.analysis.diagnose import diagnose
+from gradtool.analysis.loss_scale import with_logged_scale
 from gradtool.snapshot import SNAPSHOT_ORDERS, Layout, snapshot_of
 from gradtool.summary import Summary
 
@@ -88,7 +89,11 @@ class Run(list):
         ]
 
     def diagnose(self, **columns):
-        return diagnose(self.snapshots(**columns), row_norms=self.row_norms)
+        """The columns are as from a log."""
+        logged = [
+            replace(own, loss_scale=None, logged_scale=own.loss_scale) for own in self.snapshots(**columns)
+        ]
+        return diagnose(with_logged_scale(logged), row_norms=self.row_norms)
 
 
 def verdict_of(diagnosis):

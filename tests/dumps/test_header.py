@@ -67,6 +67,7 @@ def test_a_valid_length_may_look_like_a_signature(cli, tmp_path, signature):
         (raw_file({"w": entry("F32", [1], 4, 8)}, DATA), "hole"),
         (raw_file({"w": WHOLE, "v": entry("F32", [1], 4, 8)}, DATA), "overlaps"),
         (raw_file({"w": entry("F32", [3], 0, 8)}, DATA), "takes 12"),
+        (raw_file({"w": entry({"F32": {}}, [2], 0, 8)}, DATA), "unknown dtype"),
         (raw_file({"w": entry("F128", [1], 0, 8)}, DATA), "unknown dtype"),
         (raw_file({"w": WHOLE}, DATA[:5]), "3 of"),
         (raw_file({"w": WHOLE}, DATA + b"xy"), "2 trailing bytes"),

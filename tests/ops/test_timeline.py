@@ -118,6 +118,17 @@ def test_the_log_gives_loss_and_loss_scale(cli, run, tmp_path):
     assert "is an input" in cli.error("diagnose", run, "--log", log, "--html", log)
 
 
+def test_a_log_s_scale_is_not_taken_out_of_unscaled_dumps_but_the_flag_s_is(cli, run, tmp_path):
+    (tmp_path / "log.csv").write_text("step,loss_scale\n2,65536\n")
+    outcome = cli("timeline", run, "--log", tmp_path / "log.csv", "--format", "json")
+    assert series(outcome.json)[0] == (2, 5)
+    assert "not divided out" in outcome.err
+    assert (
+        "not divided out"
+        not in cli("diagnose", run, "--log", tmp_path / "log.csv", "--loss-scale", 65536).out
+    )
+
+
 def test_follow(run):
     with subprocess.Popen(
         [*GRADTOOL, "timeline", run, "--follow", "--format", "jsonl"],

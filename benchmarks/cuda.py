@@ -23,12 +23,12 @@ print(torch.nn.utils.get_total_norm(list(load_file(sys.argv[1], device="cuda").v
 """
 
 
-def read_and_copy(path: Path, threads: int) -> None:
+def read_and_copy(path: Path, streams: list[torch.cuda.Stream]) -> None:
     """Each thread reads into one of two pinned buffers while the other is being copied."""
-    descriptor, size = os.open(path, os.O_RDONLY), path.stat().st_size
+    descriptor, size, threads = os.open(path, os.O_RDONLY), path.stat().st_size, len(streams)
 
     def lane(first: int) -> None:
-        with torch.cuda.stream(STREAMS[first]):
+        with torch.cuda.stream(streams[first]):
             target = torch.empty(CHUNK, dtype=torch.uint8, device="cuda")
             buffers = [
                 (torch.empty(CHUNK, dtype=torch.uint8, pin_memory=True), torch.cuda.Event()) for _ in range(2)
@@ -39,7 +39,7 @@ def read_and_copy(path: Path, threads: int) -> None:
                 os.preadv(descriptor, [buffer.numpy()], offset)
                 target.copy_(buffer, non_blocking=True)
                 copied.record()
-            STREAMS[first].synchronize()
+            streams[first].synchronize()
 
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(lane, range(threads)))
@@ -52,10 +52,11 @@ def gradtool(*arguments: object) -> None:
 
 
 def scans(path: Path) -> None:
-    on_gpu = [path, "--device", "cuda"]
+    on_gpu, streams = [path, "--device", "cuda"], [torch.cuda.Stream() for _ in range(8)]
     calls = {
-        "bare pinned read and copy, 4 threads": lambda: read_and_copy(path, 4),
-        "bare pinned read and copy, 1 thread": lambda: read_and_copy(path, 1),
+        "bare pinned read and copy, 4 threads": lambda: read_and_copy(path, streams[:4]),
+        "bare pinned read and copy, 1 thread": lambda: read_and_copy(path, streams[:1]),
+        "bare pinned read and copy, 8 threads": lambda: read_and_copy(path, streams[:8]),
         "gradtool norm --device cuda": lambda: gradtool("norm", *on_gpu),
         "load_file + get_total_norm": lambda: torch.nn.utils.get_total_norm(
             list(load_file(path, device="cuda").values())
@@ -80,15 +81,14 @@ def main() -> None:
             device: lambda device=device, words=words: gradtool(*words, "--device", device)
             for device in ("cuda", "cpu")
         }
-        compare_calls(f"{label}, 2 GB of bf16", calls, 2)
+        compare_calls(f"{label}, 2 GB of bf16", calls, 1)
     whole = {
         "gradtool norm --device cuda": [*GRADTOOL, "norm", path, "--device", "cuda"],
         "torch script": [sys.executable, "-c", TORCH_SCRIPT, path],
     }
-    compare("2 GB of bf16, whole process", whole, 3)
+    compare("2 GB of bf16, whole process (the memory shown includes this parent's)", whole, 3)
     live_tensors.main("cuda")
 
 
 if __name__ == "__main__":
-    STREAMS = [torch.cuda.Stream() for _ in range(4)]
     main()

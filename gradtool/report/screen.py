@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Iterable, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple, TextIO
 
 from gradtool.report.text import printable
@@ -24,6 +26,27 @@ def _width(text: str) -> int:
     from rich.cells import cell_len
 
     return cell_len(text)
+
+
+class _Lines:
+    """Rows that wait for their columns' widths. Compressed in blocks, as there can be a million."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._blocks: list[bytes] = []
+        self._latest: list[str] = []
+
+    def append(self, line: str) -> None:
+        self.count += 1
+        self._latest.append(line)
+        if len(self._latest) == 4096:
+            self._blocks.append(zlib.compress("\n".join(self._latest).encode(), 1))
+            self._latest = []
+
+    def __iter__(self) -> Iterator[str]:
+        for block in self._blocks:
+            yield from zlib.decompress(block).decode().split("\n")
+        yield from self._latest
 
 
 class Screen:
@@ -66,7 +89,7 @@ class Screen:
         Returns the columns' widths. Pass them as `continuing` to add rows under the table.
         """
         widths = list(continuing or map(_width, headings))
-        packed = []  # a string a row: a third of the memory of a list of cells
+        packed = _Lines()
         for cells, style in rows:
             if not all(map(str.isprintable, cells)):
                 cells = list(map(printable, cells))
@@ -75,13 +98,13 @@ class Screen:
             packed.append(line)
         names = widths[left[0]]
         fits = self.width - (sum(widths) - names) - _GAP * (len(widths) - 1) >= min(names, _LEAST_NAME_WIDTH)
-        if self._terminal and not continuing and len(packed) <= _MOST_RICH_ROWS and fits:
+        if self._terminal and not continuing and packed.count <= _MOST_RICH_ROWS and fits:
             self._rich_table(headings, [line.split("\0") for line in packed], left)
             return widths
         pattern = (" " * _GAP).join(
             f"{{:{'<' if at in left else '>'}{width}}}" for at, width in enumerate(widths)
         )
-        for line in packed if continuing else ("\0".join(("", *headings)), *packed):
+        for line in packed if continuing else chain(["\0".join(("", *headings))], packed):
             cells = line.split("\0")[1:]
             text = pattern.format(*cells) if line.isascii() else _padded(cells, widths, left)
             self._stream.write(text.rstrip() + "\n")

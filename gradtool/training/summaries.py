@@ -16,7 +16,8 @@ from gradtool.summary import SPAN, Summary, merge, spans_of
 from gradtool.training import live
 from gradtool.training.ranks import merged_over_mesh
 
-_BLOCK = 4 * SPAN  # elements: the most that is copied at once from a tensor that is not contiguous
+_COPIED = 4 * SPAN  # elements: the most that is copied at once from a tensor that is not contiguous
+_VIEWED = 16 * SPAN  # and the most that one CPU thread takes from one that is
 
 
 class _Block(NamedTuple):
@@ -49,9 +50,9 @@ def summarize(tensors: Sequence[Tensor], request: Request) -> list[Summary]:
         if unstored := whole.numel() - values.numel():
             parts[owner].append(merge([], request.orders)._replace(numel=unstored, zeros=unstored))
         if values.numel():
-            in_one = values.is_cuda and values.is_contiguous()
+            most = _COPIED if not values.is_contiguous() else values.numel() if values.is_cuda else _VIEWED
             by_device.setdefault(values.device, []).extend(
-                _Block(owner, block) for block in ([values] if in_one else live.blocks(values, _BLOCK))
+                _Block(owner, own) for own in live.blocks(values, most)
             )
     for device, own in by_device.items():
         for block, summaries in zip(

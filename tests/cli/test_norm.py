@@ -233,6 +233,13 @@ def test_a_piped_table_has_one_whole_line_for_each_tensor(cli, tmp_path):
     assert sorted(names(cli.dump("norm", path))) == sorted(HOSTILE)
 
 
+def test_a_long_table_keeps_every_row_in_order(cli, tmp_path):
+    path = write(tmp_path / "d", {f"t.{at}": [at + 1] for at in range(9000)})
+    assert [line.split()[3] for line in cli("norm", path).out.splitlines()[2:-1]] == [
+        str(at + 1) for at in range(9000)
+    ]
+
+
 def test_a_report_replaces_a_report_but_never_a_dump(cli, layers, tmp_path):
     for _ in range(2):
         assert cli("norm", layers, "--format", "json", "-o", tmp_path / "report").code == 0

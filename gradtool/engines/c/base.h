@@ -49,9 +49,10 @@ REINTERPRET(float_of, float, uint32_t)
 #define ROUNDER 0x1.8p52
 
 KERNEL double lane_total(const double *lanes) {
-    double total = 0;
-    for (int lane = 0; lane < LANES; lane++) total += lanes[lane];
-    return total;
+    double eighths[8];
+    for (int i = 0; i < 8; i++) eighths[i] = (lanes[i] + lanes[i + 8]) + (lanes[i + 16] + lanes[i + 24]);
+    return ((eighths[0] + eighths[4]) + (eighths[2] + eighths[6])) +
+           ((eighths[1] + eighths[5]) + (eighths[3] + eighths[7]));
 }
 
 /* In the order of STORAGE in native.py. */

@@ -44,45 +44,49 @@ KERNEL double scale_for(double p, double largest, double smallest) {
     return p > 0 ? largest : smallest;
 }
 
-/* Terms under 4, and 0 for a magnitude of 0. */
-KERNEL void power_terms(const double *restrict magnitudes, size_t count, double p, double scale,
-                        double *restrict terms) {
-    if (p == 1 || p == 2) {
-        /* In two steps, since the inverse of a subnormal scale is not a float64. */
-        double first = scale < DBL_MIN ? 0x1p64 : 1, second = 1 / (scale * first);
-        for (size_t i = 0; i < count; i++) {
-            double ratio = magnitudes[i] * first * second;
-            terms[i] = p == 2 ? ratio * ratio : ratio;
-        }
-        return;
-    }
-    /* Two loops: one long chain of dependent operations would leave the CPU waiting. */
-    Log2 base = log2_of(scale);
-    for (size_t i = 0; i < count; i++) {
-        Log2 own = log2_of(magnitudes[i]);
-        double t = ((own.exponent - base.exponent) + (own.fraction - base.fraction)) * p;
-        terms[i] = magnitudes[i] > 0 ? t : -100;
-    }
-    for (size_t i = 0; i < count; i++) terms[i] = exp2_of(terms[i]);
-}
-
 typedef struct {
     double coarse, fine;
 } GridSum;
 
 /* Each term is split into a multiple of 2^-32 and a multiple of 2^-66. Up to SPAN of either add up without
    rounding, so the sum does not depend on their order. `count` is a multiple of LANES. */
-KERNEL void add_terms(const double *restrict terms, const double *restrict weights, size_t count, GridSum *sum) {
+KERNEL void add_terms(const double *restrict values, const double *restrict weights, size_t count,
+                      double first_factor, double second_factor, bool squared, GridSum *sum) {
     const double coarse_rounder = ROUNDER * 0x1p-32, fine_rounder = ROUNDER * 0x1p-66;
     double coarse[LANES] = {0}, fine[LANES] = {0};
     for (size_t at = 0; at < count; at += LANES)
 #pragma GCC unroll 4
         for (int lane = 0; lane < LANES; lane++) {
-            double term = terms[at + lane], weight = weights ? weights[at + lane] : 1;
+            double ratio = values[at + lane] * first_factor * second_factor;
+            double term = squared ? ratio * ratio : fabs(ratio), weight = weights ? weights[at + lane] : 1;
             double high = (term + coarse_rounder) - coarse_rounder;
             coarse[lane] += weight * high;
             fine[lane] += weight * ((term - high + fine_rounder) - fine_rounder);
         }
     sum->coarse += lane_total(coarse);
     sum->fine += lane_total(fine);
+}
+
+/* Adds (|x| / scale)^p, which is under 4, for at most BLOCK finite values. Zeros add nothing. */
+KERNEL void add_powers(const double *restrict values, const double *restrict weights, size_t count, double p,
+                       double scale, GridSum *sum) {
+    if (p == 1 || p == 2) {
+        /* In two steps, since the inverse of a subnormal scale is not a float64. */
+        double first = scale < DBL_MIN ? 0x1p64 : 1, second = 1 / (scale * first);
+        if (p == 2)
+            add_terms(values, weights, count, first, second, true, sum);
+        else
+            add_terms(values, weights, count, first, second, false, sum);
+        return;
+    }
+    /* Two loops: one long chain of dependent operations would leave the CPU waiting. */
+    double terms[BLOCK];
+    Log2 base = log2_of(scale);
+    for (size_t i = 0; i < count; i++) {
+        Log2 own = log2_of(fabs(values[i]));
+        double t = ((own.exponent - base.exponent) + (own.fraction - base.fraction)) * p;
+        terms[i] = values[i] != 0 ? t : -100;
+    }
+    for (size_t i = 0; i < count; i++) terms[i] = exp2_of(terms[i]);
+    add_terms(terms, weights, count, 1, 1, false, sum);
 }

@@ -23,76 +23,71 @@ typedef struct {
     GridSum sums[]; /* one for each order */
 } Scratch;
 
-/* Zeros and the largest magnitude of F32, F16 or BF16, from the codes alone. False if one is not finite. */
-KERNEL bool count_narrow(const Format *format, const uint8_t *data, size_t count, Counts *counts) {
-    uint32_t top = 0, zeros = 0;
-    if (format->bits == 32) {
-        for (size_t i = 0; i < count; i++) {
-            uint32_t magnitude = ((const any_u32 *)data)[i] & 0x7FFFFFFF;
-            top = GREATER(top, magnitude);
-            zeros += magnitude == 0;
-        }
-    } else {
-        /* 16-bit counters keep the vectors full, and cannot overflow within a stretch. */
-        for (size_t at = 0; at < count; at += 1 << 15) {
-            int16_t stretch_top = 0;
-            uint16_t stretch_zeros = 0;
-            for (size_t i = at; i < LESSER(count, at + (1 << 15)); i++) {
-                int16_t magnitude = ((const any_u16 *)data)[i] & 0x7FFF;
-                stretch_top = GREATER(stretch_top, magnitude);
-                stretch_zeros += magnitude == 0;
-            }
-            top = GREATER(top, (uint32_t)stretch_top);
-            zeros += stretch_zeros;
-        }
-    }
-    *counts = (Counts){.zeros = zeros};
-    decode(format, (const uint8_t *)&top, 1, &counts->largest);
-    return top <= format->max_code;
-}
-
 KERNEL double narrow_value(Storage storage, const uint8_t *data, size_t i) {
     return storage == F32   ? ((const any_f32 *)data)[i]
            : storage == F16 ? half_magnitude(((const any_u16 *)data)[i])
                             : bfloat16_value(((const any_u16 *)data)[i]);
 }
 
-/* The hot loop. A float's square is exact in float64 and far from its limits, so it needs no scale.
-   `wanted` is 1, 2 or 3, for totals[1], totals[2] or both. */
-KERNEL void narrow_sums(Storage storage, const uint8_t *data, size_t count, int wanted, double *totals) {
-    double magnitudes[LANES] = {0}, squares[LANES] = {0}, last_magnitudes = 0, last_squares = 0;
-    size_t at = 0;
-    for (; at + LANES <= count; at += LANES)
+/* The hot loop, for F32, F16 and BF16. The zeros and the largest magnitude come from the codes. A float's square
+   is exact in float64 and far from its limits, so the sums need no scale. `wanted` is the sum of the orders to
+   total: 0 to 3. Returns the largest code. */
+KERNEL uint32_t scan_narrow(Storage storage, const uint8_t *data, size_t count, int wanted, int64_t *zeros,
+                            double *totals) {
+    /* Lanes as narrow as the codes keep the vectors full. SPAN / LANES zeros fit in 16 bits. */
+    int32_t tops32[LANES] = {0}, zeros32[LANES] = {0};
+    int16_t tops16[LANES] = {0}, zeros16[LANES] = {0};
+    double magnitudes[LANES] = {0}, squares[LANES] = {0};
+    const size_t width = storage == F32 ? 4 : 2, whole = count / LANES * LANES;
+    uint8_t tail[4 * LANES] = {0};
+    memcpy(tail, data + whole * width, (count - whole) * width);
+    for (size_t at = 0; at <= whole; at += LANES) {
+        const uint8_t *row = at < whole ? data + at * width : tail;
+        /* The CPU's own prefetcher stops at each page. */
+        for (size_t line = 0; line < LANES * width; line += 64)
+            __builtin_prefetch((const void *)((uintptr_t)row + line + 2048));
 #pragma GCC unroll 4
         for (int lane = 0; lane < LANES; lane++) {
-            double value = narrow_value(storage, data, at + lane);
+            if (storage == F32) {
+                int32_t code = ((const any_u32 *)row)[lane] & 0x7FFFFFFF;
+                tops32[lane] = GREATER(tops32[lane], code);
+                zeros32[lane] += code == 0;
+            } else {
+                int16_t code = ((const any_u16 *)row)[lane] & 0x7FFF;
+                tops16[lane] = GREATER(tops16[lane], code);
+                zeros16[lane] += code == 0;
+            }
+            double value = narrow_value(storage, row, lane);
             if (wanted & 1) magnitudes[lane] += fabs(value);
             if (wanted & 2) squares[lane] += value * value;
         }
-    for (; at < count; at++) {
-        double value = narrow_value(storage, data, at);
-        last_magnitudes += fabs(value);
-        last_squares += value * value;
     }
-    totals[1] = lane_total(magnitudes) + last_magnitudes;
-    totals[2] = lane_total(squares) + last_squares;
+    int32_t top = 0;
+    *zeros = (int64_t)(count - whole) - LANES; /* less the tail's padding */
+    for (int lane = 0; lane < LANES; lane++) {
+        top = GREATER(top, tops32[lane] | tops16[lane]);
+        *zeros += zeros32[lane] + zeros16[lane];
+    }
+    totals[1] = lane_total(magnitudes);
+    totals[2] = lane_total(squares);
+    return top;
 }
 
-KERNEL void sum_narrow(Storage storage, const uint8_t *data, size_t count, const Request *request, double *sums) {
-    double totals[3] = {0};
-    int wanted = 0;
-    for (size_t k = 0; k < request->order_count; k++) wanted |= (int)request->orders[k];
+/* False if an entry is not finite, and then nothing that it found holds. */
+KERNEL bool summarize_narrow(const Format *format, const uint8_t *data, size_t count, int wanted, Counts *counts,
+                             double *totals) {
+    uint32_t top = 0;
+    *counts = (Counts){0};
     /* Constant arguments, so that each case becomes a loop of its own. */
-#define CASE(own_storage, own_wanted) \
-    if (storage == own_storage && wanted == own_wanted) narrow_sums(own_storage, data, count, own_wanted, totals);
-#define CASES(own_storage) CASE(own_storage, 1) CASE(own_storage, 2) CASE(own_storage, 3)
+#define CASE(own_storage, own_wanted)                           \
+    if (format->storage == own_storage && wanted == own_wanted) \
+        top = scan_narrow(own_storage, data, count, own_wanted, &counts->zeros, totals);
+#define CASES(own_storage) CASE(own_storage, 0) CASE(own_storage, 1) CASE(own_storage, 2) CASE(own_storage, 3)
     CASES(F32) CASES(F16) CASES(BF16)
 #undef CASES
 #undef CASE
-    for (size_t k = 0; k < request->order_count; k++) {
-        sums[2 * k] = 1;
-        sums[2 * k + 1] = totals[(int)request->orders[k]];
-    }
+    counts->largest = narrow_value(format->storage, (const uint8_t *)&top, 0);
+    return top <= format->max_code;
 }
 
 /* The two passes below take any format. `weights`, if given, is how often each element occurs. */
@@ -127,16 +122,16 @@ KERNEL void sum_any(const Format *format, const uint8_t *data, const double *wei
         sums[2 * k] = scale_for(request->orders[k], counts->largest, counts->smallest);
         grid_sums[k] = (GridSum){0, 0};
     }
-    double magnitudes[BLOCK], terms[BLOCK];
+    double values[BLOCK];
     for (size_t at = 0; at < count && counts->largest > 0 && request->order_count; at += BLOCK) {
         size_t size = LESSER(count - at, BLOCK), padded = (size + LANES - 1) / LANES * LANES;
-        decode(format, data + bytes_of(format, at), size, magnitudes);
-        for (size_t i = 0; i < size; i++) magnitudes[i] = fabs(magnitudes[i]) <= DBL_MAX ? fabs(magnitudes[i]) : 0;
-        for (size_t i = size; i < padded; i++) magnitudes[i] = 0;
+        decode(format, data + bytes_of(format, at), size, values);
+        if (counts->nan + counts->posinf + counts->neginf)
+            for (size_t i = 0; i < size; i++) values[i] = fabs(values[i]) <= DBL_MAX ? values[i] : 0;
+        for (size_t i = size; i < padded; i++) values[i] = 0;
         for (size_t k = 0; k < request->order_count; k++) {
-            if (request->orders[k] == -INFINITY) continue;
-            power_terms(magnitudes, padded, request->orders[k], sums[2 * k], terms);
-            add_terms(terms, weights ? weights + at : NULL, padded, &grid_sums[k]);
+            if (request->orders[k] != -INFINITY)
+                add_powers(values, weights ? weights + at : NULL, padded, request->orders[k], sums[2 * k], &grid_sums[k]);
         }
     }
     for (size_t k = 0; k < request->order_count; k++)
@@ -184,9 +179,16 @@ KERNEL void summarize(const Format *format, const uint8_t *data, size_t count, c
         return;
     }
     bool narrow = format->storage == F32 || format->storage == F16 || format->storage == BF16;
-    bool counted = narrow && !negative_order && count_narrow(format, data, count, counts);
-    if (counted && plain_orders && !request->portable) {
-        sum_narrow(format->storage, data, count, request, sums);
+    bool quick = plain_orders && !request->portable;
+    int wanted = 0;
+    for (size_t k = 0; quick && k < request->order_count; k++) wanted |= (int)request->orders[k];
+    double totals[3] = {0};
+    bool counted = narrow && !negative_order && summarize_narrow(format, data, count, wanted, counts, totals);
+    if (counted && quick) {
+        for (size_t k = 0; k < request->order_count; k++) {
+            sums[2 * k] = 1;
+            sums[2 * k + 1] = totals[(int)request->orders[k]];
+        }
         return;
     }
     if (!counted) count_any(format, data, NULL, count, counts);

@@ -1,12 +1,13 @@
-"""`python -m benchmarks.commands [SECTION...]`: the commands beside their peers. Needs about 20 GB of scratch space."""
+"""`python -m benchmarks.commands [SECTION...]`: the commands beside their peers. Needs about 25 GB of scratch space."""
 
 import compileall
 import json
 import resource
 import sys
+import tempfile
 from pathlib import Path
 
-from benchmarks.timing import GRADTOOL, SCRATCH, Command, compare, dump
+from benchmarks.timing import GRADTOOL, SCRATCH, Command, compare, dump, time_once
 
 SAMPLE = Path(__file__).parent.parent / "sample_checkpoints" / "healthy_bf16.safetensors"
 TORCH_NORM = """
@@ -146,9 +147,32 @@ def timeline() -> None:
     compare("the same bytes in one file", {"norm": [*GRADTOOL, "norm", dump("run_as_one")]})
 
 
+def summaries() -> None:
+    path = dump("bf16")
+    with path.open("rb") as file:
+        tensors = len(json.loads(file.read(int.from_bytes(file.read(8), "little"))))
+    print(f"\nwhat cluster jobs return, for {tensors} tensors")
+    for command in ("norm", "check", "stats", "timeline"):
+        with tempfile.TemporaryDirectory() as folder:
+            time_once(
+                [
+                    *GRADTOOL,
+                    command,
+                    path,
+                    "--cluster",
+                    "local",
+                    "--work-dir",
+                    folder,
+                    *["--no-cache"] * (command == "timeline"),
+                ]
+            )
+            size = sum(own.stat().st_size for own in Path(folder).rglob("*.pickle"))
+        print(f"  {command:<10} {size / tensors:6.0f} bytes a tensor")
+
+
 SECTIONS = {
     section.__name__: section
-    for section in (small, large, many_tensors, shards, refusals, clip, others, timeline)
+    for section in (small, large, many_tensors, shards, refusals, clip, others, timeline, summaries)
 }
 
 if __name__ == "__main__":

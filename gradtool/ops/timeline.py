@@ -56,7 +56,7 @@ class Run:
         self._cache = StepCache(paths, settings) if cached else None
         self._journals: dict[str, JournalReader] = {}
         self._journalled: set[Place] = set()
-        self._seen: dict[Source, Fingerprint] = {}
+        self._seen: dict[str, Fingerprint] = {}  # by each source's path
         self._sources: dict[Place, Source] = {}
         self._layouts: dict[Layout, Layout] = {}
         self._by_position: bool | None = None
@@ -139,7 +139,7 @@ class Run:
                 continue  # no dumps yet, or only a journal
             if self._journalled and (place := source.named_step_and_rank()) in self._journalled:
                 self._sources[place] = source
-            elif source not in self._seen or not still_holds(self._seen[source]):
+            elif source.path not in self._seen or not still_holds(self._seen[source.path]):
                 sources.append(source)
         return sources
 
@@ -149,7 +149,7 @@ class Run:
         listener, found = self._context.listener, {}
         for source in sources if self._cache else ():
             if self._cache and (hit := self._cache.get(source)):
-                found[source], self._seen[source], notices = hit
+                found[source], self._seen[source.path], notices = hit
                 for notice in notices:
                     listener.notify(notice)
         for source, outcome, opened_ns in self._scan([source for source in sources if source not in found]):
@@ -157,11 +157,11 @@ class Run:
                 files = fingerprint((*source.files, *source.indexes) or [source.path]) or ()
                 if not live or (files and seconds_unchanged(files) > _WRITER_PATIENCE):
                     errors.append(outcome)
-                    self._seen[source._replace(error=None)] = files
+                    self._seen[source.path] = files
                 continue
             found[source] = snapshot = self._snapshot(outcome)
             opened = outcome.dump.fingerprint
-            self._seen[source] = opened or ()
+            self._seen[source.path] = opened or ()
             if self._cache and opened and is_settled(opened, opened_ns) and not snapshot.partial:
                 self._cache.put(source, snapshot, opened, list(outcome.notices))
         return [(source, found[source]) for source in sources if source in found]

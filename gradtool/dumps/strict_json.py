@@ -14,6 +14,7 @@ Pairs = list[tuple[str, Any]]
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[{,'))
+_BLOCK = 1 << 20
 
 
 class JsonError(ValueError):
@@ -84,17 +85,21 @@ def _refuse_too_many_values(raw: bytes) -> None:
     """Counts punctuation before anything is built: 100 MB of `[],` would otherwise take 2 GB."""
     if len(raw) <= limits.TENSORS:
         return
-    marks = raw.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in raw else raw
-    marks = marks.translate(None, _NOT_STRUCTURE)
-    if _excess(marks):
-        # Punctuation inside strings does not count. Few strings hold any, so drop the others first.
-        pieces = marks.replace(b'""', b"").split(b'"', limits.TENSORS)
-        excess = _excess(b"".join(pieces[::2]))
-        if excess:
-            raise JsonError(f"holds more than {excess}, which is the limit")
-
-
-def _excess(marks: bytes) -> str | None:
-    if marks.count(b"{") > limits.TENSORS + 2 or marks.count(b"[") > 3 * limits.TENSORS:
-        return f"{limits.TENSORS:,} tensors"
-    return f"{limits.JSON_VALUES:,} values" if marks.count(b",") > limits.JSON_VALUES else None
+    unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in raw else raw
+    objects = arrays = commas = in_string = 0
+    for start in range(0, len(unescaped), _BLOCK):
+        # Punctuation inside strings does not count. Few strings hold any, so the others are dropped first.
+        pieces = (
+            unescaped[start : start + _BLOCK].translate(None, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')
+        )
+        marks = b"".join(pieces[in_string::2])
+        in_string = (in_string + len(pieces) - 1) % 2
+        objects, arrays, commas = (
+            objects + marks.count(b"{"),
+            arrays + marks.count(b"["),
+            commas + marks.count(b","),
+        )
+        if objects > limits.TENSORS + 2 or arrays > 3 * limits.TENSORS:
+            raise JsonError(f"holds more than {limits.TENSORS:,} tensors, which is the limit")
+        if commas > limits.JSON_VALUES:
+            raise JsonError(f"holds more than {limits.JSON_VALUES:,} values, which is the limit")

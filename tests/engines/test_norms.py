@@ -116,7 +116,7 @@ def test_portable_sums_have_the_same_bits_everywhere(engine, values, special):
 def test_portable_sums_of_long_spans_too(engine, name):
     real, imaginary = np.random.default_rng(1).normal(size=(2, 2 * SPAN + 77))
     values = array(real + 1j * imaginary if name == "C64" else real, name)
-    for orders in ((2, 1), (2.5, -1)):
+    for orders in ((2,), (2, 1), (2.5, -1)):
         expected = summaries(NativeEngine(1, "baseline"), values, orders, portable=True)
         assert summaries(engine, values, orders, portable=True) == expected
 

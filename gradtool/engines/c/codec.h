@@ -16,6 +16,13 @@ KERNEL float half_value(uint32_t code) {
     return copysignf(value, float_of(code << 16));
 }
 
+/* For F32, F16 and BF16, and finite codes. F16 loses its sign. */
+KERNEL double narrow_value(Storage storage, const uint8_t *data, size_t i) {
+    return storage == F32   ? ((const any_f32 *)data)[i]
+           : storage == F16 ? half_magnitude(((const any_u16 *)data)[i])
+                            : bfloat16_value(((const any_u16 *)data)[i]);
+}
+
 /* Complex entries count by modulus, and are NaN if either part is. Squared floats are exact in float64. */
 KERNEL double modulus(double real, double imaginary) { return sqrt(real * real + imaginary * imaginary); }
 

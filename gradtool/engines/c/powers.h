@@ -2,7 +2,7 @@
    bits: change the two together. */
 #pragma once
 
-#include "base.h"
+#include "codec.h"
 
 typedef struct {
     double exponent, fraction;
@@ -50,15 +50,17 @@ typedef struct {
 
 /* Each term is split into a multiple of 2^-32 and a multiple of 2^-66. Up to SPAN of either add up without
    rounding, so the sum does not depend on their order. `count` is a multiple of LANES. */
-KERNEL void add_terms(const double *restrict values, const double *restrict weights, size_t count,
+KERNEL void add_terms(Storage storage, const void *restrict values, const double *restrict weights, size_t count,
                       double first_factor, double second_factor, bool squared, GridSum *sum) {
     const double coarse_rounder = ROUNDER * 0x1p-32, fine_rounder = ROUNDER * 0x1p-66;
     double coarse[LANES] = {0}, fine[LANES] = {0};
     for (size_t at = 0; at < count; at += LANES)
 #pragma GCC unroll 4
         for (int lane = 0; lane < LANES; lane++) {
-            double ratio = values[at + lane] * first_factor * second_factor;
-            double term = squared ? ratio * ratio : fabs(ratio), weight = weights ? weights[at + lane] : 1;
+            size_t i = at + lane;
+            double value = storage == F64 ? ((const double *)values)[i] : narrow_value(storage, values, i);
+            double ratio = value * first_factor * second_factor;
+            double term = squared ? ratio * ratio : fabs(ratio), weight = weights ? weights[i] : 1;
             double high = (term + coarse_rounder) - coarse_rounder;
             coarse[lane] += weight * high;
             fine[lane] += weight * ((term - high + fine_rounder) - fine_rounder);
@@ -74,9 +76,9 @@ KERNEL void add_powers(const double *restrict values, const double *restrict wei
         /* In two steps, since the inverse of a subnormal scale is not a float64. */
         double first = scale < DBL_MIN ? 0x1p64 : 1, second = 1 / (scale * first);
         if (p == 2)
-            add_terms(values, weights, count, first, second, true, sum);
+            add_terms(F64, values, weights, count, first, second, true, sum);
         else
-            add_terms(values, weights, count, first, second, false, sum);
+            add_terms(F64, values, weights, count, first, second, false, sum);
         return;
     }
     /* Two loops: one long chain of dependent operations would leave the CPU waiting. */
@@ -88,5 +90,5 @@ KERNEL void add_powers(const double *restrict values, const double *restrict wei
         terms[i] = values[i] != 0 ? t : -100;
     }
     for (size_t i = 0; i < count; i++) terms[i] = exp2_of(terms[i]);
-    add_terms(terms, weights, count, 1, 1, false, sum);
+    add_terms(F64, terms, weights, count, 1, 1, false, sum);
 }

@@ -23,12 +23,6 @@ typedef struct {
     GridSum sums[]; /* one for each order */
 } Scratch;
 
-KERNEL double narrow_value(Storage storage, const uint8_t *data, size_t i) {
-    return storage == F32   ? ((const any_f32 *)data)[i]
-           : storage == F16 ? half_magnitude(((const any_u16 *)data)[i])
-                            : bfloat16_value(((const any_u16 *)data)[i]);
-}
-
 /* The hot loop, for F32, F16 and BF16. The zeros and the largest magnitude come from the codes. A float's square
    is exact in float64 and far from its limits, so the sums need no scale. `wanted` is the sum of the orders to
    total: 0 to 3. Returns the largest code. */
@@ -122,11 +116,21 @@ KERNEL void sum_any(const Format *format, const uint8_t *data, const double *wei
         sums[2 * k] = scale_for(request->orders[k], counts->largest, counts->smallest);
         grid_sums[k] = (GridSum){0, 0};
     }
+    /* Clipping measures everything twice this way, so its usual case skips the decoding. */
+    size_t direct = 0;
+    bool all_finite = counts->nan + counts->posinf + counts->neginf == 0;
+    if (all_finite && !weights && request->order_count == 1 && request->orders[0] == 2) {
+#define DIRECT(own_storage)             \
+    if (format->storage == own_storage) \
+        add_terms(own_storage, data, NULL, direct = count / LANES * LANES, 1, 1 / sums[0], true, grid_sums);
+        DIRECT(F32) DIRECT(F16) DIRECT(BF16)
+#undef DIRECT
+    }
     double values[BLOCK];
-    for (size_t at = 0; at < count && counts->largest > 0 && request->order_count; at += BLOCK) {
+    for (size_t at = direct; at < count && counts->largest > 0 && request->order_count; at += BLOCK) {
         size_t size = LESSER(count - at, BLOCK), padded = (size + LANES - 1) / LANES * LANES;
         decode(format, data + bytes_of(format, at), size, values);
-        if (counts->nan + counts->posinf + counts->neginf)
+        if (!all_finite)
             for (size_t i = 0; i < size; i++) values[i] = fabs(values[i]) <= DBL_MAX ? values[i] : 0;
         for (size_t i = size; i < padded; i++) values[i] = 0;
         for (size_t k = 0; k < request->order_count; k++) {

@@ -24,18 +24,13 @@ def span_matrices(values: Array, spans: Sequence[int], parts: int = 1) -> list[A
     return matrices
 
 
-def batched(
-    xp: Any, matrices: Sequence[Array], most: int, *, split: bool = True
-) -> Iterator[tuple[list[int], Array]]:
-    """The matrices' rows, numbered in order, regrouped by width into batches of about `most` elements.
-
-    Without `split`, a matrix that is larger than that stays whole.
-    """
+def batched(xp: Any, matrices: Sequence[Array], most: int) -> Iterator[tuple[list[int], Array]]:
+    """The matrices' rows, numbered in order, regrouped by width into batches of about `most` elements."""
     groups: dict[object, list[tuple[range, Array]]] = {}
     first = 0
     for matrix in matrices:
         rows, width = matrix.shape
-        step = max(1, most // max(width, 1) if split else rows)
+        step = max(1, most // max(width, 1))
         for top in range(0, rows, step):
             numbers = range(first + top, first + min(top + step, rows))
             block = matrix if rows <= step else matrix[top : top + step]

@@ -14,14 +14,14 @@ from torch import Tensor
 
 from gradtool.dtypes import DType
 from gradtool.engines import torch_codec
-from gradtool.engines.base import Engine, Request, Steps
+from gradtool.engines.base import Engine, Request
 from gradtool.engines.matrices import batched, span_matrices
 from gradtool.engines.power_sums import finite_magnitudes, power_sum
 from gradtool.errors import EngineError
 from gradtool.summary import SPAN, Summary
 
 # Device bytes per element at the peak of each kind of work, with room for the allocator's slack.
-_PLAIN_SUM_COST = 24
+_PLAIN_SUM_COST = 32
 _ARRAY_COST = 128
 _PLAIN_TYPES = ("F32", "F16", "BF16")
 MIN_LANE_MEMORY = 2 * SPAN * _ARRAY_COST  # one span of complex values
@@ -152,9 +152,10 @@ class TorchEngine(Engine):
                 and dtype.name in _PLAIN_TYPES
                 and all(p in (1, 2) for p in request.orders)
             )
-            most = self._elements(_PLAIN_SUM_COST if plain else _ARRAY_COST)
-            for rows, matrix in batched(torch, own, most, split=not plain):
-                table = _plain_sums(matrix, request, most) if plain else _any_sums(matrix, dtype, request)
+            for rows, matrix in batched(
+                torch, own, self._elements(_PLAIN_SUM_COST if plain else _ARRAY_COST)
+            ):
+                table = _plain_sums(matrix, request) if plain else _any_sums(matrix, dtype, request)
                 numel = matrix.shape[1] // dtype.parts
                 batches.append(
                     Batch([places[dtype][row] for row in rows], numel, request.orders, plain, table)
@@ -182,40 +183,20 @@ class TorchEngine(Engine):
     ) -> None:
         torch_codec.encode(values, dtype, data, nearest=nearest, keep=keep)
 
-    def rescale(self, data: Tensor, dtype: DType, steps: Steps, *, nearest: bool) -> None:
-        multiplier = steps[0] * steps[2] * steps[3]
-        if nearest or dtype.name not in ("F32", "BF16") or multiplier < 1e-200:
-            super().rescale(data, dtype, steps, nearest=nearest)
-            return
-        # The same bits in a third of the kernels: these values are far from float64's limits, so the powers
-        # of two can come first. Then cast, and step back where the cast rounded outward.
-        values = self.decode(data, dtype).mul_(multiplier)
-        values /= values.new_full((), steps[1])
-        cast = values.float()
-        codes = cast.view(torch.int32).add_(cast.abs() > values.abs_(), alpha=-1)
-        stored = data.view(torch.int32 if dtype.bits == 32 else torch.int16)
-        stored.copy_(codes if dtype.bits == 32 else codes.view(torch.int16)[1::2])
-
     def bytes_of(self, values: Tensor) -> Tensor:
         return values.view(torch.uint8)
 
 
-def _plain_sums(matrix: Tensor, request: Request, most: int) -> Tensor:
-    """For each row: the largest magnitude, the nonzero count, and an unscaled total for each order.
-
-    Only the totals need a float64 copy, which is made of `most` elements at a time.
-    """
-    table = matrix.new_empty((2 + len(request.orders), len(matrix)), dtype=torch.float64)
-    table[0] = torch.linalg.vector_norm(matrix, math.inf, 1)
-    table[1] = torch.linalg.vector_norm(matrix, 0, 1, dtype=torch.float32)  # exact, as SPAN is under 2^24
-    step = max(1, most // matrix.shape[1])
-    totals = {p: row.split(step) for p, row in zip(request.orders, table[2:], strict=True)}
-    for at, block in enumerate(matrix.split(step) if totals else ()):
-        wide = block.double()
-        for p in sorted(totals):
-            torch.sum(wide.square_() if p == 2 else wide.abs_(), 1, out=totals[p][at])
-        del wide  # before the next is made
-    return table
+def _plain_sums(matrix: Tensor, request: Request) -> Tensor:
+    """For each row: the largest magnitude, the nonzero count, and an unscaled total for each order."""
+    largest = torch.linalg.vector_norm(matrix, math.inf, 1)
+    nonzero = torch.linalg.vector_norm(matrix, 0, 1, dtype=torch.float32)  # exact, as SPAN is under 2^24
+    totals = {}
+    if request.orders:
+        wide = matrix.double()
+        for p in sorted(request.orders):
+            totals[p] = (wide.square_() if p == 2 else wide.abs_()).sum(1)
+    return torch.stack([largest.double(), nonzero.double(), *(totals[p] for p in request.orders)])
 
 
 def _any_sums(matrix: Tensor, dtype: DType, request: Request) -> Tensor:

@@ -17,10 +17,17 @@ STORED = Path(__file__).parent / "v1"
 
 def test_the_journals(cli):
     steps = cli.json("timeline", STORED / "ddp", "-p", 2, "-p", 1, "-p", "inf", "-p", 0)["steps"]
-    assert [(row["step"], row["rank"]) for row in steps] == [(step, rank) for step in range(3) for rank in (None, 0, 1)]
+    assert [(row["step"], row["rank"]) for row in steps] == [
+        (step, rank) for step in range(3) for rank in (None, 0, 1)
+    ]
     assert [row["total"]["norms"]["2"] for row in steps[3:]] == [26, 13, 39, "NaN", 13, "NaN"]
     assert steps[3]["total"]["norms"] == {"2": 26, "1": 38, "inf": 24, "0": 3}
-    assert (steps[3]["loss"], steps[3]["lr"], steps[3]["loss_scale"], steps[6]["total"]["nan"]) == (0.5, 0.25, 8, 4)
+    assert (steps[3]["loss"], steps[3]["lr"], steps[3]["loss_scale"], steps[6]["total"]["nan"]) == (
+        0.5,
+        0.25,
+        8,
+        4,
+    )
 
 
 def test_a_dump(cli):
@@ -38,7 +45,11 @@ def test_slices(cli):
 
 @pytest.mark.parametrize(
     ("strategy", "limit"),
-    [(Adaptive(momentum=0.75), 1.5 * (0.75 * 1.5 + 0.25 * 12)), (AutoClip(50), 3), (ZClip(max_norm=None, warmup_steps=2), 2.625)],
+    [
+        (Adaptive(momentum=0.75), 1.5 * (0.75 * 1.5 + 0.25 * 12)),
+        (AutoClip(50), 3),
+        (ZClip(max_norm=None, warmup_steps=2), 2.625),
+    ],
 )
 def test_clippers_that_have_seen_norms_of_1_and_3(strategy, limit):
     clipper = TensorGradientClipper(strategy)

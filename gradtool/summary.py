@@ -48,6 +48,11 @@ class Summary(NamedTuple):
     def nonfinite(self) -> int:
         return self.nan + self.posinf + self.neginf
 
+    @property
+    def is_moderate(self) -> bool:
+        """Whether the finite values can be squared and summed in float64 with no scale."""
+        return 1e-100 < self.max_abs < 1e100 or not self.max_abs
+
     def norm(self, p: float) -> float:
         """The p-norm, with NaN and Inf propagated as IEEE arithmetic does."""
         if p == 0:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -44,11 +45,13 @@ class Dump:
     @property
     def metadata(self) -> dict[str, str]:
         """What all the files agree on."""
-        if not self.files:
-            return {}
-        first, *others = (file.metadata for file in self.files)
-        return {key: text for key, text in first.items() if all(other.get(key) == text for other in others)}
+        return shared_metadata([file.metadata for file in self.files])
 
     def verify(self) -> None:
         for file in self.files:
             file.verify()
+
+
+def shared_metadata(every: Sequence[dict[str, str]]) -> dict[str, str]:
+    first, *others = every or [{}]
+    return {key: text for key, text in first.items() if all(other.get(key) == text for other in others)}

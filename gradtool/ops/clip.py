@@ -84,12 +84,11 @@ def clip_source(
         notify(f"{dump.path}: not clipped: NaN or Inf in {some_of(bad)}; see --nonfinite zero and keep")
         return clipping.report({}, refused=True)
     clipping.decide()
-    streaming = any(
-        map(is_stream, targets.values())
-    )  # a stream cannot be taken back, so it gets a dry run first
+    # A stream cannot be taken back, so it gets a dry run first.
+    streaming = any(map(is_stream, targets.values()))
+    in_folder = bool(destination and destination.is_folder)
     for margin in _MARGINS:
         with Transaction(overwrite=bool(destination and destination.overwrite)) as transaction:
-            in_folder = bool(destination and destination.is_folder)
             stored, written = clipping.rewrite(margin, transaction, {} if streaming else targets, in_folder)
             if not clipping.within_limits(stored):
                 continue

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradtool.dtypes import F32, F64, DType
-from gradtool.dumps.dump import Dump, Tensor
+from gradtool.dumps.dump import Dump, Tensor, shared_metadata
 from gradtool.dumps.files import OFFSETS_KEY, DiskFile
 from gradtool.dumps.header import build_header
 from gradtool.dumps.provenance import RECORD_KEY, Provenance
@@ -159,8 +159,7 @@ def _stored_dtype(group: Group, wanted: DType | None) -> DType:
 
 def _metadata(dumps: Sequence[Dump], stored: dict[str, Tensor]) -> dict[str, str]:
     """What the inputs agree on, less what described their slices, ranks and loss scales."""
-    first, *others = (dump.metadata for dump in dumps)
-    shared = {key: text for key, text in first.items() if all(other.get(key) == text for other in others)}
+    shared = shared_metadata([dump.metadata for dump in dumps])
     shared = {key: text for key, text in shared.items() if key not in (OFFSETS_KEY, RECORD_KEY)}
     if dumps[0].ordered:
         step = dumps[0].step if len({dump.step for dump in dumps}) == 1 else None

@@ -68,8 +68,7 @@ class Difference(NamedTuple):
 
 def _unit(summary: Summary) -> float:
     """Far from float64's limits, dividing by 1 is as good, and free."""
-    ordinary = 1e-100 < summary.max_abs < 1e100 or not summary.max_abs
-    return 1.0 if ordinary else math.ldexp(1, math.frexp(summary.max_abs)[1] - 1)
+    return 1.0 if summary.is_moderate else math.ldexp(1, math.frexp(summary.max_abs)[1] - 1)
 
 
 def merge_differences(parts: Sequence[Difference]) -> Difference:

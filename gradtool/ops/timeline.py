@@ -147,7 +147,7 @@ class Run:
         self, sources: list[Source], errors: list[FileError], live: bool
     ) -> list[tuple[Source, Snapshot]]:
         listener, found = self._context.listener, {}
-        for source in sources if self._cache else ():
+        for source in sources:
             if self._cache and (hit := self._cache.get(source)):
                 found[source], self._seen[source.path], notices = hit
                 for notice in notices:

@@ -12,14 +12,8 @@ import numpy as np
 
 from gradtool.analysis.findings import Diagnosis
 from gradtool.report.run_grid import RunGrid, by_step, heat_map_of
+from gradtool.report.text import printable
 from gradtool.snapshot import Snapshot
-
-
-def visible(text: str) -> str:
-    """Spells out what would be invisible, reorder the text, or not encode at all (a lone surrogate)."""
-    if text.isprintable():
-        return text
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def timeline_data(snapshots: Sequence[Snapshot], diagnosis: Diagnosis) -> dict[str, Any]:
@@ -41,9 +35,9 @@ def timeline_data(snapshots: Sequence[Snapshot], diagnosis: Diagnosis) -> dict[s
             "partial": _spans(steps, (any(s.partial for s in group) for group in groups)),
             "badLoss": _spans(steps, (loss is not None and not math.isfinite(loss) for loss in losses)),
         },
-        "verdict": {"step": diagnosis.verdict.step, "kind": visible(diagnosis.verdict.kind)},
+        "verdict": {"step": diagnosis.verdict.step, "kind": printable(diagnosis.verdict.kind)},
         "findings": [
-            {"step": finding.step, "kind": visible(finding.kind), "tensor": visible(finding.tensor or "")}
+            {"step": finding.step, "kind": printable(finding.kind), "tensor": printable(finding.tensor or "")}
             for finding in diagnosis.findings
             if finding.step is not None
         ],
@@ -60,12 +54,12 @@ def heat_data(grid: RunGrid, snapshots: Sequence[Snapshot], focus: int | None) -
         return bisect.bisect_right(heat.column_starts, step_index) - 1
 
     return {
-        "rows": [visible(label) for label in heat.row_labels],
+        "rows": [printable(label) for label in heat.row_labels],
         "columnStarts": heat.column_starts,
         "levels": [[_cell(level) for level in row] for row in levels],
         "stepOffsets": (heat.step_index - heat.column_starts).tolist(),
         "tensors": np.searchsorted(shown, heat.tensor_index).tolist(),
-        "names": [visible(grid.names[at]) for at in shown],
+        "names": [printable(grid.names[at]) for at in shown],
         "usual": None if grid.usual is None else [_cell(level) for level in grid.usual[shown].tolist()],
         "partialColumns": sorted({column_of(at) for at in partial}),
         "focusColumn": None if focus is None else column_of(focus),

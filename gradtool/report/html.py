@@ -18,8 +18,9 @@ import numpy as np
 from gradtool.analysis.findings import Diagnosis, Finding
 from gradtool.errors import UsageError
 from gradtool.names import counted, shortened, some_of, unwrapped
-from gradtool.report.chart_data import heat_data, timeline_data, visible
+from gradtool.report.chart_data import heat_data, timeline_data
 from gradtool.report.run_grid import RunGrid, alarm, figures_of, grid_of, levels_of
+from gradtool.report.text import printable
 from gradtool.snapshot import Snapshot
 
 OPEN_ROWS = 12  # the rest of a table is folded away
@@ -93,7 +94,7 @@ def _policy_hash(script: str) -> str:
 
 
 def _text(text: str) -> str:
-    return html.escape(visible(text))
+    return html.escape(printable(text))
 
 
 def _name(name: str) -> str:

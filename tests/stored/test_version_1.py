@@ -59,3 +59,23 @@ def test_clippers_that_have_seen_norms_of_1_and_3(strategy, limit):
     clipper.load_state_dict(json.loads((STORED / "clippers.json").read_text())[type(strategy).__name__])
     assert clipper.clip(torch.tensor([12.0]))[0].clipped_norm == pytest.approx(limit)
     assert clipper.stats.total_clip_calls == 3
+
+
+def test_an_incident_and_its_batch(cli):
+    """Of sample_checkpoints/masked_attention.py, with its update at step 23 skipped."""
+    folder = STORED / "skipped"
+    (finding,) = cli.json("diagnose", folder)["findings"]
+    origin = finding["origin"]
+    assert (finding["kind"], finding["step"], origin["op"], origin["line"]) == ("nan_loss", 23, "softmax", 17)
+    assert (origin["cause"], origin["samples"], origin["inputs"][0]["shape"]) == (
+        "all_masked",
+        [3],
+        [8, 6, 6],
+    )
+    batch = load_grads(folder / "gradtool-batches" / "step_23.nonfinite.safetensors")
+    assert (set(batch), batch["tokens"][3].tolist()) == (
+        {"tokens", "cross_entropy.target", "rng.cpu"},
+        [0] * 6,
+    )
+    assert len(cli.json("timeline", folder)["steps"]) == 30
+    assert cli("check", folder / "step_23.safetensors").code == 1

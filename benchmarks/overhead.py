@@ -13,7 +13,7 @@ from itertools import count, takewhile
 
 from benchmarks.timing import GRADTOOL
 
-FEWEST_STEPS, WARM_UP, SECONDS = 40, 5, 180
+FEWEST_STEPS, WARM_UP, SECONDS = 40, 5, float(os.environ.get("GRADTOOL_BENCH_SECONDS", "180"))
 
 
 def encoder():
@@ -22,6 +22,21 @@ def encoder():
     layer = torch.nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
     model = torch.nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
     return model, lambda: model(torch.randn(16, 64, 128)).mean(1).square().mean()
+
+
+def cell():
+    """A loop that calls a small module 100 times in each step."""
+    import torch
+
+    model = torch.nn.ModuleList([torch.nn.GRUCell(32, 64), torch.nn.Linear(64, 1)])
+
+    def loss():
+        hidden = torch.zeros(16, 64)
+        for x in torch.randn(100, 16, 32):
+            hidden = model[0](x, hidden)
+        return model[1](hidden).square().mean()
+
+    return model, loss
 
 
 def language_model(*, lora=False):
@@ -47,6 +62,7 @@ def resnet():
 
 MODELS = {
     "encoder": encoder,
+    "cell": cell,
     "distilgpt2": language_model,
     "distilgpt2-lora": lambda: language_model(lora=True),
     "resnet-50": resnet,

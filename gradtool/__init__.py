@@ -7,7 +7,7 @@ The names here are the public API; the submodules are not. Each name is imported
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _EXPORTS = {
     "errors": ["GradtoolError", "NonfiniteError"],
@@ -43,14 +43,14 @@ _EXPORTS = {
         "param_zero_like",
     ],
     "training.norms": ["get_total_norm"],
-    "training.recorder.recorder": ["Recorder"],
-    "training.replay.explain": ["explain"],
+    "recorder.manual": ["Recorder"],
+    "recorder.explain": ["explain"],
     "training.saving": ["load_grads", "save_grads"],
 }
 # Each needs the extra named beside it, so `from gradtool import *` leaves them out.
 _OPTIONAL = {
-    "LightningRecorder": ("training.integrations.lightning", "lightning"),
-    "TrainerRecorder": ("training.integrations.trainer", "transformers"),
+    "LightningRecorder": ("recorder.callbacks.lightning", "lightning"),
+    "TrainerRecorder": ("recorder.callbacks.trainer", "transformers"),
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 
@@ -59,6 +59,10 @@ if TYPE_CHECKING:
     from gradtool.errors import NonfiniteError as NonfiniteError
     from gradtool.post_mortem import diagnose as diagnose
     from gradtool.post_mortem import load_run as load_run
+    from gradtool.recorder.callbacks.lightning import LightningRecorder as LightningRecorder
+    from gradtool.recorder.callbacks.trainer import TrainerRecorder as TrainerRecorder
+    from gradtool.recorder.explain import explain as explain
+    from gradtool.recorder.manual import Recorder as Recorder
     from gradtool.strategies import AGC as AGC
     from gradtool.strategies import Adaptive as Adaptive
     from gradtool.strategies import AutoClip as AutoClip
@@ -88,11 +92,7 @@ if TYPE_CHECKING:
     from gradtool.training.groups import param_sizes as param_sizes
     from gradtool.training.groups import param_transpose as param_transpose
     from gradtool.training.groups import param_zero_like as param_zero_like
-    from gradtool.training.integrations.lightning import LightningRecorder as LightningRecorder
-    from gradtool.training.integrations.trainer import TrainerRecorder as TrainerRecorder
     from gradtool.training.norms import get_total_norm as get_total_norm
-    from gradtool.training.recorder.recorder import Recorder as Recorder
-    from gradtool.training.replay.explain import explain as explain
     from gradtool.training.saving import load_grads as load_grads
     from gradtool.training.saving import save_grads as save_grads
 else:

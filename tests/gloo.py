@@ -33,6 +33,13 @@ def on_ranks(world, function, folder):
     return folder
 
 
+def be_patient():
+    """For more ranks than cores, where one may be seconds late through no fault of the script's."""
+    from gradtool.recorder import ranks
+
+    ranks.Patience.brief = ranks.Patience.to_dump = 100
+
+
 def on_two_ranks(function, folder):
     return on_ranks(2, function, folder)
 

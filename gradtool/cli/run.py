@@ -4,7 +4,7 @@ import tempfile
 import time
 from contextlib import suppress
 from enum import Enum
-from typing import TYPE_CHECKING, Annotated
+from typing import IO, TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,7 +12,7 @@ from gradtool.cli.console import Console, say
 from gradtool.errors import GradtoolError, WriteError, os_cause
 
 if TYPE_CHECKING:
-    from gradtool.launch.orders import Notes
+    from gradtool.recorder.launch.environment import Notes
 
 _CANNOT_RUN, _NOT_FOUND = 126, 127  # as in a shell
 
@@ -21,6 +21,12 @@ class OnNonfinite(str, Enum):
     warn = "warn"
     skip = "skip"
     stop = "stop"
+
+
+class Replay(str, Enum):
+    auto = "auto"
+    always = "always"
+    never = "never"
 
 
 def run(
@@ -39,6 +45,13 @@ def run(
     on_nonfinite: Annotated[
         OnNonfinite, typer.Option(help="Go on, skip that update, or stop before it with exit code 1.")
     ] = OnNonfinite.warn,
+    replay: Annotated[
+        Replay,
+        typer.Option(
+            help="When to run a bad step again to find its line. auto: once the run is lost or has ended, "
+            "or at once with skip or stop."
+        ),
+    ] = Replay.auto,
     no_batch: Annotated[
         bool, typer.Option("--no-batch", help="Do not save a bad step's batch, as for private data.")
     ] = False,
@@ -52,8 +65,8 @@ def run(
       gradtool run -- python train.py
       gradtool run -o grads --on-nonfinite skip -- torchrun --nproc-per-node 8 train.py
     """
-    from gradtool.launch.orders import environment_for, read_notes
-    from gradtool.launch.process import die_by, run_command
+    from gradtool.recorder.launch.environment import environment_for, read_notes
+    from gradtool.recorder.launch.process import die_by, run_command
 
     folder = _usable(output or _new_folder())
     settings = {
@@ -61,8 +74,9 @@ def run(
         "every": every,
         "on_nonfinite": on_nonfinite.value,
         "save_batch": not no_batch,
+        "replay": replay.value,
     }
-    with tempfile.NamedTemporaryFile(prefix="gradtool-run-") as file:
+    with _notes_file(folder) as file:
         try:
             code = run_command(command, environment_for(settings, file.name))
         except OSError as error:
@@ -85,15 +99,27 @@ def _new_folder() -> str:
     return os.path.join("gradtool-runs", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.getpid()}")
 
 
+def _nearest_existing(path: str) -> str:
+    return path if os.path.lexists(path) else _nearest_existing(os.path.dirname(path))
+
+
+def _notes_file(folder: str) -> IO[bytes]:
+    """Where the command's processes say what they have recorded."""
+    from gradtool.storage.writer import writing
+
+    with suppress(OSError):
+        return tempfile.NamedTemporaryFile(prefix="gradtool-run-")
+    with writing(nearest := _nearest_existing(folder)):
+        return tempfile.NamedTemporaryFile(prefix=".gradtool-run-", dir=nearest)
+
+
 def _usable(folder: str) -> str:
     """It is made only once there is something to record, but a slip must not show after hours."""
     from gradtool.storage.urls import without_secrets
     from gradtool.storage.writer import refuse_url
 
     refuse_url(without_secrets(folder))
-    path = nearest = os.path.abspath(folder)
-    while not os.path.lexists(nearest):
-        nearest = os.path.dirname(nearest)
+    nearest = _nearest_existing(path := os.path.abspath(folder))
     if not os.path.isdir(nearest):
         raise WriteError(nearest, "is not a folder; name another with -o")
     if not os.access(nearest, os.W_OK | os.X_OK):

@@ -18,6 +18,7 @@ from gradtool.runs.run import Run
 from gradtool.runs.series import final_stretch, median, stretches
 from gradtool.runs.signal import Flags, Floats, Signal, Steps
 
+_ROUNDING = 1e-6  # what float32 leaves of terms near 1 that cancel, as GRPO's advantages do
 _NOTHING = Signal(np.zeros(0, np.int64), np.zeros(0), "")
 
 
@@ -69,9 +70,8 @@ class Case:
     def loss_shows_progress(self) -> bool:
         """The loss of reinforcement learning does not. It often begins at 0, and rises as the policy moves."""
         first, logging = self.loss.values[:2], self.run.logging
-        return not (logging.has_rewards or logging.has_rival_losses) and not (
-            len(first) == 2 and not first.any()
-        )
+        begins_at_0 = len(first) == 2 and bool((np.abs(first) < _ROUNDING).all())
+        return not (logging.has_rewards or logging.has_rival_losses or begins_at_0)
 
     @cached_property
     def zero_loss_from(self) -> int | None:

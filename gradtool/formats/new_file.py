@@ -25,11 +25,12 @@ def write_tensors(
     metadata: Mapping[str, str],
     *,
     overwrite: bool,
+    private: bool = False,
     before_commit: Callable[[], None] = lambda: None,
 ) -> None:
     header, starts = build_header((tensor[:3] for tensor in tensors), metadata)
     with Transaction(overwrite=overwrite) as transaction:
-        with transaction.create(path) as output:
+        with transaction.create(path, private=private) as output:
             output.write_at(0, header)
             for tensor in sorted(tensors, key=lambda tensor: starts[tensor.name]):
                 position = starts[tensor.name]

@@ -83,7 +83,28 @@ CAUSES = {
         "the result is beyond the range of its type",
         "See whether these values have been growing, as with too high a learning rate, or come from the data.",
     ),
-    "uninitialised": Cause("memory from torch.empty is used as it was", "Fill it first, or use torch.zeros."),
+    "uninitialised": Cause("unwritten memory is used as it was", "Fill it first, or use torch.zeros."),
+    "uninitialised_masked_late": Cause(
+        "its result has unwritten memory, which is masked only after other operations have used it",
+        "Mask the result of this operation at once, with torch.where or masked_fill, before anything multiplies it.",
+    ),
+    "kernel": Cause(
+        "a kernel outside torch wrote it, into memory that this line allocates or next uses",
+        "Run the kernel's plain PyTorch version on the saved batch, and compare.",
+    ),
+    "number": Cause(
+        "Python computed that number, so the trace ends here",
+        "Look at where the number comes from, such as .item(), a schedule or numpy.",
+    ),
+    "unfilled_buffer": Cause(
+        "the step only reads it",
+        "Look at how it is initialised or loaded: to_empty fills in nothing, and a checkpoint has no buffer that is "
+        "not persistent.",
+    ),
+    "zero_gradient": Cause(
+        "dividing by the norm of such a gradient gives 0 / 0",
+        "Add an epsilon to the norm, or leave out weights whose gradient is zero.",
+    ),
     "buffer": Cause(
         "training may not notice, but evaluation will",
         "Look for huge values in this step's batch, and restore the buffer from a checkpoint.",
@@ -113,7 +134,13 @@ OBSTACLES = {
     "untaped": "A replay could not tell more: part of the step ran in another thread, or before recording began.",
     "compiled": "It was not replayed: a function was compiled before the recorder was made. Compile it after.",
     "too_long": "A replay could not tell more: only the last of this step's batches were kept.",
-    "changed": "A replay could not tell more: the batch has been overwritten, by the model or the loop.",
+    "changed": "It was not replayed: the batch has been overwritten, by the model or the loop.",
+    "deferred": "The step is replayed when the script ends, to find the line. --replay always does that at once.",
+    "not_replayed": "It was not replayed, since the run survived it. --replay always replays such steps at once.",
+    "never": "It was not replayed, since replays are switched off.",
+    "old_torch": "It was not replayed: this torch lacks something that a replay needs.",
+    "later_weights": "A replay with the final weights was finite; that step's were too large to keep. Try --replay always.",
+    "cudnn_dropout": "A replay was finite, but cuDNN keeps the state of an RNN's dropout to itself, so its masks differed.",
     "own_generator": "A replay was finite, but the model draws from a generator of its own, whose state was not kept.",
     "stateful": "A replay was finite, but it began from where the step had left a counter or the like.",
     "borrowed": "A replay could not tell more: a module was called with other weights than its own.",

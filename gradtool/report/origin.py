@@ -39,11 +39,14 @@ def explanation_of(origin: Origin) -> Explanation:
     return Explanation(**{field.name: getattr(origin, field.name) for field in fields(origin)})
 
 
-def alarm_text(incident: Incident, folder: str) -> str:
+def alarm_text(incident: Incident, folder: str, *, is_follow_up: bool = False) -> str:
+    """`is_follow_up` is for the replay of a step that has been announced already."""
     origin, rank = incident.origin, "" if incident.rank is None else f", rank {incident.rank}"
     if origin is None:
         head = f"the {incident.kind} turned nonfinite again. From here on, only the journal notes that."
         return f"gradtool: step {incident.step}{rank}: {head}"
+    if is_follow_up:
+        return _as_block(f"gradtool: replayed step {incident.step}{rank}: {headline(origin)}", _body(origin))
     saved = incident.batch and f"Its batch is in {shown_path(os.path.join(folder, incident.batch))}."
     action = "Training goes on." if incident.kind == BAD_STATE else _ACTIONS[incident.action]
     closing = " ".join(filter(None, [saved, action]))
@@ -72,7 +75,7 @@ def shown_path(path: str) -> str:
 def headline(origin: Origin) -> str:
     value = origin.value or "NaN or Inf"
     module = origin.module or (origin.module_type and f"the forward of {origin.module_type}")
-    if origin.cause == "buffer":
+    if origin.cause in ("buffer", "unfilled_buffer"):
         return f"{value} in the buffer {origin.name}"
     if origin.cause == "moments":
         return f"{value} in the optimizer's state, in {origin.name}"
@@ -151,21 +154,30 @@ def _held(origin: Origin) -> str | None:
     if origin.phase == "optimizer" and origin.name:
         others = counted((origin.count or 1) - 1, "other tensor")
         likewise = f", as do {others}" if (origin.count or 1) > 1 else ""
-        return f"Its gradient was finite. It now holds {_flaws(first)} among {_sized(first)}{likewise}"
+        gradient = "all zero" if origin.cause == "zero_gradient" else "finite"
+        return f"Its gradient was {gradient}. It now holds {_flaws(first)} among {_sized(first)}{likewise}"
     if origin.op is None:
         sentence = f"It holds {_flaws(first)} among {_sized(first)}"
         return sentence + "".join(f". The batch's {_sized(one)} {_content(one)}" for one in inputs[1:])
     tensors = [one for one in inputs[:4] if one.shape or one.min is not None or _flaws(one)]
     described = [f"{_sized(one)} {_content(one)}".strip() for one in tensors]
     if len(described) < 2:
-        return f"Its input {described[0]}" if described and _content(tensors[0]) else None
+        is_scalar = bool(tensors) and not tensors[0].shape
+        sentence = (
+            f"Its input, {_sized(tensors[0])}, {_content(tensors[0])}"
+            if is_scalar
+            else f"Its input {''.join(described)}"
+        )
+        return sentence if described and _content(tensors[0]) else None
     return f"Of its inputs, {'; '.join(described)}" if any(map(_content, tensors)) else None
 
 
 def _sized(operand: Operand) -> str:
     if operand.dtype in ("int", "float"):
-        return "the number"
-    return f"{list(operand.shape)}" + ("" if operand.dtype == "float32" else f" {operand.dtype}")
+        return "a Python number"
+    return (str(list(operand.shape)) if operand.shape else "a scalar tensor") + (
+        "" if operand.dtype == "float32" else f" {operand.dtype}"
+    )
 
 
 def _flaws(operand: Operand) -> str:
@@ -177,7 +189,7 @@ def _content(operand: Operand) -> str:
     if 0 in operand.shape:
         return "is empty"
     if _flaws(operand):
-        return f"holds {_flaws(operand)}"
+        return f"is {_flaws(operand).removeprefix('1 ')}" if not operand.shape else f"holds {_flaws(operand)}"
     if operand.min is None:
         return ""
     if operand.min == operand.max:

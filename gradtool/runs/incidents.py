@@ -9,6 +9,7 @@ from typing import Any
 PHASES = ("input", "weights", "forward", "backward", "optimizer")
 INCIDENT_KEY = "incident"
 RIVAL_LOSSES = "rival_losses"  # the key of a line that says that each loss is a sum, as of a GAN's two
+STARTS_AT = "starts_at"  # the key of a line that begins an attempt, where no layout line does
 # The kinds of incident. An overflow is a nonfinite step whose replay was clean without the loss scale.
 BAD_LOSS, BAD_GRADIENTS, BAD_UPDATE, BAD_STATE, OVERFLOW = "loss", "gradients", "update", "state", "overflow"
 

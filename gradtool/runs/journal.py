@@ -14,7 +14,7 @@ from typing import Any
 
 from gradtool.errors import DumpError
 from gradtool.names import counted, some_of
-from gradtool.runs.incidents import INCIDENT_KEY, RIVAL_LOSSES, Incident, incident_in
+from gradtool.runs.incidents import INCIDENT_KEY, RIVAL_LOSSES, STARTS_AT, Incident, incident_in
 from gradtool.runs.snapshot import COLUMNS, Layout, Snapshot, total_of
 from gradtool.storage.files import reading
 from gradtool.storage.stores import open_stream
@@ -108,6 +108,9 @@ class JournalReader:
         self._rank: int | None = None
         self._may_have_resumed = False
         self._has_new_layout = False
+        self._has_started = (
+            False  # the attempt, by a line of its own, so the incidents since then are its own
+        )
         self._last_step = -math.inf
         self.resumed_at: list[int] = []  # the steps at which a new recorder took over
         self.incidents: list[Incident] = []  # of the last attempt, and of the steps that it resumed from
@@ -147,6 +150,10 @@ class JournalReader:
         if INCIDENT_KEY in record:
             self.incidents.append(incident_in(record))
             return []
+        if STARTS_AT in record:
+            self.incidents = [incident for incident in self.incidents if incident.step < record[STARTS_AT]]
+            self._has_started = True
+            return []
         if RIVAL_LOSSES in record:
             self.has_rival_losses = True
             return []
@@ -173,9 +180,9 @@ class JournalReader:
             scaler_scale=None if scaler is None or scaler is False else float(scaler),
             bad_loss_ranks=tuple(map(int, record.get("bad_loss_ranks", ()))),
         )
-        if self._has_new_layout or snapshot.step < self._last_step:
+        if not self._has_started and (self._has_new_layout or snapshot.step < self._last_step):
             self.incidents = [incident for incident in self.incidents if incident.step < snapshot.step]
-        self._has_new_layout, self._last_step = False, snapshot.step
+        self._has_new_layout, self._has_started, self._last_step = False, False, snapshot.step
         if self._may_have_resumed:
             self.resumed_at.append(snapshot.step)
             self._may_have_resumed = False

@@ -109,8 +109,11 @@ class Transaction:
                 sync_folder(os.path.dirname(folder))
 
     @contextmanager
-    def create(self, path: str, *, mode_of: str | None = None) -> Iterator[Output]:
-        """The new file gets the mode of the one it replaces, else of `mode_of`, else the usual one."""
+    def create(self, path: str, *, mode_of: str | None = None, private: bool = False) -> Iterator[Output]:
+        """The new file gets the mode of the one it replaces, else of `mode_of`, else the usual one.
+
+        A `private` one has mode 0600 from the start.
+        """
         refuse_url(path)
         if is_stream(path):
             with writing(path):
@@ -130,10 +133,12 @@ class Transaction:
         if target in self._staged:
             raise WriteError(path, "would be written twice, by two files of the same name")
         self._staged[target] = self._temporaries.beside(target)
-        model = target if os.path.exists(target) else mode_of
+        model = None if private else target if os.path.exists(target) else mode_of
         with writing(path):
             descriptor = os.open(
-                self._staged[target], os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if model else 0o666
+                self._staged[target],
+                os.O_WRONLY | os.O_CREAT | os.O_EXCL,
+                0o600 if model or private else 0o666,
             )
         try:
             yield Output(path, descriptor, sequential=False)

@@ -26,12 +26,12 @@ from gradtool.strategies import (
 )
 from gradtool.summary import Summary
 from gradtool.training import live
+from gradtool.training.callers import depth_of_caller
 from gradtool.training.eager import eager
 from gradtool.training.editing import clamp_, clip_on_device_, clip_units_, require_floating, scale_
 from gradtool.training.lists import fused_lists
 from gradtool.training.live import TensorOrTensors
 from gradtool.training.norms import as_scalar, measure, norm_on_device, require_finite
-from gradtool.training.replay.frames import depth_of_caller
 
 _STATE_VERSION = 1
 

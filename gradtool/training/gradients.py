@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,11 +13,13 @@ from gradtool.training import live
 from gradtool.training.loss_scale import already_unscaled, scale_of
 from gradtool.training.modules import dotted, named_modules
 
+_HIDES_SHARDS = "torch.distributed.tensor.parallel.ddp"
+
 
 def named_parameters(model: nn.Module) -> dict[str, Tensor]:
     """In the model's order, without wrappers' prefixes. A tied weight appears once, under its first name."""
     found: dict[int, tuple[str, Tensor]] = {}
-    may_hide = "torch.distributed.tensor.parallel.ddp" in sys.modules
+    may_hide = _HIDES_SHARDS in sys.modules
     for owner, module in named_modules(model):
         if "_fsdp_wrapped_module" in module._modules:
             raise UsageError("FSDP1 keeps flat pieces of gradients with no offsets; use FSDP2's fully_shard")
@@ -47,18 +49,20 @@ def as_distributed(values: Any, parameter: Tensor) -> Any:
     )
 
 
-def named_gradients(model: nn.Module, scaler: Any) -> tuple[dict[str, Tensor], float | None]:
+def named_gradients(parameters: Mapping[str, Tensor], scaler: Any) -> tuple[dict[str, Tensor], float | None]:
     """Also the loss scale that they all carry: 1 once `scaler.unscale_` has been called for them."""
-    parameters = {
-        name: parameter for name, parameter in named_parameters(model).items() if parameter.grad is not None
-    }
-    gradients = {
-        name: live.reduced(as_distributed(parameter.grad, parameter))
-        for name, parameter in parameters.items()
-    }
-    scale, unscaled = scale_of(scaler), already_unscaled(scaler, parameters.values())
-    scaled = [name for name, parameter in parameters.items() if id(parameter) not in unscaled]
-    if len(scaled) == len(parameters) or scale is None:
+    gradients = {name: gradient for name, one in parameters.items() if (gradient := one.grad) is not None}
+    if _HIDES_SHARDS in sys.modules:
+        gradients |= {
+            name: as_distributed(gradients[name], one)
+            for name, one in parameters.items()
+            if name in gradients and "_st_info" in vars(one)
+        }
+    scale = scale_of(scaler)
+    if scale is None or not (unscaled := already_unscaled(scaler, parameters.values())):
+        return gradients, scale
+    scaled = [name for name in gradients if id(parameters[name]) not in unscaled]
+    if len(scaled) == len(gradients):
         return gradients, scale
     # One optimizer of several has been unscaled, and a dump has only one scale.
     return gradients | {name: gradients[name] / scale for name in scaled}, 1.0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+import zlib
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -16,7 +17,6 @@ from torch import Tensor, nn
 from gradtool.dumps.discovery import discover_one
 from gradtool.dumps.gather import read_elements
 from gradtool.dumps.opening import open_dump
-from gradtool.engines.base import Request
 from gradtool.errors import DumpError, UsageError
 from gradtool.formats.new_file import NewTensor, write_tensors
 from gradtool.formats.provenance import Provenance, offsets_metadata
@@ -24,15 +24,17 @@ from gradtool.formats.torch_tensors import STORED_TYPES, byte_blocks, from_bytes
 from gradtool.storage.urls import without_secrets
 from gradtool.storage.writer import writing
 from gradtool.training import live
-from gradtool.training.copies import Agreement, agree, entries_of
+from gradtool.training.callers import depth_of_caller
 from gradtool.training.eager import eager
-from gradtool.training.gradients import named_gradients
+from gradtool.training.figures import combined, local_figures
+from gradtool.training.gradients import named_gradients, named_parameters
 from gradtool.training.ranks import rank_and_world
-from gradtool.training.replay.frames import depth_of_caller
 from gradtool.training.slices import in_boxes, is_held, is_in_copy_of, offsets_of
+from gradtool.training.store_all_gather import StoreAllGather
 from gradtool.training.team import Team, team_of
 
 PathLike = str | os.PathLike[str]
+_PATIENCE = 1800  # seconds, as for torch's own collectives
 
 
 def rank_file(folder: str, team: Team) -> str:
@@ -40,13 +42,18 @@ def rank_file(folder: str, team: Team) -> str:
 
 
 def own_slices(
-    gradients: Mapping[str, Tensor], record: Provenance, team: Team, agreed: Agreement
+    gradients: Mapping[str, Tensor], record: Provenance, team: Team, holders: Mapping[str, int]
 ) -> tuple[dict[str, Tensor], Provenance]:
-    """What this rank stores of a sharded model, so that each element is stored once. All of the team call it."""
-    boxed = {name: in_boxes(gradient) for name, gradient in gradients.items() if is_held(gradient)}
+    """What this rank stores of a sharded model, so that each element is stored once. All of the team call it.
+
+    `holders` has, in the model's order, the first rank of the copy of each tensor that is stored.
+    """
+    boxed = {
+        name: in_boxes(live.reduced(gradient)) for name, gradient in gradients.items() if is_held(gradient)
+    }
     record = replace(
         record,
-        order=tuple(agreed.entries),
+        order=tuple(holders),
         rank=team.rank,
         world_size=team.world,
         ranks=None if team.label is None else team.ranks,
@@ -54,9 +61,7 @@ def own_slices(
     )
     rank = team.rank or 0
     return {
-        name: gradient
-        for name, gradient in boxed.items()
-        if is_in_copy_of(gradient, rank, agreed.holders.get(name, team.first))
+        name: gradient for name, gradient in boxed.items() if is_in_copy_of(gradient, rank, holders[name])
     }, record
 
 
@@ -89,7 +94,8 @@ def save_grads(model: nn.Module, path: PathLike, step: int | None = None, scaler
     its slices. Given the same file's path, they gather the gradients to the first rank's host memory.
     """
     path = os.fspath(path)
-    gradients, scale = named_gradients(model, scaler)
+    gradients, scale = named_gradients(named_parameters(model), scaler)
+    gradients = {name: live.reduced(gradient) for name, gradient in gradients.items()}
     if not gradients:
         warnings.warn(
             "no parameter has a gradient; call save_grads after backward and before zero_grad",
@@ -101,21 +107,38 @@ def save_grads(model: nn.Module, path: PathLike, step: int | None = None, scaler
         held = {name: gradient for name, gradient in gradients.items() if is_held(gradient)}
         write_gradients(held, path, replace(record, rank=rank, world_size=world))
         return
-    entries = entries_of(gradients, Request(()))
-    agreed = agree(team.crew("save"), entries, list(gradients), os.path.abspath(path))
+    holders, is_one_path = _agreed(gradients, team, os.path.abspath(path))
     is_folder = path.endswith(os.sep) or os.path.isdir(path)
-    if is_folder or not agreed.is_unanimous:
-        slices, record = own_slices(gradients, record, team, agreed)
+    if is_folder or not is_one_path:
+        slices, record = own_slices(gradients, record, team, holders)
         write_gradients(slices, rank_file(path, team) if is_folder else path, record)
-    elif gathered := _gathered(gradients, team, agreed):
+    elif gathered := _gathered(gradients, team, holders):
         write_gradients(gathered, path, replace(record, rank=team.label))
 
 
-def _gathered(gradients: Mapping[str, Tensor], team: Team, agreed: Agreement) -> dict[str, Tensor]:
+def _agreed(gradients: Mapping[str, Tensor], team: Team, path: str) -> tuple[dict[str, int], bool]:
+    """Each tensor's holder, and whether all ranks gave the same path."""
+    store = StoreAllGather(f"save/{zlib.crc32(repr(team.ranks).encode())}", team.rank or 0)
+    own = local_figures(gradients, team.rank or 0), path
+    if not team.is_first:
+        store.post("figures", own)
+        posts = store.collect("agreed", [team.first], _PATIENCE)
+        if not posts:
+            raise UsageError(f"every rank must call save_grads, but rank {team.first} did not")
+        agreed: tuple[dict[str, int], bool] = posts[team.first]
+        return agreed
+    parts, paths = zip(own, *store.collect("figures", team.ranks, _PATIENCE).values(), strict=True)
+    whole = combined(parts)
+    agreed = dict(zip(whole.layout.names, whole.holders, strict=True)), len(set(paths)) == 1
+    store.post("agreed", agreed)
+    return agreed
+
+
+def _gathered(gradients: Mapping[str, Tensor], team: Team, holders: Mapping[str, int]) -> dict[str, Tensor]:
     """On the team's first rank; empty on the others."""
     gathered = {}
-    for name in agreed.entries:
-        holder, values = agreed.holders.get(name, team.first), list[Any]([None])
+    for name, holder in holders.items():
+        values: list[Any] = [None]
         if name in gradients and is_held(gradients[name]):
             whole = live.whole(in_boxes(gradients[name]))
             values = [live.local(whole).cpu() if team.rank == holder else None]

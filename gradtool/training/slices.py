@@ -104,10 +104,15 @@ def offsets_of(tensor: Any) -> tuple[int, ...]:
     return tuple(int(indices[dim][0]) if len(indices.get(dim, ())) else 0 for dim in range(tensor.ndim))
 
 
+def is_strided(tensor: Any) -> bool:
+    """Whether this rank's part is more than one box of the whole."""
+    cuts = _cuts_of(tensor).values() if live.is_distributed(tensor) and is_held(tensor) else ()
+    return any(cut.blocks != 1 for its_cuts in cuts for cut in its_cuts)
+
+
 def in_boxes(tensor: Any) -> Any:
     """The same values, with one box on each rank. Every rank of its mesh calls it: strided shards are dealt anew."""
-    cuts = _cuts_of(tensor).values() if live.is_distributed(tensor) else ()
-    if all(cut.blocks == 1 for its_cuts in cuts for cut in its_cuts):
+    if not is_strided(tensor):
         return tensor
     part, indices = live.local(tensor), indices_of(tensor)
     # As bytes, of which all other ranks add zeros, so that no bit changes.

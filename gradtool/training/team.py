@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,6 @@ from torch import nn
 from gradtool.errors import UsageError
 from gradtool.names import some_of
 from gradtool.training import live
-from gradtool.training.crew import Crew
 from gradtool.training.gradients import as_distributed, named_parameters
 from gradtool.training.ranks import rank_and_world
 from gradtool.training.slices import indices_of, is_held, ranks_of
@@ -40,9 +38,6 @@ class Team:
     def label(self) -> int | None:
         """The rank that its files are named after, if the job has other teams."""
         return None if len(self.ranks) == self.world else self.first
-
-    def crew(self, purpose: str) -> Crew:
-        return Crew(f"{purpose}/{zlib.crc32(repr(self.ranks).encode())}", self.rank or 0, self.ranks)
 
 
 def team_of(model: nn.Module, wrapper: nn.Module | None = None) -> Team:

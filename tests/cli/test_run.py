@@ -13,12 +13,12 @@ import time
 import pytest
 
 import gradtool
+from tests.recorder.loops import BAD_STEP, STEPS, assert_born, lines_in
 from tests.support import GRADTOOL, ROOT, SAMPLES
 from tests.training.layouts import FSDP_RUNS
-from tests.training.origins.loops import BAD_STEP, STEPS, assert_born, lines_in
 
 PYTHON = sys.executable
-SCRIPTS = "tests.training.origins.scripts"
+SCRIPTS = "tests.recorder.scripts"
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
@@ -91,7 +91,7 @@ TORCHRUN = [PYTHON, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--m
 
 
 def on_two_ranks(folder, *arguments, options=()):
-    from tests.training.origins.scripts import free_port
+    from tests.recorder.scripts import free_port
 
     done = run(
         folder,

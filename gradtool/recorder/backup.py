@@ -1,0 +1,76 @@
+"""Copies that let a bad step be taken back, for a recorder that skips or stops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradtool.recorder.stacks.plain import PlainStack
+from gradtool.recorder.trace.operands import has_numbers
+from gradtool.recorder.trace.taped_step import nbytes_of
+from gradtool.training.modules import weights_of
+
+_MOST_BYTES = 256 << 20
+
+_Copies = list[tuple[Tensor, Tensor]]
+
+
+def _copies(tensors: Iterable[Tensor]) -> _Copies | None:
+    kept = list(tensors)
+    if nbytes_of(kept) > _MOST_BYTES:
+        return None
+    return [(tensor, tensor.detach().clone()) for tensor in kept]
+
+
+def _put_back(copies: _Copies) -> None:
+    with torch.no_grad():
+        for tensor, copy in copies:
+            tensor.data.copy_(copy)
+
+
+def copies_of_buffers(buffers: Iterable[Tensor]) -> dict[int, Tensor]:
+    """By id. A forward pass that goes bad spoils batch norm's statistics before any update."""
+    return {id(buffer): copy for buffer, copy in _copies(filter(has_numbers, buffers)) or ()}
+
+
+class Backup:
+    def __init__(self, stack: PlainStack, earlier: Mapping[int, Tensor]) -> None:
+        """`earlier` has copies of buffers from before a forward pass that ran before the model was known."""
+        self._stack = stack
+        self._buffers: dict[str, Tensor] = {}
+        self._update: _Copies | None = None
+        self._states: dict[Tensor, dict[str, Any]] = {}
+        self.keep_buffers(earlier)
+
+    def keep_buffers(self, earlier: Mapping[int, Tensor] = {}) -> None:
+        buffers = self._stack.buffers()
+        copies = {**copies_of_buffers(buffers.values()), **earlier}
+        self._buffers = {name: copies[id(buffer)] for name, buffer in buffers.items() if id(buffer) in copies}
+
+    def restore_buffers(self) -> None:
+        pairs = ((buffer, self._buffers.get(name)) for name, buffer in self._stack.buffers().items())
+        _put_back(
+            [(buffer, copy) for buffer, copy in pairs if copy is not None and buffer.shape == copy.shape]
+        )
+
+    def keep_update(self, optimizer: Optimizer) -> None:
+        weights = [weight for weight in weights_of([optimizer]).values() if weight.grad is not None]
+        self._states = {weight: dict(optimizer.state.get(weight, {})) for weight in weights}
+        moments = [
+            value for state in self._states.values() for value in state.values() if isinstance(value, Tensor)
+        ]
+        self._update = _copies([*weights, *moments])
+
+    def restore_update(self, optimizer: Optimizer) -> bool:
+        """False if the weights were too large to copy."""
+        if self._update is not None:
+            _put_back(self._update)
+            optimizer.state.update(self._states)
+        return self._update is not None
+
+    def drop_update(self) -> None:
+        self._update, self._states = None, {}

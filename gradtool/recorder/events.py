@@ -1,0 +1,93 @@
+"""What the StepMachine tells its listeners, in the order of a step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradtool.recorder.hooks.events import Event
+from gradtool.recorder.ranks import AllRanksResult, Posted, StepReport
+from gradtool.training.figures import Figures
+
+
+@dataclass(eq=False)
+class Measurement:
+    """This rank's gradients, before any clipping. Its losses are the only tensors that it holds."""
+
+    step: int
+    turn: int  # how many updates the step has had, if several optimizers take turns
+    figures: Figures
+    shards: Posted[Figures] | None  # of a sharded model: the figures of all its ranks
+    unreduced: Figures | None  # with `per_rank`
+    losses: list[Tensor]  # as they went into backward
+    loss: float | None
+    loss_scale: float | None  # that the figures carry
+    scaler_scale: float | None  # None with no scaler
+    was_edited: bool  # the script had read the gradients before it called `record`
+    is_spike: bool = False  # the dump writer sets it
+
+    @property
+    def is_bad(self) -> bool:
+        return not math.isfinite(self.loss or 0) or bool(self.figures.nonfinite.any())
+
+
+@dataclass(frozen=True)
+class Measured(Event):
+    """It comes again if another backward pass adds to the gradients."""
+
+    measurement: Measurement
+    gradients: Mapping[str, Tensor]
+    is_on_every_rank: bool  # else the script read a `.grad`, which other ranks may not do
+
+
+class EveryRankReads(Event):
+    """Every rank is about to use the measured gradients: in a clip, an `unscale_` or an update."""
+
+
+@dataclass(frozen=True)
+class Committed(Event):
+    """The measurement is final, and counts as the step's. The weights are still those of the step."""
+
+    measurement: Measurement
+    lr: float | None
+    reports: Posted[StepReport]
+    updated: frozenset[str]  # the weights that have had their turn in the step
+    awaits_turns: bool  # other optimizers may yet add to the step
+    is_last: bool  # the script is ending
+
+    def result(self, patience: float) -> AllRanksResult:
+        return AllRanksResult(self.reports.collect(patience))
+
+
+@dataclass(frozen=True)
+class WeightsWillChange(Event):
+    optimizer: Optimizer
+    commit: Committed | None  # None for a step that was not recorded
+
+
+@dataclass(frozen=True)
+class Updated(Event):
+    """Also if a scaler skipped the update."""
+
+    optimizer: Optimizer
+    commit: Committed | None
+
+
+class GradientsDiscarded(Event):
+    """They were cleared with no update."""
+
+
+class StepEnded(Event):
+    pass
+
+
+@dataclass(frozen=True)
+class Observed(Event):
+    """An event of the hooks that changes no state, with the number of the step under way."""
+
+    event: Event
+    step: int

@@ -1,0 +1,50 @@
+"""Reads the stack for the line that is running, which no hook gives."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import FrameType
+from typing import NamedTuple
+
+from gradtool.training.callers import Owner, owner_of
+
+_ENGINE = "_engine_run_backward"
+_USER, _LIBRARY = Owner.USER, Owner.LIBRARY
+
+Line = tuple[str, int]  # a file, and a line's number in it
+
+
+class Site(NamedTuple):
+    """The innermost line of the user's, and the innermost of a library that it called."""
+
+    user: Line | None = None
+    library: Line | None = None
+
+    def within(self, outer: Site) -> Site:
+        return self if self.user else Site(outer.user, self.library or outer.library)
+
+
+def site_of_caller(until: FrameType | None = None, *, in_backward: bool = False) -> Site:
+    """Frames from `until` outward are left out, and with `in_backward` those that called backward."""
+    frame: FrameType | None = sys._getframe(1)
+    library = None
+    while frame is not None and frame is not until and not (in_backward and frame.f_code.co_name == _ENGINE):
+        file = frame.f_code.co_filename
+        owner = owner_of(file)
+        if owner is _USER:
+            return Site((file, frame.f_lineno), library)
+        if owner is _LIBRARY and library is None:
+            library = file, frame.f_lineno
+        frame = frame.f_back
+    return Site(None, library)
+
+
+def is_recomputing() -> bool:
+    """Whether the backward pass has called a checkpoint, which runs part of the forward pass again."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != _ENGINE:
+        if os.path.basename(frame.f_code.co_filename).startswith("checkpoint"):
+            return True
+        frame = frame.f_back
+    return False

@@ -1,0 +1,118 @@
+"""torch's private names. If a torch lacks one, `lacking` has it under the part that then switches off."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, MutableMapping
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+TAPE, REPLAY = "no batch is saved and no step is replayed", "no step is replayed"
+lacking: dict[str, str] = {}
+
+
+def _find(path: str, part: str, fallback: Any = lambda *_: 0) -> Any:
+    try:
+        return resolve_name(path)
+    except (ImportError, AttributeError):
+        lacking.setdefault(part, path.replace(":", "."))
+        return fallback
+
+
+_find("torch.nn:Module._call_impl", TAPE)
+function_modes = _find("torch._C:_len_torch_function_stack", TAPE)
+pop_function_mode = _find("torch._C:_pop_torch_function_stack", TAPE)
+push_function_mode = _find("torch._C:_push_on_torch_function_stack", TAPE)
+DeviceContext = _find("torch.utils._device:DeviceContext", TAPE)
+dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", TAPE)
+is_under_torch_func = _find("torch._C:_are_functorch_transforms_active", TAPE)
+is_jit_tracing = _find("torch._C:_is_tracing", TAPE)
+is_any_autocast_enabled = _find("torch._C:_is_any_autocast_enabled", TAPE)
+graph_task = _find("torch._C:_current_graph_task_id", TAPE, lambda: -1)
+_custom_device = _find("torch._C:_get_privateuse1_backend_name", TAPE, lambda: "")
+compile_context = _find("torch._guards:CompileContext.try_get", TAPE)
+
+TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode", REPLAY, object)
+next_node_number = _find("torch._C:_autograd._get_sequence_nr", REPLAY)
+current_node = _find("torch._C:_current_autograd_node", REPLAY)
+
+
+def load_dynamo() -> tuple[Callable[[Any], None], dict[int, Any]]:
+    """Returns dynamo's `skip_code` and the backends in use. It takes seconds, so it waits until recording begins."""
+    return (
+        _find("torch._dynamo.eval_frame:skip_code", TAPE),
+        _find("torch._dynamo.eval_frame:cached_backends", TAPE, {}),
+    )
+
+
+def accelerators() -> dict[str, Any]:
+    """The module of each kind of device that is in use, such as `torch.cuda`. It initialises none."""
+    found = {kind: getattr(torch, kind, None) for kind in ("cuda", "xpu", _custom_device())}
+    return {kind: module for kind, module in found.items() if getattr(module, "is_initialized", bool)()}
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured, during which nothing may wait for the device."""
+    return any(getattr(module, "is_current_stream_capturing", bool)() for module in accelerators().values())
+
+
+def version_of(tensor: Tensor) -> int:
+    """It grows with each in-place operation."""
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def schema_of(operation: Any) -> Any:
+    """None for a higher-order operator, such as flex_attention."""
+    return getattr(operation, "_schema", None)
+
+
+def as_parameter(values: Tensor, like: nn.Parameter) -> Tensor:
+    """Of the same class, whose constructor may want other arguments."""
+    return Tensor._make_subclass(type(like), values, False)
+
+
+def gradient_hooks(tensor: Tensor) -> Iterable[Any]:
+    return (tensor._backward_hooks or {}).values()
+
+
+def parameters_of(module: nn.Module) -> MutableMapping[str, Any]:
+    """The module's own table, as are the next two. A script module's has `items` and `values`, but no `get`."""
+    return module._parameters
+
+
+def buffers_of(module: nn.Module) -> MutableMapping[str, Any]:
+    return module._buffers
+
+
+def children_of(module: nn.Module) -> MutableMapping[str, Any]:
+    return module._modules
+
+
+def is_constructed(module: nn.Module) -> bool:
+    return "_modules" in vars(module)
+
+
+def compiled_child(module: Any) -> nn.Module | None:
+    """The module that `torch.compile` was given, if this is the one that it returned."""
+    return module._orig_mod if type(module).__name__ == "OptimizedModule" else None
+
+
+def uncompile(module: nn.Module) -> None:
+    """Undoes `Module.compile`, which torch 2.4 cannot be told to skip."""
+    vars(module).pop("_compiled_call_impl", None)
+
+
+def is_fsdp(module: nn.Module) -> bool:
+    return hasattr(module, "_fsdp_wrapped_module") or hasattr(module, "reshard")
+
+
+def lightning_step(trainer: Any) -> int:
+    """Lightning's loggers count the batches that ended in an update; `global_step` counts each optimizer's."""
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)

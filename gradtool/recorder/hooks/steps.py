@@ -1,0 +1,228 @@
+"""Turns backward passes, clips, scalers and optimizer steps into events."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from gradtool.recorder.hooks import events, private
+from gradtool.recorder.hooks.calls import CallHooks, CallListener, Kind
+from gradtool.recorder.hooks.patches import BACKWARD, SCALE, Patch
+from gradtool.training.loss_scale import know_optimizer
+
+
+class StepHooks:
+    def __init__(self, deliver: Callable[[events.Event], None], listener: CallListener) -> None:
+        self._deliver = deliver
+        self.calls = CallHooks(listener, self._on_gradient)
+        self.patches: list[Patch] = []
+        self._handles: list[Any] = []
+        self._updating: list[tuple[Optimizer, bool]] = []  # outermost first, with whether the mode was on
+        self._scaler: Any = None  # that scaled the latest loss
+        self._is_unread = self._is_muted = False
+        self.training_thread: threading.Thread | None = None  # that calls backward
+        self._lock = threading.RLock()
+
+    def install(self, *, patches: bool) -> None:
+        """Without `patches`, it uses only torch's public hooks, and reports only updates."""
+        if not self._handles:
+            self.training_thread, self._updating = None, []
+            self._handles = [
+                register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step)),
+                register_optimizer_step_post_hook(torch.compiler.disable(self._after_step)),
+            ]
+        if patches and not self.patches:
+            self.calls.install()
+            self.patches = [
+                Patch(BACKWARD, self.on_backward, breaks_graph=True),
+                Patch(SCALE, self._on_scale),
+                Patch("torch.amp:GradScaler.unscale_", self._on_unscale),
+                Patch("torch.amp:GradScaler.step", self._on_scaler_step),
+                Patch("torch.optim:Optimizer.zero_grad", partial(self._on_reader, "zero_grad")),
+                Patch("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", self._on_loading),
+                Patch("torch.distributed.distributed_c10d:_update_default_pg", self._on_default_group),
+            ]
+            if hasattr(torch.nn.utils, "get_total_norm"):  # since torch 2.6
+                self.patches += [
+                    Patch(f"torch.nn.utils.clip_grad:{name}", partial(self._on_reader, "clip"))
+                    for name in ("_get_total_norm", "_clip_grads_with_norm_")
+                ]
+            for patch in self.patches:
+                patch.switch(True)
+        if patches:
+            self.calls.put_on()
+
+    def uninstall(self) -> None:
+        self.calls.uninstall()
+        while self.patches:
+            self.patches.pop().switch(False)
+        while self._handles:
+            self._handles.pop().remove()
+
+    def emit(self, event: events.Event) -> None:
+        if not (self._is_muted or private.is_capturing()):
+            with self._lock, self.calls.paused():
+                self._deliver(event)
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """No event and no call is reported within it."""
+        was_muted, self._is_muted = self._is_muted, True
+        try:
+            with self.calls.paused():
+                yield
+        finally:
+            self._is_muted = was_muted
+
+    def _on_gradient(self) -> None:
+        if self._is_unread and not self._is_muted:
+            self._is_unread = False
+            self.emit(events.GradientsRead("script"))
+
+    def _on_reader(self, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self.calls.paused() as was_on:
+            if was_on:
+                self.emit(events.GradientsRead(name))
+            return original(*args, **kwargs)
+
+    def _on_unscale(self, original: Any, scaler: Any, optimizer: Optimizer) -> Any:
+        know_optimizer(optimizer)
+        return self._on_reader("unscale", original, scaler, optimizer)
+
+    def _on_scale(self, original: Any, scaler: Any, outputs: Any) -> Any:
+        self._scaler = scaler if scaler.is_enabled() else None
+        return original(scaler, outputs)
+
+    def _on_loading(self, original: Any, batches: Any) -> Any:
+        with self.calls.paused():
+            return original(batches)
+
+    def _on_default_group(self, original: Any, group: Any) -> Any:
+        if group is None:
+            self.emit(events.ProcessGroupEnding())
+        return original(group)
+
+    def on_backward(self, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        self._check_thread()
+        if self._is_muted or private.is_capturing():
+            with self.muted():
+                return original(tensors, *args, **kwargs)
+        while self._updating:  # an update that raised never ended
+            self._leave_update()
+        calls = self.calls
+        with calls.paused() as was_on:
+            is_reported = (was_on or calls.is_calling_backward) and not calls.is_transformed()
+            calls.is_calling_backward, calls.calls = False, 0
+            self.emit(events.BackwardStarted())
+            losses = losses_in(tensors)
+            with self.muted():
+                if is_reported:
+                    calls.listener.run_call(Kind.BACKWARD, original, original, (tensors, *args), kwargs)
+                else:
+                    original(tensors, *args, **kwargs)
+            self.emit(events.BackwardFinished(losses, self._scaler))
+        self._is_unread = True
+        if not is_reported:  # then no read of `.grad` would be seen
+            self._on_gradient()
+        return None
+
+    def _check_thread(self) -> None:
+        """To read a gradient while another thread clears it would crash the process."""
+        thread = threading.current_thread() if private.graph_task() == -1 else self.training_thread
+        if thread is not self.training_thread:
+            with self._lock:
+                if self.training_thread and self.training_thread.is_alive():
+                    self._deliver(events.SecondThreadTrains())
+                self.training_thread = thread
+
+    def _on_scaler_step(self, original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if not scaler.is_enabled() or self._is_muted:
+            return original(scaler, optimizer, *args, **kwargs)
+        know_optimizer(optimizer)
+        inner = inner_optimizer(optimizer)
+        self.emit(events.UpdateStarted(inner))
+        self._updating.append((inner, self.calls.take_off()))
+        try:
+            return original(scaler, optimizer, *args, **kwargs)
+        finally:
+            self._after_step()
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        if self._is_muted:  # an optimizer for each parameter, run by a hook within backward
+            return None
+        outermost = self._updating[0][0] if self._updating else optimizer
+        closure = kwargs.get("closure") or next(iter(args[1:]), None)
+        if not callable(closure):
+            self._start_update(outermost)
+        self._updating.append((optimizer, self.calls.take_off()))
+        if not callable(closure):
+            return None
+        closure = self._reported(closure, outermost)
+        return (
+            (args, kwargs | {"closure": closure})
+            if kwargs.get("closure")
+            else ((args[0], closure, *args[2:]), kwargs)
+        )
+
+    def _start_update(self, optimizer: Optimizer) -> None:
+        self._is_unread = False
+        self.emit(events.UpdateStarted(optimizer))
+        self.emit(events.OptimizerRuns(optimizer))
+
+    def _reported(self, closure: Any, optimizer: Optimizer) -> Any:
+        """A closure holds the step's forward and backward passes, so the update starts when it returns."""
+
+        @wraps(closure, updated=())
+        def reported(*args: Any, **kwargs: Any) -> Any:
+            updating, self._updating = self._updating, []
+            if any(was_on for _, was_on in updating):
+                self.calls.put_on()
+            try:
+                loss = closure(*args, **kwargs)
+                self._start_update(optimizer)
+                return loss
+            except BaseException:
+                updating = []  # the update ends here
+                raise
+            finally:
+                if updating:
+                    self._updating = updating
+                    self.calls.take_off()
+
+        return reported
+
+    def _leave_update(self) -> Optimizer:
+        optimizer, was_on = self._updating.pop()
+        if was_on:
+            self.calls.put_on()
+        return optimizer
+
+    def _after_step(self, *_: Any) -> None:
+        if self._updating and not self._is_muted:
+            optimizer = self._leave_update()
+            if not self._updating:
+                self._scaler = None
+                self.emit(events.UpdateFinished(optimizer))
+
+
+def inner_optimizer(optimizer: Any) -> Any:
+    """Without the wrappers of Accelerate and Lightning."""
+    while isinstance(getattr(optimizer, "optimizer", None), Optimizer) and "param_groups" not in vars(
+        optimizer
+    ):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def losses_in(roots: Any) -> list[Tensor]:
+    """Copies of the scalars among what is differentiated."""
+    roots = roots if isinstance(roots, list | tuple) else [roots]
+    return [root.detach().clone() for root in roots if isinstance(root, Tensor) and root.numel() == 1]

@@ -1,0 +1,175 @@
+"""Finds a nonfinite step's origin when that is safe, and reports it once for the whole job.
+
+A replay runs the user's code again, and no sandbox undoes all of that. So unless the user has asked for it, a step
+is replayed only once the run is lost, or when the script has ended.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+
+from gradtool.recorder import exit_replays
+from gradtool.recorder.batches import BatchWriter
+from gradtool.recorder.folder import OutputFolder
+from gradtool.recorder.hooks import private
+from gradtool.recorder.journal import Journal
+from gradtool.recorder.messages import WarnOnce, say
+from gradtool.recorder.ranks import RankSync
+from gradtool.recorder.settings import Settings
+from gradtool.recorder.trace.origins import Limit, inspected_origin, replayed_origin
+from gradtool.recorder.trace.taped_step import TapedStep
+from gradtool.recorder.triggers import NONFINITE
+from gradtool.report.origin import alarm_text
+from gradtool.runs.incidents import BAD_GRADIENTS, BAD_LOSS, OVERFLOW, Incident, Origin
+
+# Of several ranks' origins, the first of these is the cause: DDP hands one rank's bad buffers to the others.
+_PHASES = ("forward", "input", "weights", "backward", "optimizer")
+_STEPS_FOR_ONE_MORE = 500
+
+
+class ReplayBudget:
+    """Limits the replays and reports of a run that goes on. Every rank decides alike."""
+
+    def __init__(self) -> None:
+        self._used: Counter[Hashable] = Counter()
+        self.steps = 0
+
+    def take(self, symptom: Hashable, allowance: int = 3) -> bool:
+        has_one = self._used[symptom] < allowance + self.steps // _STEPS_FOR_ONE_MORE
+        self._used[symptom] += has_one
+        return has_one
+
+
+@dataclass(eq=False)
+class BadStep:
+    incident: Incident  # as far as it is known with no replay
+    taped: TapedStep
+    replayers: Sequence[int]  # the ranks that replay it; the first announces it
+    topic: Hashable = None
+    may_be_harmless: bool = False  # it is reported only if its origin is found
+    blames_inputs: bool = True  # else a NaN in the batch is taken for one that the script masks
+    is_announced: bool = False
+
+
+class IncidentReporter:
+    def __init__(
+        self,
+        journal: Journal,
+        batches: BatchWriter,
+        folder: OutputFolder,
+        ranks: RankSync,
+        settings: Settings,
+        warn: WarnOnce,
+    ) -> None:
+        self._journal, self._folder, self._ranks, self._warn = journal, folder, ranks, warn
+        self.batches, self.budget = batches, ReplayBudget()
+        self.harmless_buffers: Collection[str] = ()  # that were nonfinite during a sound step
+        self.obstacle = "sharded" if ranks.team.is_sharded else None  # to every replay
+        if settings.replay == "never" or private.lacking:
+            self.obstacle = "never" if settings.replay == "never" else "old_torch"
+        self._has_said_enough = False
+
+    @property
+    def rank(self) -> int | None:
+        return self._ranks.rank if self._ranks.team.world > 1 else None
+
+    def report(self, incident: Incident, topic: Hashable = None, bad: BadStep | None = None) -> None:
+        """Of the ranks that give the same `topic`, only the first does."""
+        if topic is not None and not self._ranks.is_first_to(("report", topic)):
+            return
+        self._journal.add_incident(incident)
+        said = (
+            bad.taped.shared.setdefault("said", set()) if bad else set()
+        )  # by another recorder of this process
+        news = incident.origin and (incident.origin.is_located, incident.origin.obstacle)
+        if incident.kind != OVERFLOW and news not in said and (incident.origin or not self._has_said_enough):
+            say(alarm_text(incident, self._folder.path, is_follow_up=bool(bad and bad.is_announced)))
+            said.add(news)
+            self._has_said_enough |= incident.origin is None
+
+    def announce(self, bad: BadStep) -> None:
+        """Reports a step that the run has survived, and holds it for a replay at the end."""
+        if not self.budget.take((bad.incident.kind, bad.incident.action)):
+            if bad.replayers[0] == self._ranks.rank:
+                self.report(bad.incident, bad=bad)
+        else:
+            obstacle = self.obstacle or ("untaped" if not bad.taped.calls else None)
+            obstacle = obstacle or ("deferred" if self.hold(bad) else "not_replayed")
+            if bad.replayers[0] == self._ranks.rank:
+                origin = inspected_origin(bad.taped, obstacle, self.harmless_buffers)
+                is_own = origin.phase != "backward" or self.rank is None
+                bad.incident = self._with_batch(bad) if is_own else bad.incident
+                self.report(replace(bad.incident, origin=origin, rank=self.rank if is_own else None), bad=bad)
+        bad.is_announced = True
+
+    def hold(self, bad: BadStep, *, is_last: bool = False) -> bool:
+        return exit_replays.hold(bad.taped, partial(self._explain_at_exit, bad), is_last=is_last)
+
+    def _explain_at_exit(self, bad: BadStep, limit: Limit) -> None:
+        with self._warn.on_errors():
+            self.explain(bad, limit=limit)
+
+    def _with_batch(self, bad: BadStep) -> Incident:
+        batch = bad.incident.batch or self.batches.save(bad.taped, bad.incident.step, NONFINITE)
+        return replace(bad.incident, batch=batch)
+
+    def explain(
+        self, bad: BadStep, patience: float = 0, limit: Limit = lambda _: nullcontext()
+    ) -> Incident | None:
+        """Replays the step now, and reports it. Returns what is known after waiting so long for the other ranks."""
+        exit_replays.release(bad.taped)
+        own = None
+        if self._ranks.rank in bad.replayers:
+            own = bad.incident
+            with self._warn.on_errors():  # the other ranks may be waiting for this one
+                own = self._own_incident(bad, limit)
+        posted = self._ranks.post(("origin", bad.topic), own, {*bad.replayers, self._ranks.rank})
+        heard = {rank: one for rank, one in posted.collect(patience).items() if one}
+        if not heard:
+            return None
+        rank, best = min(heard.items(), key=lambda pair: _precedence(pair[1].origin))
+        is_of_one_rank = self.rank is not None and (best.is_located or best.kind == BAD_LOSS)
+        best = replace(best, rank=rank if is_of_one_rank else None)
+        is_clean = bool(best.origin and best.origin.reproduced is False)
+        if best.origin and is_clean and best.kind == BAD_GRADIENTS and len(heard) < self._ranks.team.world:
+            best = replace(best, origin=replace(best.origin, reproduced=None, obstacle="unheard"))
+        # Nobody need wait: a rank that finds the origin reports it, and else the last to finish does.
+        if best.is_located or (posted.is_complete and not bad.may_be_harmless):
+            self.report(best, bad.topic, bad)
+        elif posted.is_complete and is_clean and bad.taped.losses is not None:
+            self.report(Incident(OVERFLOW, best.step), bad.topic)
+        return best
+
+    def _own_incident(self, bad: BadStep, limit: Limit) -> Incident:
+        taped = bad.taped
+        if self.obstacle:
+            origin = inspected_origin(taped, self.obstacle, self.harmless_buffers)
+        else:
+            origin = taped.shared.get("origin") or taped.shared.setdefault(
+                "origin", replayed_origin(taped, limit)
+            )
+        if (
+            taped.losses is None and origin.is_located
+        ):  # the script gave up before the recorder saw a gradient
+            if bad.may_be_harmless and (
+                origin.obstacle or (origin.phase == "input" and not bad.blames_inputs)
+            ):
+                return bad.incident
+            bad.incident = replace(
+                bad.incident, kind=BAD_GRADIENTS if origin.phase == "backward" else BAD_LOSS
+            )
+        # With several ranks, one whose replay found nothing has a batch of no interest.
+        is_of_interest = origin.is_located or (
+            not bad.may_be_harmless and (self.rank is None or len(bad.replayers) == 1)
+        )
+        return replace(self._with_batch(bad) if is_of_interest else bad.incident, origin=origin)
+
+
+def _precedence(origin: Origin | None) -> tuple[bool, bool, int]:
+    if origin is None:
+        return True, True, 0
+    return not origin.is_located, origin.reproduced is False, _PHASES.index(origin.phase)

@@ -1,0 +1,245 @@
+"""Writes each step's line to the journal. A line that lacks another rank's report waits; the training does not."""
+
+from __future__ import annotations
+
+import os
+from array import array
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gradtool.dumps.file_names import journal_name
+from gradtool.engines.summary_table import MAX_ABS, NAN, SUMS
+from gradtool.names import some_of
+from gradtool.recorder import events
+from gradtool.recorder.curves import Curves
+from gradtool.recorder.folder import OutputFolder
+from gradtool.recorder.hooks import events as hooks
+from gradtool.recorder.messages import WarnOnce
+from gradtool.recorder.ranks import AllRanksResult, Patience, RankSync
+from gradtool.recorder.stage_names import Fingerprint, false_copy, prefixes
+from gradtool.runs.incidents import RIVAL_LOSSES, STARTS_AT, Incident
+from gradtool.runs.journal import JournalWriter
+from gradtool.runs.snapshot import Snapshot
+from gradtool.training.figures import Figures, combined
+
+_MOST_WAITING = 32  # lines
+_INSTANT = 1e-3  # seconds of patience that mark the ranks which are not there as absent
+_FIRST_PATIENCE = 60.0  # no all-reduce aligns the stages of a pipeline, whose first steps can end far apart
+_LINE_BYTES = 200  # for each tensor, with its share of a layout line
+
+
+class Journal:
+    def __init__(
+        self,
+        folder: OutputFolder,
+        ranks: RankSync,
+        warn: WarnOnce,
+        curves: Curves | None,
+        on_write: Callable[[str], None],
+    ) -> None:
+        self._folder, self._ranks, self._team, self._warn, self._curves = (
+            folder,
+            ranks,
+            ranks.team,
+            warn,
+            curves,
+        )
+        self._writers: dict[str, JournalWriter] = {}
+        self._turns: list[events.Committed] = []  # of the step under way
+        self._waiting: deque[list[events.Committed]] = deque()
+        self._written: tuple[int, bool] | None = None  # the last line's step, and whether it was bad
+        self._prefix: str | None = None
+        self._has_rival_losses = self._has_begun = False
+        self._sizes: dict[str, int] = {}  # of its files, once it is closed
+        self._on_write = on_write
+
+    def handle(self, event: hooks.Event) -> None:
+        match event:
+            case events.Committed(measurement):
+                self._begin(measurement.step)
+                if self._team.is_first or measurement.unreduced:
+                    self._turns.append(event)
+                if measurement.is_bad or not event.awaits_turns:  # the script may die of a bad one
+                    self._end_line(Patience.brief * (measurement.is_bad and not event.is_last))
+            case events.StepEnded():
+                self._end_line(0)
+            case events.Observed(hooks.BackwardStarted()):
+                self._flush(0)
+            case events.Observed(hooks.ProcessGroupEnding()):
+                self._flush(Patience.brief)
+            case events.Observed(hooks.TrainingEnded()):
+                self._end_line(Patience.brief)
+
+    def close(self) -> None:
+        paths = (*self._writers, self._path(self._own_rank)) if self._folder.is_claimed else ()
+        self._sizes = {path: _size_of(path) for path in paths}
+        self._folder.release()
+
+    @property
+    def _own_rank(self) -> int | None:
+        return self._team.label if self._team.is_first else self._team.rank
+
+    def _begin(self, step: int) -> None:
+        """A journal that has only incidents would not show that an earlier attempt's are void."""
+        if not (self._has_begun or self._team.is_first) and _size_of(self._path(self._own_rank)):
+            self._note({STARTS_AT: step})
+        self._has_begun = True
+
+    def _end_line(self, patience: float) -> None:
+        if self._turns:
+            self._waiting.append(self._turns)
+            if (
+                self._curves
+                and self._team.is_first
+                and (snapshot := self._snapshot(self._turns, Patience.brief, []))
+            ):
+                self._curves.hand_over(snapshot)
+            self._turns = []
+        self._flush(patience)
+
+    def _flush(self, patience: float) -> None:
+        """Writes the lines that are complete, or that have waited long enough. With `patience`, that is all."""
+        while self._waiting:
+            last = self._waiting[0][-1]
+            longest = (
+                _FIRST_PATIENCE if self._prefix is None and self._team.label is not None else Patience.brief
+            )
+            is_due = len(self._waiting) > (2 if last.reports.age > longest else _MOST_WAITING)
+            shards = last.measurement.shards
+            if not (patience or is_due or (last.reports.is_ready() and (not shards or shards.is_ready()))):
+                return
+            self._write_line(self._waiting.popleft(), patience or _INSTANT)
+
+    def _write_line(self, turns: list[events.Committed], patience: float) -> None:
+        results = [commit.result(patience) for commit in turns]
+        result, measurement = results[-1], turns[-1].measurement
+        self._check_ranks(result)
+        line = measurement.step, bool(result.bad_loss_ranks or result.bad_gradient_ranks)
+        if self._written in ((measurement.step, True), line):  # as at each call of L-BFGS's closure
+            return
+        self._written = line
+        if len(turns) > 1 and not self._has_rival_losses:
+            self._has_rival_losses = True
+            self._note({RIVAL_LOSSES: True})
+        are_some = len(result.bad_loss_ranks) < len(result.reports)
+        context: dict[str, Any] = {
+            "loss": sum(one.loss or 0 for one in results) if len(turns) > 1 else result.loss,
+            "lr": turns[0].lr,
+            "bad_loss_ranks": tuple(result.bad_loss_ranks) if are_some else (),
+        }
+        if measurement.unreduced:
+            # The hooks saw the gradients before any `unscale_`.
+            scale = (
+                measurement.loss_scale
+                if measurement.scaler_scale is None
+                else measurement.scaler_scale or None
+            )
+            own = _snapshot_of(measurement, measurement.unreduced, "")
+            self._append(replace(own, rank=self._team.rank, loss_scale=scale, **context))
+        spoiled = [
+            one.spoiled for one in result.reports.values() if one.spoiled and one.team == self._team.first
+        ]
+        if self._team.is_first and (snapshot := self._snapshot(turns, patience, spoiled)):
+            self._append(replace(snapshot, **context))
+
+    def _check_ranks(self, result: AllRanksResult) -> None:
+        if (absent := set(self._team.ranks) - result.reports.keys()) and not self._ranks.is_cut_off:
+            lost = "steps are" if self._team.is_sharded else "its loss is"
+            self._warn(
+                f"rank {some_of(sorted(absent))} is not recording in step with rank {self._team.rank}, so {lost} "
+                "left out; every rank should record every step, to the same folder",
+                kind="absent",
+            )
+        if self._prefix is None:
+            teams: dict[int, list[Fingerprint]] = {}
+            for report in result.reports.values():
+                if report.fingerprint:
+                    teams.setdefault(report.team, []).append(report.fingerprint)
+            self._prefix = prefixes(teams).get(self._team.first, "")
+            if self._team.is_first and (name := false_copy(teams.get(self._team.first, ()))):
+                self._warn(
+                    f"'{name}' differs between ranks that should have copies of it; of such tensors only one rank's "
+                    "gradient is recorded: the first's, or one that is nonfinite"
+                )
+
+    def _snapshot(
+        self, turns: list[events.Committed], patience: float, spoiled: list[Figures]
+    ) -> Snapshot | None:
+        """None if some of a sharded model's ranks did not report, unless those that did have a NaN to show."""
+        merged: Figures | None = None
+        for commit in turns:
+            figures = commit.measurement.figures
+            if shards := commit.measurement.shards:
+                figures = combined(list(shards.collect(patience).values()))
+                if not (shards.is_complete or figures.nonfinite.any()):
+                    return None
+            merged = (
+                figures
+                if merged is None or figures.nonfinite.any()
+                else _after(merged, figures, commit.updated)
+            )
+        assert merged is not None
+        merged = combined([merged, *spoiled]) if spoiled else merged
+        return replace(_snapshot_of(turns[-1].measurement, merged, self._prefix or ""), rank=self._team.label)
+
+    def add_incident(self, incident: Incident) -> None:
+        self._flush(Patience.brief)
+        if not self._writers:  # or the first step's line would void it, as it does an earlier attempt's
+            self._note({STARTS_AT: incident.step})
+        self._note(incident.as_record())
+
+    def _note(self, record: Mapping[str, Any]) -> None:
+        """Adds a line that is no step, to this rank's own journal."""
+        self._write(self._own_rank, 1, lambda writer: writer.note(record))
+
+    def _append(self, snapshot: Snapshot) -> None:
+        self._write(snapshot.rank, len(snapshot.layout.names), lambda writer: writer.append(snapshot))
+
+    def _path(self, rank: int | None) -> str:
+        return os.path.join(self._folder.path, journal_name(rank))
+
+    def _write(self, rank: int | None, tensors: int, write: Callable[[JournalWriter], None]) -> None:
+        with self._folder.writing() as folder:
+            path = self._path(rank)
+            is_taken = path in self._sizes and self._sizes[path] != _size_of(path)  # by a later attempt
+            if not is_taken and self._folder.has_room(tensors * _LINE_BYTES, is_journal=True):
+                write(self._writers.setdefault(path, JournalWriter(path)))
+                self._on_write(folder)
+                if path in self._sizes:
+                    self._sizes[path] = _size_of(path)
+
+
+def _size_of(path: str) -> int:
+    return os.path.getsize(path) if os.path.isfile(path) else 0
+
+
+def _after(earlier: Figures, later: Figures, updated: frozenset[str]) -> Figures:
+    """For a step of several optimizers: a weight that has had its turn keeps the figures of that turn."""
+    kept = updated.intersection(earlier.layout.names)
+    new = [at for at, name in enumerate(later.layout.names) if name not in kept]
+    replaced = {later.layout.names[at] for at in new}
+    old = [at for at, name in enumerate(earlier.layout.names) if name not in replaced]
+    merged = combined([earlier.pick(old), later.pick(new)])
+    places = {name: at for at, name in enumerate(merged.layout.names)}
+    return merged.pick([places[name] for name in dict.fromkeys((*earlier.layout.names, *later.layout.names))])
+
+
+def _snapshot_of(measurement: events.Measurement, figures: Figures, prefix: str) -> Snapshot:
+    rows, layout = figures.table.rows, figures.layout
+    with np.errstate(over="ignore"):
+        l2, l1 = rows[:, SUMS] * np.sqrt(rows[:, SUMS + 1]), rows[:, SUMS + 2] * rows[:, SUMS + 3]
+    columns = np.vstack([rows[:, NAN:MAX_ABS].T, l2, l1, rows[:, MAX_ABS]])
+    return Snapshot(
+        measurement.step,
+        "",
+        replace(layout, names=tuple(prefix + name for name in layout.names)) if prefix else layout,
+        array("d", columns.tobytes()),
+        figures.table.total(),
+        loss_scale=measurement.loss_scale,
+        has_scaler=measurement.scaler_scale is not None,
+        scaler_scale=measurement.scaler_scale,
+    )

@@ -1,0 +1,77 @@
+"""Runs in the command's processes. A recorder starts at the first optimizer or backward pass, and not before."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from collections.abc import Callable
+from typing import Any
+
+from gradtool.errors import NonfiniteError
+from gradtool.recorder import exit_replays
+from gradtool.recorder.automatic import AutomaticRecorder
+from gradtool.recorder.callbacks.fits import lightning_fit, trainer_fit
+from gradtool.recorder.hooks import events, startup
+from gradtool.recorder.launch.environment import FOLDER, TORCH, given_settings
+from gradtool.recorder.messages import WarnOnce, say
+from gradtool.recorder.process import process_hooks
+from gradtool.recorder.settings import Settings
+from gradtool.report.text import printable
+
+_STOPPED = 1
+
+
+class _CommandRecorder(AutomaticRecorder):
+    def handle(self, event: events.Event) -> None:
+        try:
+            super().handle(event)
+        except NonfiniteError:
+            # It has been explained already, and a script's `except Exception` must not train on.
+            raise SystemExit(_STOPPED) from None
+
+
+class _Starter:
+    def __init__(self, settings: Settings, note: Callable[[str], None]) -> None:
+        self._settings, self._note, self._folders = settings, note, set[str]()
+        self._recorders: dict[int, AutomaticRecorder] = {}  # by process: a forked child makes its own
+        startup.watch_modules()
+        startup.watch_optimizers(lambda optimizer: self.recorder().note_optimizer(optimizer))
+        startup.watch_first_backward(self._start, lambda: process_hooks().steps.on_backward)
+        process_hooks().steps.calls.watch_compile()
+
+    def _start(self) -> bool:
+        """Whether it had not started yet."""
+        return os.getpid() not in self._recorders and bool(self.recorder())
+
+    def recorder(self) -> AutomaticRecorder:
+        if os.getpid() not in self._recorders:
+            warn = WarnOnce(
+                lambda message: say(f"gradtool: {printable(message)}")
+            )  # the script may hide warnings
+            self._recorders[os.getpid()] = _CommandRecorder(self._settings, warn, self._note_folder)
+        return self._recorders[os.getpid()]
+
+    def _note_folder(self, folder: str) -> None:
+        if folder not in self._folders:
+            self._folders.add(folder)
+            self._note(f"{FOLDER} {folder}")
+
+
+_starters: list[_Starter] = []
+
+
+def imported(module: str, note: Callable[[str], None], last_at_exit: list[Callable[[], Any]]) -> None:
+    """It is told of torch, and of the frameworks' modules that boot/sitecustomize.py watches for."""
+    if module == "torch" and not _starters and (settings := given_settings()):
+        note(TORCH)
+        _starters.append(_Starter(Settings(**settings), note))
+        atexit.unregister(exit_replays.run)
+        last_at_exit.append(exit_replays.run)
+    elif module != "torch" and _starters:
+        recorder = _starters[0].recorder
+        startup.watch_fits(
+            module,
+            lambda *parts: recorder().begin_fit(trainer_fit(*parts)),
+            lambda trainer: recorder().begin_fit(lightning_fit(trainer)),
+            lambda error: recorder().end_fit(error),
+        )

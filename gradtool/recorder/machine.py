@@ -1,0 +1,326 @@
+"""The StepMachine: it follows one model through each step, measures its gradients, and tells its listeners.
+
+    IDLE --backward--> ACCUMULATING --first read--> MEASURED --update starts--> COMMITTED --> UPDATING --> IDLE
+
+The first read comes before any clipping. Another backward pass leads from MEASURED back to ACCUMULATING. Gradients
+that are cleared with no update lead to IDLE. The updates of several optimizers, each taking its turn, are one step.
+`Recorder.record` goes to COMMITTED at once, and then nothing else is measured.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+from weakref import WeakSet
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradtool.recorder import events
+from gradtool.recorder.hooks import events as hooks
+from gradtool.recorder.messages import WarnOnce
+from gradtool.recorder.ranks import Patience, RankSync, StepReport
+from gradtool.recorder.stacks.plain import PlainStack
+from gradtool.recorder.stage_names import fingerprint_of
+from gradtool.recorder.step_count import StepCount
+from gradtool.recorder.trace.operands import numbers_of
+from gradtool.training.loss_scale import scale_of
+from gradtool.training.modules import weights_of
+
+
+class State(Enum):
+    IDLE = auto()
+    ACCUMULATING = auto()
+    MEASURED = auto()
+    COMMITTED = auto()
+    UPDATING = auto()
+
+
+@dataclass(frozen=True)
+class RecordCalled(hooks.Event):
+    step: int
+    loss: float | None
+    lr: float | None
+    scaler: Any
+
+
+class StepMachine:
+    def __init__(
+        self,
+        stack: PlainStack,
+        ranks: RankSync,
+        listeners: Iterable[hooks.Listener],
+        warn: WarnOnce,
+        count: StepCount,
+        optimizers: Iterable[Optimizer] | None,
+    ) -> None:
+        """With `optimizers` None, it measures only when `record` is called."""
+        self.stack, self.count, self.listeners = stack, count, list(listeners)
+        self.optimizers: WeakSet[Optimizer] = WeakSet(optimizers or ())
+        self.state = State.IDLE
+        self.has_rivals = False  # other models are being trained, whose backward passes are not this one's
+        self._ranks, self._warn, self._is_manual = ranks, warn, optimizers is None
+        self._measurement: events.Measurement | None = None
+        self._commit: events.Committed | None = None
+        self._used: events.Committed | None = None  # by the last update; another optimizer may use it too
+        self._losses: list[Tensor] = []  # since the last update
+        self._differentiated: list[Tensor] | None = (
+            None  # by `autograd.grad`, if no backward pass has followed
+        )
+        self._scaler: Any = None
+        self._stamps: dict[int, Hashable] | None = None  # of the gradients, before the backward passes
+        self._stepped: set[int] | None = (
+            None  # the optimizers that have used the gradients; None with no gradients
+        )
+        self._updated: set[int] = set()  # the weights that have had their turn in this step
+        self._turn = self._passes = self._commits = 0  # in this step
+        self._was_read = self._has_posted = self._lacks_backward = False
+
+    @property
+    def next_step(self) -> int:
+        return self.count.step + bool(self._turn)
+
+    def handle(self, event: hooks.Event) -> None:
+        match event:
+            case hooks.BackwardStarted():
+                self._before_backward()
+                self._emit(events.Observed(event, self.count.step))
+            case hooks.BackwardFinished():
+                self._after_backward(event)
+            case hooks.AutogradGradCalled(losses) if self.state is not State.ACCUMULATING:
+                self._differentiated = losses
+            case hooks.GradientsRead() if self._is_manual:
+                self._was_read = True
+            case hooks.GradientsRead(by):
+                self._on_read(by)
+            case RecordCalled():
+                self._on_record(event)
+            case hooks.UpdateStarted(optimizer) if not self._is_manual:
+                self._before_update(optimizer)
+            case hooks.OptimizerRuns(optimizer) if self._trains(optimizer):
+                self._emit(events.WeightsWillChange(optimizer, self._commit_for(optimizer)))
+            case hooks.UpdateFinished(optimizer):
+                self._losses, self._differentiated = [], None
+                if self._trains(optimizer):
+                    self._after_update(optimizer)
+            case hooks.TrainingEnded():
+                self._at_end(event)
+            case (
+                hooks.ForwardStarted()
+                | hooks.NonfiniteLossRead()
+                | hooks.LossSkipped()
+                | hooks.ProcessGroupEnding()
+            ):
+                self.count.follow(self.optimizers)
+                self._emit(events.Observed(event, self.count.step))
+
+    def _emit(self, event: hooks.Event) -> None:
+        for listener in self.listeners:
+            with self._warn.on_errors():
+                listener.handle(event)
+
+    def _trains(self, optimizer: Optimizer) -> bool:
+        if self._is_manual and optimizer not in self.optimizers:
+            held = weights_of([optimizer])
+            if any(id(weight) in held for weight in self.stack.weights.values()):
+                self.optimizers.add(optimizer)
+        return optimizer in self.optimizers
+
+    def _before_backward(self) -> None:
+        self._used = None
+        if self._is_manual:
+            if self.state is not State.ACCUMULATING:
+                self._losses, self._commit = [], None
+        elif self._measurement and (self.state is State.UPDATING or not self._has_gradients()):
+            self._discard()
+        if self._stamps is None and (self._turn or self.has_rivals):
+            self._stamps = self.stack.stamps()
+
+    def _has_gradients(self) -> bool:
+        gradients = (weight.grad for weight in self.stack.weights.values())
+        return any(gradient is not None and bool(numbers_of(gradient).any()) for gradient in gradients)
+
+    def _discard(self) -> None:
+        """Gradients that were cleared with no update are a step if they were bad, or if the loop updates by hand."""
+        if self.state is not State.UPDATING and (
+            self._commit or self._finalise(only_if_bad=bool(self.optimizers))
+        ):
+            self._end_step()
+        self.state, self._measurement, self._commit, self._losses = State.IDLE, None, None, []
+        if not self.has_rivals:
+            self._emit(events.GradientsDiscarded())
+
+    def _after_backward(self, event: hooks.BackwardFinished) -> None:
+        self.count.follow(self.optimizers)
+        self._losses += event.losses
+        self._scaler, self._differentiated, self._stepped = event.scaler, None, set()
+        self._passes += 1
+        self._was_read = self._lacks_backward = False
+        if (
+            self._is_manual or self.state is not State.COMMITTED
+        ):  # else they add to gradients that are bad already
+            self.state = State.ACCUMULATING
+
+    def _on_read(self, by: str | None) -> None:
+        if self.state is State.ACCUMULATING:
+            before, self._stamps = self._stamps, None
+            fresh = (
+                set() if before is None else {key for key, _ in self.stack.stamps().items() - before.items()}
+            )
+            if self.has_rivals and before is not None and not fresh:
+                self.state = State.MEASURED if self._measurement else State.IDLE
+                return
+            if (
+                self._turn
+                and not self.count.is_given
+                and not (fresh & weights_of(self.optimizers).keys()) - self._updated
+            ):
+                self._end_step()  # no optimizer that is waiting for its turn has new gradients
+            self._measure(is_on_every_rank=by != "script")
+        elif self.state is State.IDLE and by == "clip" and self._lacks_backward:
+            self._measure(is_on_every_rank=True)
+        elif self.state is State.MEASURED and by != "script":
+            self._emit(events.EveryRankReads())
+        # The reader may be about to raise, or to update the weights by hand. Several ranks commit together.
+        if (
+            self.state is State.MEASURED
+            and self._ranks.team.world == 1
+            and self._measurement
+            and self._measurement.is_bad
+        ):
+            self._finalise()
+
+    def _on_record(self, event: RecordCalled) -> None:
+        # The same step again is another topic for the ranks.
+        self._commits = self._commits if event.step == self.count.step - 1 else 0
+        self.count.step, self._commit, self._used, self._stepped = event.step, None, None, set()
+        self._scaler = self._scaler if event.scaler is None else event.scaler
+        self._measure(is_on_every_rank=True, record=event)
+        if self.state is State.MEASURED:
+            self._finalise(lr=event.lr)
+        else:
+            self._warn("no parameter has a gradient; call record after backward and before zero_grad")
+        self._losses, self._scaler, self._passes = [], None, 0
+        self._emit(events.StepEnded())
+        self.count.advance()
+
+    def _measure(self, *, is_on_every_rank: bool, record: RecordCalled | None = None) -> None:
+        self.state, self._measurement = State.IDLE, None
+        if self.count.has_moved():
+            self._end_turns()
+        scaler, stack, step = self._scaler, self.stack, self.count.step
+        gradients, scale = stack.gradients(scaler)
+        if not gradients:
+            return
+        has_scaler = scaler.is_enabled() if hasattr(scaler, "is_enabled") else scale not in (None, 1)
+        scaler_scale = (scale_of(scaler) or 0.0) if has_scaler else None
+        losses = self._losses or self._differentiated or []
+        loss = sum(float(numbers_of(loss).sum()) for loss in losses) / (scaler_scale or 1) if losses else None
+        figures = stack.measure(gradients)
+        topic = "shards", step, self._commits, self._passes
+        self._measurement = measurement = events.Measurement(
+            step,
+            self._turn,
+            figures,
+            self._ranks.post(topic, figures, stack.team.ranks) if stack.is_sharded else None,
+            stack.own_figures(gradients, figures),
+            list(losses),
+            record.loss if record else loss,
+            scale,
+            scaler_scale,
+            self._was_read,
+        )
+        self.state = State.MEASURED
+        self._emit(events.Measured(measurement, gradients, is_on_every_rank))
+
+    def _finalise(self, lr: float | None = None, *, only_if_bad: bool = False, is_last: bool = False) -> bool:
+        """Commits the measurement, and says whether it did."""
+        measurement, team = self._measurement, self.stack.team
+        if measurement is None:
+            return False
+        self._emit(events.EveryRankReads())
+        is_spoiled, fingerprint = bool(measurement.figures.nonfinite.any()), None
+        if team.world > 1 and not self._has_posted:
+            fingerprint = fingerprint_of(self.stack.weights, measurement.figures)
+        is_copy = is_spoiled and not (team.is_first or self.stack.is_sharded)
+        report = StepReport(
+            team.first, measurement.loss, is_spoiled, measurement.figures if is_copy else None, fingerprint
+        )
+        reports = self._ranks.post(("step", measurement.step, self._commits), report)
+        self._commits += 1
+        lr = _rate(next(iter(self.optimizers), None)) if lr is None and not self._is_manual else lr
+        names = (name for name, one in self.stack.weights.items() if id(one) in self._updated)
+        awaits_turns = len(self.optimizers) > 1 and not self._is_manual
+        commit = events.Committed(
+            measurement, lr, reports, frozenset(names if self._turn else ()), awaits_turns, is_last
+        )
+        if only_if_bad:  # all ranks must count the step, or none
+            result = commit.result(0 if is_last else Patience.brief)
+            if not (result.bad_loss_ranks or result.bad_gradient_ranks):
+                return False
+        self.state, self._commit, self._has_posted = State.COMMITTED, commit, True
+        self._emit(commit)
+        return True
+
+    def _before_update(self, optimizer: Optimizer) -> None:
+        if self.state is State.ACCUMULATING:
+            self._on_read(None)
+        if optimizer not in self.optimizers or self.state is State.UPDATING:
+            return
+        has_had_turn = (
+            self._turn and not self.count.is_given and self._updated.issuperset(weights_of([optimizer]))
+        )
+        is_new = self._stepped is None or id(optimizer) in self._stepped or self._differentiated is not None
+        # With no backward pass since it last ran: the loop assigns its gradients, or replays a CUDA graph.
+        # A checkpoint's loader runs an optimizer on zeros, only to make its state.
+        if self.state is State.IDLE and is_new and (self._has_posted or self._has_gradients()):
+            self.count.follow(self.optimizers)
+            if has_had_turn:
+                self._end_step()
+            self._stepped, self._lacks_backward = set(), self._differentiated is None
+            self._measure(is_on_every_rank=True)
+        if self.state is State.MEASURED:
+            if has_had_turn and self._turn and self._measurement:
+                self._end_step()
+                self._measurement.step, self._measurement.turn = self.count.step, 0
+            self._finalise(_rate(optimizer))
+        self.state = State.UPDATING
+
+    def _commit_for(self, optimizer: Optimizer) -> events.Committed | None:
+        """An optimizer that runs twice on one measurement runs the second time on gradients that were not seen."""
+        return (
+            None if self._is_manual and id(optimizer) in (self._stepped or ()) else self._commit or self._used
+        )
+
+    def _after_update(self, optimizer: Optimizer) -> None:
+        commit = self._commit_for(optimizer)
+        self.state, self._measurement, self._commit, self._used = State.IDLE, None, None, commit
+        self._stepped = {id(optimizer), *(self._stepped or ())}
+        if not self._is_manual and self._has_posted:
+            self._updated.update(weights_of([optimizer]))
+            self._turn += 1
+            if len(self.optimizers) == 1 or self._updated.issuperset(weights_of(self.optimizers)):
+                self._end_step()
+        self.count.note_update(is_counted=self._has_posted)
+        self._emit(events.Updated(optimizer, commit))
+
+    def _end_turns(self) -> None:
+        self._updated, self._turn, self._passes, self._commits = set(), 0, 0, 0
+        self._emit(events.StepEnded())
+
+    def _end_step(self) -> None:
+        self._end_turns()
+        self.count.advance()
+
+    def _at_end(self, event: hooks.TrainingEnded) -> None:
+        if self._measurement and not (self._commit or self._is_manual):
+            self._finalise(only_if_bad=bool(self.optimizers), is_last=True)
+        self._emit(events.Observed(event, self.count.step))
+        self.stack.close()
+
+
+def _rate(optimizer: Optimizer | None) -> float | None:
+    rate = optimizer.param_groups[0].get("lr") if optimizer else None
+    return None if rate is None else float(rate)

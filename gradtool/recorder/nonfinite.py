@@ -1,0 +1,288 @@
+"""What is done about a nonfinite loss or gradient: when its origin is sought, and whether the run skips it or stops."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from gradtool.engines.summary_table import MAX_ABS, NEGINF, POSINF
+from gradtool.recorder import events, exit_replays
+from gradtool.recorder.backup import Backup
+from gradtool.recorder.hooks import events as hooks
+from gradtool.recorder.incidents import BadStep, IncidentReporter
+from gradtool.recorder.messages import say
+from gradtool.recorder.process import process_hooks
+from gradtool.recorder.ranks import AllRanksResult, Patience
+from gradtool.recorder.settings import Settings
+from gradtool.recorder.stacks.plain import PlainStack
+from gradtool.recorder.trace.operands import flaws_of
+from gradtool.recorder.trace.taped_step import TapedStep
+from gradtool.recorder.triggers import SPIKE
+from gradtool.recorder.updates import UpdateCheck, stop_error
+from gradtool.runs.incidents import BAD_GRADIENTS, BAD_LOSS, Incident
+from gradtool.training.modules import weights_of
+
+_LOST_AFTER = 50  # nonfinite steps in a row
+_OVERFLOW_REPLAYS, _SOUND_STEPS = 12, 20
+_LONG_SKIPS = (10, 100, 1000, 10_000)
+# How torch and scripts refuse a NaN.
+_ABOUT_A_NAN = re.compile(
+    r"\b(is)?nans?\b|isinf|\binfs?\b|finite|between 0 and 1|invalid values", re.IGNORECASE
+)
+
+
+class NonfinitePolicy:
+    def __init__(
+        self,
+        stack: PlainStack,
+        models: Sequence[nn.Module],
+        settings: Settings,
+        reporter: IncidentReporter,
+        updates: UpdateCheck,
+        backup: Backup | None,
+    ) -> None:
+        self._stack, self._models, self._settings = stack, models, settings
+        self._reporter, self._updates, self._backup = reporter, updates, backup
+        self._bad: BadStep | None = None  # the first of the latest bad steps in a row, until it is explained
+        self._tested: BadStep | None = None  # whose loss the script has found nonfinite, and may yet skip
+        self._symptom: object = None  # of the last step
+        self._sound: deque[events.Measurement] = deque(maxlen=_SOUND_STEPS)  # under a scaler
+        self._skipped: events.Committed | None = None
+        self._in_a_row = 0
+
+    def handle(self, event: hooks.Event) -> None:
+        match event:
+            case events.Committed() | events.WeightsWillChange() if (
+                self._tested
+            ):  # an update without that loss
+                self._on_skipped_loss()
+                self.handle(event)
+            case events.Committed():
+                self._on_commit(event)
+            case events.WeightsWillChange(optimizer, commit):
+                self._before_update(optimizer, commit)
+            case events.Updated() | events.Observed(hooks.BackwardStarted()):
+                self._tested = None
+                self._settle()
+            case events.Observed(hooks.ForwardStarted()):
+                # The call may lie within a checkpoint, which would see a replay.
+                self._settle(may_replay=False)
+            case events.Observed(hooks.NonfiniteLossRead(), step):
+                self._on_test(step)
+            case events.Observed(hooks.LossSkipped()):
+                self._on_skipped_loss()
+            case events.GradientsDiscarded():
+                process_hooks().tape.forget_backward_passes()
+            case events.Observed(hooks.TrainingEnded() as ending, step):
+                self._at_end(step, ending)
+
+    def _taped(self, measurement: events.Measurement | None) -> TapedStep:
+        segment = process_hooks().tape.segment
+        if measurement is None:
+            return TapedStep(segment, self._models, None)
+        return TapedStep(
+            segment, self._models, measurement.losses, measurement.scaler_scale or 1, measurement.was_edited
+        )
+
+    def _on_commit(self, commit: events.Committed) -> None:
+        measurement, settings, reporter = commit.measurement, self._settings, self._reporter
+        self._settle()
+        reporter.budget.steps += 1
+        intervenes = settings.intervenes and not commit.is_last
+        result = None
+        if intervenes or measurement.is_bad:
+            result = commit.result(
+                Patience.to_intervene if intervenes else 0 if commit.is_last else Patience.brief
+            )
+        if not (result and (result.bad_loss_ranks or result.bad_gradient_ranks)):
+            self._bad, self._symptom, self._in_a_row = None, None, 0
+            self._sound += [measurement] * bool(measurement.scaler_scale)
+            if measurement.is_spike:
+                reporter.batches.save(self._taped(measurement), measurement.step, SPIKE)
+            return
+        self._in_a_row += 1
+        symptom = bool(result.bad_loss_ranks), bool(result.bad_gradient_ranks)
+        action = "exit" if commit.is_last else settings.on_nonfinite
+        incident: Incident | None = Incident(
+            BAD_LOSS if symptom[0] else BAD_GRADIENTS, measurement.step, action=action
+        )
+        if incident and symptom != self._symptom and not self._updates.has_spoiled_weights:
+            bad = BadStep(incident, self._taped(measurement), self._replayers(result), commit.reports.topic)
+            if not (incident := self._on_first_bad(bad, measurement, symptom)):
+                return
+        self._symptom = symptom
+        if intervenes and self._backup and incident:
+            self._intervene(commit, incident, self._backup)
+
+    def _replayers(self, result: AllRanksResult) -> list[int]:
+        """A bad loss shows the rank, unless that is a pipeline's last stage. Bad gradients have been shared."""
+        if result.bad_loss_ranks and self._stack.team.label is None:
+            return result.bad_loss_ranks[:1]
+        return list(dict.fromkeys([*result.bad_loss_ranks, *result.bad_gradient_ranks]))
+
+    def _on_first_bad(
+        self, bad: BadStep, measurement: events.Measurement, symptom: object
+    ) -> Incident | None:
+        """None for a scaler's overflow."""
+        reporter, settings = self._reporter, self._settings
+        may_be_overflow = bad.incident.kind == BAD_GRADIENTS and (measurement.scaler_scale or 0) > 1
+        patience = Patience.for_a_replay if settings.intervenes and bad.incident.action != "exit" else 0
+        if may_be_overflow and settings.replays_at_once and not reporter.obstacle:
+            # A scale that is too high overflows until it has been halved enough: the 1st, 2nd, 4th... are looked at.
+            if self._in_a_row.bit_count() > 1 or not reporter.budget.take("overflow", _OVERFLOW_REPLAYS):
+                return None
+            found = reporter.explain(replace(bad, may_be_harmless=True), patience)
+            return found if found and found.is_located else None
+        if may_be_overflow and (self._stack.is_sharded or could_be_overflow(measurement, self._sound)):
+            return None
+        if settings.replays_at_once or settings.intervenes or reporter.obstacle:
+            if reporter.budget.take(symptom):
+                return reporter.explain(bad, patience) or bad.incident
+            reporter.report(bad.incident, bad.topic)
+        elif (self._stack.team.rank or 0) in bad.replayers:
+            self._bad, bad.may_be_harmless = bad, may_be_overflow
+            bad.taped.save_variables()
+            bad.taped.save_tensors(exit_replays.MOST_BYTES)
+        return bad.incident
+
+    def _intervene(self, commit: events.Committed, incident: Incident, backup: Backup) -> None:
+        backup.restore_buffers()
+        self._skipped = commit
+        if self._settings.on_nonfinite == "stop":
+            raise stop_error(incident)
+        if self._in_a_row in _LONG_SKIPS and not self._stack.team.rank:
+            say(
+                f"gradtool: step {commit.measurement.step}: {self._in_a_row:,} updates in a row have been skipped, "
+                "so the model is not being trained."
+            )
+        # For a clip that would raise, and a loop that updates by hand. A scaler must see them, to lower its scale.
+        if commit.measurement.scaler_scale is None:
+            with torch.no_grad():
+                for weight in self._stack.weights.values():
+                    if weight.grad is not None:
+                        weight.grad.zero_()
+
+    def _before_update(self, optimizer: Optimizer, commit: events.Committed | None) -> None:
+        if commit and commit is self._skipped:
+            for weight in weights_of([optimizer]).values():
+                weight.grad = None  # a gradient of 0 would still move it, by momentum and decay
+        elif self._backup:
+            self._backup.keep_update(optimizer)
+        # With a copy of the weights, the replay can wait to see whether the update spoils them.
+        elif self._bad and not self._bad.taped.copies and getattr(optimizer, "found_inf", None) is None:
+            if any(flaws_of(weight.grad) for weight in weights_of([optimizer]).values()):
+                self._explain()
+
+    def _settle(self, *, may_replay: bool = True) -> None:
+        """Replays the bad step if the run is lost by now, and else announces it."""
+        if not (bad := self._bad):
+            return
+        is_spoiled = self._updates.accept_spoiled_weights()
+        if is_spoiled or self._in_a_row >= _LOST_AFTER or self._settings.replays_at_once:
+            bad.taped.has_later_weights = is_spoiled and not bad.taped.copies
+            if may_replay:
+                self._explain()
+        elif not bad.is_announced:
+            self._reporter.announce(bad)
+
+    def _explain(self) -> None:
+        bad, self._bad = self._bad, None
+        if bad:
+            self._reporter.explain(bad)
+
+    def _own_bad_step(self, step: int) -> BadStep:
+        """No other rank knows of it."""
+        incident = Incident(BAD_LOSS, step, rank=self._reporter.rank, action="exit")
+        return BadStep(incident, self._taped(None), [self._stack.team.rank or 0])
+
+    def _on_test(self, step: int) -> None:
+        self._settle()
+        if (
+            self._symptom != "dropped"
+            and not self._updates.has_spoiled_weights
+            and not self._updates.check_last_update()
+        ):
+            self._tested = self._own_bad_step(step)
+            self._tested.taped.save_variables()  # before the loop moves its counters on
+
+    def _on_skipped_loss(self) -> None:
+        bad, self._tested = self._tested, None
+        self._in_a_row += 1
+        if bad:
+            self._bad, self._symptom, bad.incident = bad, "dropped", replace(bad.incident, action="dropped")
+            if self._reporter.obstacle or (
+                self._settings.replays_at_once and not self._reporter.budget.take("dropped")
+            ):
+                self._bad = None
+                self._reporter.announce(bad) if self._reporter.obstacle else self._reporter.report(
+                    bad.incident
+                )
+                return
+            bad.taped.save_tensors(exit_replays.MOST_BYTES)
+            self._settle(may_replay=False)
+
+    def _at_end(self, step: int, ending: hooks.TrainingEnded) -> None:
+        """Explains a step that the script gave up for its NaN."""
+        tape, error = process_hooks().tape, ending.error
+        bad = self._bad if self._bad and not self._bad.is_announced else self._tested
+        self._bad = self._tested = None
+        is_about_a_nan = bool(error and _ABOUT_A_NAN.search(_words_of(error)))
+        is_suspect = is_about_a_nan or (
+            isinstance(error, AssertionError) and tape.has_graph
+        )  # NaN fails any test
+        if (
+            bad is None
+            and is_suspect
+            and tape.is_open
+            and not (self._symptom or self._updates.has_spoiled_weights)
+        ):
+            if not self._updates.check_last_update():
+                bad = replace(self._own_bad_step(step), may_be_harmless=True, blames_inputs=is_about_a_nan)
+        if bad is None:
+            return
+        if bad.incident.action == "warn" and not self._updates.accept_spoiled_weights():
+            bad.incident = replace(bad.incident, action="exit")
+        if ending.is_exiting:
+            self._reporter.hold(bad, is_last=True)
+        elif error or self._settings.replays_at_once or self._updates.has_spoiled_weights:
+            self._reporter.explain(bad)
+        else:
+            if not bad.taped.copies:
+                bad.taped.save_tensors(exit_replays.MOST_BYTES)
+            self._reporter.announce(bad)
+
+
+def could_be_overflow(bad: events.Measurement, sound: Iterable[events.Measurement]) -> bool:
+    """False if the gradients hold no Inf, and a recent step passed with as high a loss scale and as large a batch.
+
+    The tensors that stayed finite show how large the batch's gradients were.
+    """
+    rows, is_finite = bad.figures.table.rows, bad.figures.nonfinite == 0
+    if rows[:, POSINF : NEGINF + 1].any():
+        return True
+
+    def size(one: events.Measurement) -> float:
+        return (
+            float(one.figures.table.rows[is_finite, MAX_ABS].sum())
+            * (one.scaler_scale or 0)
+            / (one.loss_scale or 1)
+        )
+
+    return not any(
+        (one.scaler_scale or 0) >= (bad.scaler_scale or 0) and 0 < size(bad) <= size(one)
+        for one in sound
+        if one.figures.layout == bad.figures.layout
+    )
+
+
+def _words_of(error: BaseException) -> str:
+    """An `assert` may have no message, and then its line says what it is about."""
+    lines = traceback.extract_tb(error.__traceback__)[-1:] if isinstance(error, AssertionError) else []
+    return " ".join([str(error), *(frame.line or "" for frame in lines)])

@@ -1,0 +1,88 @@
+"""The hooks and the tape of a process, which all its recorders share."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import sys
+import threading
+import weakref
+from contextlib import AbstractContextManager
+from functools import cache
+
+from gradtool.recorder import exit_replays
+from gradtool.recorder.hooks import events, private
+from gradtool.recorder.hooks.exits import before_threads_end
+from gradtool.recorder.hooks.steps import StepHooks
+from gradtool.recorder.messages import WarnOnce
+from gradtool.recorder.trace.tape import Tape
+
+# A forked child must not free its parent's batches: for pinned memory that calls CUDA, which aborts it.
+_inherited: list[object] = []
+
+
+class ProcessHooks:
+    def __init__(self) -> None:
+        self._listeners: weakref.WeakSet[events.Listener] = weakref.WeakSet()
+        self._rivals: list[threading.Thread] = []  # that were found training at once
+        self.tape = Tape(self._emit)
+        self.steps = StepHooks(self._deliver, self.tape)
+        os.register_at_fork(after_in_child=self._in_child)
+        before_threads_end(self._on_exit)
+
+    def subscribe(self, listener: events.Listener, warn: WarnOnce, *, patches: bool = True) -> None:
+        """Until it unsubscribes, or is collected. The calls that are taped are those of this thread."""
+        if self._rivals and all(thread.is_alive() for thread in self._rivals):
+            return
+        self._listeners.add(listener)
+        self.steps.install(patches=patches)
+        for part, name in private.lacking.items() if patches else ():
+            warn(f"this torch lacks {name}, so {part}")
+        for patch in self.steps.patches:
+            if not patch.is_found:
+                warn(f"this torch lacks {patch.name}, so the recorder does without it")
+
+    def unsubscribe(self, listener: events.Listener) -> None:
+        self._listeners.discard(listener)
+        self.uninstall_if_unused()
+
+    def uninstall_if_unused(self) -> None:
+        if not self._listeners:
+            self.steps.uninstall()
+            self.tape = self.steps.calls.listener = Tape(self._emit)
+
+    def muted(self) -> AbstractContextManager[None]:
+        return self.steps.muted()
+
+    def _emit(self, event: events.Event) -> None:
+        self.steps.emit(event)
+
+    def _deliver(self, event: events.Event) -> None:
+        self.tape.handle(event)
+        with self.muted():
+            for listener in list(self._listeners):
+                listener.handle(event)
+        if isinstance(event, events.SecondThreadTrains):
+            self._rivals = [*filter(None, [self.steps.training_thread]), threading.current_thread()]
+            self._listeners.clear()
+        self.uninstall_if_unused()
+
+    def _in_child(self) -> None:
+        _inherited.append((self.tape, list(self._listeners)))
+        self._listeners.clear()
+        self.steps.uninstall()
+        self.tape = Tape(self._emit)
+        self.steps = StepHooks(self._deliver, self.tape)  # another thread may have held the old one's lock
+
+    def _on_exit(self) -> None:
+        if self._listeners:
+            self._deliver(events.TrainingEnded(getattr(sys, "last_value", None), is_exiting=True))
+            self._listeners.clear()
+            self.uninstall_if_unused()
+        if multiprocessing.parent_process():  # its workers skip atexit
+            exit_replays.run()
+
+
+@cache
+def process_hooks() -> ProcessHooks:
+    return ProcessHooks()

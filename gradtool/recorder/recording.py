@@ -1,0 +1,87 @@
+"""Puts together the recording of one model: a StepMachine and its listeners."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from gradtool.recorder.backup import Backup
+from gradtool.recorder.batches import BatchWriter
+from gradtool.recorder.curves import Curves
+from gradtool.recorder.dumps import DumpWriter
+from gradtool.recorder.folder import OutputFolder
+from gradtool.recorder.hooks.events import Event, TrainingEnded
+from gradtool.recorder.incidents import IncidentReporter
+from gradtool.recorder.journal import Journal
+from gradtool.recorder.machine import StepMachine
+from gradtool.recorder.messages import WarnOnce
+from gradtool.recorder.models import FoundModel
+from gradtool.recorder.nonfinite import NonfinitePolicy
+from gradtool.recorder.ranks import RankSync
+from gradtool.recorder.settings import Settings
+from gradtool.recorder.stacks import stack_of
+from gradtool.recorder.stacks.plain import PlainStack
+from gradtool.recorder.step_count import StepCount
+from gradtool.recorder.trace.taped_step import nbytes_of
+from gradtool.recorder.updates import UpdateCheck
+
+
+class Recording:
+    def __init__(
+        self,
+        found: FoundModel,
+        settings: Settings,
+        warn: WarnOnce,
+        count: StepCount,
+        optimizers: Iterable[Optimizer] | None = None,
+        earlier_buffers: Mapping[int, Tensor] = {},
+        on_write: Callable[[str], None] = lambda folder: None,
+    ) -> None:
+        """Raises UsageError for a model that cannot be recorded. Without `optimizers`, it waits for `record`."""
+        stack, asked = stack_of(found.whole), os.fspath(settings.folder)
+        if settings.per_rank and stack.team.label is not None and len(stack.team.ranks) > 1:
+            warn("per_rank is ignored, since this DDP does not span the whole job")
+        elif settings.per_rank:
+            stack.watch_own_gradients()
+        ranks = RankSync(asked, stack.team)
+        folder = OutputFolder(asked, ranks, warn, _checkpoint_bytes(stack))
+        curves = None if settings.on_norms is None else Curves(settings.on_norms, warn)
+        self._journal = Journal(folder, ranks, warn, curves, on_write)
+        batches = BatchWriter(folder, settings, stack.team.rank, warn)
+        reporter = IncidentReporter(self._journal, batches, folder, ranks, settings, warn)
+        backup = Backup(stack, earlier_buffers) if settings.intervenes else None
+        updates = UpdateCheck(stack, found.models, settings, reporter, backup)
+        listeners = (
+            DumpWriter(stack, folder, ranks, settings, warn),
+            self._journal,
+            updates,
+            NonfinitePolicy(stack, found.models, settings, reporter, updates, backup),
+        )
+        self.machine = StepMachine(stack, ranks, listeners, warn, count, optimizers)
+        self._warn = warn
+        # Ranks that have yet to make their process group would take each other for rivals.
+        if ranks.rank == 0 and (stack.team.rank is not None or os.environ.get("WORLD_SIZE", "1") == "1"):
+            folder.claim()
+
+    def handle(self, event: Event) -> None:
+        with self._warn.on_errors():
+            self.machine.handle(event)
+
+    def close(self, ending: TrainingEnded) -> None:
+        try:
+            self.handle(ending)
+        finally:
+            self._journal.close()
+
+
+def _checkpoint_bytes(stack: PlainStack) -> int:
+    """An estimate, of the whole model with its optimizer."""
+    weights = list(stack.weights.values())
+    trained = [weight for weight in weights if weight.requires_grad and not is_lazy(weight)]
+    # Adam's two moments, and beside 16-bit weights a master copy, in float32.
+    state = sum(weight.numel() * {4: 8, 8: 16}.get(weight.element_size(), 12) for weight in trained)
+    return nbytes_of([*weights, *stack.buffers().values()]) + state

@@ -1,0 +1,47 @@
+"""A model of which each rank has a whole copy, with the same gradients after backward."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from gradtool.engines.summary_table import SummaryTable
+from gradtool.recorder.stacks.plain import PlainStack
+from gradtool.training.figures import REQUEST, Figures, layout_of
+from gradtool.training.summaries import DeferredSummaries
+from gradtool.training.team import Team
+
+
+class DDPStack(PlainStack):
+    def __init__(self, model: nn.Module, team: Team) -> None:
+        super().__init__(model, team)
+        self._own = DeferredSummaries(REQUEST)
+        self._hooks: list[RemovableHandle] = []
+
+    @staticmethod
+    def fits(model: nn.Module, team: Team) -> bool:
+        return len(team.ranks) > 1
+
+    def watch_own_gradients(self) -> None:
+        # These run once the gradient is accumulated, and before DDP's own hook hands it to the all-reduce.
+        self._hooks = [
+            weight.register_post_accumulate_grad_hook(self._own.hook(name))
+            for name, weight in self.weights.items()
+            if weight.requires_grad
+        ]
+
+    def own_figures(self, gradients: Mapping[str, Tensor], reduced: Figures) -> Figures | None:
+        summaries = self._own.take()
+        if not summaries or not (names := [name for name in gradients if name in summaries]):
+            return None
+        table = SummaryTable.of_nothing(len(names), REQUEST.orders)
+        table.put(list(range(len(names))), map(summaries.__getitem__, names))
+        return Figures(
+            layout_of({name: gradients[name] for name in names}), table, reduced.holders[: len(names)]
+        )
+
+    def close(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()

@@ -1,0 +1,95 @@
+"""A model whose weights and gradients are whole tensors, on one rank."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from itertools import chain
+from operator import is_, methodcaller
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradtool.formats.provenance import Provenance
+from gradtool.recorder.hooks import private
+from gradtool.training import live
+from gradtool.training.figures import Figures, local_figures
+from gradtool.training.gradients import named_gradients, named_parameters
+from gradtool.training.modules import dotted, named_modules
+from gradtool.training.ranks import rank_and_world
+from gradtool.training.team import Team
+
+
+class PlainStack:
+    is_sharded = (
+        False  # no rank has all of the model, so ranks combine their figures and none can replay alone
+    )
+
+    def __init__(self, model: nn.Module, team: Team) -> None:
+        self.model, self.team = model, team
+        self._walk()
+        self._was_distributed = self._is_distributed
+
+    @staticmethod
+    def fits(model: nn.Module, team: Team) -> bool:
+        return True
+
+    def _walk(self) -> None:
+        modules = list(named_modules(self.model))
+        self.weights = named_parameters(self.model)
+        self._buffers = [
+            (owner, table) for owner, module in modules if len(table := private.buffers_of(module))
+        ]
+        self._tables = [
+            table(module) for _, module in modules for table in (private.parameters_of, private.children_of)
+        ]
+        self._members = self._current_members()
+        self._is_distributed = bool(live.distributed_among(list(self.weights.values())))
+
+    def _current_members(self) -> list[Any]:
+        return list(chain.from_iterable(map(methodcaller("values"), self._tables)))
+
+    def refresh(self) -> bool:
+        """Names the weights anew if the model has changed. Call it after backward, when FSDP has put its own back.
+
+        False if this stack no longer fits, since the model has been sharded or the process group made.
+        """
+        members = self._current_members()
+        if len(members) != len(self._members) or not all(map(is_, members, self._members)):
+            self._walk()
+        return self._is_distributed == self._was_distributed and rank_and_world()[0] in (None, self.team.rank)
+
+    def buffers(self) -> dict[str, Tensor]:
+        named = ((dotted(owner, name), one) for owner, table in self._buffers for name, one in table.items())
+        return {name: buffer for name, buffer in named if buffer is not None}
+
+    def gradients(self, scaler: Any) -> tuple[dict[str, Tensor], float | None]:
+        """Also the loss scale that they carry."""
+        return named_gradients(self.weights, scaler)
+
+    def stamps(self) -> dict[int, Hashable]:
+        """By each weight's id, a value that changes whenever its gradient does."""
+        gradients = ((id(weight), weight.grad) for weight in self.weights.values())
+        return {key: (id(one), private.version_of(one)) for key, one in gradients if one is not None}
+
+    def measure(self, gradients: Mapping[str, Tensor]) -> Figures:
+        """This rank's part of each."""
+        return local_figures(gradients, self.team.rank or 0)
+
+    def watch_own_gradients(self) -> None:
+        """Starts to measure this rank's gradients before they are reduced, if they ever are."""
+
+    def own_figures(self, gradients: Mapping[str, Tensor], reduced: Figures) -> Figures | None:
+        """Of this rank's gradients before they were reduced, if they are being watched."""
+        return None
+
+    def dump_needs_collective(self, gradients: Mapping[str, Tensor]) -> bool:
+        return False
+
+    def dumped_part(
+        self, gradients: Mapping[str, Tensor], record: Provenance, holders: Mapping[str, int]
+    ) -> tuple[Mapping[str, Tensor], Provenance] | None:
+        """What this rank writes of a dump, if anything."""
+        return (gradients, record) if self.team.is_first else None
+
+    def close(self) -> None:
+        pass

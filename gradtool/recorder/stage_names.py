@@ -1,0 +1,66 @@
+"""Tells copies of a tensor from different tensors that ranks give the same name, as pipeline stages do."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradtool.training import live
+from gradtool.training.figures import Figures
+from gradtool.training.gradients import as_distributed
+from gradtool.training.slices import indices_of, is_held
+
+_SAMPLE = 64  # of each weight's first values: enough to tell a copy from another tensor
+
+
+class Fingerprint(NamedTuple):
+    """Of one rank's part of the model."""
+
+    weights: Mapping[str, tuple[int, int]]  # checksums of where this rank's slice lies, and of its values
+    gradients: int
+
+
+def fingerprint_of(weights: Mapping[str, Tensor], figures: Figures) -> Fingerprint:
+    checksums = {}
+    for name in figures.layout.names:
+        if is_held(weight := as_distributed(weights[name], weights[name])):
+            place = weight.shape, [(dim, at[:1].tolist(), len(at)) for dim, at in indices_of(weight).items()]
+            checksums[name] = zlib.crc32(repr(place).encode()), zlib.crc32(_first_values(weight))
+    return Fingerprint(checksums, zlib.crc32(figures.table.rows.tobytes()))
+
+
+def _first_values(weight: Tensor) -> bytes:
+    """Nothing of a subclass, such as a float8 wrapper, which may not have them as plain memory."""
+    part = live.local(weight)
+    if type(part) is not Tensor or part.layout != torch.strided:
+        return b""
+    return repr(next(live.blocks(part, _SAMPLE)).tolist()).encode()
+
+
+def false_copy(members: Sequence[Fingerprint]) -> str | None:
+    """A weight that differs between ranks that should have copies of it."""
+    seen: dict[tuple[str, int], int] = {}
+    for member in members:
+        for name, (place, values) in member.weights.items():
+            if seen.setdefault((name, place), values) != values:
+                return name
+    return None
+
+
+def prefixes(teams: Mapping[int, Sequence[Fingerprint]]) -> dict[int, str]:
+    """By team, what goes before its names. Stages often number their layers from 0 each."""
+    firsts = {team: members[0] for team, members in teams.items()}
+    weights = {team: tuple(first.weights.items()) for team, first in firsts.items()}
+    # Lone ranks with the same weights are data parallel by hand, whether or not they have reduced their gradients.
+    if len(set(weights.values())) == 1 and all(len(members) == 1 for members in teams.values()):
+        return {}
+    parts: dict[object, int] = {}
+    part_of = {
+        team: parts.setdefault((weights[team], first.gradients), team) for team, first in firsts.items()
+    }
+    names = [name for team in parts.values() for name in firsts[team].weights]
+    return {} if len(set(names)) == len(names) else {team: f"rank{part}." for team, part in part_of.items()}

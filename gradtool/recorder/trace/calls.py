@@ -1,0 +1,119 @@
+"""What the tape holds: calls, with a stand-in for each tensor among their arguments."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtool.recorder.hooks.calls import Kind
+from gradtool.recorder.hooks.frames import Site
+from gradtool.recorder.hooks.private import version_of
+from gradtool.recorder.trace.nests import Leaf, leaves
+from gradtool.recorder.trace.rng import RngAndAutocastState
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    kind: Kind
+    function: Callable[..., Any]
+    state: RngAndAutocastState
+    site: Site
+    oldest: int  # the earliest segment that it depends on
+    is_training: bool | None  # of a module
+    args: Any = ()
+    kwargs: Any = None
+    nbytes: int = 0
+    has_backward: bool = False
+
+    def leaves(self) -> Iterator[Any]:
+        return (leaf for _, leaf in leaves((self.args, self.kwargs)))
+
+    def externals(self) -> Iterator[ExternalTensor]:
+        return (leaf for leaf in self.leaves() if isinstance(leaf, ExternalTensor))
+
+    def makers(self) -> Iterator[Call]:
+        return (leaf.call for leaf in self.leaves() if isinstance(leaf, CallOutput))
+
+
+@dataclass(eq=False, slots=True)
+class CallOutput(Leaf):
+    """A result of an earlier call."""
+
+    call: Call
+    position: int
+    tensor: weakref.ref[Tensor]
+    requires_grad: bool
+    is_leaf: bool
+
+
+@dataclass(eq=False, slots=True)
+class ExternalTensor(Leaf):
+    """A tensor that no taped call made, such as the batch."""
+
+    tensor: Tensor
+    version: int
+    node: str | None  # of its graph, if it has one: a module may have left it in an attribute
+    copy: Tensor | None
+
+    def as_it_was(self) -> Tensor | None:
+        """None if it has been overwritten and was too large to copy."""
+        tensor, copy = self.tensor, self.copy
+        if copy is None:
+            return tensor if tensor.requires_grad or version_of(tensor) == self.version else None
+        copy = copy.to(tensor.device)
+        # By its values, since numpy and `.data` write without a new version.
+        is_same = (tensor.shape, tensor.dtype) == (copy.shape, copy.dtype) and bool(
+            ((tensor == copy) | ((tensor != tensor) & (copy != copy))).all()
+        )
+        return tensor if is_same else copy
+
+
+@dataclass(frozen=True, slots=True)
+class GeneratorState(Leaf):
+    device: torch.device
+    state: Tensor
+
+
+@dataclass(slots=True)
+class Preparation:
+    """A call that only prepares data. Its arguments are kept, so that a bad batch can be followed back."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Tensor
+    site: Site
+    nbytes: int
+
+
+@dataclass(eq=False)
+class Segment:
+    """The calls from one update to the next."""
+
+    calls: list[Call] = field(default_factory=list)
+    preparations: deque[Preparation] = field(default_factory=deque)
+    gap: str | None = None  # why the calls are not the whole step
+    bad_loss: Call | None = None  # the script's test of a nonfinite loss that has had no backward pass
+    shared: dict[Any, Any] = field(
+        default_factory=dict
+    )  # what the recorders of a process have found and said
+
+
+def with_ancestors(calls: list[Call]) -> list[Call]:
+    """Before them, the calls whose results they use, as a generator's step uses an earlier update's."""
+    given, known, earlier = set(calls), set(calls), []
+    stack = [(call, call.makers()) for call in reversed(calls)]  # a long loop is too deep to recurse
+    while stack:
+        maker = next((one for one in stack[-1][1] if one not in known), None)
+        if maker:
+            known.add(maker)
+            stack.append((maker, maker.makers()))
+        elif (call := stack.pop()[0]) not in given:
+            earlier.append(call)
+    return [*earlier, *calls]

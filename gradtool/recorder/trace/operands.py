@@ -1,0 +1,173 @@
+"""What a tensor holds, and which of the well-known causes that is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradtool.runs.incidents import Operand
+
+# Operations with a pole or an edge, whose inputs are worth keeping until their backward.
+ROOTS, LOGS = (
+    {"sqrt", "rsqrt", "pow"},
+    {"log", "log2", "log10", "log1p", "logit", "xlogy", "lgamma", "kl_div"},
+)
+ANGLES, DIVISIONS = {"acos", "asin", "atanh", "acosh"}, {"div", "reciprocal", "remainder", "fmod"}
+SPREADS = {"std", "var", "std_mean", "var_mean"}
+DECOMPOSITIONS = {"svd", "eigh", "eig", "qr", "det", "slogdet", "logdet", "cholesky", "inv", "solve"}
+SINGULAR = (
+    ROOTS
+    | LOGS
+    | ANGLES
+    | DIVISIONS
+    | SPREADS
+    | {"atan2", "angle", "vector_norm", "logsumexp", "erfinv", "hypot"}
+)
+SOFTMAXES = {"softmax", "log_softmax", "logsumexp"}
+_BLOCK = 1 << 17  # entries
+
+
+class Flaws(NamedTuple):
+    """How many entries are of each kind."""
+
+    nan: int
+    posinf: int
+    neginf: int
+
+    def __bool__(self) -> bool:
+        return any(self)
+
+    @property
+    def value(self) -> str:
+        return "NaN" if self.nan else "Inf"
+
+
+_SOUND = Flaws(0, 0, 0)
+
+
+def has_numbers(tensor: Any) -> bool:
+    return (
+        isinstance(tensor, Tensor)
+        and not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
+        and (tensor.is_floating_point() or tensor.is_complex())
+    )
+
+
+def numbers_of(tensor: Tensor) -> Tensor:
+    """Its stored entries as a plain real tensor that torch can do arithmetic on."""
+    values = tensor.detach()
+    if hasattr(values, "to_local"):
+        values = values.to_local()
+    if values.is_nested or values.layout != torch.strided:
+        values = (values.coalesce() if values.is_sparse else values).values()
+    if values.is_complex():
+        return torch.view_as_real(values.resolve_conj())
+    return values.float() if values.element_size() == 1 and values.is_floating_point() else values
+
+
+def _blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Matching views of tensors of one shape, small enough for temporaries to cost next to nothing."""
+    first = tensors[0]
+    if first.numel() <= _BLOCK:
+        yield tensors
+        return
+    dim = first.shape.index(max(first.shape))
+    for parts in zip(*(one.chunk(-(-first.numel() // _BLOCK), dim) for one in tensors), strict=True):
+        yield from _blocks(*parts)
+
+
+def _counts(values: Tensor, *tests: Callable[[Tensor], Tensor]) -> list[int]:
+    counts = torch.zeros(len(tests), dtype=torch.int64, device=values.device)
+    for (block,) in _blocks(values):
+        counts += torch.stack([test(block).sum() for test in tests])
+    return counts.tolist()
+
+
+def flaws_of(tensor: Any) -> Flaws:
+    if not (has_numbers(tensor) and (values := numbers_of(tensor)).numel()):
+        return _SOUND
+    if math.isfinite(values.amax()) and math.isfinite(values.amin()):
+        return _SOUND
+    return Flaws(*_counts(values, torch.isnan, torch.isposinf, torch.isneginf))
+
+
+def bad_rows(tensor: Tensor, dim: int) -> list[int]:
+    values = numbers_of(tensor).unsqueeze(-1)
+    others = [at for at in range(values.ndim) if at != dim]
+    return (~(values.amax(others).isfinite() & values.amin(others).isfinite())).nonzero().flatten().tolist()
+
+
+def operand_of(value: Tensor | float, result: Tensor | None = None) -> Operand:
+    """With `result`, it also gives the operand's values where the result is not finite."""
+    if isinstance(value, Tensor):
+        values, shape, dtype = numbers_of(value), tuple(value.shape), dtype_name(value)
+    else:
+        values, shape, dtype = torch.tensor(value, dtype=torch.float64), (), type(value).__name__
+    nan, posinf, neginf, zeros = _counts(
+        values, torch.isnan, torch.isposinf, torch.isneginf, torch.logical_not
+    )
+    least, greatest = _span(block for (block,) in _blocks(values)) or (None, None)
+    there: tuple[float, ...] = ()
+    if result is not None and _spreads_over(values.shape, (result := numbers_of(result)).shape):
+        pairs = _blocks(values.expand(result.shape), result)
+        there = _span(block[~outcome.isfinite().to(block.device)] for block, outcome in pairs)
+    return Operand(shape, dtype, nan, posinf, neginf, zeros, least, greatest, tuple(dict.fromkeys(there)))
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _span(blocks: Iterable[Tensor]) -> tuple[float, ...]:
+    """The least and the greatest finite entry, if there is one."""
+    finite = (block[block.isfinite()] for block in blocks)
+    ends = [float(end) for block in finite if block.numel() for end in block.aminmax()]
+    return (min(ends), max(ends)) if ends else ()
+
+
+def _spreads_over(shape: Sequence[int], whole: Sequence[int]) -> bool:
+    return len(shape) <= len(whole) and all(
+        size in (1, full) for size, full in zip(shape[::-1], whole[::-1], strict=False)
+    )
+
+
+def cause_of(op: str, operands: Sequence[Operand], result: Tensor, *, is_backward: bool) -> str | None:
+    """From the forward operation's operands, also for its backward."""
+    first, last = (operands[0], operands[-1]) if operands else (Operand((), ""),) * 2
+    is_nan = bool(flaws_of(result).nan)
+    if any(operand.dtype == "float" and (operand.nan or operand.posinf) for operand in operands):
+        return "number"
+    if op == "nll_loss" and not is_backward:
+        return "labels_ignored" if is_nan and not first.neginf else "masked_label"
+    if op == "ctc_loss" and not (is_nan or is_backward):
+        return "impossible_alignment"
+    if op in SPREADS | {"mean", "median", "nanmean", "mse_loss", "l1_loss"} and 0 in first.shape:
+        return "empty"
+    if op in SPREADS and is_nan:
+        return "no_spread" if is_backward else "one_value"
+    if op in DECOMPOSITIONS:
+        return "decomposition"
+    if any(operand.neginf for operand in operands) and is_nan:
+        return "mask_arithmetic"
+    if op in LOGS and is_backward and is_nan and 0 in first.values:  # 0 / 0: nothing used the -inf
+        return "dropped"
+    if op in ROOTS | LOGS and any(value <= (-1 if op == "log1p" else 0) for value in first.values):
+        edge = "negative" if is_nan and min(first.values) < 0 else "zero"
+        return f"{'root' if op in ROOTS else 'log'}_of_{edge}"
+    if op in ANGLES:
+        return "angle"
+    if op in DIVISIONS and 0 in last.values:
+        return "division_by_zero"
+    if op in ("atan2", "angle", "hypot", "vector_norm") and is_backward and first.zeros:
+        return "zero_vector"
+    if is_nan and any(operand.nan or operand.posinf for operand in operands):
+        return None
+    if result.dtype == torch.float16 and not (is_nan and op in SINGULAR):
+        return "fp16_overflow"
+    if is_nan:
+        return None
+    return "exp_overflow" if op in ("exp", "expm1", "cosh", "sinh") else "overflow"

@@ -1,0 +1,90 @@
+"""What a call depends on beside its arguments: the RNGs, autocast, and whether gradients are wanted."""
+
+from __future__ import annotations
+
+import random
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradtool.recorder.hooks.private import accelerators, is_any_autocast_enabled
+
+_STILL_SECONDS, _MOST_WAITS = 0.05, 20
+
+
+class RngState(NamedTuple):
+    cpu: Tensor
+    devices: dict[tuple[str, int], Tensor]  # all of them: a model need not be on the current one
+    python: Any
+    numpy: Any
+
+    @classmethod
+    def now(cls) -> RngState:
+        devices = {
+            (kind, index): module.get_rng_state(index)
+            for kind, module in accelerators().items()
+            for index in range(module.device_count())
+        }
+        return cls(torch.get_rng_state(), devices, random.getstate(), np.random.get_state())
+
+    def restore(self, *, only_torch: bool = False) -> None:
+        torch.set_rng_state(self.cpu)
+        for (kind, index), state in self.devices.items():
+            getattr(torch, kind).set_rng_state(state, index)
+        if not only_torch:
+            random.setstate(self.python)
+            np.random.set_state(self.numpy)
+
+
+def others_stop_drawing() -> bool:
+    """Waits for a thread that prefetches batches to fill its queue: to rewind its RNG would repeat its draws."""
+
+    def states() -> tuple[Any, ...]:
+        _, keys, *rest = np.random.get_state()
+        return random.getstate(), np.asarray(keys).tobytes(), *rest
+
+    for _ in range(_MOST_WAITS):
+        before = states()
+        time.sleep(_STILL_SECONDS if threading.active_count() > 1 else 0)
+        if states() == before:
+            return True
+    return False
+
+
+def _autocast() -> dict[str, torch.dtype]:
+    kinds = ("cpu", *accelerators())
+    return {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
+
+
+class RngAndAutocastState(NamedTuple):
+    wants_gradients: bool
+    autocast: dict[str, torch.dtype]
+    rng: RngState | None  # None: the call draws nothing, or goes on from where the call before it stopped
+
+    @staticmethod
+    def now(with_rng: bool) -> RngAndAutocastState:
+        if with_rng or is_any_autocast_enabled():
+            return RngAndAutocastState(
+                torch.is_grad_enabled(), _autocast(), RngState.now() if with_rng else None
+            )
+        return _USUAL[torch.is_grad_enabled()]
+
+    @contextmanager
+    def restored(self, *, only_torch: bool) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self.wants_gradients))
+            for kind in _autocast() | self.autocast:
+                dtype = self.autocast.get(kind)
+                stack.enter_context(torch.autocast(kind, dtype, dtype is not None, cache_enabled=False))
+            if self.rng:
+                self.rng.restore(only_torch=only_torch)
+            yield
+
+
+_USUAL = RngAndAutocastState(False, {}, None), RngAndAutocastState(True, {}, None)

@@ -1,0 +1,43 @@
+"""Decides when the recorder writes a full dump."""
+
+from __future__ import annotations
+
+from collections import deque
+
+import numpy as np
+
+from gradtool.recorder.settings import Settings
+from gradtool.runs.spikes import WINDOW, is_spike
+from gradtool.summary import Summary
+
+PERIODIC, SPIKE, OVERFLOW, NONFINITE = "periodic", "spike", "overflow", "nonfinite"
+
+
+class Triggers:
+    """Each alarm cools down by itself, so that neither a spike nor a scaler's overflow hides a NaN after it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._norms: deque[float] = deque(maxlen=WINDOW)
+        self._last: dict[str, int] = {}
+        self._dumped: set[str] = set()  # since the last finite step
+
+    def reason(self, step: int, total: Summary, loss_scale: float | None, has_scaler: bool) -> str | None:
+        """It must be given every step."""
+        settings = self._settings
+        if total.nonfinite:
+            alarm: str | None = OVERFLOW if has_scaler and total.nonfinite > total.nan else NONFINITE
+        else:
+            norm = total.norm(2) / (loss_scale or 1)
+            alarm = SPIKE if is_spike(norm, np.array(self._norms), settings.spike_factor) else None
+            self._norms.append(norm)
+            self._dumped.clear()
+        cooling = alarm in self._last and 0 <= step - self._last[alarm] <= settings.cooldown
+        if alarm and not cooling and alarm not in self._dumped:
+            self._last[alarm] = step
+            return alarm
+        return PERIODIC if settings.every and step % settings.every == 0 else None
+
+    def dumped(self, trigger: str) -> None:
+        """Further nonfinite steps in a row show nothing new. Until this is called, they are tried again."""
+        self._dumped.add(trigger)

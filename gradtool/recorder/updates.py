@@ -1,0 +1,251 @@
+"""Notices when an update leaves a weight, a buffer or the optimizer's state nonfinite."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradtool.engines.base import Request
+from gradtool.engines.summary_table import NAN, NEGINF, NUMEL, ZEROS
+from gradtool.errors import NonfiniteError
+from gradtool.recorder import events
+from gradtool.recorder.backup import Backup
+from gradtool.recorder.hooks import events as hooks
+from gradtool.recorder.hooks.frames import Site, site_of_caller
+from gradtool.recorder.incidents import IncidentReporter
+from gradtool.recorder.process import process_hooks
+from gradtool.recorder.settings import Settings
+from gradtool.recorder.stacks.plain import PlainStack
+from gradtool.recorder.trace.operands import flaws_of, has_numbers, numbers_of, operand_of
+from gradtool.recorder.trace.origins import origin_within_update
+from gradtool.recorder.trace.taped_step import TapedStep
+from gradtool.recorder.trace.trace import lines_of
+from gradtool.recorder.triggers import NONFINITE
+from gradtool.report.origin import headline
+from gradtool.runs.incidents import BAD_STATE, BAD_UPDATE, Incident, Origin
+from gradtool.training import live
+from gradtool.training.summaries import summarize
+
+# After the first updates, each looks at a share of the weights. The next loss shows most of what that misses.
+_THOROUGH_UPDATES, _SHARES, _ALWAYS = 3, 16, 1 << 18
+_TENSOR_COST = 1 << 12  # looking at a tensor at all costs as much as this many elements
+_MOMENTS_EVERY = 200
+_SQUARES = ("exp_avg_sq", "square_avg", "sum")
+
+
+class _Update(NamedTuple):
+    measurement: events.Measurement
+    optimizer: weakref.ref[Optimizer]
+    site: Site
+    seen_finite: Collection[str]
+
+
+def _spoiled(tensors: Mapping[str, Tensor]) -> list[str]:
+    """A -inf alone is taken for a mask's, unless it is in a weight."""
+    names = [name for name, tensor in tensors.items() if has_numbers(tensor)]
+    if not names:
+        return []
+    parts = [tensors[name] for name in names]
+    for at in live.distributed_among(parts):
+        parts[at] = live.local(parts[at])
+    rows = summarize(parts, Request(())).rows
+    suspects = np.flatnonzero(rows[:, NAN:ZEROS].any(axis=1))
+    return [names[at] for at in suspects if rows[at, NAN:NEGINF].any() or tensors[names[at]].requires_grad]
+
+
+class UpdateCheck:
+    """What was nonfinite from the start, such as an observer's bounds, may be meant so, and is never reported."""
+
+    def __init__(
+        self,
+        stack: PlainStack,
+        models: Sequence[nn.Module],
+        settings: Settings,
+        reporter: IncidentReporter,
+        backup: Backup | None,
+    ) -> None:
+        self._stack, self._models, self._settings = stack, models, settings
+        self._reporter, self._backup = reporter, backup
+        self._known: set[str] | None = None
+        self._reported: set[str] = set()
+        self._last: _Update | None = None  # if it looked sound, and no bad step has come since
+        self._updates = self._next = 0
+        self.has_spoiled_weights = False
+
+    def handle(self, event: hooks.Event) -> None:
+        match event:
+            case events.Committed(measurement):
+                if self._known is None:
+                    spoiled = _spoiled({**self._stack.weights, **self._stack.buffers()})
+                    self._known = {name for name in spoiled if ".running_" not in f".{name}"}
+                if not measurement.is_bad:
+                    self.has_spoiled_weights, self._reporter.harmless_buffers = False, self._known
+                elif not self.check_last_update():
+                    self._last = None
+            case events.Updated(optimizer, commit):
+                try:
+                    self._last = None
+                    if commit and not commit.measurement.is_bad:
+                        self._check(commit.measurement, optimizer)
+                    elif commit:
+                        self.accept_spoiled_weights()
+                finally:
+                    if self._backup:
+                        self._backup.drop_update()
+
+    def accept_spoiled_weights(self) -> bool:
+        """Whether any weight has turned nonfinite, of a cause that is known. Its effects are then no news."""
+        if not self.has_spoiled_weights and (names := self._news(self._stack.weights)):
+            self._known, self.has_spoiled_weights = {*(self._known or ()), *names}, True
+        return self.has_spoiled_weights
+
+    def check_last_update(self) -> bool:
+        """Reports it, if it is what spoiled this step. A weight that was finite after it had another cause."""
+        last, names = self._last, self._news(self._stack.weights) if self._last else []
+        if not last or not names or any(name in last.seen_finite for name in names):
+            return False
+        self._report_update(last, names, has_its_gradient=False)
+        return True
+
+    def _news(self, tensors: Mapping[str, Tensor]) -> list[str]:
+        return [name for name in _spoiled(tensors) if name not in (self._known or ())]
+
+    def _check(self, measurement: events.Measurement, optimizer: Optimizer) -> None:
+        self._updates += 1
+        weights = self._stack.weights
+        is_thorough = measurement.is_spike or self._backup is not None or self._updates <= _THOROUGH_UPDATES
+        share = weights if is_thorough else self._share_of(weights, measurement)
+        update = _Update(measurement, weakref.ref(optimizer), site_of_caller(), share.keys())
+        buffers = {} if "buffer" in self._reported else self._stack.buffers()
+        names = self._news({**share, **buffers})
+        if not self.has_spoiled_weights and any(name in share for name in names):
+            self._report_update(update, self._news(weights), has_its_gradient=True)
+            return
+        self._last = update
+        self._report_state(measurement, "buffer", buffers, [name for name in names if name in buffers])
+        if "moments" not in self._reported and (measurement.is_spike or self._updates % _MOMENTS_EVERY == 1):
+            moments = {
+                f"{key} of {name}": value
+                for name, weight in weights.items()
+                for key, value in optimizer.state.get(weight, {}).items()
+                if isinstance(value, Tensor) and value.shape == weight.shape
+            }
+            self._report_state(measurement, "moments", moments, self._news(moments))
+        if self._backup:
+            self._backup.keep_buffers()
+
+    def _share_of(self, weights: Mapping[str, Tensor], measurement: events.Measurement) -> dict[str, Tensor]:
+        """The next of the weights that have gradients."""
+        names, costs = (
+            measurement.figures.layout.names,
+            measurement.figures.table.rows[:, NUMEL] + _TENSOR_COST,
+        )
+        start = self._next % len(names)
+        count = (
+            int(np.searchsorted(np.cumsum(np.roll(costs, -start)), max(costs.sum() / _SHARES, _ALWAYS))) + 1
+        )
+        self._next = start + count
+        return {name: weights[name] for name in (*names[start:], *names[:start])[:count] if name in weights}
+
+    def _report_update(self, update: _Update, names: list[str], *, has_its_gradient: bool) -> None:
+        optimizer, action = update.optimizer(), self._settings.on_nonfinite
+        is_in_budget = self._reporter.budget.take(BAD_UPDATE)
+        origin = self._origin(update, names, has_its_gradient=has_its_gradient) if is_in_budget else None
+        self._last = None
+        if not (has_its_gradient and optimizer and self._backup and self._backup.restore_update(optimizer)):
+            action = {"skip": "warn", "stop": "spoiled"}.get(action, action)
+            self.accept_spoiled_weights()
+        incident = Incident(BAD_UPDATE, update.measurement.step, origin, action=action)
+        self._reporter.report(incident, (BAD_UPDATE, incident.step))
+        if self._settings.on_nonfinite == "stop":
+            raise stop_error(incident)
+
+    def _origin(self, update: _Update, names: list[str], *, has_its_gradient: bool) -> Origin:
+        name, optimizer, figures = names[0], update.optimizer(), update.measurement.figures
+        weight = self._stack.weights[name]
+        groups = optimizer.param_groups if optimizer else []
+        group = next((one for one in groups if any(held is weight for held in one["params"])), {})
+        row = figures.table.rows[figures.layout.names.index(name)] if name in figures.layout.names else None
+        was_zero = row is not None and row[ZEROS] == row[NUMEL] > 0 and not self._stack.is_sharded
+        gradient = torch.zeros_like(weight) if was_zero else weight.grad if has_its_gradient else None
+        lines, within = lines_of(update.site), None
+        # torch's own optimizers have no line of the user's to show.
+        is_custom = not type(optimizer).__module__.startswith("torch.")
+        if optimizer and group and is_custom and gradient is not None and not self._reporter.obstacle:
+            within = origin_within_update(optimizer, group, weight, gradient, update.site)
+        if within:
+            lines = {key: getattr(within, key) for key in lines}
+        cause = _cause_of_update(weight, group, optimizer.state.get(weight, {}) if optimizer else {})
+        if has_its_gradient and flaws_of(weight.grad) and not within:
+            cause = "edited"
+        elif was_zero and (within or cause is None):
+            cause = "zero_gradient"
+        origin = _origin_in("optimizer", name, weight, len(names), cause)
+        return replace(origin, op=f"{type(optimizer).__name__}.step" if group else None, **lines)
+
+    def _report_state(
+        self, measurement: events.Measurement, cause: str, tensors: Mapping[str, Tensor], names: list[str]
+    ) -> None:
+        """Of buffers and of moments, only the first that goes bad."""
+        if not names:
+            return
+        self._reported.add(cause)
+        taped = TapedStep(process_hooks().tape.segment, self._models, measurement.losses)
+        origin = _origin_in(
+            "weights" if cause == "buffer" else "optimizer", names[0], tensors[names[0]], len(names), cause
+        )
+        origin = _with_largest_input(origin, taped) if cause == "buffer" else origin
+        batch = self._reporter.batches.save(taped, measurement.step, NONFINITE)
+        self._reporter.report(Incident(BAD_STATE, measurement.step, origin, self._reporter.rank, batch=batch))
+
+
+def stop_error(incident: Incident) -> NonfiniteError:
+    what = headline(incident.origin) if incident.origin else f"NaN or Inf in the {incident.kind}"
+    return NonfiniteError(f"step {incident.step}: {what}")
+
+
+def _origin_in(phase: str, name: str, tensor: Tensor, count: int, cause: str | None) -> Origin:
+    module, value = name.rpartition(" ")[2].rpartition(".")[0], flaws_of(tensor).value
+    return Origin(
+        phase=phase,
+        module=module,
+        name=name,
+        value=value,
+        inputs=(operand_of(tensor),),
+        count=count,
+        cause=cause,
+    )
+
+
+def _with_largest_input(origin: Origin, taped: TapedStep) -> Origin:
+    """Huge inputs are what spoils running statistics."""
+    floats = [
+        one.detach() for _, _, one in taped.inputs() if one.is_floating_point() and one.ndim and one.numel()
+    ]
+    largest = max(floats, key=lambda tensor: float(tensor.abs().max()), default=None)
+    if largest is None or largest.abs().max() < torch.finfo(largest.dtype).max ** 0.4:
+        return origin
+    sample = int(largest.abs().reshape(len(largest), -1).amax(1).argmax())
+    return replace(origin, inputs=(*origin.inputs, operand_of(largest)), samples=(sample,))
+
+
+def _cause_of_update(weight: Tensor, group: Mapping[str, Any], state: Mapping[str, Any]) -> str | None:
+    epsilon, rate = group.get("eps"), group.get("lr")
+    if rate is not None and not math.isfinite(rate):
+        return "rate"
+    moments = {key: value for key, value in state.items() if has_numbers(value)}
+    if any(
+        flaws_of(value) or (key in _SQUARES and (numbers_of(value) < 0).any())
+        for key, value in moments.items()
+    ):
+        return "state"
+    is_lost = isinstance(epsilon, float) and epsilon > 0 and not torch.tensor(epsilon, dtype=weight.dtype)
+    return "epsilon" if is_lost and weight.dtype == torch.float16 else None

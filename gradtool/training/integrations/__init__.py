@@ -1,1 +1,0 @@
-"""The recorder in other people's loops."""

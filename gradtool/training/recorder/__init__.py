@@ -1,1 +1,0 @@
-"""The flight recorder: a journal of every step, and full dumps of those that matter."""

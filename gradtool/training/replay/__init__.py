@@ -1,1 +1,0 @@
-"""Keeps what it takes to run a step again, and finds where its NaN or Inf was born."""

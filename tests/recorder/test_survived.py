@@ -1,0 +1,277 @@
+"""A NaN that the script survives is announced at once, and its step is not run again before the script ends."""
+
+import gc
+import json
+import os
+import queue
+import stat
+import weakref
+from collections import namedtuple
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import gradtool
+from gradtool.recorder import exit_replays, folder
+from gradtool.recorder.hooks import private
+from tests.recorder.devices import DEVICE, cpu_only
+from tests.recorder.loops import (
+    BAD_STEP,
+    STEPS,
+    Net,
+    adam,
+    assert_born,
+    batch,
+    lines_in,
+    log_of_zero,
+    plain_loss,
+    recording,
+    root_of_zero,
+    train,
+)
+
+
+class Counted:
+    """A middle for `Net` that counts its calls where no sandbox reaches."""
+
+    def __init__(self, middle):
+        self.middle, self.calls = middle, queue.SimpleQueue()
+
+    def __call__(self, hidden, is_bad):
+        self.calls.put(None)
+        return self.middle(hidden, is_bad)
+
+
+def checks_its_loss(model, optimizer, loss):
+    if loss.isfinite():
+        loss.backward(), optimizer.step()
+
+
+def checks_its_norm(model, optimizer, loss):
+    loss.backward()
+    if nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
+        optimizer.step()
+
+
+def cleans_its_gradients(model, optimizer, loss):
+    loss.backward()
+    for weight in model.parameters():
+        weight.grad.nan_to_num_(0, 0, 0)
+    optimizer.step()
+
+
+def leaves_it_to_the_optimizer(model, optimizer, loss):
+    loss.backward(), optimizer.step()
+
+
+class Careful(torch.optim.SGD):
+    def step(self):
+        if all(weight.grad.isfinite().all() for weight in self.param_groups[0]["params"]):
+            super().step()
+
+
+def surviving(model, optimizer, finish, steps=STEPS, loss_of=plain_loss):
+    for step in range(steps):
+        optimizer.zero_grad()
+        finish(model, optimizer, loss_of(model, step))
+
+
+def origin_in(path):
+    diagnosis = gradtool.diagnose(path)
+    return next(one.origin for one in (diagnosis.verdict, *diagnosis.findings) if one.origin)
+
+
+@pytest.mark.parametrize(
+    "finish", [checks_its_loss, checks_its_norm, cleans_its_gradients, leaves_it_to_the_optimizer]
+)
+@pytest.mark.parametrize(("replay", "during", "in_all"), [("auto", 0, 1), ("always", 1, 1), ("never", 0, 0)])
+def test_when_the_step_is_run_again(tmp_path, capsys, finish, replay, during, in_all):
+    model = Net(counted := Counted(log_of_zero))
+    optimizer = Careful(model.parameters(), lr=0.1)
+    with recording(tmp_path, optimizer, replay=replay):
+        surviving(model, optimizer, finish)
+        assert counted.calls.qsize() == STEPS + during
+        assert capsys.readouterr().err.count(f"gradtool: step {BAD_STEP}: ") == 1
+    assert counted.calls.qsize() == STEPS + in_all
+    if in_all:
+        assert_born(origin_in(tmp_path), "forward", "log")
+    else:
+        assert origin_in(tmp_path).obstacle == "never"
+
+
+def test_the_replay_at_the_end_has_that_step_s_weights_variables_and_batch(tmp_path):
+    class Shifted(nn.Linear):
+        def forward(self, x):
+            return (super().forward(x) - at_bad_step[0] + (step != BAD_STEP)).sum().abs().log()  # born
+
+    model, x, at_bad_step = Shifted(4, 1), torch.zeros(4), [0]
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with recording(tmp_path, optimizer):
+        for step in range(STEPS):
+            x.copy_(batch(step)[0][0])
+            at_bad_step[0] = F.linear(x, model.weight, model.bias).item()
+            optimizer.zero_grad()
+            checks_its_loss(model, optimizer, model(x))
+    assert_born(origin_in(tmp_path), "forward", "log")
+    assert step == STEPS - 1
+
+
+@pytest.mark.parametrize("survives", [False, True])
+def test_a_model_that_is_too_large_to_copy(tmp_path, monkeypatch, survives):
+    monkeypatch.setattr(exit_replays, "MOST_BYTES", 0)
+    model = Net(counted := Counted(root_of_zero))
+    optimizer = adam(model)
+    with recording(tmp_path, optimizer):
+        surviving(model, optimizer, cleans_its_gradients if survives else leaves_it_to_the_optimizer)
+        assert counted.calls.qsize() == STEPS + (not survives)
+    assert_born(origin_in(tmp_path), "backward", "sqrt")
+
+
+def test_a_large_model_is_let_go_when_the_script_builds_another(tmp_path, monkeypatch):
+    monkeypatch.setattr(exit_replays, "MOST_BYTES", 0)
+    with gradtool.Recorder(model := Net(log_of_zero), tmp_path) as recorder:
+        surviving(model, adam(model), checks_its_loss)
+    trained = weakref.ref(model)
+    del model, recorder
+    nn.Linear(1, 1)
+    gc.collect()
+    assert trained() is None
+
+
+def test_a_loss_that_stays_nonfinite_is_explained_while_the_script_runs(tmp_path):
+    model = Net(log_of_zero)
+    optimizer = adam(model)
+    with recording(tmp_path, optimizer):
+        surviving(
+            model, optimizer, checks_its_loss, 60, lambda model, step: plain_loss(model, min(step, BAD_STEP))
+        )
+        assert lines_in(tmp_path, "incident")[-1]["origin"]["op"] == "log"
+
+
+def test_a_fatal_nan_is_explained_however_many_were_survived(tmp_path):
+    model = Net(log_of_zero)
+    optimizer = adam(model)
+    with recording(tmp_path, optimizer):
+        surviving(
+            model,
+            optimizer,
+            checks_its_norm,
+            21,
+            lambda model, step: plain_loss(model, BAD_STEP * (step % 2)),
+        )
+        train(model, optimizer)
+        assert_born(gradtool.diagnose(tmp_path).verdict.origin, "forward", "log")
+
+
+def test_a_replay_that_waits_on_an_empty_queue_gives_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(exit_replays, "_STALL_SECONDS", 0.05)
+    factors = queue.Queue()
+    [factors.put(1) for _ in range(STEPS)]
+    model = Net(lambda hidden, is_bad: log_of_zero(hidden * factors.get(), is_bad))
+    optimizer = adam(model)
+    with recording(tmp_path, optimizer):
+        surviving(model, optimizer, checks_its_loss)
+    assert origin_in(tmp_path).obstacle == "raised"
+
+
+def test_a_scaler_s_overflows_are_never_replayed(tmp_path, capsys):
+    model = Net(counted := Counted(lambda hidden, _: hidden))
+    optimizer, scaler = adam(model), torch.amp.GradScaler(DEVICE, init_scale=2.0**20, growth_interval=5)
+    with recording(tmp_path, optimizer):
+        for step in range(200):
+            with torch.autocast(DEVICE, torch.float16):
+                loss = plain_loss(model, step) * (100 if step % 30 == 29 else 1)
+            optimizer.zero_grad(), scaler.scale(loss).backward(), scaler.step(optimizer), scaler.update()
+    assert sum(line["nonfinite"] > 0 for line in lines_in(tmp_path, "figures")) > 20
+    assert (counted.calls.qsize(), capsys.readouterr().err) == (200, "")
+    assert len(list(tmp_path.glob("step_*"))) <= 3
+
+
+@pytest.mark.parametrize("rows", [5, 200_000])
+def test_a_replay_never_runs_on_overwritten_inputs(tmp_path, rows):
+    seen = []
+    model = nn.Sequential(nn.Embedding(9, 2).requires_grad_(False), nn.Linear(2, 9))
+    model.register_forward_pre_hook(lambda _, given: seen.append(int(given[0].min())))
+    optimizer = adam(model)
+
+    def loss_of(model, step):
+        ids = torch.randint(1, 9, (rows, 3)) * (step != BAD_STEP)
+        logits = model(ids)
+        ids[ids == 0] = -100
+        return F.cross_entropy(logits.flatten(0, 1), ids.flatten())  # born
+
+    with recording(tmp_path, optimizer):
+        train(model, optimizer, loss_of)
+    assert min(seen) == 0
+    if rows == 5:
+        assert_born(origin_in(tmp_path), "forward", "nll_loss")
+    else:
+        assert origin_in(tmp_path).obstacle == "changed"
+
+
+@cpu_only
+def test_a_forked_child_frees_no_batch(tmp_path):
+    model, (reader, writer) = Net(), os.pipe()
+    optimizer, parent = adam(model), os.getpid()
+    with recording(tmp_path, optimizer):
+        train(model, optimizer, steps=2)
+        x, is_bad, labels = batch(2)
+        weakref.finalize(x, lambda: os.getpid() == parent or os.write(writer, b"freed"))
+        F.cross_entropy(model(x, is_bad), labels).backward(), optimizer.step()
+        del x
+        assert (
+            len(list(torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="fork")))
+            == 4
+        )
+    os.close(writer)
+    assert os.read(reader, 9) == b""
+    os.close(reader)
+
+
+def spiky(model, step):
+    return plain_loss(model, step) * (50 if step % 25 == 24 else 1)
+
+
+def test_a_sound_run_leaves_three_dumps_and_private_batches(tmp_path):
+    model = Net()
+    optimizer = adam(model)
+    with recording(tmp_path, optimizer):
+        train(model, optimizer, spiky, steps=200)
+    dumps, batches = list(tmp_path.glob("step_*")), list(tmp_path.glob("gradtool-batches/*"))
+    assert len(dumps) == 3 and {path.name.split(".")[0] for path in batches} == {path.stem for path in dumps}
+    assert {stat.S_IMODE(path.stat().st_mode) for path in batches} == {0o600}
+
+
+@pytest.mark.parametrize("free", [[10**6], [10**12] * 150 + [0, 10**6], [10**5] * 50 + [0]])
+def test_it_leaves_room_for_a_checkpoint(tmp_path, monkeypatch, free):
+    """At first there is no room for a dump; or the script's own files take it later; or even the journal's."""
+    readings = iter(free)
+    usage = namedtuple("Usage", "free")
+    monkeypatch.setattr(folder.shutil, "disk_usage", lambda _: usage(next(readings, free[-1])))
+    model = Net()
+    optimizer = adam(model)
+    with pytest.warns(RuntimeWarning) as said, recording(tmp_path, optimizer):
+        train(model, optimizer, spiky, steps=200)
+    assert len(said) == 1 and "keep room for the script's checkpoints" in str(said[0].message)
+    assert (len(lines_in(tmp_path, "figures")) == 200) == bool(free[-1])
+    assert len(list(tmp_path.glob("step_*"))) == 2 * (free[0] == 10**12)
+
+
+def test_without_replays_a_recorder_patches_nothing_and_still_skips(tmp_path):
+    def state():
+        return [
+            vars(nn.Module)["_call_impl"],
+            torch.autograd.backward,
+            torch.compile,
+            private.function_modes(),
+        ]
+
+    before, model = state(), Net(root_of_zero)
+    with gradtool.Recorder(model, tmp_path, replay=False, on_nonfinite="skip") as recorder:
+        train(model, adam(model), record=recorder.record)
+        assert state() == before
+    assert all(weight.isfinite().all() for weight in model.parameters())
+    assert [(line["step"], line["action"]) for line in lines_in(tmp_path, "incident")] == [(BAD_STEP, "skip")]
+    assert json.dumps(lines_in(tmp_path, "figures")).count('"norm": "NaN"') == 1

@@ -26,7 +26,7 @@ lint: $(VENV)/.dev
 test-gpu:
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'this torch sees no GPU')"
 	$(PYTHON) setup.py --quiet build_ext --inplace
-	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) -m pytest -q -m cuda tests/engines tests/cli tests/dumps tests/execution tests/formats tests/ops tests/runs tests/training
+	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) -m pytest -q -m cuda tests/engines tests/cli tests/dumps tests/execution tests/formats tests/ops tests/recorder tests/runs tests/training
 	$(PYTHON) -m benchmarks.cuda
 
 test-slurm: $(VENV)/.dev

@@ -18,7 +18,8 @@ from gradtool.runs.run import Run
 from gradtool.runs.series import final_stretch, median, stretches
 from gradtool.runs.signal import Flags, Floats, Signal, Steps
 
-_ROUNDING = 1e-6  # what float32 leaves of terms near 1 that cancel, as GRPO's advantages do
+_ROUNDING = 2.0**-22  # two ulps: what float32 leaves of terms near 1 that cancel, as GRPO's advantages do
+_FIRST_ROWS = 8
 _NOTHING = Signal(np.zeros(0, np.int64), np.zeros(0), "")
 
 
@@ -69,8 +70,9 @@ class Case:
     @property
     def loss_shows_progress(self) -> bool:
         """The loss of reinforcement learning does not. It often begins at 0, and rises as the policy moves."""
-        first, logging = self.loss.values[:2], self.run.logging
-        begins_at_0 = len(first) == 2 and bool((np.abs(first) < _ROUNDING).all())
+        first, logging = self.loss.values[:_FIRST_ROWS], self.run.logging
+        # A loss that is merely tiny is steadier than rounding is.
+        begins_at_0 = len(first) > 1 and np.abs(first[:2]).max() <= min(_ROUNDING, float(np.ptp(first)))
         return not (logging.has_rewards or logging.has_rival_losses or begins_at_0)
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Saves the inputs and the RNG state of a step that mattered. They are the user's data, so only the user can read them."""
+"""Saves the inputs and the RNG state of a step that mattered. Only the user can read the files."""
 
 from __future__ import annotations
 

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import os
 import shutil
+from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -42,17 +45,10 @@ class DumpWriter:
     def __init__(
         self, stack: PlainStack, folder: OutputFolder, ranks: RankSync, settings: Settings, warn: WarnOnce
     ) -> None:
-        self._stack, self._folder, self._ranks, self._settings, self._warn = (
-            stack,
-            folder,
-            ranks,
-            settings,
-            warn,
-        )
-        self._team = stack.team
-        self._triggers: dict[
-            int, Triggers
-        ] = {}  # by turn, since each optimizer's norm has a history of its own
+        self._stack, self._team, self._ranks = stack, stack.team, ranks
+        self._folder, self._settings, self._warn = folder, settings, warn
+        # By turn, since each optimizer's norm has a history of its own.
+        self._triggers: dict[int, Triggers] = defaultdict(partial(Triggers, settings))
         self._retentions: dict[str, DumpRetention] = {}
         self._written: list[int] = []  # the steps of this run's dumps of spikes and overflows
         self._postponed: tuple[events.Measured, Mapping[int, Hashable]] | None = None
@@ -65,18 +61,22 @@ class DumpWriter:
                 self._postponed = event, self._stack.stamps()
             case events.Measured():
                 self._postponed = None
-                self._consider(event, Patience.to_dump if event.is_on_every_rank else Patience.brief)
+                self._consider(event)
             case events.EveryRankReads() if self._postponed:
                 (measured, stamps), self._postponed = self._postponed, None
-                self._consider(measured, Patience.to_dump, is_intact=stamps == self._stack.stamps())
+                self._consider(
+                    replace(measured, is_on_every_rank=True), is_intact=stamps == self._stack.stamps()
+                )
 
-    def _consider(self, event: events.Measured, patience: float, *, is_intact: bool = True) -> None:
+    def _consider(self, event: events.Measured, *, is_intact: bool = True) -> None:
         measurement, gradients = event.measurement, event.gradients
         if not (shards := measurement.shards):
             plan: _Plan | None = self._plan(measurement, measurement.figures, gradients)
         else:
             proposal, leader = None, self._team.first
-            heard = shards.collect(patience, None if self._team.is_first else [leader])
+            patience = Patience.to_dump if event.is_on_every_rank else Patience.brief
+            awaited = None if self._team.is_first else [leader]
+            heard = shards.collect(patience, awaited, are_due=event.is_on_every_rank)
             if self._team.is_first and shards.is_complete and is_intact:
                 proposal = self._plan(measurement, combined(list(heard.values())), gradients)
             # A rank that gives up proposes no plan, so that either all write their slices or none does.
@@ -90,7 +90,7 @@ class DumpWriter:
             self._write(measurement, gradients, plan, plan.admission)
 
     def _may_start_collectives(self, event: events.Measured) -> bool:
-        """Only if all ranks are waiting at the same line, since the script may have collectives of its own under way."""
+        """Only if all ranks are waiting at the same line, since the script may have collectives of its own."""
         if not (event.measurement.shards and self._stack.dump_needs_collective(event.gradients)):
             return True
         topic = event.measurement.shards.topic, self._team.first
@@ -102,10 +102,7 @@ class DumpWriter:
         self, measurement: events.Measurement, whole: Figures, gradients: Mapping[str, Tensor]
     ) -> _Plan:
         step = measurement.step
-        triggers = self._triggers.get(measurement.turn) or self._triggers.setdefault(
-            measurement.turn, Triggers(self._settings)
-        )
-        trigger = triggers.reason(
+        trigger = self._triggers[measurement.turn].reason(
             step, whole.table.total(), measurement.loss_scale, measurement.scaler_scale is not None
         )
         if trigger and self._team.is_first:

@@ -35,9 +35,7 @@ class OutputFolder:
         self._path: str | None = None
         self._lock: Lock | None = None
         self._is_displaced = False
-        self.make_room: Callable[[], bool] = lambda: (
-            False
-        )  # deletes a file that can be spared, if there is one
+        self.make_room: Callable[[], bool] = lambda: False  # deletes a file, if one can be spared
 
     @property
     def path(self) -> str:

@@ -68,10 +68,14 @@ class IncidentReporter:
         self._journal, self._folder, self._ranks, self._warn = journal, folder, ranks, warn
         self.batches, self.budget = batches, ReplayBudget()
         self.harmless_buffers: Collection[str] = ()  # that were nonfinite during a sound step
-        self.obstacle = "sharded" if ranks.team.is_sharded else None  # to every replay
-        if settings.replay == "never" or private.lacking:
-            self.obstacle = "never" if settings.replay == "never" else "old_torch"
-        self._has_said_enough = False
+        self._may_replay, self._has_said_enough = settings.replay != "never", False
+
+    @property
+    def obstacle(self) -> str | None:
+        """To every replay."""
+        if not self._may_replay:
+            return "never"
+        return "old_torch" if private.lacking else "sharded" if self._ranks.team.is_sharded else None
 
     @property
     def rank(self) -> int | None:
@@ -82,9 +86,7 @@ class IncidentReporter:
         if topic is not None and not self._ranks.is_first_to(("report", topic)):
             return
         self._journal.add_incident(incident)
-        said = (
-            bad.taped.shared.setdefault("said", set()) if bad else set()
-        )  # by another recorder of this process
+        said = bad.taped.shared.setdefault("said", set()) if bad else set()  # by any recorder of this process
         news = incident.origin and (incident.origin.is_located, incident.origin.obstacle)
         if incident.kind != OVERFLOW and news not in said and (incident.origin or not self._has_said_enough):
             say(alarm_text(incident, self._folder.path, is_follow_up=bool(bad and bad.is_announced)))
@@ -152,9 +154,7 @@ class IncidentReporter:
             origin = taped.shared.get("origin") or taped.shared.setdefault(
                 "origin", replayed_origin(taped, limit)
             )
-        if (
-            taped.losses is None and origin.is_located
-        ):  # the script gave up before the recorder saw a gradient
+        if taped.losses is None and origin.is_located:  # the script gave up before any gradient was seen
             if bad.may_be_harmless and (
                 origin.obstacle or (origin.phase == "input" and not bad.blames_inputs)
             ):

@@ -41,13 +41,8 @@ class Journal:
         curves: Curves | None,
         on_write: Callable[[str], None],
     ) -> None:
-        self._folder, self._ranks, self._team, self._warn, self._curves = (
-            folder,
-            ranks,
-            ranks.team,
-            warn,
-            curves,
-        )
+        self._folder, self._ranks, self._team = folder, ranks, ranks.team
+        self._warn, self._curves, self._on_write = warn, curves, on_write
         self._writers: dict[str, JournalWriter] = {}
         self._turns: list[events.Committed] = []  # of the step under way
         self._waiting: deque[list[events.Committed]] = deque()
@@ -55,7 +50,6 @@ class Journal:
         self._prefix: str | None = None
         self._has_rival_losses = self._has_begun = False
         self._sizes: dict[str, int] = {}  # of its files, once it is closed
-        self._on_write = on_write
 
     def handle(self, event: hooks.Event) -> None:
         match event:

@@ -66,14 +66,10 @@ class StepMachine:
         self._commit: events.Committed | None = None
         self._used: events.Committed | None = None  # by the last update; another optimizer may use it too
         self._losses: list[Tensor] = []  # since the last update
-        self._differentiated: list[Tensor] | None = (
-            None  # by `autograd.grad`, if no backward pass has followed
-        )
+        self._differentiated: list[Tensor] | None = None  # by `autograd.grad`, with no backward pass since
         self._scaler: Any = None
         self._stamps: dict[int, Hashable] | None = None  # of the gradients, before the backward passes
-        self._stepped: set[int] | None = (
-            None  # the optimizers that have used the gradients; None with no gradients
-        )
+        self._stepped: set[int] | None = None  # the optimizers that have used the gradients, if there are any
         self._updated: set[int] = set()  # the weights that have had their turn in this step
         self._turn = self._passes = self._commits = 0  # in this step
         self._was_read = self._has_posted = self._lacks_backward = False
@@ -105,14 +101,12 @@ class StepMachine:
                 self._losses, self._differentiated = [], None
                 if self._trains(optimizer):
                     self._after_update(optimizer)
+            case hooks.ProcessGroupEnding():
+                self._at_end(event, Patience.brief)
             case hooks.TrainingEnded():
-                self._at_end(event)
-            case (
-                hooks.ForwardStarted()
-                | hooks.NonfiniteLossRead()
-                | hooks.LossSkipped()
-                | hooks.ProcessGroupEnding()
-            ):
+                self._at_end(event, 0)
+                self.stack.close()
+            case hooks.ForwardStarted() | hooks.NonfiniteLossRead() | hooks.LossSkipped():
                 self.count.follow(self.optimizers)
                 self._emit(events.Observed(event, self.count.step))
 
@@ -158,9 +152,7 @@ class StepMachine:
         self._scaler, self._differentiated, self._stepped = event.scaler, None, set()
         self._passes += 1
         self._was_read = self._lacks_backward = False
-        if (
-            self._is_manual or self.state is not State.COMMITTED
-        ):  # else they add to gradients that are bad already
+        if self._is_manual or self.state is not State.COMMITTED:  # else the gradients are bad already
             self.state = State.ACCUMULATING
 
     def _on_read(self, by: str | None) -> None:
@@ -235,7 +227,14 @@ class StepMachine:
         self.state = State.MEASURED
         self._emit(events.Measured(measurement, gradients, is_on_every_rank))
 
-    def _finalise(self, lr: float | None = None, *, only_if_bad: bool = False, is_last: bool = False) -> bool:
+    def _finalise(
+        self,
+        lr: float | None = None,
+        *,
+        only_if_bad: bool = False,
+        patience: float = Patience.brief,
+        is_last: bool = False,
+    ) -> bool:
         """Commits the measurement, and says whether it did."""
         measurement, team = self._measurement, self.stack.team
         if measurement is None:
@@ -257,7 +256,7 @@ class StepMachine:
             measurement, lr, reports, frozenset(names if self._turn else ()), awaits_turns, is_last
         )
         if only_if_bad:  # all ranks must count the step, or none
-            result = commit.result(0 if is_last else Patience.brief)
+            result = commit.result(patience)
             if not (result.bad_loss_ranks or result.bad_gradient_ranks):
                 return False
         self.state, self._commit, self._has_posted = State.COMMITTED, commit, True
@@ -314,11 +313,10 @@ class StepMachine:
         self._end_turns()
         self.count.advance()
 
-    def _at_end(self, event: hooks.TrainingEnded) -> None:
+    def _at_end(self, event: hooks.Event, patience: float) -> None:
         if self._measurement and not (self._commit or self._is_manual):
-            self._finalise(only_if_bad=bool(self.optimizers), is_last=True)
+            self._finalise(only_if_bad=bool(self.optimizers), patience=patience, is_last=True)
         self._emit(events.Observed(event, self.count.step))
-        self.stack.close()
 
 
 def _rate(optimizer: Optimizer | None) -> float | None:

@@ -59,10 +59,8 @@ class NonfinitePolicy:
 
     def handle(self, event: hooks.Event) -> None:
         match event:
-            case events.Committed() | events.WeightsWillChange() if (
-                self._tested
-            ):  # an update without that loss
-                self._on_skipped_loss()
+            case events.Committed() | events.WeightsWillChange() if self._tested:
+                self._on_skipped_loss()  # this update is without it
                 self.handle(event)
             case events.Committed():
                 self._on_commit(event)
@@ -176,9 +174,8 @@ class NonfinitePolicy:
         elif self._backup:
             self._backup.keep_update(optimizer)
         # With a copy of the weights, the replay can wait to see whether the update spoils them.
-        elif self._bad and not self._bad.taped.copies and getattr(optimizer, "found_inf", None) is None:
-            if any(flaws_of(weight.grad) for weight in weights_of([optimizer]).values()):
-                self._explain()
+        elif self._bad and not self._bad.taped.copies and _is_given_nonfinite(optimizer):
+            self._explain()
 
     def _settle(self, *, may_replay: bool = True) -> None:
         """Replays the bad step if the run is lost by now, and else announces it."""
@@ -216,17 +213,15 @@ class NonfinitePolicy:
         bad, self._tested = self._tested, None
         self._in_a_row += 1
         if bad:
-            self._bad, self._symptom, bad.incident = bad, "dropped", replace(bad.incident, action="dropped")
-            if self._reporter.obstacle or (
-                self._settings.replays_at_once and not self._reporter.budget.take("dropped")
-            ):
-                self._bad = None
-                self._reporter.announce(bad) if self._reporter.obstacle else self._reporter.report(
-                    bad.incident
-                )
-                return
-            bad.taped.save_tensors(exit_replays.MOST_BYTES)
-            self._settle(may_replay=False)
+            self._bad, self._symptom, bad.incident = None, "dropped", replace(bad.incident, action="dropped")
+            if self._reporter.obstacle:
+                self._reporter.announce(bad)
+            elif self._settings.replays_at_once and not self._reporter.budget.take("dropped"):
+                self._reporter.report(bad.incident)
+            else:
+                self._bad = bad
+                bad.taped.save_tensors(exit_replays.MOST_BYTES)
+                self._settle(may_replay=False)
 
     def _at_end(self, step: int, ending: hooks.TrainingEnded) -> None:
         """Explains a step that the script gave up for its NaN."""
@@ -234,17 +229,13 @@ class NonfinitePolicy:
         bad = self._bad if self._bad and not self._bad.is_announced else self._tested
         self._bad = self._tested = None
         is_about_a_nan = bool(error and _ABOUT_A_NAN.search(_words_of(error)))
-        is_suspect = is_about_a_nan or (
-            isinstance(error, AssertionError) and tape.has_graph
-        )  # NaN fails any test
-        if (
-            bad is None
-            and is_suspect
-            and tape.is_open
-            and not (self._symptom or self._updates.has_spoiled_weights)
-        ):
-            if not self._updates.check_last_update():
-                bad = replace(self._own_bad_step(step), may_be_harmless=True, blames_inputs=is_about_a_nan)
+        # A NaN fails any assertion.
+        is_suspect = tape.is_open and (
+            is_about_a_nan or (isinstance(error, AssertionError) and tape.has_graph)
+        )
+        is_known = bad or self._symptom or self._updates.has_spoiled_weights
+        if is_suspect and not is_known and not self._updates.check_last_update():
+            bad = replace(self._own_bad_step(step), may_be_harmless=True, blames_inputs=is_about_a_nan)
         if bad is None:
             return
         if bad.incident.action == "warn" and not self._updates.accept_spoiled_weights():
@@ -257,6 +248,12 @@ class NonfinitePolicy:
             if not bad.taped.copies:
                 bad.taped.save_tensors(exit_replays.MOST_BYTES)
             self._reporter.announce(bad)
+
+
+def _is_given_nonfinite(optimizer: Optimizer) -> bool:
+    """A fused optimizer that a scaler has given `found_inf` skips such gradients itself."""
+    gradients = (weight.grad for weight in weights_of([optimizer]).values())
+    return getattr(optimizer, "found_inf", None) is None and any(map(flaws_of, gradients))
 
 
 def could_be_overflow(bad: events.Measurement, sound: Iterable[events.Measurement]) -> bool:

@@ -76,11 +76,13 @@ class Posted(Generic[Value]):
     def is_ready(self) -> bool:
         return self.is_complete or not self._store or self._store.is_ready(self.topic, self.ranks)
 
-    def collect(self, patience: float, ranks: Collection[int] | None = None) -> dict[int, Value]:
+    def collect(
+        self, patience: float, ranks: Collection[int] | None = None, *, are_due: bool = True
+    ) -> dict[int, Value]:
         """By rank, in order."""
         if self._store and not self.is_complete:
             missing = [rank for rank in ranks or self.ranks if rank not in self._values]
-            self._values |= self._store.collect(self.topic, missing, patience)
+            self._values |= self._store.collect(self.topic, missing, patience, are_due=are_due)
         return dict(sorted(self._values.items()))
 
 

@@ -108,9 +108,7 @@ class JournalReader:
         self._rank: int | None = None
         self._may_have_resumed = False
         self._has_new_layout = False
-        self._has_started = (
-            False  # the attempt, by a line of its own, so the incidents since then are its own
-        )
+        self._has_started = False  # by a `starts_at` line, so the incidents since then are this attempt's
         self._last_step = -math.inf
         self.resumed_at: list[int] = []  # the steps at which a new recorder took over
         self.incidents: list[Incident] = []  # of the last attempt, and of the steps that it resumed from

@@ -80,8 +80,10 @@ class StoreAllGather:
         """Whether `collect` would not wait."""
         return self._has(*self._awaited(topic, ranks)) or self.has_failed
 
-    def collect(self, topic: Hashable, ranks: Collection[int], patience: float) -> dict[int, Any]:
-        """What the other ranks among these have posted within `patience` seconds."""
+    def collect(
+        self, topic: Hashable, ranks: Collection[int], patience: float, *, are_due: bool = True
+    ) -> dict[int, Any]:
+        """What the others have posted within `patience` seconds. If they `are_due`, the rest count as absent."""
         self._wait(self._awaited(topic, ranks), patience)
         keys = {rank: self._key(topic, rank) for rank in ranks if rank != self._rank}
         came = (
@@ -90,7 +92,7 @@ class StoreAllGather:
         for rank, key in keys.items():
             if rank in came:
                 self._absent.pop(rank, None)
-            elif patience:
+            elif patience and are_due:
                 self._absent[rank] = key
         posts: list[bytes] = self._use(lambda store: store.multi_get(list(came.values())), []) if came else []
         return dict(zip(came, map(pickle.loads, posts), strict=False))

@@ -5,6 +5,8 @@ import json
 import os
 import pty
 import select
+import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -57,6 +59,43 @@ def test_other_shapes_of_script(tmp_path, script):
         "middle",
     )
     assert_born(verdict.origin, "forward", "log")
+
+
+@pytest.mark.parametrize(("replay", "calls"), [("auto", STEPS), ("always", STEPS + 1), ("never", STEPS)])
+def test_a_script_that_survives_is_replayed_after_its_own_exit_handlers(tmp_path, replay, calls):
+    done = run(tmp_path, PYTHON, "-m", SCRIPTS, "survives", options=["--replay", replay])
+    assert (done.returncode, done.stdout) == (0, f"calls: {calls}\n")
+    assert done.stderr.startswith(f"gradtool: step {BAD_STEP}: ")
+    assert (f"gradtool: replayed step {BAD_STEP}: " in done.stderr) == (replay == "auto")
+    assert ("share.log()" in done.stderr) == (replay != "never")
+
+
+def with_own_mounts(script):
+    """Runs a shell script whose mounts no other process sees."""
+    if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
+        pytest.skip("no mount namespace can be made")
+    return subprocess.run(["unshare", "-rm", "sh", "-ec", script], capture_output=True, text=True, cwd=ROOT)
+
+
+def test_the_script_s_checkpoint_still_fits_on_a_nearly_full_disk(tmp_path):
+    command = shlex.join(
+        [*GRADTOOL, "run", "-o", f"{tmp_path}/run", "--", PYTHON, "-m", SCRIPTS, "saves", str(tmp_path)]
+    )
+    done = with_own_mounts(
+        f"mount -t tmpfs -o size=14m none {tmp_path}; {command}; wc -l {tmp_path}/run/*.jsonl"
+    )
+    assert done.returncode == 0 and done.stderr.count("keep room for the script's checkpoints") == 1, (
+        done.stderr
+    )
+    assert int(done.stdout.split()[0]) == 1 + 80
+
+
+def test_it_needs_no_writable_temporary_folder(tmp_path):
+    start = "import runpy, tempfile; tempfile.tempdir = '/missing'; runpy.run_module('gradtool', run_name='__main__')"
+    arguments = ["run", "-o", tmp_path / "run", "--", PYTHON, SAMPLES / "masked_attention.py"]
+    done = subprocess.run([PYTHON, "-c", start, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0 and "Verdict: nan_forward at step 23" in done.stderr, done.stderr
+    assert os.listdir(tmp_path) == ["run"]
 
 
 def test_the_trainer_s_steps_are_those_of_its_log(tmp_path):

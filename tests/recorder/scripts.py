@@ -1,5 +1,7 @@
 """Scripts for `gradtool run`: `python -m tests.recorder.scripts NAME ARGUMENT...`."""
 
+import atexit
+import itertools
 import multiprocessing
 import os
 import socket
@@ -48,6 +50,30 @@ def forks():
     worker = multiprocessing.get_context("fork").Process(target=loops.train, args=(model, adam(model)))
     worker.start()
     worker.join()
+
+
+def survives():
+    """It skips the bad batch, and has a handler that reads what its forward pass changes."""
+    calls = itertools.count()
+    model = Net(lambda hidden, is_bad: log_of_zero(hidden + 0 * next(calls), is_bad))
+    atexit.register(lambda: print("calls:", next(calls)))
+    optimizer = adam(model)
+    for step in range(STEPS):
+        if (loss := loops.plain_loss(model, step)).isfinite():
+            optimizer.zero_grad(), loss.backward(), optimizer.step()
+
+
+def saves(folder):
+    """A spiky run, whose checkpoint takes 12 MB and whose gradients take 4 MB."""
+    model = nn.Linear(1000, 1000)
+    optimizer = adam(model)
+    loops.train(
+        model,
+        optimizer,
+        lambda _, step: model(torch.ones(1000)).sum() * (1 + 50 * (step % 25 == 24)),
+        steps=80,
+    )
+    torch.save([model.state_dict(), optimizer.state_dict()], os.path.join(folder, "checkpoint.pt"))
 
 
 def ddp(middle, wrapper="ddp"):

@@ -13,6 +13,8 @@ from gradtool.diagnosis.events import (
     Event,
     LastBackward,
     LastForward,
+    NanBackward,
+    NanEverywhere,
     SpoiledState,
 )
 from gradtool.runs.incidents import BAD_GRADIENTS, BAD_LOSS, BAD_STATE, BAD_UPDATE, Incident
@@ -65,6 +67,9 @@ def with_incident(case: Case, event: Event) -> Event:
         return replace(event, incident=next((one for one in later if one.origin), None))
     if found is None and event.step is not None:
         found = case.incident_at(event.step, *_KINDS_OF.get(event.kind, ()))
+    if found is None and isinstance(event, NanBackward | NanEverywhere) and event.recovered_at is None:
+        # Under a loss scaler, the first steps of a lasting NaN pass for overflows.
+        found = next((one for one in case.run.incidents if one.step > event.step and one.is_located), None)
     if found is None or found.origin is None:
         return event
     tensor = (

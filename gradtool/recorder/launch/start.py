@@ -45,9 +45,8 @@ class _Starter:
 
     def recorder(self) -> AutomaticRecorder:
         if os.getpid() not in self._recorders:
-            warn = WarnOnce(
-                lambda message: say(f"gradtool: {printable(message)}")
-            )  # the script may hide warnings
+            # The script may hide Python's warnings.
+            warn = WarnOnce(lambda message: say(f"gradtool: {printable(message)}"))
             self._recorders[os.getpid()] = _CommandRecorder(self._settings, warn, self._note_folder)
         return self._recorders[os.getpid()]
 

@@ -20,9 +20,7 @@ from gradtool.training.team import Team
 
 
 class PlainStack:
-    is_sharded = (
-        False  # no rank has all of the model, so ranks combine their figures and none can replay alone
-    )
+    is_sharded = False  # if no rank has all of the model, ranks combine their figures and none can replay
 
     def __init__(self, model: nn.Module, team: Team) -> None:
         self.model, self.team = model, team

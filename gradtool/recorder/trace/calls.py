@@ -100,9 +100,7 @@ class Segment:
     preparations: deque[Preparation] = field(default_factory=deque)
     gap: str | None = None  # why the calls are not the whole step
     bad_loss: Call | None = None  # the script's test of a nonfinite loss that has had no backward pass
-    shared: dict[Any, Any] = field(
-        default_factory=dict
-    )  # what the recorders of a process have found and said
+    shared: dict[Any, Any] = field(default_factory=dict)  # what a process's recorders have found and said
 
 
 def with_ancestors(calls: list[Call]) -> list[Call]:

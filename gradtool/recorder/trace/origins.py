@@ -92,6 +92,8 @@ def inspected_origin(step: TapedStep, obstacle: str, harmless: Collection[str] =
         for name, buffer in named_buffers(model).items()
         if name not in harmless and ".running_" not in f".{name}"
     ]
+    if step.has_later_weights:
+        weights = buffers = []
     for phase, cause, named in (
         ("weights", None, weights),
         ("input", None, inputs),
@@ -100,9 +102,7 @@ def inspected_origin(step: TapedStep, obstacle: str, harmless: Collection[str] =
         for name, tensor in named:
             values = step.copies.get(id(tensor), (None, tensor))[1] if phase == "weights" else tensor
             flaws = flaws_of(values)
-            if (flaws.nan or flaws.posinf) and not (
-                phase == "weights" and step.has_later_weights
-            ):  # -inf may be a mask's
+            if flaws.nan or flaws.posinf:  # -inf may be a mask's
                 return replace(
                     symptom,
                     phase=phase,

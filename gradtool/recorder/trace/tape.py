@@ -59,9 +59,7 @@ class Tape:
     def _begin_pass(self) -> None:
         self._rng_states, self._copies, self._preparations = _RNG_STATES, _COPIES, _PREPARATIONS
         self._is_editing_gradients = False
-        self._restarts_at: Any = (
-            True  # the function whose next call starts a forward pass; True for any module
-        )
+        self._restarts_at: Any = True  # the function whose next call starts a forward pass; True for any
 
     def handle(self, event: events.Event) -> None:
         match event:

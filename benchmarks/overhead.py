@@ -21,7 +21,7 @@ def encoder():
 
     layer = torch.nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
     model = torch.nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
-    return model, lambda: model(torch.randn(16, 64, 128)).mean(1).square().mean()
+    return model, lambda: model(torch.randn(24, 64, 128)).mean(1).square().mean()
 
 
 def cell():

@@ -103,7 +103,7 @@ class DumpWriter:
     ) -> _Plan:
         step = measurement.step
         trigger = self._triggers[measurement.turn].reason(
-            step, whole.table.total(), measurement.loss_scale, measurement.scaler_scale is not None
+            step, whole.total, measurement.loss_scale, measurement.scaler_scale is not None
         )
         if trigger and self._team.is_first:
             with self._folder.writing():

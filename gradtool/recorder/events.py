@@ -32,7 +32,7 @@ class Measurement:
 
     @property
     def is_bad(self) -> bool:
-        return not math.isfinite(self.loss or 0) or bool(self.figures.nonfinite.any())
+        return not math.isfinite(self.loss or 0) or self.figures.total.nonfinite > 0
 
 
 @dataclass(frozen=True)

@@ -106,8 +106,9 @@ class OutputFolder:
     @contextmanager
     def writing(self) -> Iterator[str]:
         """Gives the path. A write that fails within it warns."""
-        with suppress(OSError):  # the write fails next, and says why
-            os.makedirs(self.path, exist_ok=True)
+        if not os.path.isdir(self.path):
+            with suppress(OSError):  # the write fails next, and says why
+                os.makedirs(self.path, exist_ok=True)
         with self._warn.on_errors():
             try:
                 yield self.path

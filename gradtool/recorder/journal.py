@@ -169,11 +169,11 @@ class Journal:
             figures = commit.measurement.figures
             if shards := commit.measurement.shards:
                 figures = combined(list(shards.collect(patience).values()))
-                if not (shards.is_complete or figures.nonfinite.any()):
+                if not (shards.is_complete or figures.total.nonfinite):
                     return None
             merged = (
                 figures
-                if merged is None or figures.nonfinite.any()
+                if merged is None or figures.total.nonfinite
                 else _after(merged, figures, commit.updated)
             )
         assert merged is not None
@@ -232,7 +232,7 @@ def _snapshot_of(measurement: events.Measurement, figures: Figures, prefix: str)
         "",
         replace(layout, names=tuple(prefix + name for name in layout.names)) if prefix else layout,
         array("d", columns.tobytes()),
-        figures.table.total(),
+        figures.total,
         loss_scale=measurement.loss_scale,
         has_scaler=measurement.scaler_scale is not None,
         scaler_scale=measurement.scaler_scale,

@@ -240,7 +240,7 @@ class StepMachine:
         if measurement is None:
             return False
         self._emit(events.EveryRankReads())
-        is_spoiled, fingerprint = bool(measurement.figures.nonfinite.any()), None
+        is_spoiled, fingerprint = measurement.figures.total.nonfinite > 0, None
         if team.world > 1 and not self._has_posted:
             fingerprint = fingerprint_of(self.stack.weights, measurement.figures)
         is_copy = is_spoiled and not (team.is_first or self.stack.is_sharded)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
 from gradtool.errors import GradtoolError, NonfiniteError
 from gradtool.training.callers import depth_of_caller
@@ -38,14 +38,17 @@ class WarnOnce:
             self._said.add(kind or message)
             self._show(f"{message}; training goes on")
 
-    @contextmanager
-    def on_errors(self) -> Iterator[None]:
-        """Turns an exception into a warning, unless it is the stop that the user asked for."""
-        try:
-            yield
-        except NonfiniteError:
-            raise
-        except GradtoolError as error:
+    def __enter__(self) -> None:
+        """Within it, an exception becomes a warning, unless it is the stop that the user asked for."""
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception) or isinstance(error, NonfiniteError):
+            return False
+        if isinstance(error, GradtoolError):
             self(str(error), kind=getattr(error, "cause", None))
-        except Exception as error:
+        else:
             self(f"a fault of its own ({type(error).__name__}: {error})", kind="fault")
+        return True
+
+    def on_errors(self) -> WarnOnce:
+        return self

@@ -59,9 +59,8 @@ class ProcessHooks:
 
     def _deliver(self, event: events.Event) -> None:
         self.tape.handle(event)
-        with self.muted():
-            for listener in list(self._listeners):
-                listener.handle(event)
+        for listener in list(self._listeners):
+            listener.handle(event)
         if isinstance(event, events.SecondThreadTrains):
             self._rivals = [*filter(None, [self.steps.training_thread]), threading.current_thread()]
             self._listeners.clear()
@@ -76,7 +75,8 @@ class ProcessHooks:
 
     def _on_exit(self) -> None:
         if self._listeners:
-            self._deliver(events.TrainingEnded(getattr(sys, "last_value", None), is_exiting=True))
+            with self.muted():
+                self._deliver(events.TrainingEnded(getattr(sys, "last_value", None), is_exiting=True))
             self._listeners.clear()
             self.uninstall_if_unused()
         if multiprocessing.parent_process():  # its workers skip atexit

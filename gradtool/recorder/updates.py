@@ -77,7 +77,7 @@ class UpdateCheck:
         self._known: set[str] | None = None
         self._reported: set[str] = set()
         self._last: _Update | None = None  # if it looked sound, and no bad step has come since
-        self._updates = self._next = 0
+        self._updates = 0
         self.has_spoiled_weights = False
 
     def handle(self, event: hooks.Event) -> None:
@@ -143,17 +143,10 @@ class UpdateCheck:
             self._backup.keep_buffers()
 
     def _share_of(self, weights: Mapping[str, Tensor], measurement: events.Measurement) -> dict[str, Tensor]:
-        """The next of the weights that have gradients."""
-        names, costs = (
-            measurement.figures.layout.names,
-            measurement.figures.table.rows[:, NUMEL] + _TENSOR_COST,
-        )
-        start = self._next % len(names)
-        count = (
-            int(np.searchsorted(np.cumsum(np.roll(costs, -start)), max(costs.sum() / _SHARES, _ALWAYS))) + 1
-        )
-        self._next = start + count
-        return {name: weights[name] for name in (*names[start:], *names[:start])[:count] if name in weights}
+        """Every nth of the weights that have gradients."""
+        names = measurement.figures.layout.names
+        shares = min(_SHARES, (measurement.figures.total.numel + _TENSOR_COST * len(names)) // _ALWAYS + 1)
+        return {name: weights[name] for name in names[self._updates % shares :: shares] if name in weights}
 
     def _report_update(self, update: _Update, names: list[str], *, has_its_gradient: bool) -> None:
         optimizer, action = update.optimizer(), self._settings.on_nonfinite

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,18 +17,24 @@ from gradtool.engines.base import Request
 from gradtool.engines.summary_table import NAN, ZEROS, SummaryTable
 from gradtool.formats.torch_tensors import STORED_TYPES
 from gradtool.runs.snapshot import SNAPSHOT_ORDERS, Layout
+from gradtool.summary import Summary
 from gradtool.training import live
 from gradtool.training.summaries import summarize
 
 REQUEST = Request(SNAPSHOT_ORDERS)
 
 
-class Figures(NamedTuple):
+@dataclass(frozen=True)
+class Figures:
     layout: Layout  # with the whole shapes
     table: SummaryTable
     holders: tuple[int, ...]  # for each tensor, the first rank of the copy that was measured
     # Of a Partial DTensor, whose norm needs the sum: the first rank that has a term of it, and this rank's term.
-    terms: Mapping[str, tuple[int, Tensor]] = {}
+    terms: Mapping[str, tuple[int, Tensor]] = field(default_factory=dict)
+
+    @cached_property
+    def total(self) -> Summary:
+        return self.table.total()
 
     @property
     def nonfinite(self) -> NDArray[Any]:

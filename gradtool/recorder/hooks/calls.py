@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import Enum
-from functools import partial, wraps
+from functools import lru_cache, partial, wraps
 from typing import Any, Protocol
 
 import torch
@@ -35,6 +35,13 @@ class Kind(Enum):
     OPAQUE = "opaque"  # a custom autograd Function, or a TorchScript function
     COMPILED = "compiled"  # a function
     BACKWARD = "backward"
+
+
+@lru_cache(maxsize=1024)
+def _facts_of(module_type: type) -> tuple[Kind, bool]:
+    """The kind of its calls, and whether it is DDP or the like. A loop may make thousands of calls in a step."""
+    kind = Kind.COMPILED_MODULE if private.is_compiled(module_type) else Kind.MODULE
+    return kind, issubclass(module_type, PARALLEL)
 
 
 class CallListener(Protocol):
@@ -177,12 +184,12 @@ class CallHooks(TorchFunctionMode):
     def _on_module(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not self.take_off():
             return original(module, *args, **kwargs)
-        if isinstance(module, PARALLEL):
+        kind, is_parallel = _facts_of(type(module))  # type: ignore[arg-type]
+        if is_parallel:
             # Lightning runs its whole training_step as DDP's forward, by a method that it puts there for one call.
             variables = vars(module.module)
             if getattr(variables.get("forward"), "__name__", None) == "wrapped_forward":
                 variables["forward"] = self._reported_within()(variables["forward"])
-        kind = Kind.MODULE if private.compiled_child(module) is None else Kind.COMPILED_MODULE
         return self._report(kind, module, partial(original, module), args, kwargs)
 
     @contextmanager

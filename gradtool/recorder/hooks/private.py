@@ -49,7 +49,7 @@ def load_dynamo() -> tuple[Callable[[Any], None], dict[int, Any]]:
 
 def accelerators() -> dict[str, Any]:
     """The module of each kind of device that is in use, such as `torch.cuda`. It initialises none."""
-    found = {kind: getattr(torch, kind, None) for kind in ("cuda", "xpu", _custom_device())}
+    found = {kind: vars(torch).get(kind) for kind in ("cuda", "xpu", _custom_device())}
     return {kind: module for kind, module in found.items() if getattr(module, "is_initialized", bool)()}
 
 
@@ -60,7 +60,7 @@ def is_capturing() -> bool:
 
 def version_of(tensor: Tensor) -> int:
     """It grows with each in-place operation."""
-    tensor = getattr(tensor, "_local_tensor", tensor)
+    tensor = tensor if type(tensor) is Tensor else getattr(tensor, "_local_tensor", tensor)
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -99,9 +99,13 @@ def is_constructed(module: nn.Module) -> bool:
     return "_modules" in vars(module)
 
 
+def is_compiled(module_type: type) -> bool:
+    return module_type.__name__ == "OptimizedModule"
+
+
 def compiled_child(module: Any) -> nn.Module | None:
     """The module that `torch.compile` was given, if this is the one that it returned."""
-    return module._orig_mod if type(module).__name__ == "OptimizedModule" else None
+    return module._orig_mod if is_compiled(type(module)) else None
 
 
 def uncompile(module: nn.Module) -> None:

@@ -27,7 +27,8 @@ class StepHooks:
         self._handles: list[Any] = []
         self._updating: list[tuple[Optimizer, bool]] = []  # outermost first, with whether the mode was on
         self._scaler: Any = None  # that scaled the latest loss
-        self._is_unread = self._is_muted = False
+        self._is_unread = False
+        self._mutes = 0  # of all threads, since a GPU's backward pass runs on one of its own
         self.training_thread: threading.Thread | None = None  # that calls backward
         self._lock = threading.RLock()
 
@@ -68,22 +69,24 @@ class StepHooks:
             self._handles.pop().remove()
 
     def emit(self, event: events.Event) -> None:
-        if not (self._is_muted or private.is_capturing()):
-            with self._lock, self.calls.paused():
+        if not (self._mutes or private.is_capturing()):
+            with self._lock, self.muted():
                 self._deliver(event)
 
     @contextmanager
     def muted(self) -> Iterator[None]:
         """No event and no call is reported within it."""
-        was_muted, self._is_muted = self._is_muted, True
+        was_on = self.calls.take_off()
+        self._mutes += 1
         try:
-            with self.calls.paused():
-                yield
+            yield
         finally:
-            self._is_muted = was_muted
+            self._mutes -= 1
+            if was_on:
+                self.calls.put_on()
 
     def _on_gradient(self) -> None:
-        if self._is_unread and not self._is_muted:
+        if self._is_unread and not self._mutes:
             self._is_unread = False
             self.emit(events.GradientsRead("script"))
 
@@ -112,7 +115,7 @@ class StepHooks:
 
     def on_backward(self, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         self._check_thread()
-        if self._is_muted or private.is_capturing():
+        if self._mutes or private.is_capturing():
             with self.muted():
                 return original(tensors, *args, **kwargs)
         while self._updating:  # an update that raised never ended
@@ -138,13 +141,13 @@ class StepHooks:
         """To read a gradient while another thread clears it would crash the process."""
         thread = threading.current_thread() if private.graph_task() == -1 else self.training_thread
         if thread is not self.training_thread:
-            with self._lock:
+            with self._lock, self.muted():
                 if self.training_thread and self.training_thread.is_alive():
                     self._deliver(events.SecondThreadTrains())
                 self.training_thread = thread
 
     def _on_scaler_step(self, original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        if not scaler.is_enabled() or self._is_muted:
+        if not scaler.is_enabled() or self._mutes:
             return original(scaler, optimizer, *args, **kwargs)
         know_optimizer(optimizer)
         inner = inner_optimizer(optimizer)
@@ -156,7 +159,7 @@ class StepHooks:
             self._after_step()
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        if self._is_muted:  # an optimizer for each parameter, run by a hook within backward
+        if self._mutes:  # an optimizer for each parameter, run by a hook within backward
             return None
         outermost = self._updating[0][0] if self._updating else optimizer
         closure = kwargs.get("closure") or next(iter(args[1:]), None)
@@ -206,7 +209,7 @@ class StepHooks:
         return optimizer
 
     def _after_step(self, *_: Any) -> None:
-        if self._updating and not self._is_muted:
+        if self._updating and not self._mutes:
             optimizer = self._leave_update()
             if not self._updating:
                 self._scaler = None

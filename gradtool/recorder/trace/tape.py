@@ -267,7 +267,7 @@ class Tape:
             if output.requires_grad == leaf.requires_grad:
                 return output
             return CallOutput(output.call, output.position, output.tensor, leaf.requires_grad, leaf.is_leaf)
-        if isinstance(leaf, torch.Generator):
+        if not isinstance(leaf, Tensor):
             return GeneratorState(leaf.device, leaf.get_state())
         if (node := leaf.grad_fn) is not None:
             return ExternalTensor(leaf.detach(), private.version_of(leaf), node.name(), None)

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import re
 import traceback
-from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from gradtool.engines.summary_table import MAX_ABS, NEGINF, POSINF
 from gradtool.recorder import events, exit_replays
 from gradtool.recorder.backup import Backup
 from gradtool.recorder.hooks import events as hooks
@@ -30,7 +28,7 @@ from gradtool.runs.incidents import BAD_GRADIENTS, BAD_LOSS, Incident
 from gradtool.training.modules import weights_of
 
 _LOST_AFTER = 50  # nonfinite steps in a row
-_OVERFLOW_REPLAYS, _SOUND_STEPS = 12, 20
+_OVERFLOW_REPLAYS = 12
 _LONG_SKIPS = (10, 100, 1000, 10_000)
 # How torch and scripts refuse a NaN.
 _ABOUT_A_NAN = re.compile(
@@ -53,7 +51,6 @@ class NonfinitePolicy:
         self._bad: BadStep | None = None  # the first of the latest bad steps in a row, until it is explained
         self._tested: BadStep | None = None  # whose loss the script has found nonfinite, and may yet skip
         self._symptom: object = None  # of the last step
-        self._sound: deque[events.Measurement] = deque(maxlen=_SOUND_STEPS)  # under a scaler
         self._skipped: events.Committed | None = None
         self._in_a_row = 0
 
@@ -101,7 +98,6 @@ class NonfinitePolicy:
             )
         if not (result and (result.bad_loss_ranks or result.bad_gradient_ranks)):
             self._bad, self._symptom, self._in_a_row = None, None, 0
-            self._sound += [measurement] * bool(measurement.scaler_scale)
             if measurement.is_spike:
                 reporter.batches.save(self._taped(measurement), measurement.step, SPIKE)
             return
@@ -138,14 +134,15 @@ class NonfinitePolicy:
                 return None
             found = reporter.explain(replace(bad, may_be_harmless=True), patience)
             return found if found and found.is_located else None
-        if may_be_overflow and (self._stack.is_sharded or could_be_overflow(measurement, self._sound)):
+        # Only a replay can tell: a real overflow often leaves NaN and no Inf, beside gradients of the usual size.
+        if may_be_overflow:
             return None
         if settings.replays_at_once or settings.intervenes or reporter.obstacle:
             if reporter.budget.take(symptom):
                 return reporter.explain(bad, patience) or bad.incident
             reporter.report(bad.incident, bad.topic)
         elif (self._stack.team.rank or 0) in bad.replayers:
-            self._bad, bad.may_be_harmless = bad, may_be_overflow
+            self._bad = bad
             bad.taped.save_variables()
             bad.taped.save_tensors(exit_replays.MOST_BYTES)
         return bad.incident
@@ -254,29 +251,6 @@ def _is_given_nonfinite(optimizer: Optimizer) -> bool:
     """A fused optimizer that a scaler has given `found_inf` skips such gradients itself."""
     gradients = (weight.grad for weight in weights_of([optimizer]).values())
     return getattr(optimizer, "found_inf", None) is None and any(map(flaws_of, gradients))
-
-
-def could_be_overflow(bad: events.Measurement, sound: Iterable[events.Measurement]) -> bool:
-    """False if the gradients hold no Inf, and a recent step passed with as high a loss scale and as large a batch.
-
-    The tensors that stayed finite show how large the batch's gradients were.
-    """
-    rows, is_finite = bad.figures.table.rows, bad.figures.nonfinite == 0
-    if rows[:, POSINF : NEGINF + 1].any():
-        return True
-
-    def size(one: events.Measurement) -> float:
-        return (
-            float(one.figures.table.rows[is_finite, MAX_ABS].sum())
-            * (one.scaler_scale or 0)
-            / (one.loss_scale or 1)
-        )
-
-    return not any(
-        (one.scaler_scale or 0) >= (bad.scaler_scale or 0) and 0 < size(bad) <= size(one)
-        for one in sound
-        if one.figures.layout == bad.figures.layout
-    )
 
 
 def _words_of(error: BaseException) -> str:

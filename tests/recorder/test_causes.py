@@ -290,8 +290,8 @@ def test_an_overflow_that_the_scaler_expects_gets_no_blame(tmp_path, capsys, pol
     assert 0.5 < lines_in(tmp_path, "loss")[0]["loss"] < 2
 
 
-def test_a_bug_that_the_scaler_skips_is_told_from_its_overflows(tmp_path):
-    verdict = train_with_scaler(tmp_path, Net(root_of_zero)).verdict
+def test_a_replay_tells_a_bug_that_the_scaler_skips_from_its_overflows(tmp_path):
+    verdict = train_with_scaler(tmp_path, Net(root_of_zero), replay="always").verdict
     assert (verdict.kind, verdict.step) == ("nan_backward", 11)
     assert_born(verdict.origin, "backward", "sqrt")
 

@@ -189,20 +189,19 @@ def test_a_scaler_s_overflows_are_never_replayed(tmp_path, capsys):
     assert len(list(tmp_path.glob("step_*"))) <= 3
 
 
-def test_a_lasting_inf_under_a_scaler_is_explained_once_no_scale_can_be_the_cause(tmp_path):
+@pytest.mark.parametrize("period", [1, 3])
+def test_a_bug_under_a_scaler_is_explained_once_no_scale_can_be_the_cause(tmp_path, period):
     def root(hidden, is_bad):
         return (hidden - hidden.detach() + ~is_bad).sqrt()  # born
 
     model = nn.Linear(4, 1)
     optimizer, scaler = adam(model), torch.amp.GradScaler(DEVICE, init_scale=2.0**4)
     with recording(tmp_path, optimizer):
-        for step in range(12):
-            x, is_bad, _ = batch(min(step, BAD_STEP))
+        for step in range(20):
+            x, is_bad, _ = batch(min(step, BAD_STEP + step % period))
             loss = root(model(x), is_bad[:, None]).mean()
             optimizer.zero_grad(), scaler.scale(loss).backward(), scaler.step(optimizer), scaler.update()
-    verdict = gradtool.diagnose(tmp_path).verdict
-    assert verdict.step == BAD_STEP
-    assert_born(verdict.origin, "backward", "sqrt")
+    assert_born(gradtool.diagnose(tmp_path).verdict.origin, "backward", "sqrt")
 
 
 @pytest.mark.parametrize("rows", [5, 200_000])

@@ -56,7 +56,7 @@ class Committed(Event):
     lr: float | None
     reports: Posted[StepReport]
     updated: frozenset[str]  # the weights that have had their turn in the step
-    awaits_turns: bool  # other optimizers may yet add to the step
+    is_open: bool  # the step's update, or another optimizer's turn, may yet add to its line
     is_last: bool  # the script is ending
 
     def result(self, patience: float) -> AllRanksResult:
@@ -81,8 +81,11 @@ class GradientsDiscarded(Event):
     """They were cleared with no update."""
 
 
+@dataclass(frozen=True)
 class StepEnded(Event):
-    pass
+    weights: str | None = (
+        None  # their fingerprint, if the recorder counts the steps and this one changed them
+    )
 
 
 @dataclass(frozen=True)

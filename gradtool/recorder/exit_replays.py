@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import atexit
 import os
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from gradtool.recorder.hooks.exits import stall_limit
 from gradtool.recorder.trace.origins import Limit
+from gradtool.recorder.trace.silence import descriptors_silenced
 from gradtool.recorder.trace.taped_step import TapedStep, nbytes_of
 
 MOST_BYTES = 256 << 20  # of host memory for copies of weights, and of a model that is kept alive for a replay
@@ -57,7 +59,13 @@ def _watch_new_models() -> None:
 
 def run() -> None:
     while _held:
-        _held.pop(next(iter(_held)))(partial(stall_limit, _STALL_SECONDS))
+        _held.pop(next(iter(_held)))(_after_the_script)
+
+
+@contextmanager
+def _after_the_script(progress: Callable[[], object]) -> Iterator[None]:
+    with stall_limit(_STALL_SECONDS, progress), descriptors_silenced():
+        yield
 
 
 def _in_child() -> None:

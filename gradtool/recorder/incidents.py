@@ -53,6 +53,7 @@ class BadStep:
     may_be_harmless: bool = False  # it is reported only if its origin is found
     blames_inputs: bool = True  # else a NaN in the batch is taken for one that the script masks
     is_announced: bool = False
+    is_fatal: bool = False  # its NaN enters the weights
 
 
 class IncidentReporter:
@@ -81,17 +82,23 @@ class IncidentReporter:
     def rank(self) -> int | None:
         return self._ranks.rank if self._ranks.team.world > 1 else None
 
-    def report(self, incident: Incident, topic: Hashable = None, bad: BadStep | None = None) -> None:
-        """Of the ranks that give the same `topic`, only the first does."""
+    def report(self, incident: Incident, topic: Hashable = None, bad: BadStep | None = None) -> bool:
+        """Of the ranks that give the same `topic`, only the first does, and gets True."""
         if topic is not None and not self._ranks.is_first_to(("report", topic)):
-            return
+            return False
         self._journal.add_incident(incident)
         said = bad.taped.shared.setdefault("said", set()) if bad else set()  # by any recorder of this process
         news = incident.origin and (incident.origin.is_located, incident.origin.obstacle)
         if incident.kind != OVERFLOW and news not in said and (incident.origin or not self._has_said_enough):
-            say(alarm_text(incident, self._folder.path, is_follow_up=bool(bad and bad.is_announced)))
+            is_follow_up, is_fatal = (bad.is_announced, bad.is_fatal) if bad else (False, False)
+            say(alarm_text(incident, self._folder.path, is_follow_up=is_follow_up, is_fatal=is_fatal))
             said.add(news)
             self._has_said_enough |= incident.origin is None
+        return True
+
+    def amend(self, incident: Incident) -> None:
+        """Only in the journal, where the later line counts."""
+        self._journal.add_incident(incident)
 
     def announce(self, bad: BadStep) -> None:
         """Reports a step that the run has survived, and holds it for a replay at the end."""

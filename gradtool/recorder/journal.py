@@ -22,7 +22,7 @@ from gradtool.recorder.messages import WarnOnce
 from gradtool.recorder.ranks import AllRanksResult, Patience, RankSync
 from gradtool.recorder.stage_names import Fingerprint, false_copy, prefixes
 from gradtool.runs.incidents import RIVAL_LOSSES, STARTS_AT, Incident
-from gradtool.runs.journal import JournalWriter
+from gradtool.runs.journal import JournalWriter, step_that_left
 from gradtool.runs.snapshot import Snapshot
 from gradtool.training.figures import Figures, combined
 
@@ -45,7 +45,7 @@ class Journal:
         self._warn, self._curves, self._on_write = warn, curves, on_write
         self._writers: dict[str, JournalWriter] = {}
         self._turns: list[events.Committed] = []  # of the step under way
-        self._waiting: deque[list[events.Committed]] = deque()
+        self._waiting: deque[tuple[list[events.Committed], str | None]] = deque()
         self._written: tuple[int, bool] | None = None  # the last line's step, and whether it was bad
         self._prefix: str | None = None
         self._has_rival_losses = self._has_begun = False
@@ -57,16 +57,23 @@ class Journal:
                 self._begin(measurement.step)
                 if self._team.is_first or measurement.unreduced:
                     self._turns.append(event)
-                if measurement.is_bad or not event.awaits_turns:  # the script may die of a bad one
+                if measurement.is_bad or not event.is_open:  # the script may die of a bad one
                     self._end_line(Patience.brief * (measurement.is_bad and not event.is_last))
-            case events.StepEnded():
-                self._end_line(0)
+            case events.StepEnded(weights):
+                self._end_line(0, weights)
             case events.Observed(hooks.BackwardStarted()):
                 self._flush(0)
             case events.Observed(hooks.ProcessGroupEnding()):
                 self._flush(Patience.brief)
             case events.Observed(hooks.TrainingEnded()):
                 self._end_line(Patience.brief)
+
+    def step_after(self, weights: str) -> int | None:
+        """Where an earlier attempt went on from these weights. Every rank gets the first rank's answer."""
+        if self._ranks.rank:
+            return self._ranks.decide("resume", None, Patience.brief)
+        step = step_that_left(self._path(self._own_rank), weights)
+        return self._ranks.decide("resume", None if step is None else step + 1)
 
     def close(self) -> None:
         paths = (*self._writers, self._path(self._own_rank)) if self._folder.is_claimed else ()
@@ -83,9 +90,9 @@ class Journal:
             self._note({STARTS_AT: step})
         self._has_begun = True
 
-    def _end_line(self, patience: float) -> None:
+    def _end_line(self, patience: float, weights: str | None = None) -> None:
         if self._turns:
-            self._waiting.append(self._turns)
+            self._waiting.append((self._turns, weights))
             if (
                 self._curves
                 and self._team.is_first
@@ -98,7 +105,7 @@ class Journal:
     def _flush(self, patience: float) -> None:
         """Writes the lines that are complete, or that have waited long enough. With `patience`, that is all."""
         while self._waiting:
-            last = self._waiting[0][-1]
+            last = self._waiting[0][0][-1]
             longest = (
                 _FIRST_PATIENCE if self._prefix is None and self._team.label is not None else Patience.brief
             )
@@ -106,9 +113,9 @@ class Journal:
             shards = last.measurement.shards
             if not (patience or is_due or (last.reports.is_ready() and (not shards or shards.is_ready()))):
                 return
-            self._write_line(self._waiting.popleft(), patience or _INSTANT)
+            self._write_line(*self._waiting.popleft(), patience or _INSTANT)
 
-    def _write_line(self, turns: list[events.Committed], patience: float) -> None:
+    def _write_line(self, turns: list[events.Committed], weights: str | None, patience: float) -> None:
         results = [commit.result(patience) for commit in turns]
         result, measurement = results[-1], turns[-1].measurement
         self._check_ranks(result)
@@ -138,7 +145,7 @@ class Journal:
             one.spoiled for one in result.reports.values() if one.spoiled and one.team == self._team.first
         ]
         if self._team.is_first and (snapshot := self._snapshot(turns, patience, spoiled)):
-            self._append(replace(snapshot, **context))
+            self._append(replace(snapshot, **context), weights)
 
     def _check_ranks(self, result: AllRanksResult) -> None:
         if (absent := set(self._team.ranks) - result.reports.keys()) and not self._ranks.is_cut_off:
@@ -190,8 +197,10 @@ class Journal:
         """Adds a line that is no step, to this rank's own journal."""
         self._write(self._own_rank, 1, lambda writer: writer.note(record))
 
-    def _append(self, snapshot: Snapshot) -> None:
-        self._write(snapshot.rank, len(snapshot.layout.names), lambda writer: writer.append(snapshot))
+    def _append(self, snapshot: Snapshot, weights: str | None = None) -> None:
+        self._write(
+            snapshot.rank, len(snapshot.layout.names), lambda writer: writer.append(snapshot, weights)
+        )
 
     def _path(self, rank: int | None) -> str:
         return os.path.join(self._folder.path, journal_name(rank))

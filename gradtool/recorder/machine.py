@@ -148,6 +148,7 @@ class StepMachine:
 
     def _after_backward(self, event: hooks.BackwardFinished) -> None:
         self.count.follow(self.optimizers)
+        self.count.look_up_weights()
         self._losses += event.losses
         self._scaler, self._differentiated, self._stepped = event.scaler, None, set()
         self._passes += 1
@@ -251,9 +252,9 @@ class StepMachine:
         self._commits += 1
         lr = _rate(next(iter(self.optimizers), None)) if lr is None and not self._is_manual else lr
         names = (name for name, one in self.stack.weights.items() if id(one) in self._updated)
-        awaits_turns = len(self.optimizers) > 1 and not self._is_manual
+        is_open = not self._is_manual and (len(self.optimizers) > 1 or not self.count.is_given)
         commit = events.Committed(
-            measurement, lr, reports, frozenset(names if self._turn else ()), awaits_turns, is_last
+            measurement, lr, reports, frozenset(names if self._turn else ()), is_open, is_last
         )
         if only_if_bad:  # all ranks must count the step, or none
             result = commit.result(patience)
@@ -307,7 +308,7 @@ class StepMachine:
 
     def _end_turns(self) -> None:
         self._updated, self._turn, self._passes, self._commits = set(), 0, 0, 0
-        self._emit(events.StepEnded())
+        self._emit(events.StepEnded(self.count.new_weights()))
 
     def _end_step(self) -> None:
         self._end_turns()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import traceback
 from collections.abc import Sequence
@@ -51,8 +52,10 @@ class NonfinitePolicy:
         self._bad: BadStep | None = None  # the first of the latest bad steps in a row, until it is explained
         self._tested: BadStep | None = None  # whose loss the script has found nonfinite, and may yet skip
         self._symptom: object = None  # of the last step
+        self._first_step: int | None = None  # that had it
         self._skipped: events.Committed | None = None
         self._in_a_row = 0
+        self._has_reached_optimizer = False  # one of the bad steps in a row, with its gradients as they were
 
     def handle(self, event: hooks.Event) -> None:
         match event:
@@ -82,9 +85,11 @@ class NonfinitePolicy:
         segment = process_hooks().tape.segment
         if measurement is None:
             return TapedStep(segment, self._models, None)
-        return TapedStep(
-            segment, self._models, measurement.losses, measurement.scaler_scale or 1, measurement.was_edited
+        # A recorder that patches nothing knows only the number that `record` was given.
+        losses = measurement.losses or [torch.tensor(measurement.loss or 0.0)] * (
+            not math.isfinite(measurement.loss or 0)
         )
+        return TapedStep(segment, self._models, losses, measurement.scaler_scale or 1, measurement.was_edited)
 
     def _on_commit(self, commit: events.Committed) -> None:
         measurement, settings, reporter = commit.measurement, self._settings, self._reporter
@@ -97,23 +102,31 @@ class NonfinitePolicy:
                 Patience.to_intervene if intervenes else 0 if commit.is_last else Patience.brief
             )
         if not (result and (result.bad_loss_ranks or result.bad_gradient_ranks)):
-            self._bad, self._symptom, self._in_a_row = None, None, 0
+            self._bad, self._symptom, self._in_a_row, self._has_reached_optimizer = None, None, 0, False
             if measurement.is_spike:
                 reporter.batches.save(self._taped(measurement), measurement.step, SPIKE)
             return
         self._in_a_row += 1
-        symptom = bool(result.bad_loss_ranks), bool(result.bad_gradient_ranks)
-        action = "exit" if commit.is_last else settings.on_nonfinite
-        incident: Incident | None = Incident(
-            BAD_LOSS if symptom[0] else BAD_GRADIENTS, measurement.step, action=action
-        )
-        if incident and symptom != self._symptom and not self._updates.has_spoiled_weights:
-            bad = BadStep(incident, self._taped(measurement), self._replayers(result), commit.reports.topic)
-            if not (incident := self._on_first_bad(bad, measurement, symptom)):
-                return
-        self._symptom = symptom
+        incident = self._on_bad(commit, result)
         if intervenes and self._backup and incident:
             self._intervene(commit, incident, self._backup)
+
+    def _on_bad(self, commit: events.Committed, result: AllRanksResult) -> Incident | None:
+        """None for a scaler's overflow."""
+        measurement, symptom = (
+            commit.measurement,
+            (bool(result.bad_loss_ranks), bool(result.bad_gradient_ranks)),
+        )
+        action = "exit" if commit.is_last else self._settings.on_nonfinite
+        incident = Incident(BAD_LOSS if symptom[0] else BAD_GRADIENTS, measurement.step, action=action)
+        if symptom == self._symptom or self._updates.has_spoiled_weights:
+            self._symptom = symptom
+            return incident
+        bad = BadStep(incident, self._taped(measurement), self._replayers(result), commit.reports.topic)
+        self._first_step = measurement.step
+        found = self._on_first_bad(bad, measurement, symptom)
+        self._symptom = symptom if found else self._symptom
+        return found
 
     def _replayers(self, result: AllRanksResult) -> list[int]:
         """A bad loss shows the rank, unless that is a pipeline's last stage. Bad gradients have been shared."""
@@ -170,9 +183,15 @@ class NonfinitePolicy:
                 weight.grad = None  # a gradient of 0 would still move it, by momentum and decay
         elif self._backup:
             self._backup.keep_update(optimizer)
-        # With a copy of the weights, the replay can wait to see whether the update spoils them.
-        elif self._bad and not self._bad.taped.copies and _is_given_nonfinite(optimizer):
-            self._explain()
+        elif commit and self._symptom and not self._has_reached_optimizer and _is_given_nonfinite(optimizer):
+            self._has_reached_optimizer = True
+            if self._first_step != commit.measurement.step:  # the earlier ones may have had another cause
+                self._symptom = None
+                self._on_bad(commit, commit.result(0))
+            # With a copy of the weights, the replay can wait to see whether the update spoils them.
+            if self._bad and not self._bad.taped.copies:
+                self._bad.is_fatal = True
+                self._explain()
 
     def _settle(self, *, may_replay: bool = True) -> None:
         """Replays the bad step if the run is lost by now, and else announces it."""
@@ -180,7 +199,7 @@ class NonfinitePolicy:
             return
         is_spoiled = self._updates.accept_spoiled_weights()
         if is_spoiled or self._in_a_row >= _LOST_AFTER or self._settings.replays_at_once:
-            bad.taped.has_later_weights = is_spoiled and not bad.taped.copies
+            bad.is_fatal, bad.taped.has_later_weights = is_spoiled, is_spoiled and not bad.taped.copies
             if may_replay:
                 self._explain()
         elif not bad.is_announced:
@@ -223,7 +242,9 @@ class NonfinitePolicy:
     def _at_end(self, step: int, ending: hooks.TrainingEnded) -> None:
         """Explains a step that the script gave up for its NaN."""
         tape, error = process_hooks().tape, ending.error
-        bad = self._bad if self._bad and not self._bad.is_announced else self._tested
+        # An announced step counts too, if the bad steps that it began have lasted until the script gave up.
+        has_given_up = error or tape.segment.bad_loss
+        bad = self._bad if self._bad and (has_given_up or not self._bad.is_announced) else self._tested
         self._bad = self._tested = None
         is_about_a_nan = bool(error and _ABOUT_A_NAN.search(_words_of(error)))
         # A NaN fails any assertion.
@@ -235,7 +256,7 @@ class NonfinitePolicy:
             bad = replace(self._own_bad_step(step), may_be_harmless=True, blames_inputs=is_about_a_nan)
         if bad is None:
             return
-        if bad.incident.action == "warn" and not self._updates.accept_spoiled_weights():
+        if bad.incident.action in ("warn", "dropped") and not self._updates.accept_spoiled_weights():
             bad.incident = replace(bad.incident, action="exit")
         if ending.is_exiting:
             self._reporter.hold(bad, is_last=True)

@@ -62,6 +62,8 @@ class Recording:
             NonfinitePolicy(stack, found.models, settings, reporter, updates, backup),
         )
         self.machine = StepMachine(stack, ranks, listeners, warn, count, optimizers)
+        if optimizers is not None:
+            count.resume_with(stack.fingerprint, self._journal.step_after)
         self._warn = warn
         # Ranks that have yet to make their process group would take each other for rivals.
         if ranks.rank == 0 and (stack.team.rank is not None or os.environ.get("WORLD_SIZE", "1") == "1"):

@@ -10,13 +10,20 @@ from torch.optim import Optimizer
 
 
 class StepCount:
-    """A framework's own number, if `given`. Else the updates from 0, or from where a loaded optimizer left off."""
+    """A framework's own number, if `given`. Else the updates from 0, or from where a resumed run left off.
+
+    That is the journal's step that left these weights, or else the count in the optimizer's loaded state. The first is
+    better: SGD has no count, and Adam's misses the steps that a scaler skipped.
+    """
 
     def __init__(self, first: int = 0, given: Callable[[], int] | None = None) -> None:
         self._own, self._given = first, given
         self._measured: int | None = None
         self._states: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
         self._idle_updates = 0
+        self._fingerprint: Callable[[], str] | None = None
+        self._step_after: Callable[[str], int | None] | None = None
+        self._weights: str | None = None  # the latest fingerprint
 
     @property
     def is_given(self) -> bool:
@@ -40,6 +47,21 @@ class StepCount:
 
     def note_update(self, *, is_counted: bool) -> None:
         self._idle_updates += not is_counted
+
+    def resume_with(self, fingerprint: Callable[[], str], step_after: Callable[[str], int | None]) -> None:
+        if not self.is_given:
+            self._fingerprint, self._step_after = fingerprint, None if self._own else step_after
+
+    def new_weights(self) -> str | None:
+        """Their fingerprint, if it has changed since the last call."""
+        earlier, self._weights = self._weights, self._fingerprint() if self._fingerprint else None
+        return None if self._weights == earlier else self._weights
+
+    def look_up_weights(self) -> None:
+        """Once, at the first backward pass: a checkpoint has been loaded by then."""
+        step_after, self._step_after = self._step_after, None
+        if step_after and (weights := self.new_weights()):
+            self._own = step_after(weights) or self._own
 
     def follow(self, optimizers: Iterable[Optimizer]) -> None:
         """Takes up the count of an optimizer whose state has been loaded, which makes that a new object."""

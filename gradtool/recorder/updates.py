@@ -77,6 +77,7 @@ class UpdateCheck:
         self._known: set[str] | None = None
         self._reported: set[str] = set()
         self._last: _Update | None = None  # if it looked sound, and no bad step has come since
+        self._spoiling: Incident | None = None  # the update that spoiled the weights
         self._updates = 0
         self.has_spoiled_weights = False
 
@@ -87,6 +88,8 @@ class UpdateCheck:
                     spoiled = _spoiled({**self._stack.weights, **self._stack.buffers()})
                     self._known = {name for name in spoiled if ".running_" not in f".{name}"}
                 if not measurement.is_bad:
+                    if self.has_spoiled_weights:
+                        self._forget_restored_weights(self._known)
                     self.has_spoiled_weights, self._reporter.harmless_buffers = False, self._known
                 elif not self.check_last_update():
                     self._last = None
@@ -106,6 +109,13 @@ class UpdateCheck:
         if not self.has_spoiled_weights and (names := self._news(self._stack.weights)):
             self._known, self.has_spoiled_weights = {*(self._known or ()), *names}, True
         return self.has_spoiled_weights
+
+    def _forget_restored_weights(self, known: set[str]) -> None:
+        """A script may go back to a checkpoint after a NaN."""
+        known -= self._stack.weights.keys() - set(_spoiled(self._stack.weights))
+        if (incident := self._spoiling) and incident.origin and incident.origin.name not in known:
+            self._reporter.amend(replace(incident, action="undone"))
+        self._spoiling = None
 
     def check_last_update(self) -> bool:
         """Reports it, if it is what spoiled this step. A weight that was finite after it had another cause."""
@@ -157,7 +167,8 @@ class UpdateCheck:
             action = {"skip": "warn", "stop": "spoiled"}.get(action, action)
             self.accept_spoiled_weights()
         incident = Incident(BAD_UPDATE, update.measurement.step, origin, action=action)
-        self._reporter.report(incident, (BAD_UPDATE, incident.step))
+        is_own = self._reporter.report(incident, (BAD_UPDATE, incident.step))
+        self._spoiling = incident if is_own and self.has_spoiled_weights else None
         if self._settings.on_nonfinite == "stop":
             raise stop_error(incident)
 

@@ -150,5 +150,5 @@ OBSTACLES = {
     "eager": "A replay without torch.compile was finite: suspect the compiler, or its own dropout masks.",
     "read": "A replay was finite, and the gradients had been touched since backward. Record before any clipping.",
     "other_loss": "The loss that went into backward was finite, and so are the gradients.",
-    "raised": "A replay raised an exception.",
+    "raised": "A replay raised an exception. If it came after the script had cleaned up, use --replay always.",
 }

@@ -23,6 +23,7 @@ _ACTIONS = {
     "stop": "Training stops here, with the weights as they were before this step.",
     "spoiled": "Training stops here. The weights were too large to keep a copy of, so they are spoiled.",
     "dropped": "The script left this batch out, and goes on.",
+    "undone": "The script has put back finite weights since.",
     "exit": "The script ended before this step's update.",
 }
 
@@ -39,7 +40,7 @@ def explanation_of(origin: Origin) -> Explanation:
     return Explanation(**{field.name: getattr(origin, field.name) for field in fields(origin)})
 
 
-def alarm_text(incident: Incident, folder: str, *, is_follow_up: bool = False) -> str:
+def alarm_text(incident: Incident, folder: str, *, is_follow_up: bool = False, is_fatal: bool = False) -> str:
     """`is_follow_up` is for the replay of a step that has been announced already."""
     origin, rank = incident.origin, "" if incident.rank is None else f", rank {incident.rank}"
     if origin is None:
@@ -49,6 +50,8 @@ def alarm_text(incident: Incident, folder: str, *, is_follow_up: bool = False) -
         return _as_block(f"gradtool: replayed step {incident.step}{rank}: {headline(origin)}", _body(origin))
     saved = incident.batch and f"Its batch is in {shown_path(os.path.join(folder, incident.batch))}."
     action = "Training goes on." if incident.kind == BAD_STATE else _ACTIONS[incident.action]
+    if is_fatal and incident.action == "warn":
+        action = "The update spoils the weights. Training goes on, but is lost."
     closing = " ".join(filter(None, [saved, action]))
     return _as_block(f"gradtool: step {incident.step}{rank}: {headline(origin)}", [*_body(origin), closing])
 
@@ -105,6 +108,7 @@ def _quoted(code: Code) -> str:
 def evidence(origin: Origin) -> Iterator[str]:
     if origin.obstacle:
         yield OBSTACLES.get(origin.obstacle, "A replay could not tell more.")
+        yield from filter(None, [origin.error])
     elif origin.reproduced is False:
         yield "A replay with the same batch, weights and RNG state was finite."
     meaning = CAUSES[origin.cause].meaning if origin.cause in CAUSES else None

@@ -59,6 +59,7 @@ class Origin:
     then: Code | None = None
     backward: Code | None = None  # the line of a hook or a custom backward that made it
     obstacle: str | None = None  # why a replay could not tell
+    error: str | None = None  # that the replay raised
 
     @property
     def is_located(self) -> bool:

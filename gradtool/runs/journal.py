@@ -9,7 +9,9 @@ import os
 import zlib
 from array import array
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from mmap import ACCESS_READ, mmap
 from typing import Any
 
 from gradtool.errors import DumpError
@@ -22,6 +24,7 @@ from gradtool.storage.urls import is_url
 
 JOURNAL_VERSION = 1
 _KEPT_BYTES = 16 << 20  # of a journal, for which the figures stay in memory
+_WEIGHTS_AFTER = "weights_after"
 _DAMAGE = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError, zlib.error)
 
 
@@ -37,7 +40,7 @@ class JournalWriter:
         self._path = path
         self._layout: Layout | None = None  # None: the file's end is not known to be ours, or whole
 
-    def append(self, snapshot: Snapshot) -> None:
+    def append(self, snapshot: Snapshot, weights_after: str | None = None) -> None:
         layout = snapshot.layout
         records: list[dict[str, Any]] = []
         if layout != self._layout:
@@ -51,6 +54,7 @@ class JournalWriter:
                 **{key: _plain(getattr(snapshot, key)) for key in ("loss", "lr", "loss_scale")},
                 "scaler": _plain(snapshot.scaler_scale) if snapshot.has_scaler else snapshot.has_scaler,
                 **({"bad_loss_ranks": snapshot.bad_loss_ranks} if snapshot.bad_loss_ranks else {}),
+                **({_WEIGHTS_AFTER: weights_after} if weights_after else {}),
                 "figures": base64.b64encode(zlib.compress(snapshot.figures.tobytes(), 1)).decode(),
             }
         )
@@ -70,6 +74,19 @@ class JournalWriter:
                 text = b"\n" + text
             file.write(text)
         self._layout = layout
+
+
+def step_that_left(path: str, weights: str) -> int | None:
+    """The latest step whose update left the weights with this fingerprint."""
+    with (
+        suppress(OSError, *_DAMAGE),
+        open(path, "rb") as file,
+        mmap(file.fileno(), 0, access=ACCESS_READ) as text,
+    ):
+        if (place := text.rfind(f'"{_WEIGHTS_AFTER}":"{weights}"'.encode())) >= 0:
+            text.seek(text.rfind(b"\n", 0, place) + 1)
+            return int(json.loads(text.readline())["step"])
+    return None
 
 
 def _figures_in(record: dict[str, Any], layout: Layout) -> array[float]:

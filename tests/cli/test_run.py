@@ -36,7 +36,10 @@ def test_a_script_is_explained_and_its_output_is_its_own(tmp_path):
     done = subprocess.run(arguments, capture_output=True, text=True, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (0, "final loss: nan\n")
     assert done.stderr.startswith("gradtool: step 23: NaN born in the forward pass, in softmax, in attn\n")
-    assert "\nVerdict: nan_forward at step 23\n" in done.stderr
+    assert (
+        "The update spoils the weights." in done.stderr
+        and "\nVerdict: nan_forward at step 23\n" in done.stderr
+    )
     (folder,) = (tmp_path / "gradtool-runs").iterdir()
     assert {path.stem for path in folder.glob("step_*")} == {"step_0", "step_10", "step_20", "step_23"}
 
@@ -64,7 +67,7 @@ def test_other_shapes_of_script(tmp_path, script):
 @pytest.mark.parametrize(("replay", "calls"), [("auto", STEPS), ("always", STEPS + 1), ("never", STEPS)])
 def test_a_script_that_survives_is_replayed_after_its_own_exit_handlers(tmp_path, replay, calls):
     done = run(tmp_path, PYTHON, "-m", SCRIPTS, "survives", options=["--replay", replay])
-    assert (done.returncode, done.stdout) == (0, f"calls: {calls}\n")
+    assert (done.returncode, done.stdout) == (0, "." * calls + f"calls: {calls}\n")
     assert done.stderr.startswith(f"gradtool: step {BAD_STEP}: ")
     assert (f"gradtool: replayed step {BAD_STEP}: " in done.stderr) == (replay == "auto")
     assert ("share.log()" in done.stderr) == (replay != "never")

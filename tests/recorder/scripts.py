@@ -54,8 +54,8 @@ def forks():
 
 def survives():
     """It skips the bad batch, and has a handler that reads what its forward pass changes."""
-    calls = itertools.count()
-    model = Net(lambda hidden, is_bad: log_of_zero(hidden + 0 * next(calls), is_bad))
+    calls, write = itertools.count(), sys.stdout.write
+    model = Net(lambda hidden, is_bad: log_of_zero(hidden + 0 * next(calls) * write("."), is_bad))
     atexit.register(lambda: print("calls:", next(calls)))
     optimizer = adam(model)
     for step in range(STEPS):

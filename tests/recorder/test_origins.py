@@ -338,16 +338,21 @@ def test_a_step_that_the_script_skips_after_record_is_announced_once(tmp_path, c
     assert_born(gradtool.diagnose(tmp_path).verdict.origin, "forward", "log")
 
 
-@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.RMSprop])
-def test_a_resumed_loop_counts_on_from_its_optimizer(tmp_path, kind):
+@pytest.mark.parametrize("first_ends_at", [16, 20])
+@pytest.mark.parametrize(
+    ("kind", "is_journal_lost"),
+    [(torch.optim.AdamW, True), (torch.optim.RMSprop, True), (torch.optim.SGD, False)],
+)
+def test_a_resumed_loop_counts_on(tmp_path, kind, is_journal_lost, first_ends_at):
+    """With no journal that knows the weights, the optimizer's count is all there is."""
+
     def attempt(first, last, bad_step):
         model = Net(log_of_zero)
         optimizer = kind(model.parameters(), lr=1e-3)
         with recording(tmp_path, optimizer):
             if first:
-                for (
-                    weight
-                ) in model.parameters():  # as torch.distributed.checkpoint makes the state to load into
+                # As torch.distributed.checkpoint makes the state to load into.
+                for weight in model.parameters():
                     weight.grad = torch.zeros_like(weight)
                 optimizer.step(), optimizer.zero_grad()
                 saved = torch.load(tmp_path / f"ckpt_{first}.pt", weights_only=True)
@@ -365,11 +370,25 @@ def test_a_resumed_loop_counts_on_from_its_optimizer(tmp_path, kind):
 
     if DEVICE == "standin":
         pytest.skip("torch cannot load onto it")
-    attempt(0, 16, None)
+    attempt(0, first_ends_at, None)
+    if is_journal_lost:
+        (tmp_path / "gradtool-journal.jsonl").unlink()
     attempt(16, 30, 27)
     diagnosis = gradtool.diagnose(tmp_path)
-    assert [line["step"] for line in lines_in(tmp_path, "figures")] == list(range(30))
+    earlier = range(0 if is_journal_lost else first_ends_at)
+    assert [line["step"] for line in lines_in(tmp_path, "figures")] == [*earlier, *range(16, 30)]
     assert (diagnosis.verdict.step, diagnosis.resume_from.path) == (27, str(tmp_path / "ckpt_24.pt"))
+
+
+def test_a_fresh_start_counts_from_0_though_the_first_updates_change_nothing(tmp_path):
+    for _ in range(2):
+        model = Net()
+        optimizer = adam(model)
+        warm_up = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: float(step > 1))
+        with recording(tmp_path, optimizer):
+            for _ in range(4):
+                train(model, optimizer, steps=1), warm_up.step()
+    assert [line["step"] for line in lines_in(tmp_path, "figures")] == [0, 1, 2, 3] * 2
 
 
 LARGE_OPERAND = """

@@ -1,7 +1,9 @@
 """A NaN that the script survives is announced at once, and its step is not run again before the script ends."""
 
+import copy
 import gc
 import json
+import math
 import os
 import queue
 import stat
@@ -165,6 +167,71 @@ def test_a_fatal_nan_is_explained_however_many_were_survived(tmp_path):
         assert_born(gradtool.diagnose(tmp_path).verdict.origin, "forward", "log")
 
 
+def test_the_last_of_bad_steps_in_a_row_is_explained_if_it_reaches_the_weights(tmp_path):
+    model = Net(log_of_zero)
+    optimizer = adam(model)
+    with recording(tmp_path, optimizer):
+        for step in range(STEPS):
+            x, is_bad, labels = batch(step)
+            x = x * (torch.nan if step in (BAD_STEP - 2, BAD_STEP - 1) else 1)
+            optimizer.zero_grad(), F.cross_entropy(model(x, is_bad), labels).backward()
+            if x.isfinite().all():
+                optimizer.step()
+    origins = {line["step"]: line["origin"] for line in lines_in(tmp_path, "incident")}
+    assert (origins[BAD_STEP - 2]["phase"], origins[BAD_STEP]["op"]) == ("input", "log")
+
+
+@pytest.mark.parametrize("earlier", [(), (2, 4, 6, 8)])
+def test_a_script_that_gives_up_after_some_skips_in_a_row(tmp_path, earlier):
+    model, skips = Net(log_of_zero), 0
+    optimizer = adam(model)
+    with pytest.raises(RuntimeError), recording(tmp_path, optimizer):
+        for step in range(20):
+            loss = plain_loss(model, BAD_STEP * (step in earlier or step >= 12))
+            skips = 0 if loss.isfinite() else skips + 1
+            if skips == 5:
+                raise RuntimeError("too many")
+            if not skips:
+                optimizer.zero_grad(), loss.backward(), optimizer.step()
+    verdict = gradtool.diagnose(tmp_path).verdict
+    assert (verdict.kind, verdict.step) == ("nan_forward", 12 - len(earlier))
+    assert_born(verdict.origin, "forward", "log")
+
+
+def test_a_nan_after_a_rollback_is_the_verdict(tmp_path):
+    model = nn.Linear(4, 1)
+    optimizer, saved = torch.optim.SGD(model.parameters(), lr=0.1), copy.deepcopy(model.state_dict())
+    with recording(tmp_path, optimizer):
+        for step in range(12):
+            optimizer.param_groups[0]["lr"] = torch.inf if step in (4, 9) else 0.1
+            train(model, optimizer, lambda *_, step=step: model(batch(step)[0]).square().mean(), steps=1)
+            if step == 4:
+                model.load_state_dict(saved)
+    verdict = gradtool.diagnose(tmp_path).verdict
+    assert (verdict.kind, verdict.step, verdict.origin.cause) == ("nan_update", 9, "rate")
+
+
+def test_a_metric_that_is_nan_is_no_loss_though_it_has_a_graph(tmp_path, capsys):
+    model = Net()
+    optimizer = adam(model)
+    with recording(tmp_path, optimizer):
+        for step in range(3):
+            train(model, optimizer, steps=2)
+            x, is_bad, labels = batch(step)
+            assert math.isnan(model(x, is_bad)[labels == 7].mean().item())
+    assert not lines_in(tmp_path, "incident") and not capsys.readouterr().err
+
+
+def test_a_model_that_the_script_drops_is_freed_at_once(tmp_path):
+    model, teacher = Net(), Net()
+    optimizer, weight = adam(model), weakref.ref(teacher.last)
+    with recording(tmp_path, optimizer):
+        with torch.no_grad():
+            teacher(*batch(0)[:2])
+        del teacher
+        assert weight() is None
+
+
 def test_a_replay_that_waits_on_an_empty_queue_gives_up(tmp_path, monkeypatch):
     monkeypatch.setattr(exit_replays, "_STALL_SECONDS", 0.05)
     factors = queue.Queue()
@@ -173,7 +240,7 @@ def test_a_replay_that_waits_on_an_empty_queue_gives_up(tmp_path, monkeypatch):
     optimizer = adam(model)
     with recording(tmp_path, optimizer):
         surviving(model, optimizer, checks_its_loss)
-    assert origin_in(tmp_path).obstacle == "raised"
+    assert origin_in(tmp_path).obstacle == "raised" and "no progress" in origin_in(tmp_path).error
 
 
 def test_a_scaler_s_overflows_are_never_replayed(tmp_path, capsys):
@@ -290,3 +357,9 @@ def test_without_replays_a_recorder_patches_nothing_and_still_skips(tmp_path):
     assert all(weight.isfinite().all() for weight in model.parameters())
     assert [(line["step"], line["action"]) for line in lines_in(tmp_path, "incident")] == [(BAD_STEP, "skip")]
     assert json.dumps(lines_in(tmp_path, "figures")).count('"norm": "NaN"') == 1
+
+
+def test_without_replays_the_loss_that_record_is_given_shows_the_phase(tmp_path, capsys):
+    with gradtool.Recorder(model := Net(log_of_zero), tmp_path, replay=False) as recorder:
+        train(model, adam(model), record=recorder.record)
+    assert f"gradtool: step {BAD_STEP}: NaN in the loss" in capsys.readouterr().err

@@ -33,7 +33,7 @@ def detect(case: Case) -> Iterator[Event]:
     for incident in case.run.incidents:
         step, origin = incident.step, incident.origin
         if incident.kind == BAD_UPDATE:
-            is_outlived = incident.action == "skip" and len(axis) and axis[-1] > step
+            is_outlived = incident.action in ("skip", "undone") and len(axis) and axis[-1] > step
             later = int(axis[axis > step][0]) if is_outlived else None
             yield BadUpdate(
                 step=step, tensor=origin.name if origin else None, recovered_at=later, incident=incident

@@ -30,7 +30,7 @@ def stall_limit(seconds: float, progress: Callable[[], object]) -> Iterator[None
 
     def check(*_: object) -> None:
         if seen[0] == (now := progress()):
-            raise Stalled
+            raise Stalled(f"it made no progress for {seconds:g} seconds")
         seen[0] = now
 
     signal.signal(signal.SIGALRM, check)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Hashable, Mapping
+from hashlib import blake2b
 from itertools import chain
 from operator import is_, methodcaller
 from typing import Any
@@ -11,12 +13,15 @@ from torch import Tensor, nn
 
 from gradtool.formats.provenance import Provenance
 from gradtool.recorder.hooks import private
+from gradtool.recorder.trace.operands import has_numbers, numbers_of
 from gradtool.training import live
 from gradtool.training.figures import Figures, local_figures
 from gradtool.training.gradients import named_gradients, named_parameters
 from gradtool.training.modules import dotted, named_modules
 from gradtool.training.ranks import rank_and_world
 from gradtool.training.team import Team
+
+_HASHED_TENSORS, _HASHED_ENTRIES = 3, 32
 
 
 class PlainStack:
@@ -68,6 +73,16 @@ class PlainStack:
         """By each weight's id, a value that changes whenever its gradient does."""
         gradients = ((id(weight), weight.grad) for weight in self.weights.values())
         return {key: (id(one), private.version_of(one)) for key, one in gradients if one is not None}
+
+    def fingerprint(self) -> str:
+        """A hash of a few entries of a few trained weights, which nearly every update changes."""
+        trained = [weight for weight in self.weights.values() if weight.requires_grad]
+        chosen = filter(has_numbers, trained[:: -(len(trained) // _HASHED_TENSORS + 1)])
+        entries = [
+            values.as_strided([min(values.numel(), _HASHED_ENTRIES)], [1]).tolist()
+            for values in map(numbers_of, chosen)
+        ]
+        return blake2b(array("d", chain(*entries)), digest_size=8).hexdigest()
 
     def measure(self, gradients: Mapping[str, Tensor]) -> Figures:
         """This rank's part of each."""

@@ -18,10 +18,14 @@ from gradtool.recorder.trace.nests import Leaf, leaves
 from gradtool.recorder.trace.rng import RngAndAutocastState
 
 
+def _deleted(*_: Any, **__: Any) -> None:
+    raise ReferenceError("the script has deleted a module that the step called")
+
+
 @dataclass(eq=False, slots=True)
 class Call:
     kind: Kind
-    function: Callable[..., Any]
+    target: Any  # what was called, or a weak reference to it
     state: RngAndAutocastState
     site: Site
     oldest: int  # the earliest segment that it depends on
@@ -30,6 +34,11 @@ class Call:
     kwargs: Any = None
     nbytes: int = 0
     has_backward: bool = False
+
+    @property
+    def function(self) -> Any:
+        function = self.target() if type(self.target) is weakref.ref else self.target
+        return _deleted if function is None else function
 
     def leaves(self) -> Iterator[Any]:
         return (leaf for _, leaf in leaves((self.args, self.kwargs)))

@@ -6,8 +6,9 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
+from textwrap import shorten
 from typing import Any
 
 import torch
@@ -27,11 +28,12 @@ from gradtool.runs.incidents import Origin
 from gradtool.training.modules import named_buffers, named_weights
 
 _SAME_LOSS = 0.02  # a compiled or nondeterministic kernel in bf16 stays within this
+_ERROR_LENGTH = 200
 
 Limit = Callable[[Callable[[], object]], AbstractContextManager[Any]]
 
 
-def replayed_origin(step: TapedStep, limit: Limit = lambda _: nullcontext()) -> Origin:
+def replayed_origin(step: TapedStep, limit: Limit) -> Origin:
     """It runs the user's code again. `limit` is entered with a function that tells the replay's progress."""
     has_bad_loss = step.losses is None or any(map(flaws_of, step.losses))
     replay = Replay(step)
@@ -40,10 +42,11 @@ def replayed_origin(step: TapedStep, limit: Limit = lambda _: nullcontext()) -> 
             origin = replay.run()
             if origin is None and replay.tracer.has_unwritten_memory:
                 origin = (replay := Replay(step, math.nan)).run()
+    except Obstacle as obstacle:
+        return inspected_origin(step, obstacle.args[0])
     except (Exception, Stalled, SystemExit) as error:
-        return inspected_origin(
-            step, error.args[0] if isinstance(error, Obstacle) else replay.gap or "raised"
-        )
+        words = None if replay.gap else shorten(f"{type(error).__name__}: {error}", _ERROR_LENGTH)
+        return replace(inspected_origin(step, replay.gap or "raised"), error=words)
     if origin and (has_bad_loss or not step.losses or not replay.in_loss):
         return origin
     doubt = replay.gap or ("later_weights" if step.has_later_weights else replay.sandbox.doubt)

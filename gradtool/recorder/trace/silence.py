@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any
 
 from gradtool.recorder.hooks.patches import patched
@@ -41,4 +42,19 @@ def silenced() -> Iterator[None]:
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")
+        yield
+
+
+@contextmanager
+def descriptors_silenced() -> Iterator[None]:
+    """Drops what any thread writes to stdout and stderr by any means, so it is for a script that has ended."""
+    with ExitStack() as stack, open(os.devnull, "wb") as nowhere:
+        for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
+            with suppress(OSError, ValueError):  # it is closed
+                stream.flush()
+                descriptor = stream.fileno()
+                stack.callback(os.close, saved := os.dup(descriptor))
+                stack.callback(os.dup2, saved, descriptor)
+                stack.callback(stream.flush)
+                os.dup2(nowhere.fileno(), descriptor)
         yield

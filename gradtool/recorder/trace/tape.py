@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from gradtool.recorder.hooks import events, private
 from gradtool.recorder.hooks.calls import Kind
-from gradtool.recorder.hooks.frames import site_of_caller
+from gradtool.recorder.hooks.frames import Site, site_of_caller
 from gradtool.recorder.hooks.functions import Use
 from gradtool.recorder.hooks.steps import losses_in
 from gradtool.recorder.trace.calls import (
@@ -50,6 +50,8 @@ class Tape:
         self.is_open = True  # else the next call begins a new segment
         self.has_graph = False
         self._outputs: dict[int, CallOutput] = {}
+        self._trained_sites: set[Site] = set()  # of calls that have led to a backward pass
+        self._owners: set[int] = set()  # the ids of the called modules that have weights
         self._running: Call | None = None
         self._adding: Any = None  # the call whose arguments are being replaced by stand-ins
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -68,6 +70,8 @@ class Tape:
                 last = self._running or next(reversed(segment.calls), None)
                 if last and (last is self._running or (last.kind is Kind.BACKWARD and not last.has_backward)):
                     last.has_backward = True
+                    if last.site not in self._trained_sites:
+                        self._trained_sites |= {call.site for call in with_ancestors([last])}
                 else:
                     segment.gap = "untaped"
                 segment.bad_loss = None
@@ -169,6 +173,8 @@ class Tape:
 
     def _note_module(self, module: nn.Module) -> None:
         self.called[id(module)] = module
+        has_weights = next(module.parameters(), None) is not None
+        (self._owners.add if has_weights else self._owners.discard)(id(module))
         while not private.parameters_of(module) and (child := next(module.children(), None)) is not None:
             module = child
         # `functional_call` will have put the module's own back by the time of a replay.
@@ -245,7 +251,13 @@ class Tape:
         self._rng_states -= with_rng
         try:
             state = RngAndAutocastState.now(with_rng)
-            call = self._adding = Call(kind, function, state, site_of_caller(), self._number, is_training)
+            # The script may drop a model to have its memory back. A loss module may be made for one call.
+            target = (
+                weakref.ref(function)
+                if is_training is not None and id(function) in self._owners
+                else function
+            )
+            call = self._adding = Call(kind, target, state, site_of_caller(), self._number, is_training)
             call.args, call.kwargs = (
                 mapped(args, self._stand_in, 1),
                 mapped(kwargs, self._stand_in, 1) if kwargs else {},
@@ -317,7 +329,9 @@ class Tape:
         test = self._add(_FUNCTION, torch.isnan, (tensor,), {}, False, None)
         forward = [call for call in with_ancestors([test] if test else []) if call.state.wants_gradients]
         used = with_ancestors([call for call in segment.calls if call.has_backward])
-        is_evaluation = {call.is_training for call in forward} - {None} == {False}
+        is_evaluation = {call.is_training for call in forward} - {None} == {False} or (
+            self._trained_sites and self._trained_sites.isdisjoint(call.site for call in forward)
+        )
         if forward and not is_evaluation and set(used).isdisjoint(forward):
             segment.bad_loss = test
             self._restarts_at = next(

@@ -29,15 +29,14 @@ class TapedStep:
 
     def __post_init__(self, segment: Segment) -> None:
         self.calls = with_ancestors(segment.calls)
+        self._functions = [call.function for call in self.calls]  # keeps the modules alive
         self.preparations, self.gap = list(segment.preparations), segment.gap
         # Two recorders of one model share one replay, and one message.
         self.shared: dict[str, Any] = segment.shared.setdefault(next(reversed(self.calls), None), {})
 
     def _roots(self) -> list[object]:
-        return [
-            *self.models,
-            *(part for call in self.calls for part in (call.function, *call.args, call.kwargs)),
-        ]
+        arguments = (part for call in self.calls for part in (*call.args, call.kwargs))
+        return [*self.models, *self._functions, *arguments]
 
     def tensors(self) -> list[Tensor]:
         """The weights and buffers of its modules, and its inputs."""

@@ -77,7 +77,9 @@ def shown_path(path: str) -> str:
 
 def headline(origin: Origin) -> str:
     value = origin.value or "NaN or Inf"
-    module = origin.module or (origin.module_type and f"the forward of {origin.module_type}")
+    # A child of a Sequential has only a number for its name.
+    named = f"module {origin.module}" if origin.module and origin.module.isdigit() else origin.module
+    module = named or (origin.module_type and f"the forward of {origin.module_type}")
     if origin.cause in ("buffer", "unfilled_buffer"):
         return f"{value} in the buffer {origin.name}"
     if origin.cause == "moments":
@@ -85,7 +87,7 @@ def headline(origin: Origin) -> str:
     if origin.phase == "weights":
         return f"{value} in the weight {origin.name}" if origin.name else f"{value} in a weight"
     if origin.phase == "input":
-        receiver = f" of {origin.module or origin.module_type}" if module and not origin.op else ""
+        receiver = f" of {named or origin.module_type}" if module and not origin.op else ""
         where = f", in the argument {origin.name}{receiver}" if origin.name else ""
         return f"{value} in the batch{where}" + (f", made by {origin.op}" if origin.op else "")
     if not origin.is_located:

@@ -63,6 +63,7 @@ class CallHooks(TorchFunctionMode):
         self.listener, self._on_gradient = listener, on_gradient
         self.is_installed = False
         self.is_calling_backward = False  # from `Tensor.backward`, for which torch has taken the mode off
+        self.has_unread_gradients = False
         self.calls = 0  # since the last backward pass
         self._inner: list[Patch] = []  # that are switched off within a call
         self._compile: Patch | None = None
@@ -148,6 +149,8 @@ class CallHooks(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling() or not self.is_installed or (use := use_of(func)) is _PLAIN:
             return func(*args, **kwargs) if kwargs else func(*args)
+        if use is _GRADIENT and not self.has_unread_gradients:  # a clip reads each `.grad` twice
+            return func(*args)
         # Keeping dynamo out of the handler takes as long as the handler itself.
         handler = self._on_function_eagerly if any(self._backends.values()) else self._on_function
         return handler(use, func, args, kwargs or {})

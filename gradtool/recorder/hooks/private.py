@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, MutableMapping
+from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
@@ -49,8 +50,13 @@ def load_dynamo() -> tuple[Callable[[Any], None], dict[int, Any]]:
 
 def accelerators() -> dict[str, Any]:
     """The module of each kind of device that is in use, such as `torch.cuda`. It initialises none."""
-    found = {kind: vars(torch).get(kind) for kind in ("cuda", "xpu", _custom_device())}
-    return {kind: module for kind, module in found.items() if getattr(module, "is_initialized", bool)()}
+    return {kind: module for kind, module in _device_modules(_custom_device()) if module.is_initialized()}
+
+
+@cache
+def _device_modules(custom: str) -> list[tuple[str, Any]]:
+    found = [(kind, getattr(torch, kind, None)) for kind in ("cuda", "xpu", custom)]
+    return [(kind, module) for kind, module in found if hasattr(module, "is_initialized")]
 
 
 def is_capturing() -> bool:

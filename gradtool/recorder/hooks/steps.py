@@ -27,7 +27,6 @@ class StepHooks:
         self._handles: list[Any] = []
         self._updating: list[tuple[Optimizer, bool]] = []  # outermost first, with whether the mode was on
         self._scaler: Any = None  # that scaled the latest loss
-        self._is_unread = False
         self._mutes = 0  # of all threads, since a GPU's backward pass runs on one of its own
         self.training_thread: threading.Thread | None = None  # that calls backward
         self._lock = threading.RLock()
@@ -86,8 +85,8 @@ class StepHooks:
                 self.calls.put_on()
 
     def _on_gradient(self) -> None:
-        if self._is_unread and not self._mutes:
-            self._is_unread = False
+        if self.calls.has_unread_gradients and not self._mutes:
+            self.calls.has_unread_gradients = False
             self.emit(events.GradientsRead("script"))
 
     def _on_reader(self, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -132,7 +131,7 @@ class StepHooks:
                 else:
                     original(tensors, *args, **kwargs)
             self.emit(events.BackwardFinished(losses, self._scaler))
-        self._is_unread = True
+        self.calls.has_unread_gradients = True
         if not is_reported:  # then no read of `.grad` would be seen
             self._on_gradient()
         return None
@@ -176,7 +175,7 @@ class StepHooks:
         )
 
     def _start_update(self, optimizer: Optimizer) -> None:
-        self._is_unread = False
+        self.calls.has_unread_gradients = False
         self.emit(events.UpdateStarted(optimizer))
         self.emit(events.OptimizerRuns(optimizer))
 

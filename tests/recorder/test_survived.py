@@ -1,6 +1,5 @@
 """A NaN that the script survives is announced at once, and its step is not run again before the script ends."""
 
-import copy
 import gc
 import json
 import math
@@ -200,7 +199,8 @@ def test_a_script_that_gives_up_after_some_skips_in_a_row(tmp_path, earlier):
 
 def test_a_nan_after_a_rollback_is_the_verdict(tmp_path):
     model = nn.Linear(4, 1)
-    optimizer, saved = torch.optim.SGD(model.parameters(), lr=0.1), copy.deepcopy(model.state_dict())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    saved = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     with recording(tmp_path, optimizer):
         for step in range(12):
             optimizer.param_groups[0]["lr"] = torch.inf if step in (4, 9) else 0.1

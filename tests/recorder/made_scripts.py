@@ -43,6 +43,8 @@ def parts_of(seed, ranks):
         return parts | {"wrapper": None, "alone": None}
     is_sharded = parts["wrapper"] == "fsdp"
     guard = "clean" if is_sharded and parts["guard"] in ("scaler", "optimizer") else parts["guard"]
+    # Python can deadlock in a fork while one of gloo's threads is taking the GIL.
+    parts["workers"] = 0
     return parts | {"compile": None, "guard": guard, "checkpoint": parts["checkpoint"] and None}
 
 

@@ -1,9 +1,8 @@
-"""Holds the steps that a script has survived, and replays them once it has ended and can no longer be harmed."""
+"""Holds the steps that a script has survived, and replays them once it has ended."""
 
 from __future__ import annotations
 
 import atexit
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -21,7 +20,6 @@ _STALL_SECONDS = 2.0
 
 _held: dict[TapedStep, Callable[[Limit], object]] = {}
 _large: list[TapedStep] = []
-_inherited: list[object] = []  # a forked child must not free its parent's batches
 
 
 def hold(step: TapedStep, replay: Callable[[Limit], object], *, is_last: bool = False) -> bool:
@@ -68,10 +66,11 @@ def _after_the_script(progress: Callable[[], object]) -> Iterator[None]:
         yield
 
 
-def _in_child() -> None:
-    _inherited.append(dict(_held))
+def take_all() -> list[object]:
+    """For a forked child, which must neither replay its parent's steps nor free them."""
+    steps: list[object] = list(_held.items())
     _held.clear()
+    return steps
 
 
 atexit.register(run)
-os.register_at_fork(after_in_child=_in_child)

@@ -85,10 +85,10 @@ class NonfinitePolicy:
         segment = process_hooks().tape.segment
         if measurement is None:
             return TapedStep(segment, self._models, None)
+        losses = measurement.losses
         # A recorder that patches nothing knows only the number that `record` was given.
-        losses = measurement.losses or [torch.tensor(measurement.loss or 0.0)] * (
-            not math.isfinite(measurement.loss or 0)
-        )
+        if not losses and not math.isfinite(measurement.loss or 0):
+            losses = [torch.tensor(measurement.loss)]
         return TapedStep(segment, self._models, losses, measurement.scaler_scale or 1, measurement.was_edited)
 
     def _on_commit(self, commit: events.Committed) -> None:
@@ -113,10 +113,8 @@ class NonfinitePolicy:
 
     def _on_bad(self, commit: events.Committed, result: AllRanksResult) -> Incident | None:
         """None for a scaler's overflow."""
-        measurement, symptom = (
-            commit.measurement,
-            (bool(result.bad_loss_ranks), bool(result.bad_gradient_ranks)),
-        )
+        measurement = commit.measurement
+        symptom = bool(result.bad_loss_ranks), bool(result.bad_gradient_ranks)
         action = "exit" if commit.is_last else self._settings.on_nonfinite
         incident = Incident(BAD_LOSS if symptom[0] else BAD_GRADIENTS, measurement.step, action=action)
         if symptom == self._symptom or self._updates.has_spoiled_weights:

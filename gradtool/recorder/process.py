@@ -67,7 +67,7 @@ class ProcessHooks:
         self.uninstall_if_unused()
 
     def _in_child(self) -> None:
-        _inherited.append((self.tape, list(self._listeners)))
+        _inherited.append((self.tape, list(self._listeners), exit_replays.take_all()))
         self._listeners.clear()
         self.steps.uninstall()
         self.tape = Tape(self._emit)

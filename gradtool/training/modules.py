@@ -35,19 +35,11 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return [module for name, module in named_modules(model) if not name][-1]
 
 
-def _named(model: nn.Module, table: str) -> dict[str, Tensor]:
+def named_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """A shared one appears once, under its first name."""
     found: dict[int, tuple[str, Tensor]] = {}
     for owner, module in named_modules(model):
-        for name, tensor in getattr(module, table).items():
+        for name, tensor in module._buffers.items():
             if tensor is not None and id(tensor) not in found:
                 found[id(tensor)] = dotted(owner, name), tensor
     return dict(found.values())
-
-
-def named_weights(model: nn.Module) -> dict[str, Tensor]:
-    """A tied one appears once, under its first name."""
-    return _named(model, "_parameters")
-
-
-def named_buffers(model: nn.Module) -> dict[str, Tensor]:
-    return _named(model, "_buffers")

@@ -25,7 +25,8 @@ from gradtool.recorder.trace.taped_step import TapedStep, may_be_received
 from gradtool.recorder.trace.trace import Trace
 from gradtool.recorder.trace.tracer import Source
 from gradtool.runs.incidents import Origin
-from gradtool.training.modules import named_buffers, named_weights
+from gradtool.training.gradients import named_parameters
+from gradtool.training.modules import named_buffers
 
 _SAME_LOSS = 0.02  # a compiled or nondeterministic kernel in bf16 stays within this
 _ERROR_LENGTH = 200
@@ -82,7 +83,7 @@ def inspected_origin(step: TapedStep, obstacle: str, harmless: Collection[str] =
     symptom = replace(_symptom(step), obstacle=obstacle)
     if symptom.phase != "forward":
         return symptom
-    weights = [pair for model in step.models for pair in named_weights(model).items()]
+    weights = [pair for model in step.models for pair in named_parameters(model).items()]
     inputs = [
         (name, tensor)
         for name, call, tensor in step.inputs()

@@ -120,9 +120,8 @@ class Tracer(private.TorchDispatchMode):  # type: ignore[misc]
         self.is_listening = True
         self._marks: WeakKeyDictionary[Any, Birth] = WeakKeyDictionary()
         self._externals: WeakKeyDictionary[Any, _External] = WeakKeyDictionary()
-        self._made: WeakKeyDictionary[Any, _Allocation | None] = (
-            WeakKeyDictionary()
-        )  # storages, within the trace
+        # The storages that were made within the trace.
+        self._made: WeakKeyDictionary[Any, _Allocation | None] = WeakKeyDictionary()
         self._spreading: Birth | None = None  # the latest that was seen, until an operation drops its values
         self.operations = 0
         self.has_unwritten_memory = False

@@ -3,6 +3,8 @@ import json
 import os
 import re
 import signal
+from functools import cache
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import pytest
@@ -13,6 +15,8 @@ from gradtool.cli.main import run
 from gradtool.engines import _kernels
 from gradtool.engines.choice import EngineChoice, open_engine
 from gradtool.engines.native import NativeEngine
+from gradtool.engines.torch_engine import TorchEngine
+from gradtool.engines.triton_check import TritonKernels
 
 settings.register_profile(
     "seeded",
@@ -25,6 +29,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
+NO_TRITON = pytest.param("cuda without triton", marks=pytest.mark.cuda)
+INTERPRETER = pytest.param(
+    "triton",
+    marks=pytest.mark.skipif(
+        torch.cuda.is_available() or not find_spec("triton"), reason="Triton is missing, or runs on the GPU"
+    ),
+)
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
 # What a Slurm job, a launcher or a terminal may have set, and a test would then depend on.
 INHERITED = ("SLURM", "SBATCH_", "SALLOC_", "SRUN_", "SQUEUE_", "SCANCEL_", "SINFO_", "SUBMITIT_")
 INHERITED += ("RANK", "LOCAL_RANK", "WORLD_SIZE", "COLUMNS", "FORCE_COLOR", "NO_COLOR")
@@ -58,11 +71,31 @@ def private_cache(tmp_path_factory, monkeypatch):
     return folder
 
 
-@pytest.fixture(params=[*_kernels.instruction_sets(), "torch", CUDA], scope="session")
+@cache
+def interpreted_kernels():
+    """With larger blocks, since the interpreter takes as long for a small one."""
+    from gradtool.engines import triton_lists
+
+    vars(triton_lists).update(_BLOCK_BYTES=1 << 15, _POWERS_BLOCK=1 << 15, _CLIP_BLOCK=1 << 14, _CLIP_PARTS=2)
+    return TritonKernels(torch.device("cpu"), pytest.fail)
+
+
+ENGINES = [*_kernels.instruction_sets(), "torch", CUDA]
+# For the tests of what the Triton kernels do.
+with_and_without_triton = pytest.mark.parametrize("engine", [*ENGINES, INTERPRETER, NO_TRITON], indirect=True)
+
+
+@pytest.fixture(params=ENGINES, scope="session")
 def engine(request):
     """Each instruction set of this CPU in turn, and torch on each device."""
     if request.param in ("torch", "cuda"):
-        return open_engine(EngineChoice("torch", "cuda" if request.param == "cuda" else "cpu", 2), print)
+        return open_engine(
+            EngineChoice("torch", "cuda" if request.param == "cuda" else "cpu", 2), pytest.fail
+        )
+    if request.param == "triton":
+        return TorchEngine(1, torch.device("cpu"), 16 << 20, interpreted_kernels())
+    if request.param == "cuda without triton":
+        return TorchEngine(2, torch.device("cuda", 0), 128 << 20)
     return NativeEngine(2, request.param)
 
 

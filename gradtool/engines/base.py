@@ -29,6 +29,11 @@ class Request(NamedTuple):
     orders: tuple[float, ...]  # from `summed_orders`
     portable: bool = False  # give the same bits on every engine; a little slower for p = 1 and 2
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the terms of F32, F16 and BF16 values can simply be added in float64, with no scale."""
+        return not self.portable and all(p in (1, 2) for p in self.orders)
+
 
 L2 = Request((2.0,))
 

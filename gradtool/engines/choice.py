@@ -32,7 +32,7 @@ class EngineChoice(NamedTuple):
 def open_engine(choice: EngineChoice, notify: Callable[[str], None]) -> Engine:
     choice.check()
     if choice.device != "cpu":
-        return _open_cuda(choice)
+        return _open_cuda(choice, notify)
     threads = choice.threads or min(_usable_cores(), _MOST_DEFAULT_THREADS)
     if choice.engine != "torch":
         try:
@@ -55,10 +55,11 @@ def _usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _open_cuda(choice: EngineChoice) -> Engine:
+def _open_cuda(choice: EngineChoice, notify: Callable[[str], None]) -> Engine:
     import torch
 
     from gradtool.engines.torch_engine import MIN_LANE_MEMORY, TorchEngine
+    from gradtool.engines.triton_check import TritonKernels
 
     name, budget = choice.device, choice.device_memory
     if not torch.cuda.is_available():
@@ -80,4 +81,5 @@ def _open_cuda(choice: EngineChoice) -> Engine:
             "lower --device-memory, or use --device cpu"
         )
     lanes = min(choice.threads or GPU_LANES, budget // MIN_LANE_MEMORY)
-    return TorchEngine(lanes, torch.device("cuda", index), budget // lanes)
+    device = torch.device("cuda", index)
+    return TorchEngine(lanes, device, budget // lanes, TritonKernels.if_installed(device, notify))

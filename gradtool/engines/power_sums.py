@@ -12,10 +12,10 @@ from typing import Any
 
 from gradtool.engines.base import Array
 
-_ROUNDER = 1.5 * 2.0**52
-_LN2 = 0.6931471805599453
-_SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
-_ONE_BITS = 0x3FF0000000000000
+ROUNDER = 1.5 * 2.0**52
+LN2 = 0.6931471805599453
+SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
+ONE_BITS = 0x3FF0000000000000
 _TINY = sys.float_info.min
 
 
@@ -56,21 +56,21 @@ def power_of_two_below(xp: Any, magnitudes: Array) -> Array:
 def _log2(xp: Any, x: Array) -> tuple[Array, Array]:
     subnormal = x < _TINY
     bits = xp.where(subnormal, x * 2.0**64, x).view(xp.int64)
-    exponent = ((bits + (_ONE_BITS - _SQRT_HALF_BITS)) >> 52) - 1023
+    exponent = ((bits + (ONE_BITS - SQRT_HALF_BITS)) >> 52) - 1023
     bits -= exponent << 52
     mantissa = bits.view(xp.float64)
     s = (mantissa - 1) / (mantissa + 1)
     series = _polynomial(s * s, [1 / odd for odd in range(17, 0, -2)])
     series *= s
-    series *= 2 / _LN2
+    series *= 2 / LN2
     return xp.asarray(xp.where(subnormal, exponent - 64, exponent), dtype=xp.float64), series
 
 
 def _exp2(xp: Any, t: Array) -> Array:
     t = xp.clip(t, -100.0, 0.0)
-    rounded = t + _ROUNDER
-    t -= rounded - _ROUNDER
-    t *= _LN2
+    rounded = t + ROUNDER
+    t -= rounded - ROUNDER
+    t *= LN2
     series = _polynomial(t, [1 / math.factorial(k) for k in range(11, -1, -1)])
     series *= (((rounded.view(xp.int64) + 1023) & 0x7FF) << 52).view(xp.float64)
     return series
@@ -87,9 +87,9 @@ def _polynomial(z: Array, coefficients: list[float]) -> Array:
 
 def _grid_sum(terms: Array) -> Array:
     """Uses up the terms."""
-    coarse = terms + _ROUNDER * 2.0**-32
-    coarse -= _ROUNDER * 2.0**-32
+    coarse = terms + ROUNDER * 2.0**-32
+    coarse -= ROUNDER * 2.0**-32
     terms -= coarse
-    terms += _ROUNDER * 2.0**-66
-    terms -= _ROUNDER * 2.0**-66
+    terms += ROUNDER * 2.0**-66
+    terms -= ROUNDER * 2.0**-66
     return coarse.sum(1) + terms.sum(1)

@@ -1,10 +1,11 @@
-"""The engine for CUDA, and for CPUs without the C kernels. Only pinning and streams differ between them."""
+"""The engine for CUDA, and for CPUs without the C kernels. Pinning, streams and Triton differ between them."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +15,15 @@ from torch import Tensor
 
 from gradtool.dtypes import DType
 from gradtool.engines import array_combine, array_compare, array_describe, torch_codec
-from gradtool.engines.base import Engine, Request, Side, Term
+from gradtool.engines.base import L2, Engine, Request, Side, Steps, Term
 from gradtool.engines.difference import Difference, Tolerance
 from gradtool.engines.distribution import Distribution, SpanToDescribe
 from gradtool.engines.matrices import batched, span_matrices
 from gradtool.engines.power_sums import finite_magnitudes, power_sum
 from gradtool.engines.rows import AxisValues
+from gradtool.engines.summary_table import SummaryTable
+from gradtool.engines.torch_lists import plain_rows
+from gradtool.engines.triton_check import TritonKernels
 from gradtool.errors import EngineError
 from gradtool.summary import SPAN, Summary
 
@@ -39,21 +43,11 @@ class TypedSpans(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Spans of one length, whose figures are still on the device."""
+    """Spans whose summaries are still on the device."""
 
     places: list[int]
-    numel: int
     orders: tuple[float, ...]
-    plain: bool
-    table: Tensor
-
-    def summaries(self, table: NDArray[Any]) -> Iterator[Summary]:
-        for largest, nonzero, *rest in table.T.tolist():
-            nan, posinf, neginf = (0, 0, 0) if self.plain else map(int, rest[:3])
-            sums = tuple(x for total in rest for x in (1.0, total)) if self.plain else tuple(rest[3:])
-            yield Summary(
-                self.numel, nan, posinf, neginf, self.numel - int(nonzero), largest, self.orders, sums
-            )
+    rows: Tensor  # of a SummaryTable
 
 
 class TorchEngine(Engine):
@@ -61,9 +55,11 @@ class TorchEngine(Engine):
 
     name = "torch"
 
-    def __init__(self, threads: int, device: torch.device, lane_memory: int) -> None:
+    def __init__(
+        self, threads: int, device: torch.device, lane_memory: int, triton: TritonKernels | None = None
+    ) -> None:
         super().__init__(threads)
-        self.device = device
+        self.device, self._triton = device, triton
         self._on_gpu = device.type == "cuda"
         self._lane_memory = lane_memory
 
@@ -147,38 +143,45 @@ class TorchEngine(Engine):
 
     def launch(self, inputs: Sequence[TypedSpans], request: Request) -> list[Batch]:
         """Queues the work without waiting for it. Only a portable request is right for nonfinite values."""
-        matrices: dict[DType, list[Tensor]] = {}
-        places: dict[DType, list[int]] = {}
+        kinds: dict[DType, tuple[list[TypedSpans], list[int]]] = {}
         count = 0
-        for values, dtype, spans in inputs:
-            matrices.setdefault(dtype, []).extend(span_matrices(values, spans, dtype.parts))
-            places.setdefault(dtype, []).extend(range(count, count + len(spans)))
-            count += len(spans)
-        batches = []
-        for dtype, alike in matrices.items():
-            plain = (
-                not request.portable
-                and dtype.name in _PLAIN_TYPES
-                and all(p in (1, 2) for p in request.orders)
-            )
-            for rows, matrix in batched(
-                torch, alike, self._elements(_PLAIN_SUM_COST if plain else _ARRAY_COST)
-            ):
-                table = _plain_sums(matrix, request) if plain else _any_sums(matrix, dtype, request)
-                numel = matrix.shape[1] // dtype.parts
-                batches.append(
-                    Batch([places[dtype][row] for row in rows], numel, request.orders, plain, table)
-                )
-        return batches
+        for typed in inputs:
+            alike, places = kinds.setdefault(typed.dtype, ([], []))
+            alike.append(typed)
+            places += range(count, count + len(typed.spans))
+            count += len(typed.spans)
+        return [
+            batch for alike, places in kinds.values() for batch in self._launch_alike(alike, places, request)
+        ]
+
+    def _launch_alike(self, inputs: list[TypedSpans], places: list[int], request: Request) -> Iterator[Batch]:
+        dtype = inputs[0].dtype
+        if self._triton:
+            addresses = [
+                values.data_ptr() + dtype.nbytes(start)
+                for values, _, spans in inputs
+                for start in accumulate(spans[:-1], initial=0)
+            ]
+            sizes = [size for typed in inputs for size in typed.spans]
+            if kernels := self._triton.list_of(dtype, addresses, sizes, request):
+                yield Batch(places, request.orders, kernels.launch().rows)
+                return
+        matrices = [one for values, _, spans in inputs for one in span_matrices(values, spans, dtype.parts)]
+        plain = request.is_plain and dtype.name in _PLAIN_TYPES
+        for rows, matrix in batched(
+            torch, matrices, self._elements(_PLAIN_SUM_COST if plain else _ARRAY_COST)
+        ):
+            table = _plain_sums(matrix, request) if plain else _any_sums(matrix, dtype, request)
+            yield Batch([places[row] for row in rows], request.orders, table)
 
     def collect(self, launches: Sequence[list[Batch]]) -> list[list[Summary]]:
         """For each launch, its spans' summaries."""
-        tables = iter(self.to_host([batch.table for batches in launches for batch in batches]))
+        tables = iter(self.to_host([batch.rows for batches in launches for batch in batches]))
         found = [
             dict(
                 pair
                 for batch in batches
-                for pair in zip(batch.places, batch.summaries(next(tables)), strict=True)
+                for pair in zip(batch.places, SummaryTable(next(tables), batch.orders), strict=True)
             )
             for batches in launches
         ]
@@ -195,6 +198,14 @@ class TorchEngine(Engine):
     ) -> list[tuple[int, int]]:
         return array_combine.combine(self, terms, divisor, out, dtype, spans)
 
+    def rescale(self, data: Tensor, dtype: DType, steps: Steps, *, nearest: bool) -> None:
+        size = len(data) * 8 // dtype.bits
+        if self._triton and (kernels := self._triton.list_of(dtype, [data.data_ptr()], [size], L2)):
+            # The last two steps are powers of two, and these dtypes cannot take float64 out of its range.
+            kernels.clip_(steps[0] * steps[2] * steps[3], self.from_host(steps[1]), nearest=nearest)
+        else:
+            super().rescale(data, dtype, steps, nearest=nearest)
+
     def decode(self, data: Tensor, dtype: DType) -> Tensor:
         return torch_codec.widened(torch_codec.typed(data, dtype), dtype)
 
@@ -208,7 +219,6 @@ class TorchEngine(Engine):
 
 
 def _plain_sums(matrix: Tensor, request: Request) -> Tensor:
-    """For each row: the largest magnitude, the nonzero count, and an unscaled total for each order."""
     largest = torch.linalg.vector_norm(matrix, math.inf, 1)
     nonzero = torch.linalg.vector_norm(matrix, 0, 1, dtype=torch.float32)  # exact, as SPAN is under 2^24
     totals = {}
@@ -216,11 +226,12 @@ def _plain_sums(matrix: Tensor, request: Request) -> Tensor:
         wide = matrix.double()
         for p in sorted(request.orders):
             totals[p] = (wide.square_() if p == 2 else wide.abs_()).sum(1)
-    return torch.stack([largest.double(), nonzero.double(), *(totals[p] for p in request.orders)])
+    sizes = torch.full_like(nonzero, matrix.shape[1], dtype=torch.float64)
+    return plain_rows(sizes, nonzero, largest, [totals[p] for p in request.orders])
 
 
 def _any_sums(matrix: Tensor, dtype: DType, request: Request) -> Tensor:
-    """The same, with the three nonfinite counts, and then a scale and a total for each order."""
+    """Rows of a SummaryTable."""
     values = torch_codec.widened(matrix, dtype)
     if dtype.kind == "complex":
         values.square_()
@@ -229,9 +240,9 @@ def _any_sums(matrix: Tensor, dtype: DType, request: Request) -> Tensor:
         values = torch.from_numpy(np.sqrt(values.numpy())) if values.is_cpu else values.sqrt_()
     counts = [
         mask.sum(1, dtype=torch.float32).double()
-        for mask in (values != 0, values.isnan(), values.isposinf(), values.isneginf())
+        for mask in (values.isnan(), values.isposinf(), values.isneginf(), values == 0)
     ]
     values = finite_magnitudes(torch, values)
     largest = values.amax(1)
     sums = [column for p in request.orders for column in power_sum(torch, values, largest, p)]
-    return torch.stack([largest, *counts, *sums])
+    return torch.stack([torch.full_like(largest, values.shape[1]), *counts, largest, *sums], 1)

@@ -28,8 +28,8 @@ from gradtool.summary import Summary
 from gradtool.training import live
 from gradtool.training.callers import depth_of_caller
 from gradtool.training.eager import eager
-from gradtool.training.editing import clamp_, clip_on_device_, clip_units_, require_floating, scale_
-from gradtool.training.lists import fused_lists
+from gradtool.training.editing import clamp_, clip_units_, mark_changed, require_floating, scale_
+from gradtool.training.lists import queued_lists
 from gradtool.training.live import TensorOrTensors
 from gradtool.training.norms import as_scalar, measure, norm_on_device, require_finite
 
@@ -77,9 +77,11 @@ def clip_grad_norm_(
     """
     rule, gradients = GlobalNorm(max_norm, norm_type), _gradients(parameters)
     if not error_if_nonfinite:
-        if lists := fused_lists(gradients, rule.norm_type):
+        if lists := queued_lists(gradients, rule.norm_type):
             norm = norm_on_device(lists, rule.norm_type)
-            clip_on_device_(lists, rule.max_norm, norm)
+            mark_changed(gradients)
+            for members in lists:
+                members.clip_(rule.max_norm, norm)
             return norm
         if gradients and all(gradient.is_meta for gradient in gradients):
             return as_scalar(math.nan, gradients)

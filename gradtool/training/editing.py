@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -12,8 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradtool.engines import torch_lists
-from gradtool.engines.base import Bytes, Engine
+from gradtool.engines.base import L2, Bytes, Engine
 from gradtool.engines.edits import Edit, RowScales, apply_edit
 from gradtool.engines.rows import AxisValues, DecodedRows, RowLayout, merge_axis, row_norms
 from gradtool.errors import UsageError
@@ -21,7 +21,7 @@ from gradtool.execution.chunks import Chunk, plan_chunks
 from gradtool.formats.torch_tensors import STORED_TYPES, as_bytes
 from gradtool.strategies import AGC, Clamp, Scale
 from gradtool.training import live
-from gradtool.training.lists import Alike, lists_of
+from gradtool.training.lists import lists_of
 from gradtool.training.ranks import exchanged, sharded_axes
 from gradtool.training.slices import indices_of, is_held
 
@@ -86,7 +86,7 @@ def _apply(values: Tensor, change: Scale | RowScales) -> None:
         values.copy_(dense)
 
 
-def _mark_changed(tensors: Sequence[Tensor]) -> None:
+def mark_changed(tensors: Sequence[Tensor]) -> None:
     """For autograd, which does not see a write through an address."""
     if torch.__version__ >= "2.5":
         torch.autograd.graph.increment_version(tensors)
@@ -99,24 +99,19 @@ def _mark_changed(tensors: Sequence[Tensor]) -> None:
 def scale_(tensors: Sequence[Tensor], scale: Scale) -> None:
     """Rounds finite values toward zero. A tensor that is listed twice is scaled once."""
     alike, rest = lists_of(tensors)
-    _mark_changed(tensors)
+    mark_changed(tensors)
     for members in alike:
         if memory := members.memory():
             memory.rescale(scale.steps(memory.dtype))
-        elif members.is_fused():
-            norm = torch.full((), scale.norm, dtype=torch.float64, device=members.device)
-            clip_on_device_([members], scale.limit, norm)
+        elif queued := members.queued(L2):
+            limit, norm, *powers_of_two = scale.steps(STORED_TYPES[members.dtype])
+            on_device = torch.full((), norm, dtype=torch.float64, device=members.device)
+            queued.clip_(limit * math.prod(powers_of_two), on_device)
         else:
             rest += members.places
     for tensor in {id(tensors[at]): tensors[at] for at in rest}.values():
         with _editable_values(tensor) as values:
             _apply(live.in_memory_order(values), scale)
-
-
-def clip_on_device_(lists: Sequence[Alike], limit: float, norm: Tensor) -> None:
-    """The device decides whether the norm calls for it."""
-    for members in lists:
-        torch_lists.clip_(members.distinct().values, limit, norm.to(members.device))
 
 
 def _bounds(clamp: Clamp, dtype: torch.dtype) -> Clamp:
@@ -141,7 +136,7 @@ def clamp_(tensors: Sequence[Tensor], clamp: Clamp) -> None:
         else:
             torch._foreach_clamp_min_(members.values, low)
             torch._foreach_clamp_max_(members.values, high)
-    _mark_changed(tensors)
+    mark_changed(tensors)
     for tensor in (tensors[at] for at in rest):
         if tensor.layout != torch.strided and not clamp.low <= 0 <= clamp.high:
             raise UsageError("a sparse tensor cannot be clamped to a range that leaves out 0")

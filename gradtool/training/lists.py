@@ -5,18 +5,25 @@ There may be thousands, so it asks each question of all of them at once, with no
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from operator import attrgetter
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradtool.engines import torch_lists
+from gradtool.engines.base import Request
 from gradtool.engines.native_lists import Memory
+from gradtool.engines.span_table import SpanTable
+from gradtool.engines.torch_lists import TorchList
 from gradtool.formats.torch_tensors import STORED_TYPES
+from gradtool.summary import summed_orders
 from gradtool.training import live
+
+if TYPE_CHECKING:
+    from gradtool.engines.triton_lists import TritonList
 
 _DTYPES = (*torch_lists.DTYPES, torch.float64)
 
@@ -40,22 +47,20 @@ class Alike(NamedTuple):
     def pick(self, members: Sequence[int]) -> Alike:
         return Alike._make([column[at] for at in members] for column in self)
 
-    def distinct(self) -> Alike:
-        """Values that are listed twice, once."""
-        if len(set(self.addresses)) == len(self.addresses):
-            return self
-        runs = zip(self.addresses, self.sizes, strict=True)
-        return self.pick(list({run: at for at, run in enumerate(runs)}.values()))
-
     def memory(self) -> Memory | None:
         """If the native engine takes them."""
-        engine = live.native_engine(self.device)
-        return Memory(engine, STORED_TYPES[self.dtype], self.addresses, self.sizes) if engine else None
+        if not (engine := live.native_engine(self.device)):
+            return None
+        return Memory(engine, SpanTable.of(STORED_TYPES[self.dtype], self.addresses, self.sizes))
 
-    def is_fused(self, orders: Iterable[float] = ()) -> bool:
-        """Whether `torch_lists` takes them."""
-        is_known = self.dtype in torch_lists.DTYPES and all(p in torch_lists.FUSED_ORDERS for p in orders)
-        return is_known and live.is_queued(self.device)
+    def queued(self, request: Request) -> TritonList | TorchList | None:
+        """If their device takes them in one go, with no wait."""
+        if self.dtype not in torch_lists.DTYPES or not live.is_queued(self.device):
+            return None
+        kernels = live.triton_kernels(self.device)
+        fused = kernels and kernels.list_of(STORED_TYPES[self.dtype], self.addresses, self.sizes, request)
+        # For other orders, torch's CUDA kernel gives way to a float64 copy.
+        return fused or (TorchList(self.values, request) if request.is_plain else None)
 
 
 class Lists(NamedTuple):
@@ -83,13 +88,15 @@ def lists_of(tensors: Sequence[Tensor]) -> Lists:
     return Lists(alike, sorted(set(places).difference(*(members.places for members in alike))))
 
 
-def fused_lists(tensors: Sequence[Tensor], p: float) -> list[Alike] | None:
-    """If the joint norm of these tensors can be found without the host."""
-    if not tensors or not live.is_queued(tensors[0].device) or live.distributed_among(tensors):
+def queued_lists(tensors: Sequence[Tensor], p: float) -> list[Any] | None:
+    """TritonLists or TorchLists, if the joint norm of these tensors can be found without the host."""
+    if not (tensors and p >= 1 and live.is_queued(tensors[0].device)) or live.distributed_among(tensors):
         return None
     alike, rest = lists_of(tensors)
-    is_whole = not any(tensors[at].numel() for at in rest) and all(one.is_fused([p]) for one in alike)
-    return alike if alike and is_whole else None
+    if any(tensors[at].numel() for at in rest):
+        return None
+    lists = [members.queued(Request(summed_orders([p]))) for members in alike]
+    return lists if all(lists) and len(set(map(type, lists))) == 1 else None
 
 
 def _unwrapped(tensor: Tensor) -> Tensor:

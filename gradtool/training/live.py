@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, cast
 
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from gradtool.engines.choice import EngineChoice, open_engine
 from gradtool.engines.torch_engine import TorchEngine
+from gradtool.engines.triton_check import TritonKernels
 from gradtool.execution.runner import Runner
 from gradtool.formats.torch_tensors import STORED_TYPES
 
@@ -143,6 +144,32 @@ def is_queued(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def host_copy(tensor: Tensor) -> Callable[[], Tensor]:
+    """Queues a copy of its present values. The result gives that, and waits for nothing that was queued later."""
+    if not tensor.is_cuda:
+        copy = tensor.to("cpu", copy=True)
+        return lambda: copy
+    pinned, copied = (
+        tensor.to("cpu", non_blocking=True),
+        torch.cuda.current_stream(tensor.device).record_event(),
+    )
+
+    def wait() -> Tensor:
+        copied.synchronize()
+        return pinned
+
+    return wait
+
+
+def _warn(notice: str) -> None:
+    warnings.warn(notice, stacklevel=2)
+
+
+@cache
+def triton_kernels(device: torch.device) -> TritonKernels | None:
+    return TritonKernels.if_installed(device, _warn) if device.type == "cuda" else None
+
+
 def native_engine(device: torch.device) -> NativeEngine | None:
     """None for a GPU, and where the kernels were not built."""
     engine = runner_for(device).engine
@@ -159,7 +186,6 @@ def runner_for(device: torch.device) -> Runner:
 @lru_cache(maxsize=32)
 def _runner(device: torch.device, threads: int, process: int) -> Runner:
     if device.type == "cuda":
-        return Runner(TorchEngine(1, device, _DEVICE_MEMORY))  # used on the caller's thread and stream
-    return Runner(
-        open_engine(EngineChoice(threads=threads), lambda notice: warnings.warn(notice, stacklevel=2))
-    )
+        # It is used on the caller's thread and stream.
+        return Runner(TorchEngine(1, device, _DEVICE_MEMORY, triton_kernels(device)))
+    return Runner(open_engine(EngineChoice(threads=threads), _warn))

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradtool.engines import torch_lists
 from gradtool.engines.base import Request
 from gradtool.engines.summary_table import SummaryTable
 from gradtool.summary import Summary, summed_orders
 from gradtool.training.eager import eager
-from gradtool.training.lists import Alike, fused_lists
+from gradtool.training.lists import queued_lists
 from gradtool.training.live import TensorOrTensors, has_meta, listed
 from gradtool.training.summaries import summarize
 
@@ -21,14 +21,14 @@ from gradtool.training.summaries import summarize
 def measure(tensors: Sequence[Tensor], p: float) -> tuple[SummaryTable, Summary]:
     """Each tensor's summary, and the joint one."""
     # The faster powers of other orders are a little off, which would clip a norm that is just at its limit.
-    table = summarize(tensors, Request(summed_orders([p]), portable=p not in torch_lists.FUSED_ORDERS))
+    table = summarize(tensors, Request(summed_orders([p]), portable=p not in (1, 2, math.inf)))
     return table, table.total()
 
 
-def norm_on_device(lists: Sequence[Alike], p: float) -> Tensor:
-    """Of what `fused_lists` gives. It stays on the first one's device, and nothing waits for it."""
-    totals = [torch_lists.totals(members.values, p).to(lists[0].device) for members in lists]
-    return torch_lists.joint_norm(torch.cat(totals), p)
+def norm_on_device(lists: Sequence[Any], p: float) -> Tensor:
+    """Of what `queued_lists` gives. It stays on the first one's device, and nothing waits for it."""
+    norm: Tensor = lists[0].joint_norm(lists, p)
+    return norm
 
 
 def as_scalar(value: float, tensors: Sequence[Tensor]) -> Tensor:
@@ -61,7 +61,7 @@ def get_total_norm(
     """
     found, p = listed(tensors), float(norm_type)
     if not error_if_nonfinite:
-        if lists := fused_lists(found, p):
+        if lists := queued_lists(found, p):
             return norm_on_device(lists, p)
         if has_meta(found):
             return as_scalar(math.nan, found)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradtool.dtypes import DType
-from gradtool.engines import torch_codec, torch_lists
+from gradtool.engines import torch_codec
 from gradtool.engines.base import Request
 from gradtool.engines.summary_table import MAX_ABS, SummaryTable
 from gradtool.engines.torch_engine import Batch, TorchEngine, TypedSpans
@@ -19,7 +19,7 @@ from gradtool.formats.torch_tensors import STORED_TYPES, as_bytes
 from gradtool.summary import SPAN, Summary, merge
 from gradtool.training import live
 from gradtool.training.eager import eager
-from gradtool.training.lists import Alike, lists_of
+from gradtool.training.lists import lists_of
 from gradtool.training.ranks import merged_over_mesh
 
 _COPIED = 4 * SPAN  # elements: the most that is copied at once from a tensor that is not contiguous
@@ -49,33 +49,37 @@ def summarize(tensors: Sequence[Tensor], request: Request) -> SummaryTable:
     """Of the whole of each tensor. With DTensors among them, every rank of their meshes must call it."""
     if spread := live.distributed_among(tensors):
         tensors = [live.reduced(tensor) for tensor in tensors]
-    table = SummaryTable.of_nothing(len(tensors), request.orders)
-    alike, rest = lists_of(tensors)
-    queued: dict[torch.device, list[Alike]] = {}
-    for members in alike:
-        if memory := members.memory():
-            table.rows[members.places] = memory.summarize(request).rows
-        elif members.is_fused(request.orders):
-            queued.setdefault(members.device, []).append(members)
-        else:
-            rest += members.places
-    for lists in queued.values():
-        rest += _fill_from_device(table, lists)
-    table.put(rest, _one_by_one([tensors[at] for at in rest], request))
+    table = launch_summaries(tensors, request)()
     if spread:
         parts = list(table.pick(spread))
         table.put(spread, merged_over_mesh([tensors[at] for at in spread], parts, request.orders))
     return table
 
 
-def _fill_from_device(table: SummaryTable, lists: list[Alike]) -> list[int]:
-    """In one transfer. Returns the places of the tensors with nonfinite entries, which are yet to be counted."""
-    launches = [torch_lists.launch(members.values, table.orders) for members in lists]
-    fetched = torch.cat([launch.figures for launch in launches], 1).cpu()
-    parts = fetched.split([len(launch.sizes) for launch in launches], 1)
-    for members, launch, figures in zip(lists, launches, parts, strict=True):
-        table.rows[members.places] = launch.table(figures.numpy()).rows
-    return np.flatnonzero(~np.isfinite(table.rows[:, MAX_ABS])).tolist()
+def launch_summaries(tensors: Sequence[Tensor], request: Request) -> Callable[[], SummaryTable]:
+    """Measures this rank's part of each. What a GPU can queue is only queued, and the result waits for that."""
+    table = SummaryTable.of_nothing(len(tensors), request.orders)
+    alike, rest = lists_of(tensors)
+    launches = []
+    for members in alike:
+        if memory := members.memory():
+            table.rows[members.places] = memory.summarize(request).rows
+        elif queued := members.queued(request):
+            launch = queued.launch()
+            launches.append((members.places, launch, live.host_copy(launch.rows)))
+        else:
+            rest += members.places
+    table.put(rest, _one_by_one([tensors[at] for at in rest], request))
+
+    def result() -> SummaryTable:
+        for places, launch, rows in launches:
+            table.rows[places] = launch.table(rows().numpy()).rows
+        # Without Triton, the NaN and Inf in these are yet to be counted.
+        uncounted = np.flatnonzero(~np.isfinite(table.rows[:, MAX_ABS])).tolist() if launches else []
+        table.put(uncounted, _one_by_one([tensors[at] for at in uncounted], request))
+        return table
+
+    return result
 
 
 def _one_by_one(tensors: Sequence[Tensor], request: Request) -> list[Summary]:

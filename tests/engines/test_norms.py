@@ -12,6 +12,7 @@ from gradtool.engines.base import Request
 from gradtool.engines.native import NativeEngine
 from gradtool.execution.chunks import spans_of
 from gradtool.summary import SPAN, merge, summed_orders
+from tests.conftest import with_and_without_triton
 from tests.support import (
     FLOATS,
     INF,
@@ -54,10 +55,34 @@ def every_code(name):
     return np.arange(1 << bits, dtype=np.uint16 if bits == 16 else np.uint8).view(FLOATS[name])
 
 
+@with_and_without_triton
 @pytest.mark.parametrize("name", NARROW)
 @pytest.mark.parametrize("orders", [(2, 1), (-1,)])
-def test_every_code_by_itself(engine, name, orders):
+def test_every_code_by_itself(engine, name, orders, request):
     codes = every_code(name)
+    if request.node.callspec.params["engine"] == "triton" and len(codes) > 256:  # a span takes it 10 ms
+        bits = codes.view(np.uint16)
+        codes = codes[
+            np.isin(
+                bits & 0x7FFF,
+                [
+                    0,
+                    1,
+                    0x7F,
+                    0x80,
+                    0x3FF,
+                    0x400,
+                    0x3C01,
+                    0x7BFF,
+                    0x7C00,
+                    0x7C01,
+                    0x7F7F,
+                    0x7F80,
+                    0x7F81,
+                    0x7FFF,
+                ],
+            )
+        ]
     found = summaries(engine, np.repeat(codes, 2), orders, [2] * len(codes))
     values = wide(codes)
     magnitudes = np.where(np.isfinite(values), abs(values), 0)
@@ -70,6 +95,7 @@ def test_every_code_by_itself(engine, name, orders):
         )
 
 
+@with_and_without_triton
 @pytest.mark.parametrize("name", NARROW)
 def test_every_code_in_a_span_long_enough_to_be_tallied(engine, name):
     codes = every_code(name)
@@ -94,6 +120,7 @@ def finite_arrays(draw):
     return values
 
 
+@with_and_without_triton
 @given(
     finite_arrays(),
     st.sampled_from(ORDERS) | st.floats(-200, 200).filter(lambda p: abs(p) > 1e-3),
@@ -105,6 +132,7 @@ def test_any_finite_values_split_anywhere(engine, values, p, cut):
     assert close(found.norm(p), exact_norm([values], p), max(tolerance(p), 3e-16 * np.iscomplexobj(values)))
 
 
+@with_and_without_triton
 @given(finite_arrays(), st.sampled_from([NAN, INF, -INF, 0.0]))
 def test_portable_sums_have_the_same_bits_everywhere(engine, values, special):
     values[0] = array(special, NAMES[values.dtype])
@@ -113,6 +141,7 @@ def test_portable_sums_have_the_same_bits_everywhere(engine, values, special):
     )
 
 
+@with_and_without_triton
 @pytest.mark.parametrize("name", ["F32", "BF16", "F16", "F64", "C64", "F8_E4M3"])
 def test_portable_sums_of_long_spans_too(engine, name):
     real, imaginary = np.random.default_rng(1).normal(size=(2, 2 * SPAN + 77))
@@ -122,6 +151,7 @@ def test_portable_sums_of_long_spans_too(engine, name):
         assert summaries(engine, values, orders, portable=True) == expected
 
 
+@with_and_without_triton
 @pytest.mark.parametrize("name", ["F32", "BF16", "F16"])
 def test_quick_sums_of_long_spans(engine, name):
     values = array(np.random.default_rng(2).normal(size=SPAN + 45), name)
@@ -149,6 +179,7 @@ def long_floats(kind):
     return values
 
 
+@with_and_without_triton
 @pytest.mark.parametrize(
     "kind", ["any bits", "far from a bin's edge", "sparse", "partly subnormal", "mostly subnormal", "huge"]
 )
@@ -163,6 +194,7 @@ def test_any_order_of_long_spans_of_floats(engine, kind):
         assert found == summary(NativeEngine(1, "baseline"), values, orders)
 
 
+@with_and_without_triton
 def test_a_lone_value_in_a_long_span_is_its_norm(engine):
     values = array([*[0] * 20_000, 12345.678])
     assert summary(engine, values, [2.5]).norm(2.5) == values[-1].item()
@@ -204,6 +236,7 @@ def test_complex_entries_count_by_modulus(engine):
     assert close(found.max_abs, float(np.float32(3e38)) * math.sqrt(2))
 
 
+@with_and_without_triton
 @pytest.mark.parametrize(
     ("values", "p", "norm", "finite"),
     [

@@ -5,6 +5,7 @@ import pytest
 
 from gradtool.dtypes import DTYPES
 from gradtool.strategies import Scale
+from tests.conftest import with_and_without_triton
 from tests.engines.test_norms import NARROW, every_code
 from tests.support import INF, NAN, array, from_bytes, stored_bytes, wide
 
@@ -69,6 +70,7 @@ def test_float32(engine):
     assert encoded(engine, values, "F32", nearest=False).tobytes() == truncated.tobytes()
 
 
+@with_and_without_triton
 @pytest.mark.parametrize("name", ["F32", "BF16", "F16", "F8_E4M3"])
 @pytest.mark.parametrize("nearest", [False, True])
 def test_rescaling_in_one_step_equals_scaling_then_storing(engine, name, nearest):

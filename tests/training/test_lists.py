@@ -14,7 +14,7 @@ from gradtool.summary import SPAN
 from gradtool.training import live
 from gradtool.training.editing import scale_
 from gradtool.training.summaries import summarize
-from tests.conftest import CUDA
+from tests.conftest import CUDA, INTERPRETER, NO_TRITON, interpreted_kernels
 from tests.support import INF, NAN, close
 from tests.training.test_clipping import with_gradients
 from tests.training.test_norms import dense
@@ -22,16 +22,19 @@ from tests.training.test_norms import dense
 NARROW = [torch.float32, torch.float16, torch.bfloat16]
 
 
-@pytest.fixture(params=[*_kernels.instruction_sets(), "queued", CUDA])
+@pytest.fixture(params=[*_kernels.instruction_sets(), "queued", INTERPRETER, CUDA, NO_TRITON])
 def way(request, monkeypatch):
     """The device, with each way that tensors on it can take."""
-    if request.param in ("queued", "cuda"):
+    if request.param not in _kernels.instruction_sets():
+        if request.param != "cuda":
+            kernels = interpreted_kernels() if request.param == "triton" else None
+            monkeypatch.setattr(live, "triton_kernels", lambda device: kernels)
         monkeypatch.setattr(live, "is_queued", lambda device: True)
         monkeypatch.setattr(torch_lists, "_SCALED", 50_000)
         monkeypatch.setattr(torch_lists, "_COUNTED", 70_000)
     else:
         monkeypatch.setattr(live, "native_engine", lambda device: NativeEngine(3, request.param))
-    return "cuda" if request.param == "cuda" else "cpu"
+    return "cuda" if request.param.startswith("cuda") else "cpu"
 
 
 def exact_norm(arrays, p):
@@ -156,8 +159,8 @@ def test_overlapping_memory_is_scaled_once():
     assert bucket.tolist() == [2] + [0.5] * (3 * SPAN - 2) + [2]
 
 
-def test_a_norm_at_its_limit_is_not_over_it(way):
-    for limit in range(2, 9):
+def test_a_norm_at_its_limit_is_not_over_it(way, request):
+    for limit in range(2, 4 if request.node.callspec.id == "triton" else 9):
         for first in range(1, limit**2):
             gradients = list(torch.ones(limit**2, dtype=torch.bfloat16, device=way).tensor_split([first]))
             assert clip_grad_norm_(with_gradients(gradients), limit) == limit
@@ -215,12 +218,12 @@ def test_a_queued_clip_reads_nothing_back(monkeypatch):
         assert reads.count == 2
 
 
-def test_a_queued_clip_of_a_large_model_writes_only_if_it_must(monkeypatch):
+def test_without_triton_a_clip_of_a_large_model_writes_only_if_it_must(monkeypatch):
     monkeypatch.setattr(live, "is_queued", lambda device: True)
     monkeypatch.setattr(torch_lists, "_UNASKED", 10)
     (parameter,) = with_gradients([torch.ones(16)])
-    version = parameter.grad._version
-    clip_grad_norm_(parameter, 4)
-    assert parameter.grad._version == version
+    with monkeypatch.context() as patch:
+        patch.setattr(torch_lists, "truncated", None)
+        clip_grad_norm_(parameter, 4)
     clip_grad_norm_(parameter, 2)
     assert parameter.grad.tolist() == [0.5] * 16

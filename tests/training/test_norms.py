@@ -1,6 +1,7 @@
 import doctest
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -85,7 +86,7 @@ class Transfers(TorchDispatchMode):
 
 
 @pytest.mark.cuda
-def test_at_most_one_transfer_for_a_call():
+def test_at_most_one_transfer_for_each_dtype():
     model = torch.nn.ParameterList(
         torch.empty(size, device="cuda", dtype=dtype)
         for size in range(1, 40)
@@ -95,12 +96,16 @@ def test_at_most_one_transfer_for_a_call():
         parameter.grad = torch.ones_like(parameter)
     calls = [
         (0, lambda: get_total_norm(parameter.grad for parameter in model)),
-        (1, lambda: get_total_norm((parameter.grad for parameter in model), 2.5)),
+        (
+            0 if find_spec("triton") else 1,
+            lambda: get_total_norm((parameter.grad for parameter in model), 2.5),
+        ),
         (0, lambda: gradtool.clip_grad_norm_(model, 1)),
         (0, lambda: gradtool.clip_grad_value_(model, 1)),
-        (1, lambda: gradtool.param_is_finite(parameter.grad for parameter in model)),
+        (2, lambda: gradtool.param_is_finite(parameter.grad for parameter in model)),
     ]
     for right, call in calls:
+        call()  # the first use checks the kernels
         with Transfers() as transfers:
             call()
         assert transfers.count == right

@@ -1,0 +1,40 @@
+"""Live memory as a table of spans, each an address and a size, which the C and Triton kernels go through."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradtool.dtypes import DType
+from gradtool.summary import SPAN
+
+
+class SpanTable(NamedTuple):
+    dtype: DType
+    spans: NDArray[np.int64]
+    lengths: NDArray[np.int64]  # how many spans each run has
+
+    @classmethod
+    def of(cls, dtype: DType, addresses: Sequence[int], sizes: Sequence[int]) -> SpanTable:
+        """Of runs of contiguous values, none of them empty."""
+        runs = np.empty((len(sizes), 2), np.int64)
+        runs[:, 0], runs[:, 1] = addresses, sizes
+        lengths = -(-runs[:, 1] // SPAN)
+        spans = runs.repeat(lengths, axis=0)
+        within = np.arange(len(spans)) - (lengths.cumsum() - lengths).repeat(lengths)
+        spans[:, 0] += within * dtype.nbytes(SPAN)
+        spans[:, 1] = np.minimum(spans[:, 1] - within * SPAN, SPAN)
+        return cls(dtype, spans, lengths)
+
+    def disjoint(self) -> NDArray[np.int64]:
+        """Spans that hold each value once, however the runs overlap. They are `spans` itself if none do."""
+        width = self.dtype.nbytes(1)
+        starts, sizes = self.spans[self.spans[:, 0].argsort()].T
+        ends = np.maximum.accumulate(starts + sizes * width)
+        if (starts[1:] >= ends[:-1]).all():
+            return self.spans
+        starts[1:] = np.maximum(starts[1:], ends[:-1])
+        return np.column_stack([starts, (ends - starts) // width]).compress(ends > starts, axis=0)

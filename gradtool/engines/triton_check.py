@@ -1,0 +1,111 @@
+"""Decides whether the Triton kernels serve a device. Each is tried on a known input before its first use."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from importlib import util
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradtool.dtypes import DType
+from gradtool.engines import torch_codec
+from gradtool.engines.base import Request
+from gradtool.engines.power_sums import finite_magnitudes, power_sum
+from gradtool.engines.span_table import SpanTable
+
+if TYPE_CHECKING:
+    from gradtool.engines.triton_lists import TritonList
+
+_DTYPES = ("F32", "F16", "BF16")
+_OLDEST_GPU = 7  # compute capability
+_KNOWN_SIZE = 9001  # more than a program loads at once
+
+
+class TritonKernels:
+    def __init__(self, device: torch.device, notify: Callable[[str], None]) -> None:
+        self._device, self._notify = device, notify
+        self._checked: set[tuple[str, bool]] = set()
+        self._has_failed, self._lock = False, threading.Lock()
+
+    @classmethod
+    def if_installed(cls, device: torch.device, notify: Callable[[str], None]) -> TritonKernels | None:
+        if not util.find_spec("triton") or torch.cuda.get_device_capability(device)[0] < _OLDEST_GPU:
+            return None
+        return cls(device, notify)
+
+    def list_of(
+        self, dtype: DType, addresses: Sequence[int], sizes: Sequence[int], request: Request
+    ) -> TritonList | None:
+        """None where torch's operations must do the work. A CUDA graph cannot hold the copy of a table of spans."""
+        if dtype.name not in _DTYPES or (
+            self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        ):
+            return None
+        if (dtype.name, request.is_plain) not in self._checked:
+            self._check(dtype, request.is_plain)
+        return None if self._has_failed else _list_of(self._device, dtype, addresses, sizes, request)
+
+    def _check(self, dtype: DType, is_plain: bool) -> None:
+        with self._lock:
+            if self._has_failed or (dtype.name, is_plain) in self._checked:
+                return
+            try:
+                _try_known_input(self._device, dtype, Request((2.0, 1.0) if is_plain else (2.5, 2.0, -1.0)))
+            except Exception as error:  # a missing C compiler, an unknown GPU, a change in Triton
+                self._has_failed = True
+                cause = f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
+                self._notify(
+                    f"the Triton kernels failed on {self._device} ({cause}); using slower torch operations"
+                )
+            self._checked.add((dtype.name, is_plain))
+
+
+def _list_of(
+    device: torch.device, dtype: DType, addresses: Sequence[int], sizes: Sequence[int], request: Request
+) -> TritonList:
+    from gradtool.engines.triton_lists import TritonList  # imports Triton
+
+    return TritonList(device, SpanTable.of(dtype, addresses, sizes), request)
+
+
+def _try_known_input(device: torch.device, dtype: DType, request: Request) -> None:
+    """Raises unless each kernel agrees with the host."""
+    kind = getattr(torch, str(dtype.torch_name))
+    known = np.sin(np.arange(_KNOWN_SIZE)) * 2.0 ** (np.arange(_KNOWN_SIZE) % 16 - 8)
+    known[1] = 3 * dtype.float_format.smallest
+    finite = torch.from_numpy(known).to(kind)
+    flawed = torch.cat([finite, finite.new_tensor([math.nan, math.inf, math.inf, -math.inf])])
+
+    def listed(*tensors: Tensor) -> TritonList:
+        return _list_of(device, dtype, [one.data_ptr() for one in tensors], [*map(len, tensors)], request)
+
+    first, second = finite.to(device, copy=True), flawed.to(device, copy=True)
+    rows = listed(first, second[1:]).launch().rows.cpu().numpy()  # the second is not aligned
+    expected = [_row_of(finite, request), _row_of(flawed[1:], request)]
+    if not np.allclose(rows, expected, rtol=1e-13 * request.is_plain, atol=0):
+        raise ArithmeticError("the sums of a known input are wrong")
+    p, kernels = request.orders[0], listed(first)
+    norm = kernels.joint_norm([kernels], p)
+    kernels.clip_(0.1, norm)
+    if not math.isclose(norm.item(), np.linalg.norm(finite.double().numpy(), p), rel_tol=1e-13):
+        raise ArithmeticError("the norm of a known input is wrong")
+    if not torch.equal(first.cpu(), torch_codec.truncated(finite.double() * 0.1 / norm.item(), kind)):
+        raise ArithmeticError("a known input is clipped wrongly")
+
+
+def _row_of(tensor: Tensor, request: Request) -> list[float]:
+    values = tensor.double().numpy()[None]
+    magnitudes = finite_magnitudes(np, values)
+    masks = np.isnan(values), values == math.inf, values == -math.inf, values == 0
+    row = [values.size, *(mask.sum() for mask in masks), magnitudes.max()]
+    for p in request.orders:
+        if request.is_plain:
+            row += [1.0, (magnitudes**p).sum()]
+        else:
+            row += [column.item() for column in power_sum(np, magnitudes, magnitudes.max(1), p)]
+    return row

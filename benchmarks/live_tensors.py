@@ -55,7 +55,7 @@ def compare_calls(title: str, calls: Mapping[str, Callable[[], object]], repeats
     print(f"\n{title}")
     for label, median in medians.items():
         print(
-            f"  {label:<48} {median * 1e3:8.1f} ms {median / next(iter(medians.values())):6.2f}x", flush=True
+            f"  {label:<48} {median * 1e3:8.2f} ms {median / next(iter(medians.values())):6.2f}x", flush=True
         )
 
 

@@ -13,7 +13,7 @@ from itertools import count, takewhile
 
 from benchmarks.timing import GRADTOOL
 
-FEWEST_STEPS, WARM_UP, SECONDS = 40, 5, float(os.environ.get("GRADTOOL_BENCH_SECONDS", "180"))
+FEWEST_STEPS, WARM_UP, SECONDS = 16, 5, float(os.environ.get("GRADTOOL_BENCH_SECONDS", "180"))
 
 
 def encoder():
@@ -60,6 +60,21 @@ def resnet():
     return model, lambda: model(torch.randn(8, 3, 128, 128), labels=torch.arange(8)).loss
 
 
+def gpt2_on_gpu(batch, length):
+    """With random weights, in bf16 autocast."""
+    import torch
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    with torch.device("cuda"):
+        model, tokens = GPT2LMHeadModel(GPT2Config()).train(), torch.randint(50_000, (batch, length))
+
+    def loss():
+        with torch.autocast("cuda", torch.bfloat16):
+            return model(input_ids=tokens, labels=tokens).loss
+
+    return model, loss
+
+
 MODELS = {
     "encoder": encoder,
     "cell": cell,
@@ -67,6 +82,9 @@ MODELS = {
     "distilgpt2-lora": lambda: language_model(lora=True),
     "resnet-50": resnet,
 }
+GPU_MODELS = {"gpt2-cuda": lambda: gpt2_on_gpu(16, 1024), "gpt2-cuda-small": lambda: gpt2_on_gpu(4, 256)}
+# The host queues a GPU's work ahead of it, and a wait after each step would hide what losing that lead costs.
+GPU_STEPS_IN_A_TURN = 8
 
 
 def step_on_request(name):
@@ -75,17 +93,20 @@ def step_on_request(name):
     import torch
 
     torch.manual_seed(0)
-    model, loss = MODELS[name]()
+    model, loss = (MODELS | GPU_MODELS)[name]()
+    steps = GPU_STEPS_IN_A_TURN if name in GPU_MODELS else 1
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
     for _ in sys.stdin:
         start = time.perf_counter()
-        optimizer.zero_grad()
-        loss().backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        print(
-            time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3, flush=True
-        )
+        for _ in range(steps):
+            optimizer.zero_grad()
+            loss().backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+        if name in GPU_MODELS:
+            torch.cuda.synchronize()
+        seconds = (time.perf_counter() - start) / steps
+        print(seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3, flush=True)
 
 
 def compare(name, folder):

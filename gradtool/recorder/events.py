@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -83,9 +83,9 @@ class GradientsDiscarded(Event):
 
 @dataclass(frozen=True)
 class StepEnded(Event):
-    weights: str | None = (
-        None  # their fingerprint, if the recorder counts the steps and this one changed them
-    )
+    # Reads their fingerprint, if the recorder counts the steps. That is None if this step did not change them.
+    weights: Callable[[], str | None] | None = None
+    is_queued: bool = False  # reading it now would wait for the device to end the update
 
 
 @dataclass(frozen=True)

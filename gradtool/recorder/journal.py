@@ -1,4 +1,4 @@
-"""Writes each step's line to the journal. A line that lacks another rank's report waits; the training does not."""
+"""Writes each step's line to the journal. A line may wait for other ranks or for a GPU; the training does not."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Journal:
         self._warn, self._curves, self._on_write = warn, curves, on_write
         self._writers: dict[str, JournalWriter] = {}
         self._turns: list[events.Committed] = []  # of the step under way
-        self._waiting: deque[tuple[list[events.Committed], str | None]] = deque()
+        self._waiting: deque[tuple[list[events.Committed], events.StepEnded | None]] = deque()
         self._written: tuple[int, bool] | None = None  # the last line's step, and whether it was bad
         self._prefix: str | None = None
         self._has_rival_losses = self._has_begun = False
@@ -54,13 +54,14 @@ class Journal:
     def handle(self, event: hooks.Event) -> None:
         match event:
             case events.Committed(measurement):
+                self._flush(0)  # for a loop with no backward pass
                 self._begin(measurement.step)
                 if self._team.is_first or measurement.unreduced:
                     self._turns.append(event)
                 if measurement.is_bad or not event.is_open:  # the script may die of a bad one
                     self._end_line(Patience.brief * (measurement.is_bad and not event.is_last))
-            case events.StepEnded(weights):
-                self._end_line(0, weights)
+            case events.StepEnded():
+                self._end_line(0, event)
             case events.Observed(hooks.BackwardStarted()):
                 self._flush(0)
             case events.Observed(hooks.ProcessGroupEnding()):
@@ -90,9 +91,9 @@ class Journal:
             self._note({STARTS_AT: step})
         self._has_begun = True
 
-    def _end_line(self, patience: float, weights: str | None = None) -> None:
+    def _end_line(self, patience: float, end: events.StepEnded | None = None) -> None:
         if self._turns:
-            self._waiting.append((self._turns, weights))
+            self._waiting.append((self._turns, end))
             if (
                 self._curves
                 and self._team.is_first
@@ -100,7 +101,8 @@ class Journal:
             ):
                 self._curves.hand_over(snapshot)
             self._turns = []
-        self._flush(patience)
+        if not (end and end.is_queued):
+            self._flush(patience)
 
     def _flush(self, patience: float) -> None:
         """Writes the lines that are complete, or that have waited long enough. With `patience`, that is all."""
@@ -115,7 +117,9 @@ class Journal:
                 return
             self._write_line(*self._waiting.popleft(), patience or _INSTANT)
 
-    def _write_line(self, turns: list[events.Committed], weights: str | None, patience: float) -> None:
+    def _write_line(
+        self, turns: list[events.Committed], end: events.StepEnded | None, patience: float
+    ) -> None:
         results = [commit.result(patience) for commit in turns]
         result, measurement = results[-1], turns[-1].measurement
         self._check_ranks(result)
@@ -145,7 +149,7 @@ class Journal:
             one.spoiled for one in result.reports.values() if one.spoiled and one.team == self._team.first
         ]
         if self._team.is_first and (snapshot := self._snapshot(turns, patience, spoiled)):
-            self._append(replace(snapshot, **context), weights)
+            self._append(replace(snapshot, **context), end.weights() if end and end.weights else None)
 
     def _check_ranks(self, result: AllRanksResult) -> None:
         if (absent := set(self._team.ranks) - result.reports.keys()) and not self._ranks.is_cut_off:

@@ -26,6 +26,7 @@ from gradtool.recorder.stacks.plain import PlainStack
 from gradtool.recorder.stage_names import fingerprint_of
 from gradtool.recorder.step_count import StepCount
 from gradtool.recorder.trace.operands import numbers_of
+from gradtool.training.live import host_copy
 from gradtool.training.loss_scale import scale_of
 from gradtool.training.modules import weights_of
 
@@ -210,8 +211,9 @@ class StepMachine:
         has_scaler = scaler.is_enabled() if hasattr(scaler, "is_enabled") else scale not in (None, 1)
         scaler_scale = (scale_of(scaler) or 0.0) if has_scaler else None
         losses = self._losses or self._differentiated or []
-        loss = sum(float(numbers_of(loss).sum()) for loss in losses) / (scaler_scale or 1) if losses else None
-        figures = stack.measure(gradients)
+        copies = [host_copy(numbers_of(loss)) for loss in losses]
+        figures = stack.measure(gradients)  # the step's one wait for a GPU
+        loss = sum(float(copy().sum()) for copy in copies) / (scaler_scale or 1) if losses else None
         topic = "shards", step, self._commits, self._passes
         self._measurement = measurement = events.Measurement(
             step,
@@ -308,7 +310,8 @@ class StepMachine:
 
     def _end_turns(self) -> None:
         self._updated, self._turn, self._passes, self._commits = set(), 0, 0, 0
-        self._emit(events.StepEnded(self.count.new_weights()))
+        weights = self.count.new_weights()
+        self._emit(events.StepEnded(weights, bool(weights) and self.stack.is_queued))
 
     def _end_step(self) -> None:
         self._end_turns()

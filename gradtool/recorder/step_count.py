@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from weakref import WeakKeyDictionary
 
 from torch.optim import Optimizer
@@ -21,7 +22,7 @@ class StepCount:
         self._measured: int | None = None
         self._states: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
         self._idle_updates = 0
-        self._fingerprint: Callable[[], str] | None = None
+        self._fingerprint: Callable[[], Callable[[], str]] | None = None
         self._step_after: Callable[[str], int | None] | None = None
         self._weights: str | None = None  # the latest fingerprint
 
@@ -48,19 +49,24 @@ class StepCount:
     def note_update(self, *, is_counted: bool) -> None:
         self._idle_updates += not is_counted
 
-    def resume_with(self, fingerprint: Callable[[], str], step_after: Callable[[str], int | None]) -> None:
+    def resume_with(
+        self, fingerprint: Callable[[], Callable[[], str]], step_after: Callable[[str], int | None]
+    ) -> None:
         if not self.is_given:
             self._fingerprint, self._step_after = fingerprint, None if self._own else step_after
 
-    def new_weights(self) -> str | None:
-        """Their fingerprint, if it has changed since the last call."""
-        earlier, self._weights = self._weights, self._fingerprint() if self._fingerprint else None
+    def new_weights(self) -> Callable[[], str | None] | None:
+        """Reads the fingerprint that the weights have now, which is None if it is the one that was read last."""
+        return partial(self._if_new, self._fingerprint()) if self._fingerprint else None
+
+    def _if_new(self, fingerprint: Callable[[], str]) -> str | None:
+        earlier, self._weights = self._weights, fingerprint()
         return None if self._weights == earlier else self._weights
 
     def look_up_weights(self) -> None:
         """Once, at the first backward pass: a checkpoint has been loaded by then."""
         step_after, self._step_after = self._step_after, None
-        if step_after and (weights := self.new_weights()):
+        if step_after and (read := self.new_weights()) and (weights := read()):
             self._own = step_after(weights) or self._own
 
     def follow(self, optimizers: Iterable[Optimizer]) -> None:

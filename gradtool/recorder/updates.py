@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ from gradtool.recorder.incidents import IncidentReporter
 from gradtool.recorder.process import process_hooks
 from gradtool.recorder.settings import Settings
 from gradtool.recorder.stacks.plain import PlainStack
+from gradtool.recorder.trace.calls import Segment
 from gradtool.recorder.trace.operands import flaws_of, has_numbers, numbers_of, operand_of
 from gradtool.recorder.trace.origins import origin_within_update
 from gradtool.recorder.trace.taped_step import TapedStep
@@ -31,8 +33,7 @@ from gradtool.recorder.trace.trace import lines_of
 from gradtool.recorder.triggers import NONFINITE
 from gradtool.report.origin import headline
 from gradtool.runs.incidents import BAD_STATE, BAD_UPDATE, Incident, Origin
-from gradtool.training import live
-from gradtool.training.summaries import summarize
+from gradtool.training.summaries import launch_summaries
 
 # After the first updates, each looks at a share of the weights. The next loss shows most of what that misses.
 _THOROUGH_UPDATES, _SHARES, _ALWAYS = 3, 16, 1 << 18
@@ -48,17 +49,25 @@ class _Update(NamedTuple):
     seen_finite: Collection[str]
 
 
-def _spoiled(tensors: Mapping[str, Tensor]) -> list[str]:
-    """A -inf alone is taken for a mask's, unless it is in a weight."""
+def _find_spoiled(tensors: Mapping[str, Tensor]) -> Callable[[], list[str]]:
+    """The result waits for a GPU, and gives the names. A -inf alone is taken for a mask's, unless it is in a weight."""
     names = [name for name, tensor in tensors.items() if has_numbers(tensor)]
     if not names:
-        return []
-    parts = [tensors[name] for name in names]
-    for at in live.distributed_among(parts):
-        parts[at] = live.local(parts[at])
-    rows = summarize(parts, Request(())).rows
-    suspects = np.flatnonzero(rows[:, NAN:ZEROS].any(axis=1))
-    return [names[at] for at in suspects if rows[at, NAN:NEGINF].any() or tensors[names[at]].requires_grad]
+        return list
+    table = launch_summaries([tensors[name] for name in names], Request(()))
+
+    def result() -> list[str]:
+        rows = table().rows
+        suspects = np.flatnonzero(rows[:, NAN:ZEROS].any(axis=1))
+        return [
+            names[at] for at in suspects if rows[at, NAN:NEGINF].any() or tensors[names[at]].requires_grad
+        ]
+
+    return result
+
+
+def _spoiled(tensors: Mapping[str, Tensor]) -> list[str]:
+    return _find_spoiled(tensors)()
 
 
 class UpdateCheck:
@@ -78,12 +87,18 @@ class UpdateCheck:
         self._reported: set[str] = set()
         self._last: _Update | None = None  # if it looked sound, and no bad step has come since
         self._spoiling: Incident | None = None  # the update that spoiled the weights
+        self._unread: Callable[[bool], bool] | None = None  # the last update's check, which a GPU has queued
         self._updates = 0
         self.has_spoiled_weights = False
 
     def handle(self, event: hooks.Event) -> None:
         match event:
+            case events.Observed(
+                hooks.BackwardStarted() | hooks.ProcessGroupEnding() | hooks.TrainingEnded()
+            ):
+                self._read_check()
             case events.Committed(measurement):
+                self._read_check()
                 if self._known is None:
                     spoiled = _spoiled({**self._stack.weights, **self._stack.buffers()})
                     self._known = {name for name in spoiled if ".running_" not in f".{name}"}
@@ -95,6 +110,7 @@ class UpdateCheck:
                     self._last = None
             case events.Updated(optimizer, commit):
                 try:
+                    self._read_check()
                     self._last = None
                     if commit and not commit.measurement.is_bad:
                         self._check(commit.measurement, optimizer)
@@ -119,6 +135,8 @@ class UpdateCheck:
 
     def check_last_update(self) -> bool:
         """Reports it, if it is what spoiled this step. A weight that was finite after it had another cause."""
+        if self._read_check():
+            return True
         last, names = self._last, self._news(self._stack.weights) if self._last else []
         if not last or not names or any(name in last.seen_finite for name in names):
             return False
@@ -133,14 +151,15 @@ class UpdateCheck:
         weights = self._stack.weights
         is_thorough = measurement.is_spike or self._backup is not None or self._updates <= _THOROUGH_UPDATES
         share = weights if is_thorough else self._share_of(weights, measurement)
-        update = _Update(measurement, weakref.ref(optimizer), site_of_caller(), share.keys())
+        self._last = update = _Update(measurement, weakref.ref(optimizer), site_of_caller(), share.keys())
         buffers = {} if "buffer" in self._reported else self._stack.buffers()
-        names = self._news({**share, **buffers})
-        if not self.has_spoiled_weights and any(name in share for name in names):
-            self._report_update(update, self._news(weights), has_its_gradient=True)
+        found = _find_spoiled({**share, **buffers})
+        self._unread = partial(self._judge, update, found, buffers, process_hooks().tape.segment)
+        # A model so small that each update looks at all of it does not keep a GPU busy.
+        if is_thorough or len(share) == len(measurement.figures.layout.names) or not self._stack.is_queued:
+            self._read_check(is_late=False)
+        if self._last is None:
             return
-        self._last = update
-        self._report_state(measurement, "buffer", buffers, [name for name in names if name in buffers])
         if "moments" not in self._reported and (measurement.is_spike or self._updates % _MOMENTS_EVERY == 1):
             moments = {
                 f"{key} of {name}": value
@@ -148,9 +167,34 @@ class UpdateCheck:
                 for key, value in optimizer.state.get(weight, {}).items()
                 if isinstance(value, Tensor) and value.shape == weight.shape
             }
-            self._report_state(measurement, "moments", moments, self._news(moments))
+            self._report_state(
+                measurement, "moments", moments, self._news(moments), process_hooks().tape.segment
+            )
         if self._backup:
             self._backup.keep_buffers()
+
+    def _read_check(self, *, is_late: bool = True) -> bool:
+        """Whether it has reported the last update. By the next backward pass, waiting leaves the GPU with work."""
+        unread, self._unread = self._unread, None
+        return bool(unread and unread(is_late))
+
+    def _judge(
+        self,
+        update: _Update,
+        found: Callable[[], list[str]],
+        buffers: Mapping[str, Tensor],
+        segment: Segment,
+        is_late: bool,
+    ) -> bool:
+        names = [name for name in found() if name not in (self._known or ())]
+        is_news = not self.has_spoiled_weights and any(name in update.seen_finite for name in names)
+        if is_news and (weights := self._news(self._stack.weights)):
+            self._report_update(update, weights, has_its_gradient=not is_late)
+            return True
+        self._report_state(
+            update.measurement, "buffer", buffers, [one for one in names if one in buffers], segment
+        )
+        return False
 
     def _share_of(self, weights: Mapping[str, Tensor], measurement: events.Measurement) -> dict[str, Tensor]:
         """Every nth of the weights that have gradients."""
@@ -196,13 +240,18 @@ class UpdateCheck:
         return replace(origin, op=f"{type(optimizer).__name__}.step" if group else None, **lines)
 
     def _report_state(
-        self, measurement: events.Measurement, cause: str, tensors: Mapping[str, Tensor], names: list[str]
+        self,
+        measurement: events.Measurement,
+        cause: str,
+        tensors: Mapping[str, Tensor],
+        names: list[str],
+        segment: Segment,
     ) -> None:
         """Of buffers and of moments, only the first that goes bad."""
         if not names:
             return
         self._reported.add(cause)
-        taped = TapedStep(process_hooks().tape.segment, self._models, measurement.losses)
+        taped = TapedStep(segment, self._models, measurement.losses)
         origin = _origin_in(
             "weights" if cause == "buffer" else "optimizer", names[0], tensors[names[0]], len(names), cause
         )

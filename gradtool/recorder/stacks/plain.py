@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from hashlib import blake2b
 from itertools import chain
 from operator import is_, methodcaller
@@ -74,15 +74,22 @@ class PlainStack:
         gradients = ((id(weight), weight.grad) for weight in self.weights.values())
         return {key: (id(one), private.version_of(one)) for key, one in gradients if one is not None}
 
-    def fingerprint(self) -> str:
-        """A hash of a few entries of a few trained weights, which nearly every update changes."""
+    @property
+    def is_queued(self) -> bool:
+        """Whether reading a weight means waiting for its device."""
+        return any(map(live.is_queued, {weight.device for weight in self.weights.values()}))
+
+    def fingerprint(self) -> Callable[[], str]:
+        """A hash of a few entries of a few trained weights, which nearly every update changes. It can be read later."""
         trained = [weight for weight in self.weights.values() if weight.requires_grad]
         chosen = filter(has_numbers, trained[:: -(len(trained) // _HASHED_TENSORS + 1)])
-        entries = [
-            values.as_strided([min(values.numel(), _HASHED_ENTRIES)], [1]).tolist()
+        copies = [
+            live.host_copy(values.as_strided([min(values.numel(), _HASHED_ENTRIES)], [1]))
             for values in map(numbers_of, chosen)
         ]
-        return blake2b(array("d", chain(*entries)), digest_size=8).hexdigest()
+        return lambda: blake2b(
+            array("d", chain(*(copy().tolist() for copy in copies))), digest_size=8
+        ).hexdigest()
 
     def measure(self, gradients: Mapping[str, Tensor]) -> Figures:
         """This rank's part of each."""

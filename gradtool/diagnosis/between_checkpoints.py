@@ -6,8 +6,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from gradtool.checkpoints.choice import Assessment, resume_point
 from gradtool.diagnosis.case import Case
-from gradtool.diagnosis.checkpoints import Assessment, are_placed, resume_point
+from gradtool.diagnosis.checkpoints import are_placed
 from gradtool.diagnosis.events import Dead, Diverged, Event, Vanishing
 from gradtool.layers.parts import layer_of
 from gradtool.runs.intervals import Interval, interval_between

@@ -15,8 +15,8 @@ from gradtool.diagnosis.thresholds import Thresholds
 from gradtool.runs.gradients import Gradients
 from gradtool.runs.incidents import BAD_GRADIENTS, OVERFLOW, Incident
 from gradtool.runs.run import Run
-from gradtool.runs.series import final_stretch, median, stretches
-from gradtool.runs.signal import Flags, Floats, Signal, Steps
+from gradtool.series import final_stretch, median, stretches
+from gradtool.signals import Flags, Floats, Signal, Steps
 
 _ROUNDING = 2.0**-22  # two ulps: what float32 leaves of terms near 1 that cancel, as GRPO's advantages do
 _FIRST_ROWS = 8
@@ -61,7 +61,7 @@ class Case:
         if loss is None or not math.isfinite(loss):
             return loss
         # The Trainer logs a running mean in place of a NaN, and then 0. Its figures get copied to other logs.
-        return None if self.run.logging.is_trainer or loss == 0 else loss
+        return None if self.run.logging.hides_nan_loss or loss == 0 else loss
 
     def bad_loss_rank(self, step: int) -> int | None:
         """The first rank whose own loss was nonfinite, if not every rank's was."""
@@ -110,10 +110,10 @@ class Case:
         if step is None:
             return None
         if self.nonfinite_norm_from is not None:  # its figures get copied to other logs
-            return step if self.run.logging.is_trainer or step >= self.nonfinite_norm_from else None
+            return step if self.run.logging.hides_nan_loss or step >= self.nonfinite_norm_from else None
         since = norm.values[norm.steps >= step] if norm else _NOTHING.values
         is_stuck = not len(since) or (len(since) > 1 and since[-1] != 0 and (since[-3:] == since[-1]).all())
-        return step if self.run.logging.is_trainer and is_stuck else None
+        return step if self.run.logging.hides_nan_loss and is_stuck else None
 
     @cached_property
     def is_skipping(self) -> bool:

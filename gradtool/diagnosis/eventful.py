@@ -12,9 +12,9 @@ from gradtool.diagnosis.events import Event
 from gradtool.diagnosis.thresholds import Thresholds
 from gradtool.diagnosis.verdict import examine
 from gradtool.runs.run import Run
-from gradtool.runs.series import stretches
-from gradtool.runs.signal import Flags, Signal, Steps
 from gradtool.runs.spikes import spikes_in
+from gradtool.series import stretches
+from gradtool.signals import Flags, Signal, Steps
 
 _LEAST_SAMPLE = 10
 

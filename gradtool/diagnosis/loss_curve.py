@@ -9,8 +9,8 @@ import numpy as np
 from gradtool.diagnosis.case import Case
 from gradtool.diagnosis.progress import curve_of, first_level, is_falling, last_level, level_of, noise_in
 from gradtool.diagnosis.setback import Setback, setbacks
-from gradtool.runs.series import median, stretches
-from gradtool.runs.signal import Flags, Steps
+from gradtool.series import median, stretches
+from gradtool.signals import Flags, Steps
 
 _CHANCE_MARGIN = 0.025
 _MOST_CLASSES = 1000

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gradtool.diagnosis.origin import origin_layer
-from gradtool.runs.signal import Floats
 from gradtool.runs.snapshot import Snapshot
 from gradtool.runs.tensors import TensorIndex
+from gradtool.signals import Floats
 
 
 class Move(NamedTuple):

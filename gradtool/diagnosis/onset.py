@@ -10,7 +10,7 @@ from gradtool.diagnosis.case import Case
 from gradtool.diagnosis.events import Diverged
 from gradtool.diagnosis.progress import first_level, last_level
 from gradtool.layers.parts import layer_of
-from gradtool.runs.series import median
+from gradtool.series import median
 
 _MOST_LAYERS = 3
 

@@ -16,9 +16,9 @@ from gradtool.diagnosis.thresholds import Thresholds
 from gradtool.layers.parts import layer_of
 from gradtool.runs.gradients import Gradients
 from gradtool.runs.precision import Precision
-from gradtool.runs.series import median, stretches
-from gradtool.runs.signal import Flags
 from gradtool.runs.tensors import Figures
+from gradtool.series import median, stretches
+from gradtool.signals import Flags
 
 _NEIGHBOURS = 2
 _DOUBLED = 1.6  # a doubling, less the noise from one batch to the next

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gradtool.diagnosis.thresholds import Thresholds
-from gradtool.runs.series import median
-from gradtool.runs.signal import Floats
+from gradtool.series import median
+from gradtool.signals import Floats
 
 _MEDIAN_ERROR = 1.25  # the standard error of a median, over that of a mean
 _MOST_INDEPENDENT = 48  # neighbouring losses share data and weights, so more of them prove no more

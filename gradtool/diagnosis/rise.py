@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from gradtool.diagnosis.case import Case
-from gradtool.runs.series import joint_norm, median, noise
-from gradtool.runs.signal import Floats, Signal
 from gradtool.runs.spikes import baselines_at
+from gradtool.series import joint_norm, median, noise
+from gradtool.signals import Floats, Signal
 
 _SAMPLED = 200  # rows from the start of a long rise, and as many again from all of it
 _LEAST_CLIMB = 1.15  # the smallest rise in one step that can stand out, however quiet the run

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gradtool.diagnosis.progress import Level, level_of, noise_in
-from gradtool.runs.series import median, windows_before
-from gradtool.runs.signal import Floats, Steps
+from gradtool.series import median, windows_before
+from gradtool.signals import Floats, Steps
 
 _MOST_STRETCHES = 128  # of one length, that are tried as the best
 _MOST_SAMPLES = 64  # of one stretch

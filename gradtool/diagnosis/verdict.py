@@ -9,9 +9,10 @@ from functools import partial
 
 import numpy as np
 
+from gradtool.checkpoints.choice import Assessment, Trouble, assess_checkpoints
 from gradtool.diagnosis.between_checkpoints import idle_findings, with_layers
 from gradtool.diagnosis.case import Case
-from gradtool.diagnosis.checkpoints import Assessment, assess_checkpoints, state_findings
+from gradtool.diagnosis.checkpoints import are_placed, state_findings, trouble_of
 from gradtool.diagnosis.detectors import (
     bad_ranks,
     coverage,
@@ -97,6 +98,7 @@ class Outcome:
     findings: list[Event]
     skipped: dict[str, Lack]
     checkpoints: list[Assessment]
+    trouble: Trouble | None
 
 
 # NaN marks what is missing throughout, and every comparison with it is meant to be false.
@@ -112,7 +114,10 @@ def examine(run: Run, limits: Thresholds | None = None) -> Outcome:
     )
     doubts = [event for event in (*events, *findings) if isinstance(event, Doubt)]
     troubles = (doubt for doubt in doubts if doubt.doubt in _OF_THE_WEIGHTS)
-    checkpoints = assess_checkpoints(case, cause or next(troubles, None))
+    trouble = trouble_of(cause or next(troubles, None))
+    checkpoints = assess_checkpoints(
+        run.checkpoints, trouble, are_placed=are_placed(case), read_all=run.reads_all_checkpoints
+    )
     newest = next(
         (one for one in reversed(checkpoints) if one.figures and not one.checkpoint.is_abandoned), None
     )
@@ -133,7 +138,7 @@ def examine(run: Run, limits: Thresholds | None = None) -> Outcome:
         incidents.with_incident(case, event) for event in sorted(findings, key=lambda one: one.step or 0)
     ]
     verdict = incidents.with_incident(case, cause) if cause else next(iter(doubts), None) or _healthy(case)
-    return Outcome(verdict, findings, skipped, checkpoints)
+    return Outcome(verdict, findings, skipped, checkpoints, trouble)
 
 
 def _up_to(detect: Callable[[Case, float], Iterable[Event]], until: float, case: Case) -> Iterable[Event]:

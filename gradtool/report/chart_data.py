@@ -14,8 +14,8 @@ from gradtool.report.long_names import SharedEnds, elided, shared_ends
 from gradtool.report.text import printable
 from gradtool.runs.gradients import Gradients, Levels
 from gradtool.runs.run import Run
-from gradtool.runs.series import stretches
-from gradtool.runs.signal import Flags, Signal, Steps
+from gradtool.series import stretches
+from gradtool.signals import Flags, Signal, Steps
 
 MOST_POINTS = 20_000  # on one line
 _LABEL_WIDTH = 64  # characters

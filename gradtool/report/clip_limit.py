@@ -10,8 +10,8 @@ from gradtool.names import counted
 from gradtool.report.formats import Record
 from gradtool.report.text import number, percent
 from gradtool.runs.run import Run
-from gradtool.runs.series import median
-from gradtool.runs.signal import Floats, Signal
+from gradtool.series import median
+from gradtool.signals import Floats, Signal
 
 _PERCENTILES = (50, 90, 99)
 _ENOUGH_STEPS = 100  # with fewer, the 99th percentile is little but the largest

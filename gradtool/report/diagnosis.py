@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from gradtool.diagnosis.checkpoints import Assessment, resume_point
-from gradtool.diagnosis.events import Cause, Doubt, Event, Lack
+from gradtool.checkpoints.choice import resume_point
+from gradtool.diagnosis.events import Doubt, Event, Lack
 from gradtool.diagnosis.verdict import Outcome
 from gradtool.names import counted, some_of
+from gradtool.report.checkpoints import CheckpointStatus, ResumePoint, resume_advice, status_of
 from gradtool.report.origin import Explanation, code_lines, explanation_of
 from gradtool.report.text import printable
 from gradtool.report.wording import words_for
 from gradtool.runs.attempts import Attempt
-from gradtool.runs.checkpoint_figures import Figures
 from gradtool.runs.run import Input, Run
 
 _LACKS = {
@@ -61,18 +61,6 @@ class Finding:
 class Skipped(NamedTuple):
     check: str
     reason: str
-
-
-class CheckpointStatus(NamedTuple):
-    path: str
-    step: int | None
-    safe: bool | None  # None if that is not known, as when a newer one is safe and it was not read
-    reason: str
-
-
-class ResumePoint(NamedTuple):
-    path: str
-    step: int
 
 
 class Line(NamedTuple):
@@ -132,7 +120,7 @@ def worded(run: Run, outcome: Outcome, *, partial: bool = False) -> Diagnosis:
         )
 
     skipped = tuple(Skipped(check, _LACKS[lack]) for check, lack in outcome.skipped.items())
-    statuses = tuple(_status(assessment, outcome.verdict) for assessment in outcome.checkpoints)
+    statuses = tuple(status_of(assessment, outcome.trouble) for assessment in outcome.checkpoints)
     return Diagnosis(
         finding(outcome.verdict),
         tuple(map(finding, outcome.findings)),
@@ -145,44 +133,6 @@ def worded(run: Run, outcome: Outcome, *, partial: bool = False) -> Diagnosis:
         run.logging.unit,
         tuple(_notes(run, outcome, partial or run.is_partial)),
     )
-
-
-def _status(assessment: Assessment, verdict: Event) -> CheckpointStatus:
-    checkpoint, state, figures = assessment
-    near = (
-        f"after step {verdict.step_before}, the last on record before" if isinstance(verdict, Cause) else ""
-    )
-    if isinstance(verdict, Cause) and checkpoint.step == verdict.step - 1:
-        near = "just after the update that led to"
-    reason = {
-        "unread": "not read, since a newer one is safe",
-        "unplaced": "nothing shows whether it was saved before the onset",
-        "doubted": "saved after what may be an onset",
-        "beside": "another file of its step holds NaN or Inf",
-        "after_onset": "saved after the onset",
-        "near_onset": f"saved {near} the onset",
-        "abandoned": "saved by an abandoned attempt",
-    }.get(state, "")
-    if figures and state in ("safe", "damaged", "spoiled", "unread"):
-        reason = _condition(figures)
-    elif figures and state == "unplaced":
-        reason = f"{_condition(figures)}, but {reason}"
-    return CheckpointStatus(checkpoint.path, checkpoint.step, assessment.safe, reason)
-
-
-def _condition(figures: Figures) -> str:
-    if figures.damage:
-        return f"damaged: {figures.damage}"
-    for part, what in (("weights", "weights"), ("buffers", "buffers"), ("optimizer", "optimizer's state")):
-        if names := getattr(figures, part):
-            return f"NaN or Inf in the {what}: {some_of(names, 2)}"
-    if figures.underflowed:
-        return f"second moments that have lost their small entries: {some_of(figures.underflowed, 2)}"
-    if "weights" not in figures.read:
-        return "it has no weights" + f" outside pickled objects ({some_of(figures.objects, 2)})" * bool(
-            figures.objects
-        )
-    return "whole and finite" + ", with no optimizer state" * ("optimizer" not in figures.read)
 
 
 def _notes(run: Run, outcome: Outcome, partial: bool) -> Iterator[str]:
@@ -229,26 +179,8 @@ def headline(diagnosis: Diagnosis, finding: Finding) -> str:
 
 
 def resume_sentence(diagnosis: Diagnosis) -> str | None:
-    statuses, point = diagnosis.checkpoints, diagnosis.resume_from
-    if not statuses:
-        return None
-    if point is None:
-        if finite := [status for status in statuses if status.safe]:
-            return f"{finite[-1].path} is {finite[-1].reason}."
-        unknown = [status for status in statuses if status.safe is None]
-        if unknown:
-            return (
-                f"No checkpoint is known to be safe to resume from. {unknown[0].path}: {unknown[0].reason}."
-            )
-        return (
-            f"No checkpoint is safe to resume from. The oldest is {statuses[0].path}: {statuses[0].reason}."
-        )
-    reason = next(status.reason for status in statuses if status.path == point.path)
-    later = [status for status in statuses if not status.safe and (status.step or 0) > point.step]
-    sentence = f"Resume from {point.path} ({diagnosis._unit} {point.step}): {reason}."
-    if diagnosis.verdict.kind == "healthy" and diagnosis.conclusive and not later:
-        return f"The newest checkpoint, {point.path}, is {reason}."
-    return sentence + (f" The next, {later[0].path}, is passed over: {later[0].reason}." if later else "")
+    is_healthy = diagnosis.verdict.kind == "healthy" and diagnosis.conclusive
+    return resume_advice(diagnosis.checkpoints, diagnosis.resume_from, diagnosis._unit, is_healthy=is_healthy)
 
 
 def lines_of(diagnosis: Diagnosis) -> Iterator[Line]:

@@ -15,9 +15,9 @@ from gradtool.report.plots import history_line
 from gradtool.report.screen import Row, Screen
 from gradtool.report.text import number, percent
 from gradtool.runs.gradients import Gradients
-from gradtool.runs.series import median
 from gradtool.runs.snapshot import COLUMNS, Snapshot, total_of
 from gradtool.runs.tensors import TensorIndex
+from gradtool.series import median
 
 _HISTORY_WIDTH = 16
 

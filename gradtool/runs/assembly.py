@@ -10,14 +10,14 @@ from functools import partial
 import numpy as np
 
 from gradtool.dumps.file_names import is_journal
+from gradtool.logs.log import Log
 from gradtool.runs.attempts import Attempt, Record, attempts_in, joined, with_history
 from gradtool.runs.gradients import Gradients
-from gradtool.runs.logs.log import Log
 from gradtool.runs.precision import precision_of, with_logged_scale
 from gradtool.runs.run import Logging, Run
-from gradtool.runs.series import median
-from gradtool.runs.signal import Signal
 from gradtool.runs.snapshot import Snapshot
+from gradtool.series import median
+from gradtool.signals import Signal
 
 _SAME_NORM = 1.25  # a log's norms and the gradients' are one signal if they are this close
 _ABANDONED_HISTORY = 1000  # steps before an abandoned attempt was left, at least, that it is judged against
@@ -114,6 +114,10 @@ def _run_of(record: Record, logging: Logging, order: Sequence[str] | None) -> Ru
         gradients,
         precision_of(gradients, scale),
         logging,
+        logged.get("reward"),
+        logged.get("kl"),
+        logged.get("entropy"),
+        logged.get("equal_rewards"),
     )
 
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradtool.runs.signal import Signal
 from gradtool.runs.snapshot import Snapshot
+from gradtool.signals import Signal
 
 
 class Attempt(NamedTuple):

@@ -1,83 +1,15 @@
-"""Keeps what was measured of a run outside its folder. A cache that cannot be trusted is simply not used."""
+"""Keeps the snapshot of each dump in the scan cache."""
 
 from __future__ import annotations
 
-import marshal
-import os
-import sys
-import zlib
 from array import array
 from collections.abc import Sequence
-from typing import Any
 
-from gradtool import __version__
 from gradtool.dumps.source import Source
-from gradtool.errors import FileError
 from gradtool.runs.snapshot import Layout, Snapshot
-from gradtool.storage.cache_folder import cache_folder
-from gradtool.storage.freshness import Fingerprint, still_holds
-from gradtool.storage.urls import is_url
+from gradtool.storage.file_cache import FileCache
+from gradtool.storage.freshness import Fingerprint
 from gradtool.summary import Summary
-
-_LAYOUT_VERSION = 2
-
-
-class FileCache:
-    """One file for each run and set of flags: a checksum, then marshalled tuples, which load fastest.
-
-    An entry begins with the fingerprint of the files that it was measured from.
-    """
-
-    def __init__(self, paths: Sequence[str], settings: object) -> None:
-        where = [
-            os.getcwd() if not all(os.path.isabs(path) or is_url(path) for path in paths) else "",
-            *paths,
-        ]
-        self._key = ascii((_LAYOUT_VERSION, __version__, sys.version_info[:2], where, settings))
-        self._path = os.path.join(cache_folder("steps"), f"{zlib.crc32(self._key.encode()):08x}.bin")
-        self.shared: list[Any] = []  # what entries refer to by its position
-        self._entries: dict[Any, Any] = {}
-        self._used: dict[Any, Any] = {}
-        self._dirty = False
-        try:
-            with open(self._path, "rb") as file:
-                checksum, body = file.read(4), file.read()
-            if int.from_bytes(checksum, "little") == zlib.crc32(body):
-                key, shared, entries = marshal.loads(body)
-                if key == self._key:
-                    self.shared, self._entries = shared, entries
-        except (OSError, ValueError, EOFError, TypeError):
-            return
-
-    def get(self, key: object) -> tuple[Any, ...] | None:
-        entry: tuple[Any, ...] | None = self._used.get(key) or self._entries.get(key)
-        if entry is None or not still_holds(entry[0]):
-            return None
-        self._used[key] = entry
-        return entry
-
-    def put(self, key: object, entry: tuple[Any, ...]) -> None:
-        self._used[key], self._dirty = entry, True
-
-    def save(self) -> str | None:
-        """Returns the cause if it could not."""
-        if not self._dirty:
-            return None
-        from gradtool.storage.writer import write_file
-
-        self._entries = {
-            key: entry
-            for key, entry in self._entries.items()
-            if key not in self._used and still_holds(entry[0])
-        }
-        body = marshal.dumps((self._key, self.shared, self._entries | self._used))
-        self._dirty = False
-        try:
-            os.makedirs(os.path.dirname(self._path), mode=0o700, exist_ok=True)
-            write_file(self._path, zlib.crc32(body).to_bytes(4, "little") + body, overwrite=True)
-        except (OSError, FileError) as error:
-            return str(error)
-        return None
 
 
 class StepCache:

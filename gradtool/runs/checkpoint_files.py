@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
+from gradtool.checkpoints.checkpoint import Checkpoint
 from gradtool.dumps import file_names
 from gradtool.dumps.dump import Dump
 from gradtool.dumps.roles import Role
@@ -19,10 +20,9 @@ from gradtool.errors import FileError
 from gradtool.execution.context import Context
 from gradtool.execution.listener import Listener
 from gradtool.execution.measure import Norms, measure_tensors
-from gradtool.runs.cache import FileCache
-from gradtool.runs.checkpoints import Checkpoint
 from gradtool.runs.run import Run
 from gradtool.storage import stores
+from gradtool.storage.file_cache import FileCache
 
 _PART_OF_FOLDER = re.compile(r"((adapter|(diffusion_)?pytorch)_)?model(\.fp16)?|consolidated")
 _STEP_FOLDER = re.compile(r"(tmp-)?(checkpoint|ckpt|(global_)?step|iter(ation)?)[-_=]?[0-9]+")

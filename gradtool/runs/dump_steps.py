@@ -19,8 +19,8 @@ from gradtool.execution.measure import Norms, measure_tensors
 from gradtool.execution.scan import Scan, by_role
 from gradtool.runs.cache import StepCache
 from gradtool.runs.recognition import gradients_in, role_by_figures
-from gradtool.runs.signal import Floats
 from gradtool.runs.snapshot import Layout, Snapshot, snapshot_of
+from gradtool.signals import Floats
 from gradtool.storage.freshness import Fingerprint, fingerprint, is_settled, seconds_unchanged, still_holds
 from gradtool.storage.stores import is_file
 from gradtool.summary import Summary

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gradtool.runs.signal import Flags, Floats, Steps
 from gradtool.runs.snapshot import Snapshot
 from gradtool.runs.steps import step_of, stored_norm
 from gradtool.runs.tensors import Figures, TensorIndex
+from gradtool.signals import Flags, Floats, Steps
 
 Levels = NDArray[np.float32]
 _HIGHEST_LEVEL = 309  # a norm beyond float64 must not pass for an Inf entry

@@ -11,8 +11,8 @@ from gradtool.dumps.file_names import APART, holds_tensors, is_journal
 from gradtool.dumps.roles import Role, role_of_file
 from gradtool.dumps.source import Source
 from gradtool.formats import limits
+from gradtool.logs.finding import is_log
 from gradtool.names import natural_key
-from gradtool.runs.logs.finding import is_log
 from gradtool.runs.pickled_roles import roles_of_pickled
 from gradtool.storage import stores
 from gradtool.storage.urls import is_url

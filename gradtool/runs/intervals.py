@@ -11,10 +11,10 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gradtool.checkpoints.checkpoint import Checkpoint
+from gradtool.checkpoints.figures import SecondMoment
 from gradtool.formats.header import Shape
 from gradtool.layers.order import forward_order
-from gradtool.runs.checkpoint_figures import SecondMoment
-from gradtool.runs.checkpoints import Checkpoint
 from gradtool.runs.gradients import Gradients
 from gradtool.runs.snapshot import COLUMNS, Layout, Snapshot, total_of
 

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gradtool.runs.gradients import Gradients
-from gradtool.runs.series import median
-from gradtool.runs.signal import Flags, Floats, Signal, Steps
 from gradtool.runs.snapshot import Snapshot
+from gradtool.series import median
+from gradtool.signals import Flags, Floats, Signal, Steps
 
 FP16_MAX = 65504.0
 # Unscaled gradients seldom have entries this large from the start, and scaled ones nearly always do.

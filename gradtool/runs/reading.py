@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -13,21 +12,22 @@ from gradtool.engines.base import Request
 from gradtool.errors import DumpError, FileError, UsageError
 from gradtool.execution.context import Context
 from gradtool.layers.order import unmatched_entries
+from gradtool.logs.columns import QUANTITIES
+from gradtool.logs.errors import SeveralRuns
+from gradtool.logs.log import Log
 from gradtool.names import some_of
 from gradtool.runs.assembly import assemble
-from gradtool.runs.cache import FileCache, StepCache
+from gradtool.runs.cache import StepCache
 from gradtool.runs.checkpoint_files import checkpoints_of
 from gradtool.runs.dump_steps import DumpSteps, Place
 from gradtool.runs.incidents import Incident
-from gradtool.runs.inputs import Inputs, sort_inputs
+from gradtool.runs.inputs import sort_inputs
 from gradtool.runs.journal import JournalReader
-from gradtool.runs.logs.columns import QUANTITIES
-from gradtool.runs.logs.errors import NotALog, SeveralRuns
-from gradtool.runs.logs.finding import log_of_files, log_of_folders
-from gradtool.runs.logs.log import Log
+from gradtool.runs.log_input import read_run_log
 from gradtool.runs.run import Input, Run
 from gradtool.runs.snapshot import SNAPSHOT_ORDERS, Snapshot
 from gradtool.storage import stores
+from gradtool.storage.file_cache import FileCache
 from gradtool.summary import summed_orders
 
 
@@ -65,7 +65,9 @@ class RunReader:
         settings, errors = self._settings, list[FileError]()
         stores.forget()
         inputs = sort_inputs(self._paths, shards=settings.shards, role=settings.role)
-        log = self._read_log(inputs, live)  # first, so that no long scan is wasted on a slip
+        notify = self._context.listener.notify_once if live else self._context.listener.notify
+        # First, so that no long scan is wasted on a slip.
+        log = read_run_log(inputs, self._paths, settings.log, settings.columns, notify, live=live)
         for path in inputs.journals:
             try:
                 self._read_journal(path, live)
@@ -129,37 +131,6 @@ class RunReader:
         }
         return sorted(found.values(), key=lambda incident: (incident.step, not incident.is_located))
 
-    def _read_log(self, inputs: Inputs, live: bool) -> Log | None:
-        listener, columns = self._context.listener, self._settings.columns
-        notify = listener.notify_once if live else listener.notify
-        named = list(dict.fromkeys([*inputs.logs, *filter(None, [self._settings.log])]))
-        folders = [path for path in named if stores.is_folder(path)] if named else inputs.folders
-        try:
-            if named and not folders:
-                log: Log | None = log_of_files(named, inputs.folders, notify, columns)
-            else:
-                log = log_of_folders(folders, notify, columns)
-        except DumpError as error:
-            if not self._does_without(error, inputs, is_asked_for=bool(named or columns), live=live):
-                raise
-            notify(f"no log is used{' yet' * live}: {error}")
-            return None
-        if not log and (named or columns) and not live:
-            raise DumpError((folders or self._paths)[0], "no log was found" + " for --column" * bool(columns))
-        return _without_open_row(log) if log and live and log.is_open_ended else log
-
-    @staticmethod
-    def _does_without(error: DumpError, inputs: Inputs, *, is_asked_for: bool, live: bool) -> bool:
-        """A file that merely lies beside the gradients must not keep them from being read."""
-        gradients = [*inputs.journals, *(source.path for source in inputs.dumps)]
-        if isinstance(error, SeveralRuns):
-            homes = tuple(os.path.join(stores.normal(run), "") for run in error.runs)
-            if any(stores.normal(path).startswith(homes) for path in gradients):
-                return False
-        if is_asked_for:
-            return live and isinstance(error, NotALog)  # the job has printed no row so far
-        return bool(gradients) or live
-
     def _read_journal(self, path: str, live: bool) -> None:
         if self._request.orders != SNAPSHOT_ORDERS:
             raise UsageError(f"{path} holds the norms for p = 0, 1, 2 and inf only; name the dumps instead")
@@ -213,12 +184,6 @@ class RunReader:
             notify(f"the steps go back to {starts}, as after a resume; the last attempt counts")
         elif sum(len(snapshots) for _, snapshots in self._journals.values()) > len(self._journalled):
             notify("a step is recorded twice, as after a resume; the later counts")
-
-
-def _without_open_row(log: Log) -> Log:
-    last = max(int(signal.steps[-1]) for signal in log.attempts[-1].values())
-    whole = {name: signal.before(last) for name, signal in log.attempts[-1].items()}
-    return replace(log, attempts=(*log.attempts[:-1], whole))
 
 
 def _nothing_found(error: DumpError) -> DumpError:

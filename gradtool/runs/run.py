@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradtool.checkpoints.checkpoint import Checkpoint
+from gradtool.logs.endings import Ending
 from gradtool.runs.attempts import Attempt
-from gradtool.runs.checkpoints import Checkpoint
 from gradtool.runs.gradients import Gradients
 from gradtool.runs.incidents import Incident
 from gradtool.runs.intervals import SMALL_RUN_BYTES, Interval, all_intervals
-from gradtool.runs.logs.endings import Ending
 from gradtool.runs.precision import Precision
-from gradtool.runs.signal import Floats, Signal, Steps
 from gradtool.runs.snapshot import Snapshot
+from gradtool.signals import Floats, Signal, Steps
 
 
 class Input(NamedTuple):
@@ -30,7 +30,7 @@ class Input(NamedTuple):
 class Logging(NamedTuple):
     """How the log's rows are to be taken."""
 
-    is_trainer: bool = False  # the Hugging Face Trainer's, which hides a NaN loss
+    hides_nan_loss: bool = False  # it logs a NaN loss as a running mean, and then as 0
     unit: str = "step"  # or "epoch", or "row" if it has neither
     bar_steps: Signal | None = None  # for rows, the steps that a progress bar showed
     has_rewards: bool = False  # as in reinforcement learning, whose loss is no measure of progress
@@ -39,6 +39,7 @@ class Logging(NamedTuple):
     counts_batches: bool = False  # its steps are a counter's, which may count batches or samples
     is_joined: bool = True  # false if its rows could not be matched with the gradients' steps
     has_rival_losses: bool = False  # the loss is the sum of several optimizers', as in a GAN
+    columns: tuple[str, ...] = ()  # the names that the log has numbers for
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,6 +53,11 @@ class Run:
     gradients: Gradients | None
     precision: Precision
     logging: Logging = field(default_factory=Logging)
+    # These four are of reinforcement learning.
+    reward: Signal | None = None
+    kl: Signal | None = None
+    entropy: Signal | None = None
+    equal_rewards: Signal | None = None  # the share of groups whose rewards are all equal
     inputs: Sequence[Input] = ()
     attempts: Sequence[Attempt] = ()
     resumed_at: Sequence[int] = ()
@@ -70,7 +76,7 @@ class Run:
     @cached_property
     def axis(self) -> Steps:
         """Every step of which anything is known."""
-        axes = [signal.steps for signal in self.signals.values() if signal]
+        axes = [signal.steps for signal in (*self.signals.values(), self.reward) if signal]
         axes += [self.gradients.steps] if self.gradients else []
         if axes and all(np.array_equal(axis, axes[0]) for axis in axes[1:]):
             return axes[0]

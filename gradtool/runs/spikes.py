@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradtool.runs.series import median, noise, windows_before
-from gradtool.runs.signal import Floats, Steps
+from gradtool.series import median, noise, windows_before
+from gradtool.signals import Floats, Steps
 
 FACTOR = 3.0
 WINDOW = 20

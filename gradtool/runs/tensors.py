@@ -11,8 +11,8 @@ import numpy as np
 from gradtool.layers.order import entries_of, forward_order
 from gradtool.layers.parts import block_of, is_table
 from gradtool.names import unwrapped
-from gradtool.runs.signal import Flags, Floats
 from gradtool.runs.snapshot import COLUMNS, Layout, Snapshot
+from gradtool.signals import Flags, Floats
 
 
 class Figures(NamedTuple):

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from gradtool.diagnosis.verdict import examine
+from gradtool.logs.log import Log
 from gradtool.report.diagnosis import worded
 from gradtool.runs.assembly import assemble
-from gradtool.runs.logs.log import Log
-from gradtool.runs.signal import Signal
 from gradtool.runs.snapshot import SNAPSHOT_ORDERS, Layout, snapshot_of
+from gradtool.signals import Signal
 from gradtool.summary import Summary
 
 # In forward order.

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 import gradtool
-from gradtool.runs import checkpoints, run
+from gradtool.checkpoints import checkpoint as checkpoints
+from gradtool.runs import run
 from tests.runs.test_output_folders import verdict_in
 from tests.support import INF, NAN
 

@@ -11,8 +11,8 @@ import numpy as np
 from gradtool.diagnosis.case import Case
 from gradtool.diagnosis.events import BadRank, CannotRun, Event, Lack, repeats
 from gradtool.diagnosis.thresholds import Thresholds
-from gradtool.runs.series import median
 from gradtool.runs.steps import Step, finite_norm
+from gradtool.series import median
 
 
 def detect(case: Case, until: float) -> Iterator[Event]:

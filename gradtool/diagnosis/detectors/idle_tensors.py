@@ -15,8 +15,8 @@ import numpy as np
 from gradtool.diagnosis.case import Case
 from gradtool.diagnosis.events import Dead, Event, Vanishing
 from gradtool.layers.parts import is_adapter_input, layer_of
-from gradtool.runs.series import stretches
-from gradtool.runs.signal import Flags, Steps
+from gradtool.series import stretches
+from gradtool.signals import Flags, Steps
 
 
 class _Spell(NamedTuple):

@@ -17,7 +17,7 @@ from gradtool.diagnosis.loss_curve import LossCurve
 from gradtool.diagnosis.onset import diverged_at, rate_jump_row
 from gradtool.diagnosis.progress import is_falling, last_level, level_of
 from gradtool.diagnosis.setback import Setback, onset_of
-from gradtool.runs.series import median
+from gradtool.series import median
 
 # In standard errors: what each further sign of a divergence counts for, and what the loss must show in any case.
 _SIGN = 1.25

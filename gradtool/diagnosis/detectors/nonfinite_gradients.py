@@ -19,9 +19,9 @@ from gradtool.diagnosis.overflow import is_wiped
 from gradtool.layers.parts import is_norm, layer_of
 from gradtool.runs.gradients import Gradients
 from gradtool.runs.incidents import BAD_GRADIENTS, BAD_LOSS
-from gradtool.runs.series import median, stretches
-from gradtool.runs.signal import Flags
 from gradtool.runs.tensors import Figures, TensorIndex
+from gradtool.series import median, stretches
+from gradtool.signals import Flags
 
 
 def detect(case: Case) -> Iterator[Event]:

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from gradtool.diagnosis.case import Case
 from gradtool.diagnosis.events import CannotRun, Event, Lack, RowSpike, repeats
-from gradtool.runs.series import joint_norm, median
-from gradtool.runs.signal import Floats, Steps
+from gradtool.series import joint_norm, median
+from gradtool.signals import Floats, Steps
 
 _HISTORY_READS = 10
 _MOST_ROWS = 16

@@ -15,9 +15,9 @@ from gradtool.diagnosis.case import Case
 from gradtool.diagnosis.events import CannotRun, Diverged, Doubt, Event, Lack
 from gradtool.diagnosis.onset import diverged_at
 from gradtool.diagnosis.rise import Rise
-from gradtool.runs.series import median
-from gradtool.runs.signal import Signal
 from gradtool.runs.spikes import baselines_at, spikes_in
+from gradtool.series import median
+from gradtool.signals import Signal
 
 _MOST_RISES = 40
 _BASELINES_SAMPLED = 400

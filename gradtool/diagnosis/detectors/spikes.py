@@ -12,9 +12,9 @@ import numpy as np
 
 from gradtool.diagnosis.case import Case
 from gradtool.diagnosis.events import CannotRun, Doubt, Event, Lack, Spike, repeats
-from gradtool.runs.series import median
-from gradtool.runs.signal import Floats, Signal, Steps
 from gradtool.runs.spikes import baselines_at, spikes_in
+from gradtool.series import median
+from gradtool.signals import Floats, Signal, Steps
 
 _MOST_CANDIDATES = 20_000
 _SAMPLE = 2000  # rows that show how the norm usually varies

@@ -14,8 +14,8 @@ import numpy as np
 from gradtool.diagnosis.case import Case
 from gradtool.diagnosis.events import CannotRun, Doubt, Event, Lack, Stalled
 from gradtool.diagnosis.progress import has_converged, has_fallen
-from gradtool.runs.series import final_stretch
-from gradtool.runs.signal import Signal
+from gradtool.series import final_stretch
+from gradtool.signals import Signal
 
 _FADED = 1e-6
 _HIGH_SCALE = 1024

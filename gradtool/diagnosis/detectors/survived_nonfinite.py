@@ -10,7 +10,7 @@ import numpy as np
 from gradtool.diagnosis.case import Case
 from gradtool.diagnosis.events import CannotRun, Event, Lack, NanLoss, ScalerOverflow, repeats
 from gradtool.diagnosis.origin import origin_layer
-from gradtool.runs.signal import Steps
+from gradtool.signals import Steps
 
 
 def detect(case: Case, until: float) -> Iterator[Event]:

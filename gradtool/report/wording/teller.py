@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gradtool.diagnosis.events import Cause, Repeated
 from gradtool.names import some_of
 from gradtool.runs.run import Run
-from gradtool.runs.signal import Signal
+from gradtool.signals import Signal
 
 
 class Words(NamedTuple):

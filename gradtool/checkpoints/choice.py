@@ -1,0 +1,85 @@
+"""Which checkpoints are safe to resume from. They are read from the newest back, only until one is."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple
+
+from gradtool.checkpoints.checkpoint import Checkpoint
+from gradtool.checkpoints.figures import Figures
+
+_MOST_UNPLACED = 3
+
+
+class Trouble(NamedTuple):
+    """When the run went wrong."""
+
+    step: int
+    last_sound: int  # the last step whose checkpoint the record clears
+    is_certain: bool  # else the verdict is inconclusive
+
+
+class Assessment(NamedTuple):
+    checkpoint: Checkpoint
+    state: str  # which of the reasons that report/ has words for
+    figures: Figures | None = None  # if it was read
+
+    @property
+    def safe(self) -> bool | None:
+        return None if self.state in ("unread", "unplaced", "doubted") else self.state == "safe"
+
+
+def assess_checkpoints(
+    checkpoints: Sequence[Checkpoint], trouble: Trouble | None, *, are_placed: bool, read_all: bool
+) -> list[Assessment]:
+    """In the order of the run's checkpoints. Those with no step are the last resort.
+
+    `are_placed` says that their steps count what the trouble's do.
+    """
+    # A `best` and a `last` are worth reading though they have no step. Fifty are not.
+    is_series = sum(checkpoint.step is None for checkpoint in checkpoints) > _MOST_UNPLACED
+    found: list[Assessment] = []
+    newest_first = sorted(checkpoints, key=lambda one: one.step is not None)[::-1]
+    for step, group in groupby(newest_first, attrgetter("step")):
+        is_settled = resume_point(found) is not None
+        alike = []
+        for checkpoint in group:
+            state = _ruled_out(checkpoint, trouble, are_placed=are_placed)
+            is_needed = not (is_series if step is None else state) and not is_settled
+            alike.append(
+                _read(checkpoint, state)
+                if read_all or is_needed
+                else Assessment(checkpoint, state or "unread")
+            )
+        # A generator and a discriminator, or each rank, may save a file of their own.
+        bad = [one for one in alike if one.state == "spoiled" and not one.checkpoint.is_abandoned]
+        found += [
+            one._replace(state="beside") if bad and one.safe and step is not None else one for one in alike
+        ]
+    by_checkpoint = {one.checkpoint: one for one in found}
+    return [by_checkpoint[checkpoint] for checkpoint in checkpoints]
+
+
+def _read(checkpoint: Checkpoint, state: str | None) -> Assessment:
+    figures = checkpoint.figures
+    if figures.damage or figures.spoiled:
+        return Assessment(checkpoint, "damaged" if figures.damage else "spoiled", figures)
+    return Assessment(checkpoint, state or ("safe" if "weights" in figures.read else "unread"), figures)
+
+
+def resume_point(assessments: Sequence[Assessment]) -> Checkpoint | None:
+    numbered = [one.checkpoint for one in assessments if one.safe and one.checkpoint.step is not None]
+    return max(numbered, key=lambda checkpoint: checkpoint.step or 0, default=None)
+
+
+def _ruled_out(checkpoint: Checkpoint, trouble: Trouble | None, *, are_placed: bool) -> str | None:
+    step = checkpoint.step
+    if step is None or not are_placed:
+        return None if trouble is None else "unplaced"
+    if checkpoint.is_abandoned:
+        return "abandoned"
+    if trouble is None or step <= trouble.last_sound:
+        return None
+    return "doubted" if not trouble.is_certain else "after_onset" if step >= trouble.step else "near_onset"

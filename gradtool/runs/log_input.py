@@ -1,0 +1,58 @@
+"""Reads the log among a run's inputs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from gradtool.errors import DumpError
+from gradtool.logs.errors import NotALog, SeveralRuns
+from gradtool.logs.finding import log_of_files, log_of_folders
+from gradtool.logs.log import Log
+from gradtool.runs.inputs import Inputs
+from gradtool.storage import stores
+
+
+def read_run_log(
+    inputs: Inputs,
+    paths: Sequence[str],
+    given: str | None,
+    columns: Mapping[str, str],
+    notify: Callable[[str], None],
+    *,
+    live: bool,
+) -> Log | None:
+    named = list(dict.fromkeys([*inputs.logs, *filter(None, [given])]))
+    folders = [path for path in named if stores.is_folder(path)] if named else inputs.folders
+    try:
+        if named and not folders:
+            log: Log | None = log_of_files(named, inputs.folders, notify, columns)
+        else:
+            log = log_of_folders(folders, notify, columns)
+    except DumpError as error:
+        if not _does_without(error, inputs, is_asked_for=bool(named or columns), live=live):
+            raise
+        notify(f"no log is used{' yet' * live}: {error}")
+        return None
+    if not log and (named or columns) and not live:
+        raise DumpError((folders or paths)[0], "no log was found" + " for --column" * bool(columns))
+    return _without_open_row(log) if log and live and log.is_open_ended else log
+
+
+def _does_without(error: DumpError, inputs: Inputs, *, is_asked_for: bool, live: bool) -> bool:
+    """A file that merely lies beside the gradients must not keep them from being read."""
+    gradients = [*inputs.journals, *(source.path for source in inputs.dumps)]
+    if isinstance(error, SeveralRuns):
+        homes = tuple(os.path.join(stores.normal(run), "") for run in error.runs)
+        if any(stores.normal(path).startswith(homes) for path in gradients):
+            return False
+    if is_asked_for:
+        return live and isinstance(error, NotALog)  # the job has printed no row so far
+    return bool(gradients) or live
+
+
+def _without_open_row(log: Log) -> Log:
+    last = max(int(signal.steps[-1]) for signal in log.attempts[-1].values())
+    whole = {name: signal.before(last) for name, signal in log.attempts[-1].items()}
+    return replace(log, attempts=(*log.attempts[:-1], whole))

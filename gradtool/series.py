@@ -1,0 +1,54 @@
+"""Robust arithmetic on a figure that has one value for each step. NaN stands for a value that is missing."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gradtool.signals import Flags, Floats, Steps
+
+# The median of |a - b| for two independent normal values, in standard deviations.
+_MEDIAN_DIFFERENCE = 0.954
+
+
+def joint_norm(norms: Floats) -> float:
+    largest = float(np.fmax.reduce(norms, initial=0))
+    return (
+        largest * float(np.sqrt(np.nansum(np.square(norms / largest)))) if 0 < largest < np.inf else largest
+    )
+
+
+def median(values: Floats) -> Floats:
+    """Along the last axis, of the values that are there. np.nanmedian is slow, and warns if none is."""
+    if not values.shape[-1]:
+        return np.full(values.shape[:-1], np.nan)
+    ordered = np.sort(values, axis=-1)
+    count = np.sum(~np.isnan(ordered), axis=-1, keepdims=True)
+    low, high = (np.take_along_axis(ordered, at, -1)[..., 0] for at in ((count - 1) // 2, count // 2))
+    return np.asarray(low / 2 + high / 2)
+
+
+def windows_before(values: Floats, rows: Steps, window: int) -> Floats:
+    """For each of `rows`, the `window` values before it."""
+    positions = rows[:, None] + np.arange(-min(window, len(values)), 0)
+    return np.where(positions >= 0, values[np.maximum(positions, 0)], np.nan)
+
+
+def noise(windows: Floats) -> Floats:
+    """Each row's standard deviation, taken from one value to the next so that a trend adds little."""
+    return np.nan_to_num(median(np.abs(np.diff(windows))) / _MEDIAN_DIFFERENCE, posinf=0)
+
+
+def stretches(flags: Flags) -> list[range]:
+    """The unbroken runs of True."""
+    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).tolist()
+    return [range(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True)]
+
+
+def final_stretch(flags: Flags) -> int | None:
+    """Where the flags turn True for good. A lone False among many does not break the stretch."""
+    if not flags[-3:].any():
+        return None
+    lead = np.cumsum(np.where(flags, 1, -3)[::-1])
+    length = int(lead.argmax()) + 1
+    is_lasting = lead.max() >= (1 if flags[-1] else 10)
+    return len(flags) - length if is_lasting else None

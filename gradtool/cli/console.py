@@ -119,7 +119,7 @@ class _BelowBar:
 
 def refuse_data_file(path: str) -> None:
     """A report replaces an earlier report, but a slip of the hand must not put one over a dump."""
-    from gradtool.dumps.file_names import is_journal
+    from gradtool.inventory.file_names import is_journal
     from gradtool.storage.files import reading
     from gradtool.storage.writer import refuse_url
 

@@ -128,7 +128,7 @@ def _usable(folder: str) -> str:
 
 
 def _tell_verdicts(console: Console, notes: "Notes", folder: str, code: int) -> None:
-    from gradtool.dumps.file_names import is_journal
+    from gradtool.inventory.file_names import is_journal
 
     # Ranks on other nodes leave no notes.
     journals = {

@@ -6,8 +6,6 @@ import os
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
-from gradtool.dumps import file_names
-from gradtool.dumps.file_names import INDEX_SUFFIX, SUFFIX, is_journal
 from gradtool.dumps.pickled_files import distributed_source, pickled_sources
 from gradtool.dumps.roles import role_of_file
 from gradtool.dumps.source import PIPES, Source, common_name
@@ -15,6 +13,8 @@ from gradtool.errors import DumpError
 from gradtool.formats import limits
 from gradtool.formats.header import read_header
 from gradtool.formats.provenance import read_provenance
+from gradtool.inventory import file_names
+from gradtool.inventory.file_names import INDEX_SUFFIX, SUFFIX, is_journal
 from gradtool.names import natural_key, some_of
 from gradtool.storage import stores
 from gradtool.storage.files import OFFSETS_KEY, STDIN, reading

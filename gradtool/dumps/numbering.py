@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 
-from gradtool.dumps import file_names
 from gradtool.dumps.losses import Losses
 from gradtool.dumps.source import Source
 from gradtool.formats.provenance import Provenance
+from gradtool.inventory import file_names
 from gradtool.names import some_of
 
 

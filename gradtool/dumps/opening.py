@@ -7,7 +7,6 @@ from collections.abc import Callable
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from gradtool.dumps import file_names
 from gradtool.dumps.discovery import holds_consolidated_slices
 from gradtool.dumps.dump import Dump, Tensor
 from gradtool.dumps.losses import Losses
@@ -20,6 +19,7 @@ from gradtool.formats.contents import Contents, read_contents
 from gradtool.formats.header import Slice
 from gradtool.formats.hf_index import read_index
 from gradtool.formats.provenance import Provenance, read_offsets, read_provenance
+from gradtool.inventory import file_names
 from gradtool.names import counted, natural_key, shortened, some_of
 from gradtool.storage import stores
 from gradtool.storage.files import DumpFile

@@ -6,11 +6,11 @@ import os
 import re
 from collections.abc import Iterator
 
-from gradtool.dumps import file_names
 from gradtool.dumps.source import Source, common_name
 from gradtool.errors import DumpError
 from gradtool.formats import limits
 from gradtool.formats.sniff import SNIFF_BYTES, convertible_kind
+from gradtool.inventory import file_names
 from gradtool.names import natural_key
 from gradtool.storage import stores
 from gradtool.storage.stores import open_file

@@ -6,10 +6,10 @@ import os
 import re
 from enum import Enum
 
-from gradtool.dumps import file_names
 from gradtool.errors import DumpError
 from gradtool.formats.header import read_header
 from gradtool.formats.provenance import RECORD_KEY
+from gradtool.inventory import file_names
 from gradtool.storage import stores
 
 

@@ -6,8 +6,8 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gradtool.dumps import file_names
 from gradtool.errors import DumpError
+from gradtool.inventory import file_names
 
 PIPES = ("/dev/fd/", "/proc/self/fd/")
 

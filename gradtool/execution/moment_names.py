@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from gradtool.dumps import file_names
 from gradtool.dumps.discovery import discover
 from gradtool.dumps.dump import Dump, SlicedTensor, Tensor
 from gradtool.dumps.gather import read_elements
@@ -22,6 +21,7 @@ from gradtool.dumps.slots import Slot, alike, certain_names, parameters_in, slot
 from gradtool.engines.choice import EngineChoice, open_engine
 from gradtool.errors import DumpError
 from gradtool.formats.header import Shape
+from gradtool.inventory import file_names
 from gradtool.layers.registration import of_unsure_place
 from gradtool.names import natural_key
 from gradtool.storage import stores

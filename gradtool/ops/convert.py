@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from gradtool.dumps import file_names
 from gradtool.dumps.discovery import discover_one
 from gradtool.dumps.dump import Tensor
 from gradtool.dumps.opening import open_dump
@@ -18,6 +17,7 @@ from gradtool.formats.contents import torch_save_contents
 from gradtool.formats.header import read_header
 from gradtool.formats.new_file import NewTensor, write_tensors
 from gradtool.formats.sniff import SNIFF_BYTES, convertible_kind
+from gradtool.inventory import file_names
 from gradtool.names import counted, shortened, some_of
 from gradtool.storage import stores
 from gradtool.storage.files import DumpFile

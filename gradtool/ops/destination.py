@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from gradtool.dumps import file_names
 from gradtool.dumps.dump import Dump
 from gradtool.dumps.source import Source
 from gradtool.errors import UsageError, WriteError
+from gradtool.inventory import file_names
 from gradtool.storage.files import STDIN
 from gradtool.storage.writer import is_stream, refuse_existing, refuse_url
 

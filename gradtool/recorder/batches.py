@@ -12,9 +12,9 @@ from typing import Any
 
 from torch import Tensor
 
-from gradtool.dumps.file_names import BATCHES, SUFFIX
 from gradtool.formats.new_file import NewTensor, write_tensors
 from gradtool.formats.torch_tensors import STORED_TYPES, byte_blocks, stored_shape
+from gradtool.inventory.file_names import BATCHES, SUFFIX
 from gradtool.recorder.folder import OutputFolder
 from gradtool.recorder.messages import WarnOnce
 from gradtool.recorder.settings import Settings

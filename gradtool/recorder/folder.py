@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from weakref import WeakValueDictionary
 
-from gradtool.dumps.file_names import APART, BATCHES, journal_name
 from gradtool.errors import os_cause
+from gradtool.inventory.file_names import APART, BATCHES, journal_name
 from gradtool.recorder.messages import WarnOnce
 from gradtool.recorder.ranks import Patience, RankSync
 from gradtool.storage.locks import Lock

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from gradtool.dumps.file_names import journal_name
 from gradtool.engines.summary_table import MAX_ABS, NAN, SUMS
+from gradtool.inventory.file_names import journal_name
 from gradtool.names import some_of
 from gradtool.recorder import events
 from gradtool.recorder.curves import Curves

@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from gradtool.dumps.file_names import is_journal
+from gradtool.inventory.file_names import is_journal
 from gradtool.logs.log import Log
 from gradtool.runs.attempts import Attempt, Record, attempts_in, joined, with_history
 from gradtool.runs.gradients import Gradients

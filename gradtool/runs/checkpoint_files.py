@@ -10,7 +10,6 @@ from contextlib import suppress
 from dataclasses import replace
 
 from gradtool.checkpoints.checkpoint import Checkpoint
-from gradtool.dumps import file_names
 from gradtool.dumps.dump import Dump
 from gradtool.dumps.roles import Role
 from gradtool.dumps.selection import Selection
@@ -20,6 +19,7 @@ from gradtool.errors import FileError
 from gradtool.execution.context import Context
 from gradtool.execution.listener import Listener
 from gradtool.execution.measure import Norms, measure_tensors
+from gradtool.inventory import file_names
 from gradtool.runs.run import Run
 from gradtool.storage import stores
 from gradtool.storage.file_cache import FileCache

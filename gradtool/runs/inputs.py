@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gradtool.dumps.discovery import discover
-from gradtool.dumps.file_names import APART, holds_tensors, is_journal
 from gradtool.dumps.roles import Role, role_of_file
 from gradtool.dumps.source import Source
 from gradtool.formats import limits
+from gradtool.inventory.file_names import APART, holds_tensors, is_journal
+from gradtool.inventory.walk import Folder, walk
 from gradtool.logs.finding import is_log
 from gradtool.names import natural_key
 from gradtool.runs.pickled_roles import roles_of_pickled
@@ -28,6 +29,7 @@ class Inputs(NamedTuple):
     dumps: list[Source]
     saved_state: dict[Source, Role]
     empty_folders: list[Source]  # with the error to give if nothing else is found in them
+    walked: list[Folder]  # the folders, for `inventory.walk.log_files`
 
     @property
     def runs_apart(self) -> list[str]:
@@ -44,7 +46,9 @@ def sort_inputs(paths: Sequence[str], *, shards: bool, role: Role | None) -> Inp
     folders = [path for path in paths if stores.is_folder(path)]
     texts = [path for path in paths if _is_text(path)]
     journals = [path for path in texts if _is_journal(path)]
-    inputs = Inputs(journals, [path for path in texts if path not in journals], folders, [], {}, [])
+    inputs = Inputs(
+        journals, [path for path in texts if path not in journals], folders, [], {}, [], [*map(walk, folders)]
+    )
     found = [journal for folder in folders for journal in _journals_below(folder)]
     journals += found
     # A model's index at the top of an output folder hides what lies below, so a recorder's folder is listed too.

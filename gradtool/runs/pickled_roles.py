@@ -6,11 +6,11 @@ import os
 import re
 from collections.abc import Sequence
 
-from gradtool.dumps import file_names
 from gradtool.dumps.opening import open_dump
 from gradtool.dumps.roles import Role, role_of_file
 from gradtool.dumps.source import Source
 from gradtool.errors import FileError
+from gradtool.inventory import file_names
 from gradtool.runs.recognition import is_named_as_checkpoint, is_named_as_gradients
 
 _WEIGHTS = re.compile(r"model|weights|state_?dict|\.ckpt$")

@@ -59,7 +59,13 @@ def entries(folder: str) -> list[Entry]:
         found = remote.listing(folder)
         return [Entry(os.path.join(folder, name), name, is_below, not is_below) for name, is_below in found]
     with os.scandir(folder) as listing:
-        return [Entry(one.path, one.name, one.is_dir(), one.is_file(), one.is_symlink()) for one in listing]
+        return [
+            # `is_dir` raises for a link that leads to itself.
+            Entry(one.path, one.name, is_folder(one.path), is_file(one.path), is_link=True)
+            if one.is_symlink()
+            else Entry(one.path, one.name, one.is_dir(), one.is_file())
+            for one in listing
+        ]
 
 
 def names_in(folder: str) -> list[str]:

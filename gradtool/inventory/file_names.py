@@ -12,6 +12,8 @@ TORCH_INDEX_SUFFIX = ".bin.index.json"
 BATCHES = "gradtool-batches"  # the recorder's folder of inputs, which are no dumps
 APART = "gradtool-apart-"  # begins the name of its folder for a run that found the journal taken
 DISTCP_METADATA, DISTCP_SUFFIX = ".metadata", ".distcp"
+PICKLED_SUFFIXES = (*TORCH_SUFFIXES, TORCH_INDEX_SUFFIX, DISTCP_METADATA)
+JOURNAL = r"gradtool-journal(\.rank[0-9]+)?\.jsonl"
 _SUFFIX = re.compile(
     "(" + "|".join(map(re.escape, (SUFFIX, INDEX_SUFFIX, TORCH_INDEX_SUFFIX, *TORCH_SUFFIXES))) + ")$"
 )
@@ -23,7 +25,6 @@ _EPOCH = re.compile(r"epoch" + _NUMBER)
 _RANK = re.compile(r"rank" + _NUMBER)
 _PART = re.compile(r"(?<![0-9])(?<!step)(?<!step[-_])([0-9]{1,9})[-_]of[-_]([0-9]{1,9})(?![0-9])")
 _WRITER = re.compile(r"^shard-([0-9]{1,9})-(?=model-)")  # torch.distributed.checkpoint's rank, from 1
-_JOURNAL = re.compile(r"gradtool-journal(\.rank[0-9]+)?\.jsonl")
 _ANY_NUMBER = re.compile(r"(?<![0-9])(?<!fp)(?<!bf)(?<!\bf)(?<!_f)(?<!float)([0-9]{1,18})(?![0-9])")
 
 
@@ -99,9 +100,16 @@ def journal_name(rank: int | None) -> str:
 
 
 def is_journal(path: str) -> bool:
-    return _JOURNAL.fullmatch(os.path.basename(path)) is not None
+    return re.fullmatch(JOURNAL, os.path.basename(path)) is not None
 
 
 def title(path: str) -> str:
     """What the name calls its contents: `model` for `shard-00002-model-00001-of-00003.safetensors`."""
     return _RANK.sub("", _PART.sub("", _WRITER.sub("", _stem(path)))).strip("-_. ")
+
+
+def plain_name(path: str) -> str:
+    """The name in lower case, without a tensor file's shard and rank: `model.bin` for `model-00001-of-00003.bin`."""
+    name = os.path.basename(path).lower()
+    suffix = _SUFFIX.search(name)
+    return title(name) + suffix[0] if suffix else name

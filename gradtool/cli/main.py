@@ -88,7 +88,7 @@ def build_app(arguments: list[str]) -> typer.Typer:
 
 def _without_secrets(argument: str) -> str:
     """A URL may follow a flag, as in `--log=s3://...`."""
-    if "://" not in argument or not (found := re.search(r"(?<!^-)[a-z][a-z0-9+]*://", argument)):
+    if "://" not in argument or not (found := re.search(r"(?i)(?<!^-)[a-z][a-z0-9+]*://", argument)):
         return argument
     return argument[: found.start()] + without_secrets(argument[found.start() :])
 

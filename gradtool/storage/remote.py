@@ -17,7 +17,7 @@ from urllib.parse import unquote, urlsplit
 from gradtool.errors import DumpError, UsageError
 from gradtool.names import shortened
 from gradtool.storage.files import DumpFile, Version, reading
-from gradtool.storage.urls import scrubbed, with_secrets
+from gradtool.storage.urls import hide_secrets, with_secrets
 
 READERS = 16  # requests under way at once
 _PAUSES = (0.2, 1.0, 3.0)  # seconds before each further try
@@ -79,7 +79,7 @@ def _as_os_error(error: BaseException) -> OSError:
     code = _REFUSALS.get(getattr(error, "status", None) or 0)
     if isinstance(error, FileNotFoundError) or code == errno.ENOENT:
         return FileNotFoundError(errno.ENOENT, "no such object or folder")
-    text = shortened(scrubbed(str(error).partition("\n")[0])) or type(error).__name__
+    text = shortened(hide_secrets(str(error).partition("\n")[0])) or type(error).__name__
     if code or isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
         return PermissionError(errno.EACCES, f"access was refused ({text}); check the store's credentials")
     if isinstance(error, ValueError):

@@ -1,14 +1,34 @@
-"""Tells URLs from paths, and keeps their credentials out of sight."""
+"""Tells URLs from paths, and hides the secrets in URLs and in text."""
 
 from __future__ import annotations
 
 import re
+from urllib.parse import quote, unquote
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
-# In hf://gpt2@main, what follows the @ is a revision.
-_SECRETS = re.compile(
-    r"(?P<scheme>[^:]+://)(?:(?<!hf://)(?P<login>[^/]*)@)?(?P<place>[^?]*)(?P<query>\?.*)?", re.DOTALL
+_LOGIN = r"""
+    (?<=://) (?<!hf://)              # in hf://gpt2@main, what follows the @ is a revision
+    (?: [^\s/?:\[]* : (?!\d{1,5}/) [^\s@]{0,2000}  # a password may hold a slash, but a port is no password
+      | [^\s/?@]* )
+    (?: @[^\s/?@]* )* (?=@)
+"""
+_PARTS = re.compile(
+    rf"(?P<scheme>[^:]+://) (?:(?P<login>{_LOGIN})@)? (?P<place>[^?]*) (?P<query>\?.*)?",
+    re.VERBOSE | re.DOTALL,
 )
+_SECRETS = [  # each keeps its first group, and hides the rest
+    re.compile(f"() {_LOGIN}", re.VERBOSE),
+    re.compile(r"""(?<!\S)([^\s?/]*/[^\s?]*\?)[^\s'"?)][^\s'"]*"""),  # the query of a URL, or of its path
+    re.compile(r"(\bBearer\s+|\bAuthorization\W{1,4}\w+\s+)[\w.~+/=-]{8,}", re.IGNORECASE),
+    re.compile(r"""((?:password|passwd|secret)['"]?\s?[=:]\s?['"]?)[^\s'"]+""", re.IGNORECASE),
+    re.compile(  # a tokenizer's `pad_token=<pad>` is no secret
+        r"""((?:(?:api|access|secret|account|private)[_ -]?key|token)['"]?\s?[=: ]\s?['"]?)"""
+        r"(?:(?<=[='\"])|(?=[\w.~+/=-]{16}))[\w.~+/=-]{6,}",
+        re.IGNORECASE,
+    ),
+    re.compile(r"()\b(?:hf_|gh[pousr]_|AKIA|ASIA)[A-Za-z0-9]{16,}"),
+    re.compile(r"()\b(?:sk-|github_pat_|glpat-|xox[abps]-|wandb_v1_|AIza|ya29\.|eyJ)[\w.-]{20,}"),
+]
 _logins: dict[str, str] = {}  # by the scheme and host
 _queries: dict[str, str] = {}  # by the URL as it is shown
 
@@ -19,11 +39,11 @@ def is_url(path: str) -> bool:
 
 def without_secrets(path: str) -> str:
     """Takes a URL's login and query aside, so that no message, report or cache can show them."""
-    if not is_url(path) or not (parts := _SECRETS.fullmatch(path)):
+    if not is_url(path) or not (parts := _PARTS.fullmatch(path)):
         return path
     shown = parts["scheme"] + parts["place"]
     if parts["login"]:
-        _logins[parts["scheme"] + parts["place"].partition("/")[0]] = parts["login"]
+        _logins[parts["scheme"] + parts["place"].partition("/")[0]] = quote(parts["login"], safe=":%")
     if parts["query"]:
         while _queries.setdefault(shown, parts["query"]) != parts["query"]:
             shown += "?"  # another object, which only its query tells apart
@@ -36,6 +56,10 @@ def with_secrets(url: str) -> str:
     return f"{scheme}://{f'{login}@' if login else ''}{place.rstrip('?')}{_queries.get(url, '')}"
 
 
-def scrubbed(text: str) -> str:
-    """A library's message may quote a URL, and even one that it was redirected to."""
-    return re.sub(r"(?<=://)[^/\s]*:[^/\s]*@|\?[^\s'\"]*=[^\s'\"]*", "", text)
+def hide_secrets(text: str) -> str:
+    """Replaces logins, URL queries, passwords and access tokens in a text with `***`."""
+    for login in _logins.values():  # a library may quote one without its URL, as a bucket's name
+        text = text.replace(f"{login}@", "***@").replace(f"{unquote(login)}@", "***@")
+    for secret in _SECRETS:
+        text = secret.sub(r"\1***", text)
+    return text

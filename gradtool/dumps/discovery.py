@@ -10,11 +10,12 @@ from gradtool.dumps.pickled_files import distributed_source, pickled_sources
 from gradtool.dumps.roles import role_of_file
 from gradtool.dumps.source import PIPES, Source, common_name
 from gradtool.errors import DumpError
-from gradtool.formats import limits
 from gradtool.formats.header import read_header
 from gradtool.formats.provenance import read_provenance
 from gradtool.inventory import file_names
 from gradtool.inventory.file_names import INDEX_SUFFIX, SUFFIX, is_journal
+from gradtool.inventory.roles import TENSOR_ROLES, FileRole
+from gradtool.inventory.walk import Folder, walk
 from gradtool.names import natural_key, some_of
 from gradtool.storage import stores
 from gradtool.storage.files import OFFSETS_KEY, STDIN, reading
@@ -28,15 +29,21 @@ def discover(
     shards: bool = False,
     everything: bool = False,
     notify: Callable[[str], None] | None = None,
+    walked: Sequence[Folder] = (),
 ) -> list[Source]:
     """In natural order. What cannot be listed comes as a Source too, so that the rest are still done.
 
     Of a folder that has safetensors, only those are taken, unless `everything` is asked for.
+    `walked` are the folders that the caller has listed already.
     """
     everything = everything and not shards
-    sources = [
-        source for path in sorted(paths, key=_path_order) for source in _expand(path, everything, notify)
-    ]
+    folders = {folder.path: folder for folder in walked}
+    sources = []
+    for path in sorted(paths, key=_path_order):
+        if path != STDIN and stores.is_folder(path):
+            sources += _in_folder(folders.get(path) or walk(path), everything, notify)
+        else:
+            sources.append(_named(path))
     if not shards or not sources:
         return sources
     return [
@@ -73,51 +80,38 @@ def journals_in(folder: str) -> list[str]:
         )
 
 
-def _expand(path: str, everything: bool, notify: Callable[[str], None] | None) -> list[Source]:
-    if path != STDIN and stores.is_folder(path):
-        sources = sorted(_in_folder(path, everything, notify), key=lambda source: natural_key(source.path))
-        return sources or [Source(path, error=_nothing_in(path))]
+def _named(path: str) -> Source:
     folder = os.path.dirname(path) or os.curdir
     if os.path.basename(path) == file_names.DISTCP_METADATA:
-        return [distributed_source(folder, folder)]
+        return distributed_source(folder, folder)
     if path.endswith(file_names.DISTCP_SUFFIX):
-        return [
-            Source(
-                path, error=DumpError(path, "is one rank's part of a distributed checkpoint; give its folder")
-            )
-        ]
+        cause = "is one rank's part of a distributed checkpoint; give its folder"
+        return Source(path, error=DumpError(path, cause))
     if path.lower().endswith(".index.json"):
-        return [Source(path, indexes=(path,), root=os.path.dirname(path))]
-    return [Source(path, (path,))]
+        return Source(path, indexes=(path,), root=os.path.dirname(path))
+    return Source(path, (path,))
 
 
-def _in_folder(folder: str, everything: bool, notify: Callable[[str], None] | None) -> list[Source]:
-    sources = list(_walk(folder, folder, (), everything))
-    if not everything and any(source.files or source.indexes for source in sources):
-        others = (
-            [os.path.relpath(source.path, folder) for source in pickled_sources(folder, folder)]
-            if notify
-            else []
-        )
-        if notify and others:
-            notify(
-                f"{folder}: only its safetensors are taken; name these to read them too: {some_of(others)}"
-            )
-        return sources
-    pickled = list(pickled_sources(folder, folder))
-    # A step's folder with no safetensors has not lost its dump if that is in another format.
-    filled = tuple(os.path.join(source.path, "") for source in pickled)
-    sources = [
-        source
-        for source in sources
-        if not (source.error and any(path.startswith(os.path.join(source.path, "")) for path in filled))
-    ]
-    return [source._replace(is_among_all=everything) for source in (*sources, *pickled)]
+def _in_folder(top: Folder, everything: bool, notify: Callable[[str], None] | None) -> list[Source]:
+    sources = list(_safetensors_in(top, top.path, everything))
+    if everything or not any(source.first_file for source in sources):
+        pickled = list(pickled_sources(top))
+        # A step's folder with no safetensors has not lost its dump if that is in another format.
+        filled = [os.path.join(source.path, "") for source in pickled]
+        sources = [
+            source
+            for source in sources
+            if not (source.error and any(path.startswith(os.path.join(source.path, "")) for path in filled))
+        ]
+        sources = [source._replace(is_among_all=everything) for source in (*sources, *pickled)]
+    elif notify and (others := [os.path.relpath(source.path, top.path) for source in pickled_sources(top)]):
+        notify(f"{top.path}: only its safetensors are taken; name these to read them too: {some_of(others)}")
+    sources.sort(key=lambda source: natural_key(source.path))
+    return sources or [Source(top.path, error=_nothing_in(top))]
 
 
-def _nothing_in(folder: str) -> DumpError:
-    with reading(folder):
-        names = [name.lower() for name in stores.names_in(folder)]
+def _nothing_in(folder: Folder) -> DumpError:
+    names = [file.name.lower() for file in folder.files]
     advice = ""
     if any(name.endswith((".npz", ".npy")) for name in names):
         advice = "; `gradtool convert` makes them from NumPy files"
@@ -125,56 +119,52 @@ def _nothing_in(folder: str) -> DumpError:
         advice = "; name one of its other files, or this folder alone"
     elif any(map(is_journal, names)):
         advice = ", only a journal; `gradtool timeline` and `diagnose` read that"
-    return DumpError(folder, f"holds no {SUFFIX} files{advice}")
+    return DumpError(folder.path, f"holds no {SUFFIX} files{advice}")
 
 
-def _walk(folder: str, root: str, above: tuple[str, ...], everything: bool) -> Iterator[Source]:
-    real = stores.real(folder)
-    if real in above:
-        return  # a symlink to a folder that we are in
-    try:
-        if len(above) > limits.FOLDER_DEPTH:
-            raise DumpError(
-                folder, f"is more than {limits.FOLDER_DEPTH} folders down; name a folder nearer to it"
-            )
-        with reading(folder):
-            entries = [
-                (entry.path, entry.is_folder)
-                for entry in stores.entries(folder)
-                if not entry.name.startswith((".", file_names.APART)) and entry.name != file_names.BATCHES
-            ]
-    except DumpError as error:
-        yield Source(folder, error=error)
+def _safetensors_in(folder: Folder, root: str, everything: bool) -> Iterator[Source]:
+    if folder.error:
+        yield Source(folder.path, error=folder.error)
         return
-    files = [path for path, is_dir in entries if not is_dir and path.lower().endswith((SUFFIX, INDEX_SUFFIX))]
-    files.sort(key=natural_key)
+    files = {
+        file.path: file.role
+        for file in folder.files
+        if file.role in TENSOR_ROLES and file.name.lower().endswith((SUFFIX, INDEX_SUFFIX))
+    }
     indexes = [
         path
         for path in files
         if path.lower().endswith(INDEX_SUFFIX) and file_names.moment(path) == (None, None)
     ]
     if indexes:
-        # A finished run's model lies above its checkpoints.
-        steps = [path for path, is_dir in entries if is_dir and file_names.stated_step(path) is not None]
-        groups, folders = [[index] for index in indexes], steps if everything else []
+        # A finished run's model lies above its checkpoints and its recorded steps.
+        groups = [[index] for index in indexes]
+        below = [inner for inner in folder.folders if everything and _holds_steps(inner)]
     else:
-        alike = _grouped(files, lambda path: (file_names.moment(path), role_of_file(path)))
+        alike = _grouped(files, lambda path: (file_names.moment(path), role_of_file(path, files[path])))
         groups = [group for same in alike for group in _dumps_among(same)]
-        folders = [
-            path for path, is_dir in entries if is_dir and not (files and holds_consolidated_slices(path))
-        ]
-    nested = [source for path in folders for source in _walk(path, root, (*above, real), everything)]
+        below = [inner for inner in folder.folders if not (files and holds_consolidated_slices(inner.path))]
+    nested = [source for inner in below for source in _safetensors_in(inner, root, everything)]
     # What looks like a step but cannot be read must not vanish from a run in silence.
-    packed = [path for path, _ in entries if _PACKED.search(path) and _PACKED.sub(SUFFIX, path) not in files]
-    nested += [] if indexes else [Source(path, (path,), root=root) for path in packed]
-    if above and not groups and not nested and file_names.stated_step(folder) is not None:
-        yield Source(folder, root=root, error=_nothing_in(folder))
+    nested += [
+        Source(path, (path,), root=root)
+        for path, name, *_ in ([] if indexes else folder.files)
+        if _PACKED.search(name) and not name.startswith(".") and _PACKED.sub(SUFFIX, path) not in files
+    ]
+    is_a_step = folder.path != root and file_names.stated_step(folder.path) is not None
+    if is_a_step and not groups and not nested and folder.is_listed:
+        yield Source(folder.path, root=root, error=_nothing_in(folder))
     for group in groups:
         is_index = group[0].lower().endswith(INDEX_SUFFIX)
         whole_folder = len(groups) == 1 and not nested and file_names.moment(group[0]) == (None, None)
-        path = folder if whole_folder and (is_index or len(group) > 1) else common_name(group)
+        path = folder.path if whole_folder and (is_index or len(group) > 1) else common_name(group)
         yield Source(path, () if is_index else tuple(group), tuple(group) if is_index else (), root)
     yield from nested
+
+
+def _holds_steps(top: Folder) -> bool:
+    has_journal = any(file.role is FileRole.JOURNAL for file in top.below())
+    return has_journal or any(file_names.stated_step(folder.path) is not None for folder in top.tree())
 
 
 def holds_consolidated_slices(folder: str) -> bool:

@@ -3,47 +3,34 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator
 
 from gradtool.dumps.source import Source, common_name
 from gradtool.errors import DumpError
-from gradtool.formats import limits
 from gradtool.formats.sniff import SNIFF_BYTES, convertible_kind
 from gradtool.inventory import file_names
-from gradtool.names import natural_key
-from gradtool.storage import stores
+from gradtool.inventory.roles import TENSOR_ROLES, FolderRole
+from gradtool.inventory.walk import Folder
 from gradtool.storage.stores import open_file
 
-# What the Trainer and accelerate save beside a checkpoint's tensors.
-_BOOKKEEPING = re.compile(r"(training_args|scheduler|scaler|sampler|rng_state|random_states)([-_.].*)?")
-_FOREIGN = ("site-packages", "node_modules", "__pycache__", "wandb")
 
-
-def pickled_sources(folder: str, root: str, above: tuple[str, ...] = ()) -> Iterator[Source]:
+def pickled_sources(top: Folder) -> Iterator[Source]:
     """A folder that cannot be listed is passed over, since the search for safetensors reports it."""
-    real = stores.real(folder)
-    try:
-        entries = [] if real in above or len(above) > limits.FOLDER_DEPTH else stores.entries(folder)
-    except OSError:
-        return
-    entries.sort(key=lambda entry: natural_key(entry.name))
-    names = [entry.name for entry in entries if entry.is_file]
-    if is_distributed(names):
-        yield distributed_source(folder, root, has_metadata=file_names.DISTCP_METADATA in names)
-    shown = [entry for entry in entries if not entry.name.startswith(".")]
-    indexes = [entry.path for entry in shown if entry.name.lower().endswith(file_names.TORCH_INDEX_SUFFIX)]
-    yield from (Source(index, indexes=(index,), root=root) for index in indexes)
-    families: dict[str, list[str]] = {}
-    for path in (entry.path for entry in shown if entry.is_file and _is_torch_save(entry.path)):
-        if not file_names.part_of(path):
-            yield Source(path, (path,), root=root)
-        elif not indexes:
-            families.setdefault(file_names.family(path), []).append(path)
-    yield from (Source(common_name(parts), tuple(parts), root=root) for parts in families.values())
-    for entry in shown:
-        if entry.is_folder and entry.name not in _FOREIGN:
-            yield from pickled_sources(entry.path, root, (*above, real))
+    root = top.path
+    for folder in top.tree(FolderRole.COPIES):
+        names = [file.name for file in folder.files if file.is_regular]
+        if is_distributed(names):
+            yield distributed_source(folder.path, root, has_metadata=file_names.DISTCP_METADATA in names)
+        paths = [file.path for file in folder.files if file.role in TENSOR_ROLES and file.is_regular]
+        indexes = [path for path in paths if path.lower().endswith(file_names.TORCH_INDEX_SUFFIX)]
+        yield from (Source(index, indexes=(index,), root=root) for index in indexes)
+        families: dict[str, list[str]] = {}
+        for path in filter(_is_torch_save, paths):
+            if not file_names.part_of(path):
+                yield Source(path, (path,), root=root)
+            elif not indexes:
+                families.setdefault(file_names.family(path), []).append(path)
+        yield from (Source(common_name(parts), tuple(parts), root=root) for parts in families.values())
 
 
 def is_distributed(names: list[str]) -> bool:
@@ -65,7 +52,7 @@ def distributed_source(folder: str, root: str, *, has_metadata: bool = True) -> 
 def _is_torch_save(path: str) -> bool:
     """Token data is `.bin` too. But under torch's own suffixes, an empty file is a save that was killed."""
     name = os.path.basename(path).lower()
-    if not name.endswith(file_names.TORCH_SUFFIXES) or _BOOKKEEPING.fullmatch(name):
+    if not name.endswith(file_names.TORCH_SUFFIXES):
         return False
     try:
         start = open_file(path).read(0, SNIFF_BYTES)

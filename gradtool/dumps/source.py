@@ -23,8 +23,12 @@ class Source(NamedTuple):
 
     @property
     def is_named_as_pickled(self) -> bool:
-        suffixes = (*file_names.TORCH_SUFFIXES, file_names.TORCH_INDEX_SUFFIX, file_names.DISTCP_METADATA)
-        return any(path.lower().endswith(suffixes) for path in (*self.indexes, *self.files)[:1])
+        return (self.first_file or "").lower().endswith(file_names.PICKLED_SUFFIXES)
+
+    @property
+    def first_file(self) -> str | None:
+        """Its index, if it has one."""
+        return next(iter((*self.indexes, *self.files)), None)
 
     def named_step_and_rank(self) -> tuple[int | None, int | None]:
         named = self.files[0] if len(self.files) == 1 else self.path

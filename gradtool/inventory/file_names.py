@@ -95,6 +95,11 @@ def family(path: str) -> str:
     return _PART.sub(r"*-of-\2", _WRITER.sub("shard-*-", _stem(path)))
 
 
+def series(path: str) -> str:
+    """The same for files that differ only in their numbers, as a run's checkpoints do."""
+    return re.sub(r"[0-9.]*[0-9]", "N", path)
+
+
 def journal_name(rank: int | None) -> str:
     return "gradtool-journal.jsonl" if rank is None else f"gradtool-journal.rank{rank}.jsonl"
 
@@ -112,4 +117,4 @@ def plain_name(path: str) -> str:
     """The name in lower case, without a tensor file's shard and rank: `model.bin` for `model-00001-of-00003.bin`."""
     name = os.path.basename(path).lower()
     suffix = _SUFFIX.search(name)
-    return title(name) + suffix[0] if suffix else name
+    return (title(name) or "_") + suffix[0] if suffix and not name.startswith(".") else name

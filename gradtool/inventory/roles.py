@@ -34,6 +34,8 @@ class FolderRole(Enum):
     SKIPPED = auto()  # the walk does not enter it
     SECOND_RUN = auto()  # likewise
     CHECKPOINT = auto()  # its files are one checkpoint
+    STEP = auto()  # its files are one checkpoint or one dump
+    FOR_CHECKPOINTS = auto()
     COPIES = auto()  # it may hold logs, but its tensor files are copies
     NO_LOGS = auto()
     OTHER = auto()
@@ -59,8 +61,7 @@ _NUMBER = r"([-_.]?[0-9]+)?"
 _MODEL = rf"model{_NUMBER}(\.fp16)?{_TENSORS}"
 _TABLE = r"\.(csv|tsv|jsonl|ndjson|json)(\.gz)?"
 _LOG_WORD = r"(log|metric|histor|loss|train[-_i]|scalar|stats|out|progress|norm|step|wandb|-tag-)"
-_CHECKPOINT = r"(tmp-)?(checkpoint|ckpt|global_step)[-_=]?[0-9]+"
-_STEP = r"(step|iter|iteration)[-_=]?[0-9]+"
+_CHECKPOINT = r"(tmp-)?(checkpoint|ckpt|global_step)([-_]?(step|iter))?[-_=]?[0-9]+"
 
 _R = FileRole
 # The first rule that matches decides. Names are matched as `file_names.plain_name` gives them.
@@ -114,7 +115,7 @@ _FILES = (
         _R.LIKELY_WEIGHTS,
         f".*{_TENSORS}",
         "in a folder that is named for checkpoints",
-        inside=r"(checkpoint|ckpt|weight|epoch|global_step)s?([-_=]?(epoch|step)?[-_=]?[0-9]+)?",
+        inside=r"(checkpoint|ckpt|weight|epoch|global_step|best|last)s?([-_=]?(epoch|step)?[-_=]?[0-9]+)?",
     ),
     Rule(_R.TENSORS, f".*{_TENSORS}", "a tensor file's suffix"),
     # Logs
@@ -145,7 +146,9 @@ _FOLDERS = (
     (FolderRole.SKIPPED, r"\..*|__pycache__|site-packages|node_modules|.*\.dist-info", "hidden, or packages"),
     (FolderRole.SKIPPED, file_names.BATCHES, "the batches that the recorder saved"),
     (FolderRole.SECOND_RUN, f"{file_names.APART}.*", "a run that found the journal taken"),
-    (FolderRole.CHECKPOINT, f"{_CHECKPOINT}|{_STEP}", "named for a step"),
+    (FolderRole.CHECKPOINT, _CHECKPOINT, "named as a checkpoint"),
+    (FolderRole.STEP, r"(step|iter|iteration)[-_=]?[0-9]+", "named for a step"),
+    (FolderRole.FOR_CHECKPOINTS, r".*(checkpoint|ckpt|global_step).*", "named for checkpoints"),
     (FolderRole.COPIES, "wandb", "W&B's folder"),
     (FolderRole.NO_LOGS, r"v?env|artifacts|code|media|params|tags", "packages, or a tracker's attachments"),
     # Keras and `add_scalars` write their evaluations to a folder beside the training's.

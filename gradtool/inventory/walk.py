@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import NamedTuple
 
 from gradtool.errors import DumpError
@@ -34,7 +35,8 @@ class Folder:
     reason: str
     files: list[File] = field(default_factory=list)
     folders: list[Folder] = field(default_factory=list)
-    error: DumpError | None = None  # why it was not listed
+    is_listed: bool = False
+    error: DumpError | None = None  # why it could not be listed
 
     def tree(self, *skipping: FolderRole) -> Iterator[Folder]:
         """This folder, then those below it, except for what lies in a folder with one of these roles."""
@@ -43,10 +45,15 @@ class Folder:
             if folder.role not in skipping:
                 yield from folder.tree(*skipping)
 
+    def below(self, *skipping: FolderRole) -> Iterator[File]:
+        """The files of its tree."""
+        return (file for folder in self.tree(*skipping) for file in folder.files)
+
 
 def walk(path: str) -> Folder:
     """Lists each folder once. A link to a folder that is reached without it is left out, which ends every loop."""
-    top, seen = Folder(path, *folder_role(path)), set[str]()
+    top = Folder(path, *folder_role(path))
+    seen = set(map(str, PurePath(stores.real(path)).parents))  # a link that leads up is a loop too
     # Each with the folder that holds it, and its depth.
     waiting: deque[tuple[Folder, Folder | None, int]] = deque([(top, None, 0)])
     links: deque[tuple[Folder, Folder | None, int]] = deque()
@@ -59,6 +66,7 @@ def walk(path: str) -> Folder:
             continue
         seen.add(stores.real(folder.path))
         entries = _entries_of(folder, depth)
+        folder.is_listed = folder.error is None
         names = [entry.name for entry in entries]
         for entry in entries:
             if entry.is_folder:

@@ -74,7 +74,7 @@ class DumpSteps:
         for source, snapshot in measured:
             if not self._recognises:
                 yield source, snapshot
-            elif (role := role_by_figures(snapshot)) is Role.GRADIENTS:
+            elif (role := role_by_figures(source, snapshot)) is Role.GRADIENTS:
                 yield source, gradients_in(snapshot, self._context.listener.notify)
             else:
                 self.set_aside[source] = role

@@ -2,71 +2,68 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gradtool.dumps.discovery import discover
 from gradtool.dumps.roles import Role, role_of_file
 from gradtool.dumps.source import Source
-from gradtool.formats import limits
-from gradtool.inventory.file_names import APART, holds_tensors, is_journal
+from gradtool.errors import FileError
+from gradtool.inventory.file_names import holds_tensors, is_journal, series
+from gradtool.inventory.roles import FileRole, FolderRole, file_role
 from gradtool.inventory.walk import Folder, walk
 from gradtool.logs.finding import is_log
-from gradtool.names import natural_key
-from gradtool.runs.pickled_roles import roles_of_pickled
+from gradtool.runs.recognition import role_by_keys
 from gradtool.storage import stores
-from gradtool.storage.urls import is_url
 
-_SAVED_FIRST = {"config.json", "generation_config.json", "adapter_config.json", "README.md"}
 _JOURNAL_START = b'{"gradtool_journal"'
+_PICKLED_ROLES = {
+    FileRole.GRADIENTS: Role.GRADIENTS,
+    FileRole.OPTIMIZER: Role.OPTIMIZER,
+    FileRole.WEIGHTS: Role.WEIGHTS,
+    FileRole.LIKELY_WEIGHTS: Role.WEIGHTS,
+}
 
 
 class Inputs(NamedTuple):
     journals: list[str]
     logs: list[str]  # that were named
-    folders: list[str]  # in which a log may lie
     dumps: list[Source]
     saved_state: dict[Source, Role]
     empty_folders: list[Source]  # with the error to give if nothing else is found in them
-    walked: list[Folder]  # the folders, for `inventory.walk.log_files`
+    walked: list[Folder]  # the folders that were named
+
+    @property
+    def folders(self) -> list[str]:
+        return [folder.path for folder in self.walked]
 
     @property
     def runs_apart(self) -> list[str]:
-        """Folders of runs that found one of these journals taken."""
-        homes = sorted(
-            {os.path.dirname(journal) or os.curdir for journal in self.journals if not is_url(journal)}
-        )
-        names = ((home, name) for home in homes for name in sorted(stores.readable_names(home)))
-        return [os.path.join(home, name) for home, name in names if name.startswith(APART)]
+        """Folders of runs that found a journal taken."""
+        folders = (folder for top in self.walked for folder in top.tree())
+        return [
+            folder.path for folder in folders if folder.role is FolderRole.SECOND_RUN and not folder.is_listed
+        ]
 
 
 def sort_inputs(paths: Sequence[str], *, shards: bool, role: Role | None) -> Inputs:
-    """`role` overrides what the dumps are recognised as."""
-    folders = [path for path in paths if stores.is_folder(path)]
+    """Walks each folder once. `role` overrides what the dumps are recognised as."""
+    walked = [walk(path) for path in paths if stores.is_folder(path)]
     texts = [path for path in paths if _is_text(path)]
     journals = [path for path in texts if _is_journal(path)]
-    inputs = Inputs(
-        journals, [path for path in texts if path not in journals], folders, [], {}, [], [*map(walk, folders)]
+    logs = [path for path in texts if path not in journals]
+    journals += [journal for folder in walked for journal in _journals_in(folder)]
+    inputs = Inputs(journals, logs, [], {}, [], walked)
+    sources = discover(
+        [path for path in paths if path not in texts], shards=shards, everything=True, walked=walked
     )
-    found = [journal for folder in folders for journal in _journals_below(folder)]
-    journals += found
-    # A model's index at the top of an output folder hides what lies below, so a recorder's folder is listed too.
-    below = {os.path.dirname(journal) for journal in found} - set(map(stores.normal, folders))
-    sources = discover([path for path in paths if path not in texts], shards=shards, everything=True)
-    listed = {stores.normal(file) for source in sources for file in source.files}
-    for source in [] if shards else discover(sorted(below)):
-        if source.files and stores.normal(source.files[0]) not in listed:
-            sources.append(source)
-    pickled = roles_of_pickled([source for source in sources if source.is_named_as_pickled])
-    for source in sources:
-        files = (*source.indexes, *source.files)
-        if not files and source.path in folders:
+    for source, found in _roles_of(sources, walked, role).items():
+        if not source.first_file and source.path in inputs.folders:
             inputs.empty_folders.append(source)
-        elif (found_role := _role_of(source, role, pickled)) is Role.GRADIENTS:
+        elif found is Role.GRADIENTS:
             inputs.dumps.append(source)
-        elif found_role:
-            inputs.saved_state[source] = found_role
+        elif found:
+            inputs.saved_state[source] = found
     # Beside safetensors or a journal, other files of gradients are likely copies of the same steps.
     if journals or not all(source.is_named_as_pickled for source in inputs.dumps):
         inputs.dumps[:] = [
@@ -75,16 +72,36 @@ def sort_inputs(paths: Sequence[str], *, shards: bool, role: Role | None) -> Inp
     return inputs
 
 
-def _role_of(source: Source, given: Role | None, pickled: Mapping[Source, Role | None]) -> Role | None:
-    files = (*source.indexes, *source.files)
-    if not files:  # a step that has lost its dump, or a checkpoint that was never filled
-        if not _is_checkpoint_folder(source.path):
-            return Role.GRADIENTS
-        return Role.WEIGHTS if set(stores.readable_names(source.path)) <= _SAVED_FIRST else None
-    if not source.is_named_as_pickled:
-        return given or role_of_file(files[0])
-    recognised = pickled[source]
-    return recognised if recognised is Role.OPTIMIZER and source.root else given or recognised
+def _roles_of(sources: list[Source], walked: list[Folder], given: Role | None) -> dict[Source, Role | None]:
+    """By name where that tells, since a run may have many files. None for what is no part of the run."""
+    folders = {folder.path: folder for top in walked for folder in top.tree()}
+    named = {file.path: file.role for folder in folders.values() for file in folder.files}
+    roles, unopened = dict[Source, Role | None](), []
+    for source in sources:
+        if (path := source.first_file) is None:
+            roles[source] = _role_of_empty(folders.get(source.path))
+        elif not source.is_named_as_pickled:
+            roles[source] = given or role_of_file(path, named.get(path))
+        else:
+            try:
+                found = _PICKLED_ROLES.get(named.get(path) or file_role(path)[0]) or role_by_keys(source)
+            except FileError:
+                found = given
+                unopened += [] if given else [source]
+            roles[source] = found if found is Role.OPTIMIZER and source.root else given or found
+    # A file that cannot be opened is what the others of its series are.
+    of_series = {series(source.path): role for source, role in roles.items() if source not in unopened}
+    for source in unopened:
+        roles[source] = of_series.get(series(source.path), None if source.root else Role.GRADIENTS)
+    return roles
+
+
+def _role_of_empty(folder: Folder | None) -> Role | None:
+    """A folder with no tensors is a step that has lost its dump, or a checkpoint that was never filled."""
+    if folder is None or folder.role not in (FolderRole.CHECKPOINT, FolderRole.FOR_CHECKPOINTS):
+        return Role.GRADIENTS
+    is_unfilled = not folder.folders and all(file.role is FileRole.CONFIG for file in folder.files)
+    return Role.WEIGHTS if is_unfilled else None
 
 
 def _is_text(path: str) -> bool:
@@ -99,20 +116,9 @@ def _is_journal(path: str) -> bool:
         return file.read(len(_JOURNAL_START)) == _JOURNAL_START
 
 
-def _journals_below(folder: str, depth: int = 0) -> Iterator[str]:
-    try:
-        entries = sorted(stores.entries(folder), key=lambda entry: natural_key(entry.name))
-    except OSError:
-        return
-    journals = [
-        stores.normal(entry.path) for entry in entries if not entry.is_folder and is_journal(entry.name)
-    ]
+def _journals_in(folder: Folder) -> Iterator[str]:
+    journals = [stores.normal(file.path) for file in folder.files if file.role is FileRole.JOURNAL]
     yield from journals
     # Only its dumps lie below a journal.
-    for entry in entries if not journals and depth < limits.FOLDER_DEPTH else ():
-        if entry.is_folder and not (entry.is_link or entry.name.startswith(".")):
-            yield from _journals_below(entry.path, depth + 1)
-
-
-def _is_checkpoint_folder(folder: str) -> bool:
-    return any(word in os.path.basename(folder).lower() for word in ("checkpoint", "ckpt", "global_step"))
+    for inner in () if journals else folder.folders:
+        yield from _journals_in(inner)

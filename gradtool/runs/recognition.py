@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 import os
-import re
 import statistics
 from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
+from gradtool.dumps.opening import open_dump
 from gradtool.dumps.roles import Role, is_optimizer_state
+from gradtool.dumps.source import Source
+from gradtool.inventory import file_names
+from gradtool.inventory.roles import FileRole, file_role
 from gradtool.layers.parts import is_norm
 from gradtool.names import counted
 from gradtool.runs.snapshot import Layout, Snapshot
@@ -19,14 +22,6 @@ from gradtool.runs.snapshot import Layout, Snapshot
 _EVEN, _NOISY = 0.93, 0.88
 _LONG_TAILED = 0.74
 _FEWEST_ENTRIES = 16
-_GRADIENTS = re.compile(r"(?<![a-z])grad(ient)?s?(?![a-z]|[-_]?(acc|clip|norm))")
-_GRADIENTS_FOLDER = re.compile(r"grad(ient)?s?([-_]?dumps?)?")
-_CHECKPOINT_FOLDER = re.compile(
-    r"(checkpoint|ckpt|weight|epoch|global_step)s?([-_=]?(epoch|step)?[-_=]?[0-9]+)?"
-)
-_CHECKPOINT = re.compile(
-    r"(checkpoint|ckpt|weights|epoch|best|last)s?([-_=.0-9].*)?|model[-_](step|epoch|iter).*"
-)
 
 
 class _Kinds(NamedTuple):
@@ -53,7 +48,7 @@ def _kinds_in(layout: Layout) -> _Kinds:
     )
 
 
-def role_by_figures(snapshot: Snapshot) -> Role:
+def role_by_figures(source: Source, snapshot: Snapshot) -> Role:
     """A norm layer's gains start at 1 and stay much alike, as no gradient's entries do. Buffers have none."""
     layout = snapshot.layout
     if layout.ordered:  # gradtool saved it
@@ -70,7 +65,7 @@ def role_by_figures(snapshot: Snapshot) -> Role:
     has_gains = evenness(kinds.gains) > _EVEN and evenness(kinds.matrices) < _NOISY
     # A gradient matrix is a product of two vectors, and so has long tails. NaN leaves the name to decide.
     is_checkpoint = (
-        is_named_as_checkpoint(snapshot.path)
+        file_role(source.first_file or "", ())[0] is FileRole.LIKELY_WEIGHTS
         and len(kinds.matrices) > 1
         and not evenness(kinds.matrices) < _LONG_TAILED
     )
@@ -79,22 +74,14 @@ def role_by_figures(snapshot: Snapshot) -> Role:
     )
 
 
-def is_named_as_gradients(path: str) -> bool:
-    """A run's own folder may be called anything, such as `grad_accum_4`, so only the plainest names count there."""
-    folder, name = _folder_and_name(path)
-    return bool(_GRADIENTS_FOLDER.fullmatch(folder) or _GRADIENTS.search(name))
-
-
-def is_named_as_checkpoint(path: str) -> bool:
-    folder, name = _folder_and_name(path)
-    return not is_named_as_gradients(path) and bool(
-        _CHECKPOINT_FOLDER.fullmatch(folder) or _CHECKPOINT.fullmatch(name)
-    )
-
-
-def _folder_and_name(path: str) -> tuple[str, str]:
-    folder, name = os.path.split(path.lower())
-    return os.path.basename(folder), name
+def role_by_keys(source: Source) -> Role | None:
+    """Of a torch.save file or a distributed checkpoint. None if it is no part of a run, as a saved batch is."""
+    dump = open_dump(source, lambda _: None, salvage=True)
+    if roles := set(dump.state.roles.values()) if dump.state else set():
+        return next(role for role in (Role.WEIGHTS, Role.OPTIMIZER, Role.GRADIENTS) if role in roles)
+    is_a_step = any(file_names.stated_step(part) is not None for part in source.path.split(os.sep)[-2:])
+    has_parameters = any(tensor.name.endswith(("weight", "bias")) for tensor in dump.tensors)
+    return Role.GRADIENTS if source.root is None or (is_a_step and has_parameters) else None
 
 
 def gradients_in(snapshot: Snapshot, notify: Callable[[str], None]) -> Snapshot:

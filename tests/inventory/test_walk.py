@@ -37,7 +37,8 @@ def names(files, top):
         ("mlruns/0/ab/metrics/train/loss", "MLFLOW"),
         ("eval_log.csv", "OTHER"),
         ("tokenizer.json", "OTHER"),
-        ("._log.csv", "OTHER"),
+        ("._model.safetensors", "OTHER"),
+        ("rank0.safetensors", "TENSORS"),
     ],
 )
 def test_roles(tmp_path, path, role):
@@ -56,7 +57,7 @@ def test_each_folder_is_listed_once_whatever_links_to_it(tmp_path):
     for link, target in {
         "latest": "latest",
         "a": "z",
-        "z/up": "..",
+        "z/up": "../..",
         "b": "../elsewhere",
         "x.log": "gone",
     }.items():

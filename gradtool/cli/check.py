@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
@@ -20,7 +21,9 @@ from gradtool.cli.options import (
     orders_of,
 )
 from gradtool.dumps.discovery import discover
+from gradtool.dumps.saved_state import unread_listed
 from gradtool.engines.base import Request
+from gradtool.errors import DumpError
 from gradtool.execution.dispatch import scan_sources
 from gradtool.execution.scan import by_role
 from gradtool.ops.locate import Locate
@@ -57,10 +60,17 @@ def check(
     scans = scan_sources(context, sources, lambda _: Locate(Request(orders.summed), indices))
 
     def records() -> Iterator[StreamedRecord]:
-        for scan in by_role(console.successes(scans)):
-            record = check_record(scan, context.loss_scale_of(scan.dump), orders)
-            console.found |= record["nonfinite_tensors"] > 0
-            yield record
+        for scan in console.successes(scans):
+            unread = context.selection.unread(scan.dump)
+            if unread:
+                scan = replace(scan, dump=replace(scan.dump, partial=True))
+            found = any(located.summary.nonfinite for located in scan.results)
+            console.found |= found
+            if unread and not found:
+                cause = f"may hold NaN in what cannot be read: {unread_listed(unread, 5)}; see --exclude"
+                console.fail(DumpError(scan.dump.path, cause))
+            for part in by_role([scan]):
+                yield check_record(part, context.loss_scale_of(scan.dump), orders)
 
     many = len(sources) > 1
     draw = each_apart(partial(draw_check, many=many, orders=orders), many=many)

@@ -11,7 +11,7 @@ from gradtool.dumps.discovery import holds_consolidated_slices
 from gradtool.dumps.dump import Dump, Tensor
 from gradtool.dumps.losses import Losses
 from gradtool.dumps.numbering import check_numbering
-from gradtool.dumps.saved_state import SavedState, saved_state
+from gradtool.dumps.saved_state import SavedState, saved_state, unread_listed
 from gradtool.dumps.source import Source
 from gradtool.dumps.tiling import GapError, TilingError, joined, tiled
 from gradtool.errors import DumpError
@@ -67,6 +67,8 @@ class _Assembly:
             self.files, tensors, state = open_distributed(indexes[0], self.losses)
         else:
             tensors, state = self._of_files(), self._state()
+        if state and state.objects:
+            self.notify(f"not read: {unread_listed(state.objects, 3)}")
         if self.losses.partial:
             tensors = self._salvaged(tensors)
         orders = dict.fromkeys(record.order or () for record in self.records)  # each stage has its own
@@ -106,12 +108,9 @@ class _Assembly:
             return None
         shapes = {name: tensor.shape for tree in self.trees for name, tensor in tree.tensors.items()}
         objects = {name: kind for tree in self.trees for name, kind in tree.objects.items()}
-        listed = some_of([f"{name} ({kind})".removeprefix("tensor ") for name, kind in objects.items()], 3)
         if not shapes and self.alone:
-            advice = f", only {listed}; save a state_dict() or a dict of tensors" if objects else ""
+            advice = f" that can be read, only {unread_listed(objects, 3)}" if objects else ""
             raise DumpError(self.source.path, f"holds no tensors{advice}")
-        if objects:
-            self.notify(f"skipped {counted(len(objects), 'pickled object')}, unread: {listed}")
         if tied := [name for tree in self.trees for name in tree.tied]:
             self.notify(f"shared tensors count under each name, unless you --exclude these: {some_of(tied)}")
         values = {name: value for tree in self.trees for name, value in tree.values.items()}

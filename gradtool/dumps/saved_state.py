@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from gradtool.dumps.roles import Role, is_optimizer_state
 from gradtool.formats.header import Shape
+from gradtool.names import some_of
 
 if TYPE_CHECKING:
     from gradtool.formats.pickled_tree import Value
@@ -41,7 +42,7 @@ class SavedState:
     moments: Mapping[str, Moment]
     bookkeeping: frozenset[str]  # counters and the like, which are no part of the model
     tied: frozenset[str]  # further names of a tensor
-    objects: Mapping[str, str]  # the class of each that was skipped
+    objects: Mapping[str, str]  # what each is that may hold tensors, and was not read
 
     @property
     def step(self) -> int | None:
@@ -72,6 +73,10 @@ def saved_state(
     elif len(roles) < len(shapes):  # a layer may well be called `grad`
         roles = {}
     return SavedState(shapes, values, roles, moments, frozenset(bookkeeping), frozenset(tied), objects or {})
+
+
+def unread_listed(objects: Mapping[str, str], most: int) -> str:
+    return some_of([f"{name} ({kind})" for name, kind in objects.items()], most)
 
 
 def _moments_among(names: Collection[str], values: Collection[str]) -> dict[str, Moment]:

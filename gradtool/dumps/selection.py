@@ -5,6 +5,7 @@ from __future__ import annotations
 import fnmatch
 import re
 from collections.abc import Callable
+from itertools import chain
 from typing import NamedTuple
 
 from gradtool.dumps.dump import Dump, Tensor
@@ -35,6 +36,19 @@ class Selection(NamedTuple):
             and not (self.exclude and excluded(tensor.name))
         ]
 
+    def unread(self, dump: Dump) -> dict[str, str]:
+        """What a pickled file holds and could not be read, less what the filters leave out."""
+        if not (dump.state and dump.state.objects):
+            return {}
+        from gradtool.formats.pickled_tree import OTHER_SLICES
+
+        included, excluded = _matcher(self.include or ("*",)), _matcher(self.exclude)
+        return {
+            name: kind
+            for name, kind in dump.state.objects.items()
+            if kind != OTHER_SLICES and included(name) and not (self.exclude and excluded(name))
+        }
+
     def filtered(self, dump: Dump, notify: Callable[[str], None]) -> list[Tensor]:
         """The same, but filters that leave nothing are an error, and a pattern that does nothing is noted."""
         kept = self.kept(dump)
@@ -44,7 +58,8 @@ class Selection(NamedTuple):
                 dump.path, f"no tensor matches the filters, which take whole names; it has {examples}"
             )
         for glob in (*self.include, *self.exclude):
-            if not any(map(_matcher((glob,)), (tensor.name for tensor in dump.tensors))):
+            names = chain((tensor.name for tensor in dump.tensors), dump.state.objects if dump.state else ())
+            if not any(map(_matcher((glob,)), names)):
                 notify(f"{dump.path}: '{glob}' matches no tensor")
         return kept
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 import zipfile
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
 from gradtool.dtypes import DTYPES
 from gradtool.errors import DumpError
+from gradtool.formats import limits
 from gradtool.formats.new_file import NewTensor
-from gradtool.formats.pickled_tree import UNNAMED
+from gradtool.formats.pickled_tree import UNNAMED, tree_of
+from gradtool.formats.pickles import PickleError, read_pickle
 from gradtool.names import shortened
 from gradtool.storage.stores import open_stream
 from gradtool.storage.urls import is_url
@@ -33,22 +35,38 @@ def read_numpy(path: str, location: str, kind: str) -> tuple[list[NewTensor], li
             array = np.load(location, mmap_mode="r") if is_mapped else np.lib.format.read_array(stream)
         yield np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).view(np.uint8).data
 
-    tensors, skipped = [], []
+    tensors, skipped, unfit = [], [], []
     for member, opened in members.items():
         name = member.removesuffix(".npy")
         if name == member:
             skipped.append(name)
             continue
         with opened() as stream:
-            first = np.lib.format.read_magic(stream) == (1, 0)
-            shape, _, dtype = (
-                np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
-            )(stream)
+            shape, dtype = _header(stream)
         if dtype.name in _NUMPY_TYPES:
             tensors.append(NewTensor(name, _NUMPY_TYPES[dtype.name], shape, partial(blocks, member)))
-        elif dtype.kind in "fcV":  # NumPy saves bfloat16 as raw bytes, and forgets what they were
-            cause = f"'{shortened(name)}' is {dtype}, which safetensors cannot hold; cast it and save again"
-            raise DumpError(path, cause)
+        elif dtype.kind in "fcV" or (dtype.kind == "O" and _may_hold_arrays(opened)):
+            unfit.append(f"'{shortened(name)}' is {dtype}")  # NumPy saves bfloat16 as raw bytes
         else:
             skipped.append(name)
+    if unfit:
+        raise DumpError(path, f"{', '.join(unfit)}, which safetensors cannot hold; cast it and save again")
     return tensors, skipped
+
+
+def _may_hold_arrays(opened: Callable[[], IO[bytes]]) -> bool:
+    """Whether the pickle of an array of objects, as of a dict that was passed to `np.savez`, has arrays in it."""
+    with opened() as stream:
+        _header(stream)
+        try:
+            tree = tree_of(read_pickle(pickle := stream.read(limits.PICKLE_BYTES))[0], len(pickle), {})
+        except PickleError:
+            return True
+    return bool(tree.tensors or tree.objects)
+
+
+def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    is_first = np.lib.format.read_magic(stream) == (1, 0)
+    read = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
+    shape, _, dtype = read(stream)
+    return shape, dtype

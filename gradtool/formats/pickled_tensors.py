@@ -1,4 +1,4 @@
-"""What torch's pickles say of a tensor: its storage, and which view of that it is."""
+"""What torch's pickles say of a tensor: its storage, and which view of that it is. NumPy's arrays count too."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from gradtool.dtypes import DTYPES, F32, U8, DType
 from gradtool.formats import limits
 from gradtool.formats.header import Shape
-from gradtool.formats.pickles import PERSISTENT, Node, PickleError
+from gradtool.formats.pickles import DICT, PERSISTENT, Node, PickleError
 
 # They can be listed, but not measured or converted.
 _UNMEASURED = [DType("C128", 128, "opaque", "complex128"), DType("C32", 32, "opaque", "complex32")]
@@ -37,12 +37,18 @@ _PLAIN = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
 _PARAMETERS = ("_rebuild_parameter", "_rebuild_parameter_with_state")
 _WRAPPERS = (*_PARAMETERS, "_rebuild_device_tensor_from_cpu_tensor")
 _MOST_WRAPPERS = 8
+_NUMPY_TYPES = {"b1": DTYPES["BOOL"], "c8": DTYPES["C64"]} | {
+    f"{name[0].lower()}{dtype.bits // 8}": dtype
+    for name, dtype in DTYPES.items()
+    if name[0] in "FIU" and name[1:] in ("8", "16", "32", "64")
+}
 
 
 class Storage(NamedTuple):
     key: str
     dtype: DType
     nbytes: int
+    data: bytes | None = None  # of a NumPy array, which lies in the pickle itself
 
 
 class View(NamedTuple):
@@ -109,11 +115,79 @@ def tensor_in(node: object) -> Pickled | None:
                 node = arguments[0]
             elif function.startswith("_rebuild_from_type"):  # a subclass, or a tensor with attributes
                 node = Node(arguments[0].name, arguments[2])
+                if arguments[1].name.endswith(".DTensor"):
+                    node = attributes_in(arguments[3]).get("_local_tensor")
+            elif type(node) is Node and is_array(node):
+                return _array(node)
             else:
                 break
     except (ValueError, TypeError, IndexError, AttributeError) as error:
         raise error if isinstance(error, PickleError) else PickleError("has a damaged tensor") from None
     return None
+
+
+def attributes_in(state: object) -> dict[str, Any]:
+    """An object's `__dict__` and `__slots__`, which are pickled as one dict or as a pair of them."""
+    parts = state if type(state) is tuple and len(state) == 2 else (state,)
+    if not all(part is None or (type(part) is Node and part.name == DICT) for part in parts):
+        return {}
+    return {key: value for part in parts if type(part) is Node for key, value in part.fields().items()}
+
+
+def tensor_attributes(node: Node) -> dict[str, Any]:
+    """What was set on a tensor, as `main_grad` is on a parameter."""
+    has_state = function_of(node).startswith(("_rebuild_from_type", "_rebuild_parameter_with_state"))
+    if not has_state or type(node.arguments) is not tuple:
+        return {}
+    return attributes_in(node.arguments[-1])
+
+
+def whole_shape(node: Node) -> Shape | None:
+    """A DTensor's shape over all its ranks. None for any other tensor."""
+    match node.arguments:
+        case (Node() as parameter, *_) if function_of(node) in _PARAMETERS:
+            node = parameter
+    match node.arguments:
+        case (_, Node(name=name), (_, _, shape, *_), _) if name.endswith(".DTensor"):
+            return sizes_in(shape)
+    return None
+
+
+def is_array(node: Node) -> bool:
+    """Whether it is a NumPy array of numbers."""
+    match _array_parts(node):
+        case (_, Node(arguments=(str(code), *_)), _, _):
+            return code.startswith(tuple("biufc"))
+    return False
+
+
+def _array_parts(node: Node) -> tuple[Any, ...]:
+    """Its data, dtype, shape and order; nothing if it is no array."""
+    match node:
+        case Node(state=(_, shape, dtype, is_fortran, data)) if node.name.endswith("multiarray._reconstruct"):
+            return data, dtype, shape, "F" if is_fortran else "C"
+        case Node(arguments=(data, dtype, shape, order, *_)) if node.name.endswith("numeric._frombuffer"):
+            return data, dtype, shape, order
+    return ()
+
+
+def _array(node: Node) -> View | None:
+    data, described, shape, order = _array_parts(node)
+    dtype, sizes = _NUMPY_TYPES.get(described.arguments[0]), sizes_in(shape)
+    if type(data) is Node:  # protocol 2 has no bytes, and writes them as text
+        data = "".join(data.arguments[:1]).encode("latin1")  # type: ignore[index]
+    if dtype is None or described.state[1] == ">" or order not in ("C", "F") or type(data) is not bytes:
+        return None
+    if len(data) != dtype.nbytes(math.prod(sizes)):
+        raise PickleError("has a damaged array")
+    strides = [math.prod(sizes[axis + 1 :] if order == "C" else sizes[:axis]) for axis in range(len(sizes))]
+    return View(Storage(f"array {id(node)}", dtype, len(data), data), dtype, 0, sizes, tuple(strides))
+
+
+def views_of(tensor: Pickled) -> list[View]:
+    """Those whose storage is saved beside the pickle."""
+    parts = (tensor,) if isinstance(tensor, View) else tensor.parts
+    return [part for part in parts if isinstance(part, View) and part.storage.data is None]
 
 
 def is_trained(node: Node) -> bool:

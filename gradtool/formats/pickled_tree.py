@@ -1,19 +1,36 @@
-"""The leaves of what was pickled, under dotted names. Objects of unknown classes are leaves too."""
+"""The tensors and values in what was pickled, under dotted names."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable
+import re
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from gradtool.formats import limits
-from gradtool.formats.pickled_tensors import Pickled, function_of, is_trained, tensor_in
+from gradtool.formats.pickled_tensors import (
+    Pickled,
+    Storage,
+    attributes_in,
+    function_of,
+    is_array,
+    is_trained,
+    storage_in,
+    tensor_attributes,
+    tensor_in,
+    views_of,
+    whole_shape,
+)
 from gradtool.formats.pickles import Node, PickleError
-from gradtool.names import some_of
+from gradtool.names import shortened
 
 UNNAMED = "tensor"  # for a file that holds one bare tensor
+OTHER_SLICES = "other ranks' slices"  # what stays unread of a sharded DTensor
 _MAPPINGS = ("collections.OrderedDict", "collections.defaultdict")
+_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+_PICKLED_FLOATS = re.compile(r"(Double|Float|Half|BFloat16)Storage|_rebuild_tensor_v3")
 _MODEL_KEYS = (
     "state_dict",
     "model_state_dict",
@@ -31,16 +48,15 @@ _LONGEST_LISTED = 20_000
 _FREE_VISITS = 100_000
 
 Value = bool | int | float | str | None
+Members = Iterable[tuple[Any, Any]]
 
 
 @dataclass
 class Tree:
     tensors: dict[str, Pickled] = field(default_factory=dict)  # in the order saved
     values: dict[str, Value] = field(default_factory=dict)
-    objects: dict[str, str] = field(default_factory=dict)  # the class of each that was skipped
-    weights: set[str] = field(
-        default_factory=set
-    )  # Parameters, and what is in a module or its `state_dict()`
+    objects: dict[str, str] = field(default_factory=dict)  # what each is that may hold tensors, and is unread
+    weights: set[str] = field(default_factory=set)  # Parameters, and what is in a model or its `state_dict()`
 
     @property
     def tied(self) -> list[str]:
@@ -53,86 +69,199 @@ class Tree:
         ]
 
 
-def tree_of(root: object, pickle_bytes: int) -> Tree:
-    return _Walk(pickle_bytes).finished(root)
+def tree_of(root: object, pickle_bytes: int, storages: Mapping[str, Storage]) -> Tree:
+    """`storages` are all that the pickle refers to, so that none is passed over in silence."""
+    tree = _Walk(root, pickle_bytes).finished()
+    used = {view.storage.key for tensor in tree.tensors.values() for view in views_of(tensor)}
+    # A DTensor's mesh is a tensor of ranks, which is left out on purpose.
+    unused = [
+        key for key, one in storages.items() if key not in used and one.dtype.name not in ("I32", "I64")
+    ]
+    tree.objects = tree.objects or {f"data/{key}": "storage" for key in unused}
+    return tree
 
 
 class _Walk:
-    """A container can be pickled once and named many times, so both the visits and the names are bounded."""
+    """Lists dicts, lists and modules first, and then the attributes of each object that holds a tensor.
 
-    def __init__(self, pickle_bytes: int) -> None:
-        self._tree, self._names = Tree(), list[str]()
-        self._visits_left, self._letters_left = (
-            min(_FREE_VISITS + pickle_bytes, 2 * limits.TENSORS),
-            limits.HEADER_BYTES,
-        )
+    A container can be pickled once and named many times, so both the visits and the names are bounded.
+    """
+
+    def __init__(self, root: object, pickle_bytes: int) -> None:
+        self._root, self._tree = root, Tree()
+        self._visits_left = min(_FREE_VISITS + pickle_bytes, 2 * limits.TENSORS)
+        self._letters_left = limits.HEADER_BYTES
         self._above: set[int] = set()
-        self._modules: set[int] = set()
+        self._models: set[int] = set()
+        self._objects: deque[tuple[str | None, Members]] = deque()
+        self._queued: set[int] = set()
+        self._new_weights: list[Pickled] = []
+        self._earlier_weights: set[Pickled] = set()
 
-    def finished(self, root: object) -> Tree:
-        self._visit(root, None)
-        if len(self._names) > len(self._tree.tensors):
-            repeated = [name for name, count in Counter(self._names).items() if count > 1]
-            raise PickleError(f"has two tensors that would both be named {some_of(repeated)}; rename one")
+    def finished(self) -> Tree:
+        self._visit(self._root, None)
+        while self._objects:
+            self._earlier_weights.update(self._new_weights)
+            self._new_weights.clear()
+            self._visit_all(*self._objects.popleft())
         return self._tree
+
+    @cached_property
+    def _holders(self) -> set[int]:
+        return _tensor_holders(self._root)
+
+    def _visit_all(self, name: str | None, members: Members) -> None:
+        for at, (key, member) in enumerate(members):
+            # A pickled optimizer has its parameters for keys.
+            text = str(at) if type(key) is Node else _text_of(key)
+            path = text if name is None else f"{name}.{text}"
+            self._visit(member, path)
+            if isinstance(key, Node | tuple) and id(key) in self._holders:
+                self._objects.append((path, [("key", key)]))
 
     def _visit(self, value: object, name: str | None) -> None:
         self._visits_left -= 1
         self._letters_left -= len(name or "")
-        if self._visits_left < 0 or self._letters_left < 0 or len(self._names) > limits.TENSORS:
+        if self._visits_left < 0 or self._letters_left < 0 or len(self._tree.tensors) > limits.TENSORS:
             raise PickleError(
                 f"expands to far more entries than it stores, or to over {limits.TENSORS:,} tensors"
             )
-        members = self._members(value, name)
-        if members is None and (members := self._module_members(value, name)) is None:
-            self._add_leaf(value, UNNAMED if name is None else name)
-            return
         if id(value) in self._above:  # what it holds is being listed already
+            return
+        members = self._members(value, name)
+        if members is None:
+            self._add_leaf(value, name)
             return
         if len(self._above) > limits.NESTING:
             raise PickleError(f"is nested over {limits.NESTING} deep, which is the limit")
         self._above.add(id(value))
-        for key, member in members:
-            self._visit(member, _text_of(key) if name is None else f"{name}.{_text_of(key)}")
+        self._visit_all(name, members)
         self._above.remove(id(value))
 
-    def _members(self, value: object, name: str | None) -> Iterable[tuple[Any, Any]] | None:
+    def _members(self, value: object, name: str | None) -> Members | None:
+        """Of a list, a dict or a module, which is listed as its `state_dict()` would be."""
         if isinstance(value, tuple | list):
             # Such as a history of losses, or a generator's state.
             is_data = len(value) > _LONGEST_LISTED and {*map(type, value)} <= {int, float}
             return () if is_data else enumerate(value)
-        if type(value) is not Node or (value.items is None and value.name not in _MAPPINGS):
-            return None
-        if name in _MODEL_KEYS or (type(value.state) is Node and "_metadata" in value.state.fields()):
-            self._modules.add(id(value))
-        match value.arguments:
-            case ([*pairs],) if value.items is None:  # as Python 2 pickled an OrderedDict
-                return (pair for pair in pairs if type(pair) is list and len(pair) == 2)  # type: ignore[misc]
-        return value.pairs()
-
-    def _module_members(self, value: object, name: str | None) -> Iterable[tuple[Any, Any]] | None:
-        """A model that was pickled whole is listed as its `state_dict()` would be. A loss module is not."""
-        if type(value) is not Node or not (
-            name is None or name in _MODEL_KEYS or self._modules & self._above
-        ):
-            return None
-        parts = list(map(value.fields().get, ("_parameters", "_buffers", "_modules")))
-        if not all(type(part) is Node for part in parts):
-            return None
-        self._modules.add(id(value))
-        return [pair for part in parts if part for pair in part.pairs() if pair[1] is not None]
-
-    def _add_leaf(self, value: Any, name: str) -> None:
-        tree = self._tree
         if type(value) is not Node:
-            tree.values[name] = None if type(value) is bytes else value
-        elif (tensor := tensor_in(value)) is None:
-            tree.objects[name] = "meta tensor" if "_meta_" in function_of(value) else value.name
+            return None
+        attributes = attributes_in(value.state) if value.state else {}
+        is_state_dict = attributes.pop("_metadata", None) is not None
+        if all(type(attributes.get(part)) is Node for part in _MODULE_PARTS):
+            parts = [attributes.pop(part) for part in _MODULE_PARTS]
+            members = [pair for part in parts for pair in part.pairs() if pair[1] is not None]
+            is_model = name is None or name in _MODEL_KEYS
+        elif value.items is not None or value.name in _MAPPINGS:
+            members, is_model = _entries(value), is_state_dict or name in _MODEL_KEYS
         else:
-            tree.tensors[name] = tensor
-            if is_trained(value) or self._modules & self._above:
-                tree.weights.add(name)
-            self._names.append(name)
+            return None
+        if is_model:
+            self._models.add(id(value))
+        self._queue(value, name, attributes.items())
+        return members
+
+    def _queue(self, owner: object, name: str | None, attributes: Members) -> None:
+        """Keeps those attributes of a container or tensor for later that hold further tensors."""
+        if id(owner) not in self._queued and (held := [a for a in attributes if id(a[1]) in self._holders]):
+            self._queued.add(id(owner))
+            self._objects.append((name, held))
+
+    def _add_leaf(self, value: Any, path: str | None) -> None:
+        tree, name = self._tree, UNNAMED if path is None else path
+        if type(value) is not Node:
+            if _is_pickle_of_floats(value):
+                tree.objects[name] = "a pickle within the pickle"
+            else:
+                tree.values[name] = None if type(value) is bytes else value
+        elif (tensor := tensor_in(value)) is not None:
+            self._add_tensor(value, tensor, name)
+        elif "_meta_" in function_of(value):
+            tree.objects[name] = "meta tensor"
+        elif storage_in(value) or is_array(value):
+            tree.objects[name] = "storage" if storage_in(value) else "NumPy array"
+        elif id(value) not in self._holders:
+            tree.values[name] = None
+        elif id(value) not in self._queued:
+            self._queued.add(id(value))
+            self._objects.append((path, _parts_of(value)))
+
+    def _add_tensor(self, node: Node, tensor: Pickled, name: str) -> None:
+        tree = self._tree
+        if self._earlier_weights and tensor in self._earlier_weights:
+            return  # an optimizer or a trainer refers to the model's weights, which must not count twice
+        if tree.tensors.setdefault(name, tensor) != tensor:
+            raise PickleError(f"has two tensors that would both be named {shortened(name)}; rename one")
+        if is_trained(node) or self._models & self._above:
+            tree.weights.add(name)
+            self._new_weights.append(tensor)
+        if whole_shape(node) not in (None, tensor.shape):
+            tree.objects[name] = OTHER_SLICES
+        if attributes := tensor_attributes(node):
+            attributes.pop("_local_tensor", None)
+            attributes.pop("_spec", None)
+            self._queue(node, name, attributes.items())
+
+
+def _entries(mapping: Node) -> list[tuple[Any, Any]]:
+    match mapping.arguments:
+        case ([*pairs],) if mapping.items is None:  # as Python 2 pickled an OrderedDict
+            return [(pair[0], pair[1]) for pair in pairs if type(pair) is list and len(pair) == 2]
+    return mapping.pairs()
+
+
+def _parts_of(node: Node) -> Members:
+    """An object's attributes by name, and the rest by position: a pickle has no names for a namedtuple's fields."""
+    arguments: tuple[Any, ...] = node.arguments if type(node.arguments) is tuple else (node.arguments,)
+    state = node.state
+    if function_of(node).startswith("_rebuild_from_type") and len(arguments) == 4:  # a subclass of Tensor
+        arguments, state = arguments[2:3], arguments[-1]
+    attributes = attributes_in(state)
+    unnamed = [*arguments, *(node.elements or ())]
+    if not attributes and state is not None:
+        unnamed += state if type(state) is tuple else [state]
+    return [*attributes.items(), *enumerate(unnamed)]
+
+
+def _is_pickle_of_floats(value: object) -> bool:
+    """Bytes that torch.save or pickle wrote. Protocol 2 stores bytes as text."""
+    text = value.decode("latin1") if type(value) is bytes else value
+    return type(text) is str and "\0" in text and _PICKLED_FLOATS.search(text) is not None
+
+
+def _tensor_holders(root: object) -> set[int]:
+    """The ids of the tensors, and of everything from which one can be reached."""
+    parents: dict[int, list[int]] = defaultdict(list)
+    found, waiting = [], [root]
+    while waiting:
+        value = waiting.pop()
+        if _is_tensor_data(value):
+            found.append(id(value))
+        for child in _children(value):
+            if id(child) not in parents:
+                waiting.append(child)
+            parents[id(child)].append(id(value))
+    holders = set(found)
+    while found:
+        new = set(parents[found.pop()]) - holders
+        holders |= new
+        found += new
+    return holders
+
+
+def _is_tensor_data(value: object) -> bool:
+    if type(value) is not Node:
+        return _is_pickle_of_floats(value)
+    return function_of(value).startswith("_rebuild") or storage_in(value) is not None or is_array(value)
+
+
+def _children(value: object) -> Iterator[object]:
+    if type(value) is Node and not function_of(value).startswith(
+        "_rebuild_tensor"
+    ):  # which has only its data
+        value = (value.arguments, value.state, value.items, value.elements)
+    members = value if isinstance(value, tuple | list) else ()
+    return (member for member in members if member and not isinstance(member, int | float))
 
 
 def _text_of(key: object) -> str:

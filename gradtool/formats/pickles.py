@@ -25,13 +25,14 @@ class CutPickle(PickleError):
 class Node:
     """Whatever is not a number, text, bytes, tuple or list: what would have made it, and what was put into it."""
 
-    __slots__ = ("arguments", "items", "maker", "state")
+    __slots__ = ("arguments", "elements", "items", "maker", "state")
 
     def __init__(self, maker: object, arguments: object = None) -> None:
         self.maker = maker  # a dotted name, or whatever else the pickle calls
         self.arguments = arguments  # None if it is only named, as a class or a dtype is
         self.state: object = None
         self.items: list[Any] | None = None  # keys and values in turn, if it is a mapping
+        self.elements: list[Any] | None = None  # of a set, a deque or a subclass of list
 
     @property
     def name(self) -> str:
@@ -177,10 +178,10 @@ def _close(code: int, stack: list[Any], values: list[Any]) -> None:
         stack.append(tuple(values))
     elif code == ord("u"):
         _set_items(stack[-1], values)
-    elif code == ord("e"):
+    elif code in b"e\x90":  # APPENDS, ADDITEMS
         _append(stack[-1], values)
     elif code == 0x91:  # FROZENSET
-        stack.append(Node(SET, ()))
+        stack.append(Node(SET, tuple(values)))
 
 
 def _apply(code: int, stack: list[Any]) -> None:
@@ -215,6 +216,9 @@ def _set_items(mapping: Node, values: list[Any]) -> None:
     mapping.items += values
 
 
-def _append(target: object, values: Sequence[Any]) -> None:
-    if type(target) is not Node:  # a list of an unknown class stays inert
-        target.extend(values)  # type: ignore[attr-defined]
+def _append(target: Any, values: Sequence[Any]) -> None:
+    if type(target) is Node:
+        target.elements = target.elements or []
+        target.elements += values
+    else:
+        target.extend(values)

@@ -11,10 +11,10 @@ from gradtool.errors import DumpError
 from gradtool.formats import limits
 from gradtool.formats.archive import MEMBER_MARK, Archive, ArchiveError
 from gradtool.formats.header import Slice
-from gradtool.formats.pickled_tensors import Pickled, Storage, View, storage_in
+from gradtool.formats.pickled_tensors import Pickled, Storage, View, storage_in, views_of
 from gradtool.formats.pickled_tree import Tree, tree_of
 from gradtool.formats.pickles import CutPickle, Node, PickleError, read_pickle
-from gradtool.storage.files import DumpFile
+from gradtool.storage.files import DerivedFile, DumpFile
 
 _PICKLE, _BYTE_ORDER, _STORAGES = "data.pkl", "byteorder", "data/"
 _FIRST_READ = 1 << 18
@@ -47,9 +47,10 @@ def read_saved(file: DumpFile, start: int, stop: int) -> Saved:
 
 @lru_cache(maxsize=4)  # the steps and checkpoints of a run often have the same pickle, byte for byte
 def _parsed(pickle: bytes) -> tuple[Tree, dict[str, Storage]]:
-    storages: list[Node] = []
-    tree = tree_of(read_pickle(pickle, 0, storages)[0], len(pickle))
-    return tree, _by_key(storages)
+    nodes: list[Node] = []
+    root, _ = read_pickle(pickle, 0, nodes)
+    storages = _by_key(nodes)
+    return tree_of(root, len(pickle), storages), storages
 
 
 def _by_key(nodes: list[Node]) -> dict[str, Storage]:
@@ -71,7 +72,7 @@ def _read_archive(archive: Archive) -> Saved:
         raise ArchiveError(cut if archive.is_cut else f"has no {_PICKLE}")
     tree, _ = _parsed(archive.read(_PICKLE))
     members = {}
-    for key, _, nbytes in (view.storage for tensor in tree.tensors.values() for view in views_of(tensor)):
+    for key, _, nbytes, _ in (view.storage for tensor in tree.tensors.values() for view in views_of(tensor)):
         if (member := archive.members.get(_STORAGES + key)) is None and archive.is_cut:
             continue
         if member and member.compressed:
@@ -101,7 +102,8 @@ def _read_stream(file: DumpFile, start: int, stop: int) -> Saved:
             if length >= limits.PICKLE_BYTES:
                 raise PickleError(f"is over the limit of {limits.PICKLE_BYTES:,} bytes") from None
             length = min(16 * length, limits.PICKLE_BYTES)
-    tree, storages, keys = tree_of(pickles[3], at), _by_key(nodes), pickles[4]
+    storages, keys = _by_key(nodes), pickles[4]
+    tree = tree_of(pickles[3], at, storages)
     used = {view.storage for tensor in tree.tensors.values() for view in views_of(tensor)}
     if type(keys) is not list or not all(type(key) is str and key in storages for key in keys):
         raise PickleError("lists storages that it does not describe")
@@ -115,10 +117,6 @@ def _read_stream(file: DumpFile, start: int, stop: int) -> Saved:
         if position <= stop:
             starts[key] = position - storages[key].nbytes
     return Saved(tree, starts, is_cut=position > stop)
-
-
-def views_of(tensor: Pickled) -> list[View]:
-    return [tensor] if isinstance(tensor, View) else [part for part in tensor.parts if isinstance(part, View)]
 
 
 def slices_of(file: DumpFile, saved: Saved) -> list[Slice]:
@@ -137,8 +135,21 @@ def refuse_expansion(file: DumpFile, nbytes: int) -> None:
         raise DumpError(file.path, f"its views expand to {nbytes:,} bytes, which is over the limit")
 
 
+class _ArrayData(DerivedFile):
+    def __init__(self, file: DumpFile, data: bytes) -> None:
+        super().__init__(file, len(data))
+        self._data = data
+
+    def read_some(self, offset: int, buffer: memoryview) -> int:
+        part = self._data[offset : offset + len(buffer)]
+        buffer[: len(part)] = part
+        return len(part)
+
+
 def _slice(file: DumpFile, saved: Saved, name: str, tensor: Pickled) -> Slice:
     if isinstance(tensor, View):
+        if tensor.storage.data is not None:
+            file, saved = _ArrayData(file, tensor.storage.data), Saved(saved.tree, {tensor.storage.key: 0})
         start = saved.starts[tensor.storage.key]
         if tensor.is_row_major and not (tensor.conjugated or tensor.negated or saved.big_endian):
             return Slice(name, tensor.dtype, tensor.shape, file, start + tensor.offset * tensor.item_bytes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from gradtool.dumps.discovery import discover_one
 from gradtool.dumps.dump import Tensor
 from gradtool.dumps.opening import open_dump
 from gradtool.dumps.repacked import refuse_unstorable
+from gradtool.dumps.saved_state import unread_listed
 from gradtool.errors import DumpError, GradtoolError, UsageError
 from gradtool.execution.listener import Listener
 from gradtool.formats.contents import torch_save_contents
@@ -98,16 +99,25 @@ def _of_file(file: DumpFile) -> _Found:
             file.path,
             "cannot be converted: it is cut short; `gradtool combine --salvage --scale 1` keeps what is whole",
         )
-    tensors: list[Tensor] = [*slices]
-    return _Found(_new_tensors(file.path, tensors), [*tree.values, *tree.objects], tree.tied, [file])
+    _refuse_unread(file.path, tree.objects)
+    return _Found(_new_tensors(file.path, slices), [*tree.values], tree.tied, [file])
 
 
 def _of_dump(path: str) -> _Found:
     dump = open_dump(discover_one(path), lambda _: None)
     if dump.state is None:
         raise DumpError(path, "is safetensors already")
-    skipped = [*dump.state.values, *dump.state.objects]
-    return _Found(_new_tensors(path, dump.tensors), skipped, sorted(dump.state.tied), dump.files)
+    _refuse_unread(path, dump.state.objects)
+    return _Found(_new_tensors(path, dump.tensors), [*dump.state.values], sorted(dump.state.tied), dump.files)
+
+
+def _refuse_unread(path: str, objects: Mapping[str, str]) -> None:
+    if objects:
+        raise DumpError(
+            path,
+            f"cannot be converted without losing {unread_listed(objects, len(objects))}; "
+            "`gradtool combine FILE --scale 1 -o OUT` keeps the rest",
+        )
 
 
 def _new_tensors(path: str, tensors: Sequence[Tensor]) -> list[NewTensor]:

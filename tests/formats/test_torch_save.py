@@ -155,19 +155,19 @@ def test_it_is_never_rewritten(cli, tmp_path):
 
 
 @EITHER_FORMAT
-def test_objects_are_inert_and_skipped_with_one_notice(cli, tmp_path, zipped):
+def test_objects_are_inert(cli, tmp_path, zipped):
     class Payload:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     loop = [torch.tensor([4.0])]
     loop.append(loop)
-    content = {"args": argparse.Namespace(a=1), "loss": torch.nn.NLLLoss(torch.ones(5)), "x": Payload()}
+    content = {"args": argparse.Namespace(a=1), "loss": torch.nn.NLLLoss(), "x": Payload()}
     content |= {"by_key": collections.defaultdict(list, {(1, "a"): torch.tensor([3.0])}), "loop": loop}
     outcome = cli("norm", save(content, tmp_path / "a.ckpt", zipped), "--total")
-    assert (outcome.out, outcome.err.count("\n"), "3 pickled objects" in outcome.err) == ("5.0\n", 1, True)
+    assert (outcome.out, outcome.err) == ("5.0\n", "")
     assert not (tmp_path / "ran").exists()
-    assert "state_dict()" in cli.error("norm", save(Payload(), tmp_path / "whole.pt"))
+    assert "holds no tensors" in cli.error("norm", save(Payload(), tmp_path / "whole.pt"))
 
 
 def test_a_model_that_was_pickled_whole(tmp_path):

@@ -84,7 +84,9 @@ def _named(path: str) -> Source:
     folder = os.path.dirname(path) or os.curdir
     if os.path.basename(path) == file_names.DISTCP_METADATA:
         return distributed_source(folder, folder)
-    if path.endswith(file_names.DISTCP_SUFFIX):
+    if path.endswith(file_names.DISTCP_SUFFIX) or file_names.DISTCP_RANK_FILE.fullmatch(
+        os.path.basename(path)
+    ):
         cause = "is one rank's part of a distributed checkpoint; give its folder"
         return Source(path, error=DumpError(path, cause))
     if path.lower().endswith(".index.json"):

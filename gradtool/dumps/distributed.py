@@ -1,9 +1,10 @@
-"""Opens a folder of `.distcp` files. Its metadata has the whole shapes, so a lost rank is always seen."""
+"""Opens a folder of `.distcp` files. Its metadata has the whole shapes, so a lost slice is always seen."""
 
 from __future__ import annotations
 
 import os
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gradtool.dumps.dump import Tensor
@@ -12,9 +13,11 @@ from gradtool.dumps.losses import Losses
 from gradtool.dumps.saved_state import SavedState, saved_state
 from gradtool.dumps.tiling import GapError, TilingError, tiled
 from gradtool.errors import DumpError
-from gradtool.formats.distcp import Item, read_plan, read_slices, read_values
+from gradtool.formats.distcp import Item, Plan, may_hold_tensors, read_object, read_plan, read_slices
+from gradtool.formats.header import Shape, Slice
 from gradtool.formats.pickled_tree import Value
 from gradtool.formats.torch_save import refuse_expansion
+from gradtool.inventory import file_names
 from gradtool.names import counted, natural_key, some_of
 from gradtool.storage import stores
 from gradtool.storage.files import DumpFile
@@ -22,6 +25,7 @@ from gradtool.storage.stores import open_file
 
 _WANTED_VALUES = ("betas", "step", "global_step")
 _MOST_VALUES = 16
+_BLOCK_BYTES = 8 << 20
 
 
 class Distributed(NamedTuple):
@@ -30,45 +34,118 @@ class Distributed(NamedTuple):
     state: SavedState
 
 
-def open_distributed(metadata: DumpFile, losses: Losses) -> Distributed:
-    plan, present = read_plan(metadata), set(stores.names_in(os.path.dirname(metadata.path)))
-    if missing := sorted(
-        (path for path in plan.items if os.path.basename(path) not in present), key=natural_key
-    ):
-        names = some_of(list(map(os.path.basename, missing)), 3)
-        lost = (item.name for path in missing for item in plan.items[path] if item.is_filled)
-        losses.add(f"missing {counted(len(missing), 'file')} that its metadata names: {names}", lost)
-    files, slices, values = [], defaultdict(list), dict[str, Value]()
-    for path in sorted(plan.items.keys() - missing, key=natural_key):
-        files.append(file := open_file(path))
-        items = _whole_items(file, plan.items[path], losses)
-        pieces = list(read_slices(file, [item for item in items if item.offsets is not None]))
-        refuse_expansion(file, sum(piece.stop - piece.start for piece in pieces))
-        for piece in pieces:
-            slices[piece.name].append(piece)
-        wanted = [
-            item for item in items if item.offsets is None and item.name.rpartition(".")[2] in _WANTED_VALUES
-        ]
-        for item in wanted[:_MOST_VALUES]:
-            values |= read_values(file, item)
+def open_distributed(metadata: Sequence[DumpFile], losses: Losses) -> Distributed:
+    """Saved with `use_collectives=False`, each rank has metadata of its own, and its own copy of what is replicated."""
+    present = set(stores.names_in(os.path.dirname(metadata[0].path)))
+    _check_ranks([os.path.basename(file.path) for file in metadata], present, losses)
+    reader = _Reader(losses)
+    for file in metadata:
+        reader.add(read_plan(file), present, _rank_of(os.path.basename(file.path)))
     tensors = []
-    for name, shape in plan.shapes.items():
+    for name, shape in reader.shapes.items():
         try:
             if name not in losses.tensors:
-                if name not in slices:
+                if name not in reader.slices:
                     raise GapError(f"no file holds '{name}'")
-                tensors.append(as_one_slice(tiled(slices[name], shape)))
+                tensors.append(as_one_slice(tiled(list(reader.slices[name].values()), shape)))
         except GapError as error:
             losses.add(str(error), [name])
         except TilingError as error:
-            raise DumpError(metadata.path, str(error)) from None
-    return Distributed(files, tensors, saved_state(plan.shapes, values))
+            raise DumpError(metadata[0].path, str(error)) from None
+    return Distributed(
+        reader.files, tensors, saved_state(reader.shapes, reader.values, objects=reader.objects)
+    )
 
 
-def _whole_items(file: DumpFile, items: list[Item], losses: Losses) -> list[Item]:
-    file.data_end = size = file.size or 0
-    if cut := [item for item in items if item.stop > size]:
-        missing = max(item.stop for item in cut) - size
-        cause = f"{os.path.basename(file.path)} is cut short: {missing:,} bytes are missing"
-        losses.add(cause, (item.name for item in cut if item.is_filled))
-    return [item for item in items if item.stop <= size]
+def _rank_of(name: str) -> int | None:
+    found = file_names.DISTCP_RANK_FILE.fullmatch(name)
+    return int(found[1]) if found else None
+
+
+def _check_ranks(metadata: list[str], present: set[str], losses: Losses) -> None:
+    if metadata == [file_names.DISTCP_METADATA]:
+        return
+    begun = {rank for name in present if (rank := _rank_of(name)) is not None}
+    finished = set(map(_rank_of, metadata))
+    if len(finished) <= max(begun):
+        rank = next(rank for rank in range(len(finished) + 1) if rank not in finished)
+        losses.add(f"has no __{rank}.metadata: the save of that rank did not finish, or a copy lacks it")
+
+
+class _Reader:
+    def __init__(self, losses: Losses) -> None:
+        self.losses = losses
+        self.files: list[DumpFile] = []
+        self.shapes: dict[str, Shape] = {}
+        self.slices: dict[str, dict[object, Slice]] = defaultdict(dict)  # by the name, and then by the place
+        self.values: dict[str, Value] = {}
+        self.objects: dict[str, str] = {}
+
+    def add(self, plan: Plan, present: set[str], rank: int | None) -> None:
+        missing = sorted(
+            (path for path in plan.items if os.path.basename(path) not in present), key=natural_key
+        )
+        if missing:
+            names = some_of(list(map(os.path.basename, missing)), 3)
+            lost = (item.name for path in missing for item in plan.items[path] if item.is_filled)
+            self.losses.add(f"missing {counted(len(missing), 'file')} that its metadata names: {names}", lost)
+        for name, shape in plan.shapes.items():
+            self.shapes.setdefault(name, shape)
+        for path in sorted(plan.items.keys() - missing, key=natural_key):
+            self.files.append(file := open_file(path))
+            file.data_end = file.size or 0
+            items = self._whole(file, plan.items[path])
+            pieces = list(read_slices(file, [item for item in items if item.offsets is not None]))
+            pieces += self._in_objects(file, [item for item in items if item.offsets is None])
+            refuse_expansion(file, sum(piece.stop - piece.start for piece in pieces))
+            self._report_cut(
+                file, [piece for piece in pieces if piece.file is file and piece.stop > file.data_end]
+            )
+            for piece in pieces:
+                if piece.name not in self.losses.tensors:
+                    self._place(piece, plan.shapes.get(piece.name, piece.shape), rank)
+
+    def _whole(self, file: DumpFile, items: list[Item]) -> list[Item]:
+        self._report_cut(file, [item for item in items if item.stop > file.data_end])
+        return [item for item in items if item.stop <= file.data_end]
+
+    def _report_cut(self, file: DumpFile, cut: Sequence[Item | Slice]) -> None:
+        if cut:
+            missing = max(part.stop for part in cut) - file.data_end
+            cause = f"{os.path.basename(file.path)} is cut short: {missing:,} bytes are missing"
+            self.losses.add(
+                cause, (part.name for part in cut if part.offsets is not None and all(part.shape))
+            )
+
+    def _in_objects(self, file: DumpFile, items: list[Item]) -> list[Slice]:
+        wanted = [item for item in items if item.name.rpartition(".")[2] in _WANTED_VALUES][:_MOST_VALUES]
+        pieces = []
+        for item in items:
+            if item in wanted or may_hold_tensors(file, item):
+                slices, tree = read_object(file, item)
+                pieces += slices
+                self.values |= tree.values
+                self.objects |= tree.objects
+        return pieces
+
+    def _place(self, piece: Slice, whole: Shape, rank: int | None) -> None:
+        """A replica counts once. One that differs from the first is kept apart, under its rank's name."""
+        name, place = piece.name, (piece.offsets, piece.shape)
+        first = self.slices[name].get(place)
+        if self.shapes.setdefault(name, whole) == whole and first is None:
+            self.slices[name][place] = piece
+        elif first is None or not _are_equal(first, piece):
+            name = f"rank{rank or 0}.{name}"
+            self.shapes[name] = piece.shape
+            self.slices[name][place] = piece._replace(name=name, offsets=None)
+
+
+def _are_equal(first: Slice, second: Slice) -> bool:
+    nbytes = first.stop - first.start
+
+    def block(piece: Slice, at: int) -> bytes:
+        return piece.file.read(piece.start + at, min(_BLOCK_BYTES, nbytes - at))
+
+    return first.dtype == second.dtype and all(
+        block(first, at) == block(second, at) for at in range(0, nbytes, _BLOCK_BYTES)
+    )

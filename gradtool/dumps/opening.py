@@ -60,11 +60,11 @@ class _Assembly:
         if indexes and self.source.indexes[0].endswith(file_names.DISTCP_METADATA):
             from gradtool.dumps.distributed import open_distributed
 
-            if len(indexes) > 1 or self.source.files:
+            if len({os.path.dirname(index.path) for index in indexes}) > 1 or self.source.files:
                 raise DumpError(
                     self.source.path, "a distributed checkpoint is whole, and cannot be joined to more"
                 )
-            self.files, tensors, state = open_distributed(indexes[0], self.losses)
+            self.files, tensors, state = open_distributed(indexes, self.losses)
         else:
             tensors, state = self._of_files(), self._state()
         if state and state.objects:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from gradtool.dumps.source import Source, common_name
 from gradtool.errors import DumpError
@@ -11,6 +11,7 @@ from gradtool.formats.sniff import SNIFF_BYTES, convertible_kind
 from gradtool.inventory import file_names
 from gradtool.inventory.roles import TENSOR_ROLES, FolderRole
 from gradtool.inventory.walk import Folder
+from gradtool.names import natural_key
 from gradtool.storage.stores import open_file
 
 
@@ -20,7 +21,7 @@ def pickled_sources(top: Folder) -> Iterator[Source]:
     for folder in top.tree(FolderRole.COPIES):
         names = [file.name for file in folder.files if file.is_regular]
         if is_distributed(names):
-            yield distributed_source(folder.path, root, has_metadata=file_names.DISTCP_METADATA in names)
+            yield distributed_source(folder.path, root, names)
         paths = [file.path for file in folder.files if file.role in TENSOR_ROLES and file.is_regular]
         indexes = [path for path in paths if path.lower().endswith(file_names.TORCH_INDEX_SUFFIX)]
         yield from (Source(index, indexes=(index,), root=root) for index in indexes)
@@ -41,11 +42,19 @@ def is_distributed(names: list[str]) -> bool:
     return is_alone or any(name.endswith(file_names.DISTCP_SUFFIX) for name in names)
 
 
-def distributed_source(folder: str, root: str, *, has_metadata: bool = True) -> Source:
-    cause = f"has no {file_names.DISTCP_METADATA}, which is written last: the save did not finish, or a copy lacks it"
-    metadata = os.path.join(folder, file_names.DISTCP_METADATA)
+def distributed_source(
+    folder: str, root: str, names: Sequence[str] = (file_names.DISTCP_METADATA,)
+) -> Source:
+    """`names` are the files in it. As in torch, metadata by rank counts only if there is no shared one."""
+    shared = file_names.DISTCP_METADATA
+    by_rank = [
+        name for name in names if name.endswith(shared) and file_names.DISTCP_RANK_FILE.fullmatch(name)
+    ]
+    metadata = sorted(by_rank, key=natural_key) if by_rank and shared not in names else [shared]
+    cause = f"has no {shared}, which is written last: the save did not finish, or a copy lacks it"
+    error = None if metadata[0] in names else DumpError(folder, cause)
     return Source(
-        folder, indexes=(metadata,), root=root, error=None if has_metadata else DumpError(folder, cause)
+        folder, indexes=tuple(os.path.join(folder, name) for name in metadata), root=root, error=error
     )
 
 

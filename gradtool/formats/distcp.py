@@ -1,27 +1,31 @@
 """torch.distributed.checkpoint's own format: `.metadata` says where each slice lies in the `.distcp` files.
 
-A slice there is a whole torch.save archive.
+A slice there is a whole torch.save archive, unless all of a file's slices are saved as one safetensors file in it.
 """
 
 from __future__ import annotations
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from gradtool.errors import DumpError
+from gradtool.errors import DumpError, UnreadableError
 from gradtool.formats import limits
-from gradtool.formats.header import Shape, Slice
+from gradtool.formats.archive import MEMBER_MARK
+from gradtool.formats.header import Shape, Slice, parse_header
 from gradtool.formats.pickled_tensors import View, sizes_in
-from gradtool.formats.pickled_tree import UNNAMED, Value
+from gradtool.formats.pickled_tree import UNNAMED, Tree
 from gradtool.formats.pickles import Node, PickleError, read_pickle
+from gradtool.formats.strict_json import JsonError
 from gradtool.formats.torch_save import Saved, damage_reported, read_saved, slices_of
 from gradtool.names import shortened
 from gradtool.storage.files import DumpFile
 
 _HEAD_BYTES = 1024  # of a slice's archive, within which its data usually begins
 _SMALL_VALUE = 4096
+_TENSOR_MARKS = re.compile(rb"Storage|numpy|_rebuild_")
 
 
 class Item(NamedTuple):
@@ -87,10 +91,43 @@ def _plan_in(metadata: dict[str, Any], folder: str) -> Plan:
 
 
 def read_slices(file: DumpFile, items: Sequence[Item]) -> Iterator[Slice]:
+    """In the safetensors format every item starts where the header does, and so a slice may still be cut."""
+    if (
+        items
+        and file.read(items[0].start, len(MEMBER_MARK)) != MEMBER_MARK
+        and (found := _table(file, items[0].start))
+    ):
+        for item in items:
+            if item.name not in found or found[item.name].shape != item.shape:
+                raise _misplaced(file, item)
+            yield found[item.name]._replace(offsets=item.offsets)
+    else:
+        yield from _archived_slices(file, items)
+
+
+def _table(file: DumpFile, start: int) -> dict[str, Slice]:
+    """The tensors of the safetensors file that begins there, if one does."""
+    length = int.from_bytes(file.read(start, 8), "little")
+    try:
+        header = parse_header(file.read(start + 8, length) if length <= limits.HEADER_BYTES else b"")
+    except JsonError:
+        return {}
+    slices, at = {}, start + 8 + length
+    for name, (dtype, shape, nbytes) in zip(header.names, header.kinds, strict=True):
+        slices[name] = Slice(name, dtype, shape, file, at)
+        at += nbytes
+    return slices
+
+
+def _misplaced(file: DumpFile, item: Item) -> DumpError:
+    cause = f"does not hold the slice of '{shortened(item.name)}' that the metadata places there"
+    return DumpError(file.path, cause)
+
+
+def _archived_slices(file: DumpFile, items: Sequence[Item]) -> Iterator[Slice]:
     """Slices of one shape have archives that begin alike, so most need no parsing."""
-    known: dict[
-        tuple[int, Shape], tuple[bytes, Saved, int]
-    ] = {}  # the bytes before the data, and where it was
+    # The bytes before the data, what they say, and where they were.
+    known: dict[tuple[int, Shape], tuple[bytes, Saved, int]] = {}
     heads = file.read_many([(item.start, min(_HEAD_BYTES, item.stop - item.start)) for item in items])
     for item, head in zip(items, heads, strict=True):
         before, saved, start = known.get((item.stop - item.start, item.shape), (b"", None, 0))
@@ -102,16 +139,33 @@ def read_slices(file: DumpFile, items: Sequence[Item]) -> Iterator[Slice]:
         moved = saved._replace(starts={key: at - start + item.start for key, at in saved.starts.items()})
         tensor = saved.tree.tensors.get(UNNAMED)
         if saved.is_cut or not isinstance(tensor, View) or tensor.sizes != item.shape:
-            raise DumpError(
-                file.path,
-                f"does not hold the slice of '{shortened(item.name)}' that the metadata places there",
-            )
+            raise _misplaced(file, item)
         yield slices_of(file, moved)[0]._replace(name=item.name, offsets=item.offsets)
 
 
-def read_values(file: DumpFile, item: Item) -> dict[str, Value]:
-    """The numbers and text of an entry that is not a tensor."""
+def may_hold_tensors(file: DumpFile, item: Item) -> bool:
+    """Of an entry that is no tensor itself. There can be thousands, and most are one number."""
     if item.stop - item.start > _SMALL_VALUE:
-        return {}
-    values = read_saved(file, item.start, item.stop).tree.values
-    return {item.name if key == UNNAMED else f"{item.name}.{key}": value for key, value in values.items()}
+        return True
+    data = bytearray(item.stop - item.start)
+    file.read_into(item.start, memoryview(data))
+    return _TENSOR_MARKS.search(data) is not None
+
+
+def read_object(file: DumpFile, item: Item) -> tuple[list[Slice], Tree]:
+    """The tensors, values and unread parts of an entry that is no tensor itself, named after it."""
+
+    def named(key: str) -> str:
+        return item.name if key == UNNAMED else f"{item.name}.{key}"
+
+    try:
+        saved = read_saved(file, item.start, item.stop)
+    except UnreadableError:
+        raise
+    except DumpError as error:
+        return [], Tree(objects={item.name: error.cause})
+    values = {named(key): value for key, value in saved.tree.values.items()}
+    objects = {named(key): kind for key, kind in saved.tree.objects.items()}
+    objects |= {item.name: "cut short"} if saved.is_cut else {}
+    slices = [piece._replace(name=named(piece.name)) for piece in slices_of(file, saved)]
+    return slices, Tree(values=values, objects=objects)

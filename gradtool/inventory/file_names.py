@@ -12,6 +12,7 @@ TORCH_INDEX_SUFFIX = ".bin.index.json"
 BATCHES = "gradtool-batches"  # the recorder's folder of inputs, which are no dumps
 APART = "gradtool-apart-"  # begins the name of its folder for a run that found the journal taken
 DISTCP_METADATA, DISTCP_SUFFIX = ".metadata", ".distcp"
+DISTCP_RANK_FILE = re.compile(r"__([0-9]+)(?:\.metadata|_[0-9]+\.distcp)")
 PICKLED_SUFFIXES = (*TORCH_SUFFIXES, TORCH_INDEX_SUFFIX, DISTCP_METADATA)
 JOURNAL = r"gradtool-journal(\.rank[0-9]+)?\.jsonl"
 _SUFFIX = re.compile(

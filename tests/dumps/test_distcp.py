@@ -1,5 +1,7 @@
 """torch.distributed.checkpoint's default format, from two real ranks."""
 
+import argparse
+import inspect
 import os
 import shutil
 
@@ -11,6 +13,9 @@ from torch import nn
 
 from tests.gloo import on_two_ranks
 from tests.support import NAN, close, l2
+
+HAS_OPTIONS = "use_collectives" in inspect.signature(dcp.save).parameters
+with_options = pytest.mark.skipif(not HAS_OPTIONS, reason="this torch saves in one way only")
 
 
 def whole():
@@ -36,6 +41,13 @@ def save_all(rank, folder):
             for key, one in tensors.items()
         }
         dcp.save(state | {"note": "text"}, checkpoint_id=folder / name)
+        if HAS_OPTIONS:
+            own = {"own": torch.tensor([1.0, rank])} if name == "poisoned" else {}
+            state |= {"note": "text"}
+            dcp.save(state | own, checkpoint_id=folder / f"{name}-by-rank", use_collectives=False)
+            form = dcp.filesystem.SerializationFormat.SAFETENSORS
+            writer = dcp.FileSystemWriter(folder / f"{name}-safetensors", serialization_format=form)
+            dcp.save(state | {"turned": state["turned"].contiguous()}, storage_writer=writer)
 
     # As torchtitan does it: FSDP2, a flattened optimizer, and its own kind of printed line.
     torch.manual_seed(0)
@@ -109,6 +121,38 @@ def test_a_lost_rank_is_always_seen(cli, saved, tmp_path, harm, cause):
     (folder / ".metadata").unlink()
     assert "did not finish" in cli.error("norm", folder)
     assert "give its folder" in cli.error("norm", folder / "__0_0.distcp")
+
+
+@with_options
+@pytest.mark.parametrize("way", ["by-rank", "safetensors"])
+def test_other_ways_to_save(cli, saved, tmp_path, way):
+    folder = shutil.copytree(saved / f"sound-{way}", tmp_path / "copy")
+    assert cli("convert", folder, "-o", tmp_path / "converted").code == 0
+    torch.testing.assert_close(load_file(tmp_path / "converted"), whole(), rtol=0, atol=0)
+    rows = cli.dump("check", saved / f"poisoned-{way}", code=1)["tensors"]
+    assert [(row["name"], row["indices"]) for row in rows if row["nan"]] == [("by_column", [[2, 5]])]
+    os.truncate(folder / "__1_0.distcp", (folder / "__1_0.distcp").stat().st_size - 1)
+    assert "__1_0.distcp is cut short: 1 bytes" in cli.error("norm", folder)
+    assert len(cli.dump("norm", folder, "--salvage")["lost"]) == 1
+
+
+@with_options
+@pytest.mark.parametrize("rank", [0, 1])
+def test_ranks_that_saved_by_themselves(cli, saved, tmp_path, rank):
+    folder = shutil.copytree(saved / "poisoned-by-rank", tmp_path / "copy")
+    rows = cli.dump("norm", folder, "--include", "*own", "-p", 1)["tensors"]
+    assert {row["name"]: row["norms"]["1"] for row in rows} == {"own": 1, "rank1.own": 2}
+    (folder / f"__{rank}.metadata").unlink()
+    assert f"has no __{rank}.metadata" in cli.error("norm", folder)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_tensor_inside_an_object(cli, tmp_path):
+    dcp.save(
+        {"w": torch.ones(2), "state": argparse.Namespace(a=torch.tensor([1, NAN]))}, checkpoint_id=tmp_path
+    )
+    rows = cli.dump("check", tmp_path, code=1)["tensors"]
+    assert {row["name"]: row["nan"] for row in rows} == {"w": 0, "state.a": 1}
 
 
 def test_a_torchtitan_folder(cli, saved, tmp_path):

@@ -86,12 +86,11 @@ def main() -> None:
         )
         (folder / "part").rename(journal)
     title = f"{options.steps:,} steps of {options.tensors:,} tensors, {journal.stat().st_size / 1e6:,.0f} MB"
-    timeline = [*GRADTOOL, "timeline", journal, "--format", "csv"]
-    compare(
-        title,
-        {"json.loads of each line": [sys.executable, "-c", BARE_PASS, journal], "timeline": timeline},
-        1,
-    )
+    timelines = {
+        f"timeline --format {form}": [*GRADTOOL, "timeline", journal, "--format", form]
+        for form in ("csv", "table", "jsonl")
+    }
+    compare(title, {"json.loads of each line": [sys.executable, "-c", BARE_PASS, journal], **timelines}, 1)
     diagnose = [*GRADTOOL, "diagnose", journal]
     compare(title, {"diagnose": diagnose, "diagnose --html": [*diagnose, "--html", page]}, 1, exit_codes=[1])
     print(f"  the page takes {page.stat().st_size / 1e6:.1f} MB")

@@ -93,7 +93,7 @@ class Summary(NamedTuple):
             return self
         sums = list(self.sums)
         sums[::2] = [scale / loss_scale for scale in sums[::2]]
-        return self._replace(max_abs=self.max_abs / loss_scale, sums=tuple(sums))
+        return Summary._make((*self[:5], self.max_abs / loss_scale, self.orders, tuple(sums)))
 
 
 class PackedSummaries(Sequence[Summary]):

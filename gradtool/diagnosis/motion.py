@@ -8,7 +8,7 @@ import numpy as np
 
 from gradtool.diagnosis.origin import origin_layer
 from gradtool.runs.snapshot import Snapshot
-from gradtool.runs.tensors import TensorIndex
+from gradtool.runs.tensors import Figures, TensorIndex
 from gradtool.signals import Floats
 
 
@@ -22,39 +22,70 @@ class Move(NamedTuple):
 
 
 class Motion:
-    """Give it the steps in order. Each is compared with the last finite step of its rank."""
+    """Give it one rank's steps in order. Each is compared with the last finite one."""
 
-    def __init__(self) -> None:
-        self._last: dict[int | None, tuple[tuple[str, ...], Floats]] = {}
-        self._passed: dict[int | None, tuple[Snapshot, TensorIndex]] = {}
+    def __init__(self, tensors: TensorIndex) -> None:
+        self._tensors = tensors
+        self._last: Snapshot | None = None
+        self._last_norms: Floats | None = None  # read only when they are needed
+        self._spoiled: tuple[tuple[int, bytes, float], Move] | None = None
 
-    def pass_over(self, snapshot: Snapshot, tensors: TensorIndex) -> None:
-        """Its figures are read only if the next step is compared with it."""
+    def carry_over(self, tensors: TensorIndex) -> None:
+        """Goes on in a live run that has been read again, and may have other tensors now."""
+        if (before := self.last_norms()) is not None:
+            known = dict(zip(self._tensors.names, before, strict=True))
+            self._last_norms = np.array([known.get(name, 0.0) for name in tensors.names])
+        self._tensors, self._spoiled = tensors, None
+
+    def last_norms(self) -> Floats | None:
+        """Of the last finite step. A tensor that was not there has 0."""
+        if self._last and self._last_norms is None:
+            self._last_norms = np.fmax(_norms(self._last, self._tensors.figures(self._last)), 0)
+        return self._last_norms
+
+    def pass_over(self, snapshot: Snapshot) -> None:
         if not snapshot.total.nonfinite:
-            self._passed[snapshot.rank] = snapshot, tensors
+            self._last, self._last_norms, self._spoiled = snapshot, None, None
+
+    def moved_most(self, snapshot: Snapshot) -> Move | None:
+        """The largest change of norm; in a nonfinite step, the tensor that the diagnosis would blame."""
+        if snapshot.total.nonfinite:
+            return self._blamed(snapshot)
+        last, change = self._last, snapshot.change
+        if not (last and change and change.since == last.checksum and snapshot.layout is last.layout):
+            return self._compared(snapshot)
+        self._last, self._last_norms, self._spoiled = snapshot, None, None
+        _, position, before, after = change
+        return Move(snapshot.layout.names[position], before, after) if position >= 0 else None
 
     @np.errstate(all="ignore")
-    def moved_most(self, snapshot: Snapshot, tensors: TensorIndex) -> Move | None:
-        """The largest change of norm; in a nonfinite step, the tensor that the diagnosis would blame."""
-        if passed := self._passed.pop(snapshot.rank, None):
-            self.moved_most(*passed)
-        figures, names = tensors.figures(snapshot), tensors.names
-        norms = figures.l2 / snapshot.divisor
-        last_names, before = self._last.get(snapshot.rank, (names, None))
-        if before is not None and last_names is not names:  # a live run has been read again
-            known = dict(zip(last_names, before, strict=True))
-            before = np.array([known.get(name, 0.0) for name in names])
-        if snapshot.total.nonfinite:
-            at = origin_layer(tensors, figures)[0]
-        else:
-            self._last[snapshot.rank] = names, np.where(np.isnan(norms), 0, norms)
-            changes = np.zeros(0) if before is None else np.fmax(np.abs(norms - before), 0)
-            if not changes.any():
-                return None
-            at = int(changes.argmax())
+    def _compared(self, snapshot: Snapshot) -> Move | None:
+        before, figures = self.last_norms(), self._tensors.figures(snapshot)
+        norms = _norms(snapshot, figures)
+        self._last, self._last_norms, self._spoiled = snapshot, np.fmax(norms, 0), None
+        if before is None or not (changes := np.fmax(np.abs(norms - before), 0)).any():
+            return None
+        return self._move(snapshot, figures, int(changes.argmax()), before)
+
+    def _blamed(self, snapshot: Snapshot) -> Move:
+        """A dead run repeats the same figures to its end, and they are searched only once."""
+        stored = id(snapshot.layout), snapshot.figures.tobytes(), snapshot.divisor
+        if not self._spoiled or self._spoiled[0] != stored:
+            figures = self._tensors.figures(snapshot)
+            with np.errstate(all="ignore"):
+                column = origin_layer(self._tensors, figures)[0]
+            self._spoiled = stored, self._move(snapshot, figures, column, self.last_norms())
+        return self._spoiled[1]
+
+    def _move(self, snapshot: Snapshot, figures: Figures, column: int, before: Floats | None) -> Move:
         return Move(
-            tensors.name_in(snapshot, at) or names[at],
-            None if before is None else float(before[at]),
-            float(norms[at]),
-            int(figures.nan[at] + figures.inf[at]),
+            self._tensors.name_in(snapshot, column) or self._tensors.names[column],
+            None if before is None else float(before[column]),
+            float(figures.l2[column]) / snapshot.divisor,
+            int(figures.nan[column] + figures.inf[column]),
         )
+
+
+@np.errstate(all="ignore")
+def _norms(snapshot: Snapshot, figures: Figures) -> Floats:
+    return figures.l2 / snapshot.divisor

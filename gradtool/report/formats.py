@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple, TextIO
 
 from gradtool.report.screen import Screen
@@ -26,11 +27,12 @@ class Cell(Record):
 
 
 class Report(NamedTuple):
-    """Only one of the three is used, so they may share an iterator."""
+    """Only one of them is used, so they may share an iterator."""
 
     document: StreamedRecord
     rows: Iterable[Record]
     draw: Callable[[Screen], None]
+    write_delimited: Callable[[str, TextIO], None] | None = None  # a faster way to write `rows`
 
 
 def write_report(report: Report, form: str, stream: TextIO, *, terminal: bool = False) -> None:
@@ -42,7 +44,8 @@ def write_report(report: Report, form: str, stream: TextIO, *, terminal: bool = 
     elif form == "jsonl":
         stream.writelines(strict_json(row) + "\n" for row in report.rows)
     else:
-        _write_delimited(report.rows, "\t" if form == "tsv" else ",", stream)
+        write = report.write_delimited or partial(_write_delimited, report.rows)
+        write("\t" if form == "tsv" else ",", stream)
 
 
 def strict_json(value: object) -> str:
@@ -93,10 +96,10 @@ def _flattened(record: Record, prefix: str) -> Iterator[tuple[str, object]]:
         if type(value) is dict:
             yield from _flattened(value, f"{prefix}{_COLUMN_PREFIXES.get(key, key)}_")
         else:
-            yield prefix + key, _cell(value)
+            yield prefix + key, csv_cell(value)
 
 
-def _cell(value: object) -> object:
+def csv_cell(value: object) -> object:
     if isinstance(value, str):
         # A spreadsheet would run it; the apostrophe is the convention for "this is text".
         text = printable(value)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from gradtool.diagnosis.eventful import steps_to_show
-from gradtool.diagnosis.motion import Motion, Move
 from gradtool.diagnosis.thresholds import Thresholds
 from gradtool.errors import FileError
 from gradtool.layers.grouping import Grouping
@@ -17,15 +17,14 @@ from gradtool.report.formats import Record, Report, StreamedRecord
 from gradtool.report.group_history import GroupFigures, draw_groups
 from gradtool.report.plots import draw_series
 from gradtool.report.screen import Row, Screen
+from gradtool.report.step_rows import StepLister, StepRow, write_delimited
 from gradtool.report.step_table import StepTable
 from gradtool.report.text import number
 from gradtool.runs.intervals import Interval
 from gradtool.runs.run import Run
-from gradtool.runs.snapshot import Snapshot
 
 _MOST_ROWS = 60
 _CHOSEN_STEPS = 30
-_NO_MOVE = dict.fromkeys(Move._fields)
 
 
 class View(NamedTuple):
@@ -48,11 +47,18 @@ def timeline_report(
     clipping: Record | None = None,
 ) -> Report:
     """A finished run comes once; a live one comes again and again, and only what is new in it is reported."""
-    lister = _Lister(view)
+    lister = StepLister(view.orders, lists_logged=view.lists_logged, is_live=view.is_live)
     between = list(map(_interval_record, intervals))
 
     def records() -> Iterator[Record]:
-        return (record for run in runs for record in lister.new_records(run, by=view.grouping))
+        by = view.grouping
+        for run in runs:
+            groups = GroupFigures(run.gradients.tensors, by, view.orders) if run.gradients and by else None
+            for row in lister.new_rows(run):
+                record = row.record(view.orders)
+                if by:
+                    record["groups"] = list(groups.records(row.snapshot)) if groups and row.snapshot else []
+                yield record
 
     def rows() -> Iterator[Record]:
         for record in records():
@@ -69,7 +75,7 @@ def timeline_report(
             shown = None
             if table is None and screen.is_terminal and not view.lists_all:
                 shown = _chosen_steps(run, view)
-            steps = list(lister.new_records(run, moves_at=shown))
+            steps = list(lister.new_rows(run, shown))
             if steps and table is None:
                 table = StepTable(screen, run, steps, view.orders)
                 _draw_plots(screen, run, steps, next(iter(view.orders.by_key)))
@@ -88,7 +94,9 @@ def timeline_report(
     document = StreamedRecord(
         steps=records(), intervals=between, errors=error_records(errors), clipping=clipping
     )
-    return Report(document, rows(), draw)
+    if view.grouping:
+        return Report(document, rows(), draw)
+    return Report(document, rows(), draw, partial(write_delimited, map(lister.new_rows, runs), view.orders))
 
 
 def _chosen_steps(run: Run, view: View) -> dict[int, bool] | None:
@@ -133,84 +141,11 @@ def _draw_intervals(screen: Screen, intervals: Sequence[Interval], *, below_tabl
     screen.table(["from", "to", "norm", "update", "moved most"], map(row, intervals), left=(4,))
 
 
-class _Lister:
-    def __init__(self, view: View) -> None:
-        self._orders, self._lists_logged, self._motion = view.orders, view.lists_logged, Motion()
-        self._listed: dict[tuple[int, int | None], int] = {}  # in which attempt each step and rank was
-
-    def new_records(
-        self, run: Run, *, by: Grouping | None = None, moves_at: Container[int] | None = None
-    ) -> Iterator[Record]:
-        """`moves_at` spares the other steps the search for the tensor that moved most."""
-        gradients, columns = run.gradients, run.steps()
-        groups = GroupFigures(gradients.tensors, by, self._orders) if gradients and by else None
-        snapshots: dict[int, list[Snapshot]] = {}
-        for snapshot in gradients.snapshots if gradients else ():
-            snapshots.setdefault(snapshot.step, []).append(snapshot)
-        path = next((signal.source for signal in run.signals.values() if signal), None)
-        for step, *values in zip(*columns.values(), strict=True):
-            logged = dict(zip(run.signals, values, strict=True))
-            for snapshot in snapshots.get(step, ()):
-                if gradients and self._is_new(run, step, snapshot.rank):
-                    move = None
-                    if moves_at is None or step in moves_at:
-                        move = self._motion.moved_most(snapshot, gradients.tensors)
-                    else:
-                        self._motion.pass_over(snapshot, gradients.tensors)
-                    record = self._measured(snapshot, logged, move)
-                    yield record | {"groups": list(groups.records(snapshot))} if groups else record
-            if (
-                step not in snapshots
-                and (self._lists_logged or not gradients)
-                and self._is_new(run, step, None)
-            ):
-                yield self._logged(step, logged, path) | ({"groups": []} if by else {})
-
-    def _is_new(self, run: Run, step: int, rank: int | None) -> bool:
-        attempt = len(run.attempts)
-        listed = self._listed.get((step, rank))
-        if listed is not None and (listed == attempt or step < run.attempts[-1].first_step):
-            return False
-        self._listed[step, rank] = attempt
-        return True
-
-    def _measured(self, snapshot: Snapshot, logged: Record, move: Move | None) -> Record:
-        return {
-            "step": snapshot.step,
-            "rank": snapshot.rank,
-            "total": self._orders.record(snapshot.total.unscaled(snapshot.divisor)),
-            "moved_most": move._asdict() if move else _NO_MOVE,
-            "loss": logged["loss"] if snapshot.loss is None else snapshot.loss,
-            "lr": logged["lr"] if snapshot.lr is None else snapshot.lr,
-            "loss_scale": snapshot.loss_scale,
-            "path": snapshot.path,
-            "partial": snapshot.partial,
-        }
-
-    def _logged(self, step: int, logged: Record, path: str | None) -> Record:
-        """A log's norm is the L2 norm, and it counts no entries."""
-        norm = logged["grad_norm"]
-        norms = {key: norm if p == 2 else None for key, p in self._orders.by_key.items()}
-        finite = norms if math.isfinite(norm or 0) else dict.fromkeys(norms)
-        return {
-            "step": step,
-            "rank": None,
-            "total": {
-                **dict.fromkeys(("numel", "nan", "posinf", "neginf")),
-                "norms": norms,
-                "finite_norms": finite,
-            },
-            "moved_most": _NO_MOVE,
-            **{key: logged[key] for key in ("loss", "lr", "loss_scale")},
-            "path": path,
-            "partial": False,
-        }
-
-
-def _draw_plots(screen: Screen, run: Run, steps: list[Record], key: str) -> None:
-    shown = [record for record in steps if record["rank"] is None] or steps
-    norms = {record["step"]: norm for record in shown if (norm := record["total"]["norms"][key]) is not None}
-    if run.gradients and any(row.stages for row in run.gradients.rows):  # each record is of one stage
+def _draw_plots(screen: Screen, run: Run, steps: list[StepRow], key: str) -> None:
+    """`key` is that of the first order."""
+    shown = [row for row in steps if row.rank is None] or steps
+    norms = {row.step: norm for row in shown if (norm := row.norms[0]) is not None}
+    if run.gradients and any(row.stages for row in run.gradients.rows):  # each row is of one stage
         joint = run.norm if key == "2" else None
         norms = dict(zip(joint.steps.tolist(), joint.values.tolist(), strict=True)) if joint else {}
     if len(norms) > 1:

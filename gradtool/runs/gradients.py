@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, islice
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -13,12 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradtool.runs.snapshot import Snapshot
-from gradtool.runs.steps import step_of, stored_norm
+from gradtool.runs.steps import step_of
 from gradtool.runs.tensors import Figures, TensorIndex
 from gradtool.signals import Flags, Floats, Steps
 
 Levels = NDArray[np.float32]
 _HIGHEST_LEVEL = 309  # a norm beyond float64 must not pass for an Inf entry
+_BLOCK_CELLS = 1 << 14  # of the table, filled at once; a block stays within the CPU's cache
 
 
 class Table(NamedTuple):
@@ -48,10 +49,8 @@ class Gradients:
         self.finite: Flags = np.array([not witness.total.nonfinite for witness in witnesses])
         self.whole: Flags = self.finite & ~np.array([witness.partial for witness in witnesses])
         self.divisors: Floats = np.array([witness.divisor for witness in witnesses])
-        self.stored_norms: Floats = np.array([stored_norm(row) for row in self.rows])
-        self.stored_peaks: Floats = np.array(
-            [max(part.total.max_abs for part in row.parts) for row in self.rows]
-        )
+        self.stored_norms: Floats = np.array([row.stored_norm for row in self.rows])
+        self.stored_peaks: Floats = np.array([row.stored_peak for row in self.rows])
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -83,23 +82,38 @@ class Gradients:
             np.zeros(shape, bool),
             np.empty(len(self)),
         )
-        before = None
+        before = Figures(*np.full((len(Figures._fields), 1, shape[1]), np.nan))
+        scales = np.array([math.log10(divisor) for divisor in self.divisors.tolist()])[:, None]
         with np.errstate(all="ignore"):
-            for row, divisor in enumerate(self.divisors.tolist()):
-                now = self.figures(row)
-                scale = math.log10(divisor)
-                table.norms[row] = np.minimum(np.log10(now.l2), _HIGHEST_LEVEL) - scale
-                table.magnitudes[row] = np.log10(now.l1 / np.maximum(now.numel - now.zeros, 1)) - scale
-                table.spoiled[row] = now.bad
-                table.zero_share[row] = self._zero_share(now)
-                if before is not None:
-                    table.repeated[row] = (now.l2 == before.l2) & (now.l1 == before.l1) & (now.l2 > 0)
+            for rows, now in self._blocks():
+                table.norms[rows] = np.minimum(np.log10(now.l2), _HIGHEST_LEVEL) - scales[rows]
+                table.magnitudes[rows] = (
+                    np.log10(now.l1 / np.maximum(now.numel - now.zeros, 1)) - scales[rows]
+                )
+                table.spoiled[rows] = now.bad
+                table.zero_share[rows] = self._zero_share(now)
+                same_l2 = now.l2 == np.concatenate([before.l2[-1:], now.l2[:-1]])
+                same_l1 = now.l1 == np.concatenate([before.l1[-1:], now.l1[:-1]])
+                table.repeated[rows] = same_l2 & same_l1 & (now.l2 > 0)
                 before = now
         return table
 
-    def _zero_share(self, figures: Figures) -> float:
+    def _blocks(self) -> Iterator[tuple[slice, Figures]]:
+        """Yields the figures of many rows at once, as far as they have one layout."""
+        length, start = max(_BLOCK_CELLS // max(len(self.tensors.names), 1), 1), 0
+        for layout, group in groupby(self.rows, lambda row: None if row.stages else id(row.witness.layout)):
+            while witnesses := [row.witness for row in islice(group, length)]:
+                stop = start + len(witnesses)
+                if layout is None:
+                    figures = Figures(*np.stack([self.figures(row) for row in range(start, stop)], axis=1))
+                else:
+                    figures = self.tensors.stacked(witnesses)
+                yield slice(start, stop), figures
+                start = stop
+
+    def _zero_share(self, figures: Figures) -> Floats:
         """Leaves out tensors that are all zero, while any weight is not: a frozen layer is no dying model."""
         counted = figures.zeros < figures.numel
-        if not counted[self.tensors.is_weight].any():
-            counted = figures.numel > 0
-        return float(figures.zeros[counted].sum() / figures.numel[counted].sum())
+        is_dead = ~(counted & self.tensors.is_weight).any(axis=1)
+        counted[is_dead] = figures.numel[is_dead] > 0
+        return np.asarray(figures.zeros.sum(axis=1, where=counted) / figures.numel.sum(axis=1, where=counted))

@@ -2,35 +2,92 @@
 
 from __future__ import annotations
 
-import base64
 import json
 import math
 import os
+import struct
 import zlib
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from binascii import a2b_base64, b2a_base64
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from mmap import ACCESS_READ, mmap
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
 
 from gradtool.errors import DumpError
 from gradtool.names import counted, some_of
 from gradtool.runs.incidents import INCIDENT_KEY, RIVAL_LOSSES, STARTS_AT, Incident, incident_in
-from gradtool.runs.snapshot import COLUMNS, Layout, Snapshot, total_of
+from gradtool.runs.snapshot import COLUMNS, SNAPSHOT_ORDERS, Change, Layout, Snapshot, joint_norms, total_of
+from gradtool.signals import Floats
 from gradtool.storage.files import reading
 from gradtool.storage.stores import open_stream
 from gradtool.storage.urls import is_url
+from gradtool.summary import Summary
 
 JOURNAL_VERSION = 1
 _KEPT_BYTES = 16 << 20  # of a journal, for which the figures stay in memory
+_READ_BYTES = 1 << 18
 _WEIGHTS_AFTER = "weights_after"
-_DAMAGE = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError, zlib.error)
+_DAMAGE = (
+    ValueError,
+    TypeError,
+    KeyError,
+    AttributeError,
+    OverflowError,
+    RecursionError,
+    zlib.error,
+    struct.error,
+)
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+_decode_start = json.JSONDecoder().raw_decode
+
+# A step's line ends in these three keys. They are joined and split as bytes, since they are most of the line
+# and hold nothing that JSON escapes.
+_SUMMARY_KEY, _FIGURES_KEY, _CRC_KEY = b',"summary":"', b'","figures":"', b'","crc":"%08x"}\n'
+_CRC_BYTES = len(_CRC_KEY % 0)
+_SUMMARY = struct.Struct("<4q3dqi2d")  # the total's counts, L2 norm, L1 norm and largest magnitude; a Change
+_UNKNOWN_CHANGE = Change(-1, -1, 0.0, 0.0)
 
 
 def _plain(value: float | None) -> float | str | None:
     """Strict JSON has no NaN or Infinity, so they go as strings."""
     return value if value is None or math.isfinite(value) else json.dumps(value)
+
+
+def _checksum(text: bytes, layout: Layout) -> int:
+    """It starts from the number of tensors, so that a line fails under the layout of another model."""
+    return zlib.crc32(text, len(layout.names))
+
+
+class _Norms(NamedTuple):
+    """Each tensor's L2 norm at a finite step, with the loss scale taken out."""
+
+    layout: Layout
+    values: Floats
+    checksum: int
+
+
+@np.errstate(all="ignore")
+def _compared(
+    last: _Norms | None, layout: Layout, figures: array[float], divisor: float
+) -> tuple[Floats, Change | None]:
+    """A step's norms, and their largest change. A tie gives none: it goes by forward order, as Motion knows it."""
+    count = len(layout.names)
+    norms = np.frombuffer(figures, float, count, 8 * count * COLUMNS.index("l2")) / divisor
+    if not (last and last.layout is layout and count):
+        return norms, None
+    changes = abs(norms - last.values)
+    at = int(changes.argmax())
+    largest, changes[at] = changes.item(at), 0
+    if not largest:
+        return norms, Change(last.checksum, -1, 0.0, 0.0)
+    if largest > changes.item(changes.argmax()):
+        return norms, Change(last.checksum, at, last.values.item(at), norms.item(at))
+    return norms, None
 
 
 class JournalWriter:
@@ -39,41 +96,67 @@ class JournalWriter:
     def __init__(self, path: str) -> None:
         self._path = path
         self._layout: Layout | None = None  # None: the file's end is not known to be ours, or whole
+        self._last: _Norms | None = None
 
     def append(self, snapshot: Snapshot, weights_after: str | None = None) -> None:
-        layout = snapshot.layout
-        records: list[dict[str, Any]] = []
-        if layout != self._layout:
+        layout, figures, header = snapshot.layout, snapshot.figures, b""
+        if layout == self._layout:
+            layout = self._layout
+        else:
             tensors = {"names": layout.names, "dtypes": layout.dtypes, "shapes": layout.shapes}
-            records.append({"gradtool_journal": JOURNAL_VERSION, "rank": snapshot.rank, **tensors})
-        records.append(
-            {
-                "step": snapshot.step,
-                "norm": _plain(snapshot.norm),
-                "nonfinite": snapshot.total.nonfinite,
-                **{key: _plain(getattr(snapshot, key)) for key in ("loss", "lr", "loss_scale")},
-                "scaler": _plain(snapshot.scaler_scale) if snapshot.has_scaler else snapshot.has_scaler,
-                **({"bad_loss_ranks": snapshot.bad_loss_ranks} if snapshot.bad_loss_ranks else {}),
-                **({_WEIGHTS_AFTER: weights_after} if weights_after else {}),
-                "figures": base64.b64encode(zlib.compress(snapshot.figures.tobytes(), 1)).decode(),
-            }
+            header = _line_of({"gradtool_journal": JOURNAL_VERSION, "rank": snapshot.rank, **tensors})
+        total = snapshot.total
+        record: dict[str, Any] = {
+            "step": snapshot.step,
+            "norm": _plain(snapshot.norm),
+            "nonfinite": total.nonfinite,
+            "loss": _plain(snapshot.loss),
+            "lr": _plain(snapshot.lr),
+            "loss_scale": _plain(snapshot.loss_scale),
+            "scaler": _plain(snapshot.scaler_scale) if snapshot.has_scaler else snapshot.has_scaler,
+        }
+        if snapshot.bad_loss_ranks:
+            record["bad_loss_ranks"] = snapshot.bad_loss_ranks
+        if weights_after:
+            record[_WEIGHTS_AFTER] = weights_after
+        norms, change = _compared(self._last, layout, figures, snapshot.divisor)
+        counts = total.nan, total.posinf, total.neginf, total.zeros
+        # The total's own norms can differ in the last bit from those that a reader adds up from the figures.
+        summary = _SUMMARY.pack(*counts, *joint_norms(figures), total.max_abs, *(change or _UNKNOWN_CHANGE))
+        text = b"".join(
+            [
+                _encode(record).removesuffix("}").encode(),
+                _SUMMARY_KEY,
+                b2a_base64(summary, newline=False),
+                _FIGURES_KEY,
+                b2a_base64(zlib.compress(figures, 1), newline=False),
+            ]
         )
-        self._write(records)
+        checksum = _checksum(text, layout)
+        self._write(header + text + _CRC_KEY % checksum)
         self._layout = layout
+        if not total.nonfinite:
+            self._last = _Norms(layout, norms, checksum)
 
     def note(self, record: Mapping[str, Any]) -> None:
         """A line that is no step."""
-        self._write([record])
+        self._write(_line_of(record))
 
-    def _write(self, records: Sequence[Mapping[str, Any]]) -> None:
-        text = "".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records).encode()
+    def _write(self, text: bytes) -> None:
         layout, self._layout = self._layout, None
-        fresh = layout is None
-        with open(self._path, "a+b") as file:
-            if fresh and file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
+        file = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
+        try:
+            if layout is None and (size := os.fstat(file).st_size) and os.pread(file, 1, size - 1) != b"\n":
                 text = b"\n" + text
-            file.write(text)
+            while text:
+                text = text[os.write(file, text) :]
+        finally:
+            os.close(file)
         self._layout = layout
+
+
+def _line_of(record: Mapping[str, Any]) -> bytes:
+    return f"{_encode(record)}\n".encode()
 
 
 def step_that_left(path: str, weights: str) -> int | None:
@@ -89,30 +172,31 @@ def step_that_left(path: str, weights: str) -> int | None:
     return None
 
 
-def _figures_in(record: dict[str, Any], layout: Layout) -> array[float]:
+def _inflated(text: bytes, layout: Layout) -> array[float]:
     size = 8 * len(COLUMNS) * len(layout.names)
     inflater = zlib.decompressobj()
-    raw = inflater.decompress(base64.b64decode(record["figures"]), size + 1)
+    raw = inflater.decompress(a2b_base64(text), size + 1)
     if len(raw) != size or not inflater.eof:
         raise ValueError("figures of another layout")
     return array("d", raw)
 
 
-@dataclass(frozen=True, slots=True)
-class _Line:
-    """Call it to read a step's figures again."""
+@dataclass(slots=True)
+class _FiguresOnDisk:
+    """Call it to read a step's figures."""
 
     path: str
     position: int
+    length: int
     layout: Layout
 
     def __call__(self) -> array[float]:
-        with reading(self.path), open_stream(self.path) as file:
-            file.seek(self.position)
-            try:
-                return _figures_in(json.loads(file.readline()), self.layout)
-            except _DAMAGE as error:
-                raise DumpError(self.path, "was rewritten while it was being read; try again") from error
+        with reading(self.path), open(self.path, "rb", buffering=0) as file:
+            text = os.pread(file.fileno(), self.length, self.position)
+        try:
+            return _inflated(text, self.layout)
+        except _DAMAGE as error:
+            raise DumpError(self.path, "was rewritten while it was being read; try again") from error
 
 
 class JournalReader:
@@ -120,8 +204,10 @@ class JournalReader:
 
     def __init__(self, path: str, notify: Callable[[str], None]) -> None:
         self._path, self._notify = path, notify
+        self._kept_bytes = math.inf if is_url(path) else _KEPT_BYTES
         self._position = self._line = 0
         self._layout: Layout | None = None
+        self._last: _Norms | None = None  # of the last finite line whose figures were read
         self._rank: int | None = None
         self._may_have_resumed = False
         self._has_new_layout = False
@@ -134,7 +220,7 @@ class JournalReader:
     def read(self, *, live: bool = False) -> list[Snapshot]:
         """With `live`, an unfinished last line is left for the next call."""
         snapshots, damaged = [], []
-        with reading(self._path), open_stream(self._path) as file:
+        with reading(self._path), self._open() as file:
             if file.seek(0, os.SEEK_END) < self._position:  # it has been started anew
                 self._position = self._line = 0
                 self.incidents = []
@@ -144,7 +230,8 @@ class JournalReader:
                     break
                 self._line += 1
                 try:
-                    snapshots += self._parse(line) if line.strip() else []
+                    if snapshot := self._summarized_step(line) or self._parse(line):
+                        snapshots.append(snapshot)
                 except _DAMAGE:
                     damaged.append(self._line)
                     if b'"gradtool_journal"' in line:
@@ -157,51 +244,95 @@ class JournalReader:
             self._notify(f"{self._path}: skipped {lines} (line {some_of(damaged)})")
         return snapshots
 
-    def _parse(self, line: bytes) -> list[Snapshot]:
+    def _open(self) -> BinaryIO:
+        return open_stream(self._path) if is_url(self._path) else open(self._path, "rb", _READ_BYTES)
+
+    def _summarized_step(self, line: bytes) -> Snapshot | None:
+        """A step whose line is as it was written, with its figures left unread. None for any other line."""
+        layout, text = self._layout, line[:-_CRC_BYTES]
+        if layout is None or not line.endswith(_CRC_KEY % (checksum := _checksum(text, layout))):
+            return None
+        start, _, figures = text.partition(_FIGURES_KEY)
+        head, _, summary = start.partition(_SUMMARY_KEY)
+        nan, posinf, neginf, zeros, l2, l1, largest, since, at, before, after = _SUMMARY.unpack(
+            a2b_base64(summary)
+        )
+        total = Summary(
+            layout.numel, nan, posinf, neginf, zeros, largest, SNAPSHOT_ORDERS, (l2, 1.0, l1, 1.0)
+        )
+        record, _ = _decode_start(head.decode() + "}")
+        snapshot = self._step(record, layout, self._kept(figures, len(text) - len(figures), layout), total)
+        snapshot.checksum = checksum
+        snapshot.change = Change(since, at, before, after) if since >= 0 and at < len(layout.names) else None
+        return snapshot
+
+    def _parse(self, line: bytes) -> Snapshot | None:
+        if not line.strip():
+            return None
         record = json.loads(line)
         if "gradtool_journal" in record:
             self._begin(record)
-            return []
-        if INCIDENT_KEY in record:
+        elif INCIDENT_KEY in record:
             self.incidents.append(incident_in(record))
-            return []
-        if STARTS_AT in record:
+        elif STARTS_AT in record:
             self.incidents = [incident for incident in self.incidents if incident.step < record[STARTS_AT]]
             self._has_started = True
-            return []
-        if RIVAL_LOSSES in record:
+        elif RIVAL_LOSSES in record:
             self.has_rival_losses = True
-            return []
-        if self._layout is None or type(record["step"]) is not int:
+        else:
+            return self._step_from_figures(line, record)
+        return None
+
+    def _step_from_figures(self, line: bytes, record: dict[str, Any]) -> Snapshot:
+        """For a line that has no summary, or that was changed after it was written."""
+        if (layout := self._layout) is None:
             raise ValueError("not a step of a known layout")
-        loss, lr, scale = (
-            None if record.get(key) is None else float(record[key]) for key in ("loss", "lr", "loss_scale")
-        )
-        figures = _figures_in(record, self._layout)
-        scaler = record.get("scaler")
+        text = record["figures"].encode()
+        figures = _inflated(text, layout)
+        kept = self._kept(text, line.find(text), layout)
+        snapshot = self._step(record, layout, kept, total_of(figures, layout.numel))
+        snapshot.checksum = _checksum(line, layout)
+        norms, snapshot.change = _compared(self._last, layout, figures, snapshot.divisor)
+        if not snapshot.total.nonfinite:
+            self._last = _Norms(layout, norms, snapshot.checksum)
+        return snapshot
+
+    def _kept(self, figures: bytes, offset: int, layout: Layout) -> Callable[[], array[float]]:
+        """`offset` is where the line has these bytes, or -1 if it spells them with escapes."""
+        if self._position < self._kept_bytes or offset < 0:
+            return partial(_inflated, figures, layout)
+        return _FiguresOnDisk(self._path, self._position + offset, len(figures), layout)
+
+    def _step(
+        self, record: dict[str, Any], layout: Layout, kept: Callable[[], array[float]], total: Summary
+    ) -> Snapshot:
+        step, scaler = record["step"], record.get("scaler")
+        loss, lr, scale = record.get("loss"), record.get("lr"), record.get("loss_scale")
+        if type(step) is not int:
+            raise ValueError("not a step")
         snapshot = Snapshot(
-            record["step"],
+            step,
             self._path,
-            self._layout,
-            figures
-            if self._position < _KEPT_BYTES or is_url(self._path)
-            else _Line(self._path, self._position, self._layout),
-            total_of(figures, self._layout.numel),
+            layout,
+            kept,
+            total,
             self._rank,
-            scale,
-            loss,
-            lr,
-            has_scaler=None if scaler is None else scaler is not False,
-            scaler_scale=None if scaler is None or scaler is False else float(scaler),
-            bad_loss_ranks=tuple(map(int, record.get("bad_loss_ranks", ()))),
+            None if scale is None else float(scale),
+            None if loss is None else float(loss),
+            None if lr is None else float(lr),
         )
-        if not self._has_started and (self._has_new_layout or snapshot.step < self._last_step):
-            self.incidents = [incident for incident in self.incidents if incident.step < snapshot.step]
-        self._has_new_layout, self._has_started, self._last_step = False, False, snapshot.step
+        if scaler is not None:
+            snapshot.has_scaler = scaler is not False
+            snapshot.scaler_scale = None if scaler is False else float(scaler)
+        if "bad_loss_ranks" in record:
+            snapshot.bad_loss_ranks = tuple(map(int, record["bad_loss_ranks"]))
+        if not self._has_started and (self._has_new_layout or step < self._last_step):
+            self.incidents = [incident for incident in self.incidents if incident.step < step]
+        self._has_new_layout, self._has_started, self._last_step = False, False, step
         if self._may_have_resumed:
-            self.resumed_at.append(snapshot.step)
+            self.resumed_at.append(step)
             self._may_have_resumed = False
-        return [snapshot]
+        return snapshot
 
     def _begin(self, record: dict[str, Any]) -> None:
         if record["gradtool_journal"] > JOURNAL_VERSION:

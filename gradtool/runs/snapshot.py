@@ -5,8 +5,11 @@ from __future__ import annotations
 import math
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
 
 from gradtool.summary import Summary, merge
 
@@ -33,7 +36,16 @@ class Layout:
         return Layout(names, dtypes, tuple(self.shapes[at] for at in positions), self.ordered)
 
 
-@dataclass(frozen=True, slots=True)
+class Change(NamedTuple):
+    """The tensor whose L2 norm changed most since an earlier step. The loss scale is taken out."""
+
+    since: int  # the checksum of that step's line
+    position: int  # in the layout, or -1 if no norm changed
+    before: float
+    after: float
+
+
+@dataclass(slots=True)  # never changed once it is read, but a frozen one takes five times as long to make
 class Snapshot:
     """Figures are as stored: `loss_scale` has not been taken out. Norms are of the finite entries."""
 
@@ -51,6 +63,9 @@ class Snapshot:
     has_scaler: bool | None = None  # None if the recorder did not say
     scaler_scale: float | None = None  # the scaler's own, even once it has been divided out
     bad_loss_ranks: tuple[int, ...] = ()  # whose own loss was nonfinite, unless that is all of them
+    # These two are of a journal's line as it was written, so `replace` leaves them out of its copy.
+    checksum: int | None = field(default=None, init=False)
+    change: Change | None = field(default=None, init=False)
 
     @property
     def figures(self) -> array[float]:
@@ -90,12 +105,18 @@ def _columns_of(summaries: Sequence[Summary]) -> array[float]:
 
 def total_of(figures: array[float], numel: int) -> Summary:
     """The joint Summary, where only the figures have been kept."""
-    count = len(figures) // len(COLUMNS)
-    *counts, l2, l1, max_abs = (figures[at * count : (at + 1) * count] for at in range(len(COLUMNS)))
-    nan, posinf, neginf, zeros = (int(sum(column)) for column in counts)
-    largest = max(max_abs, default=0.0)
-    sums = (math.hypot(*l2), 1.0, sum(l1), 1.0) if largest else (1.0, 0.0, 1.0, 0.0)
+    columns = np.frombuffer(figures).reshape(len(COLUMNS), -1)
+    nan, posinf, neginf, zeros = map(int, columns[:4].sum(axis=1).tolist())
+    largest = float(columns[6].max(initial=0.0))
+    l2, l1 = joint_norms(figures)
+    sums = (l2, 1.0, l1, 1.0) if largest else (1.0, 0.0, 1.0, 0.0)
     return Summary(numel, nan, posinf, neginf, zeros, largest, SNAPSHOT_ORDERS, sums)
+
+
+def joint_norms(figures: array[float]) -> tuple[float, float]:
+    """The L2 and L1 norms of all the tensors' finite entries."""
+    count, view = len(figures) // len(COLUMNS), memoryview(figures)
+    return math.hypot(*view[4 * count : 5 * count].tolist()), sum(view[5 * count : 6 * count].tolist(), 0.0)
 
 
 def snapshot_of(

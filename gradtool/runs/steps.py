@@ -24,6 +24,20 @@ class Step(NamedTuple):
         return self.stages or (self.witness,)
 
     @property
+    def stored_norm(self) -> float:
+        """The joint L2 norm of the finite entries, with the loss scale still in it."""
+        if not self.stages:
+            return self.witness.total.finite_norm(2)
+        return math.hypot(*(stage.total.finite_norm(2) for stage in self.stages))
+
+    @property
+    def stored_peak(self) -> float:
+        """Their largest magnitude."""
+        if not self.stages:
+            return self.witness.total.max_abs
+        return max(stage.total.max_abs for stage in self.stages)
+
+    @property
     def loudness(self) -> float:
         """The loudest rank's norm over the median rank's."""
         if not self.peers or self.witness.total.nonfinite:
@@ -63,8 +77,3 @@ def _stages(snapshots: Sequence[Snapshot], tensors: TensorIndex) -> tuple[Snapsh
     for snapshot in sorted(snapshots, key=lambda snapshot: not snapshot.total.nonfinite):
         stages.setdefault((tuple(tensors.columns(snapshot)), snapshot.layout.shapes), snapshot)
     return tuple(stages.values())
-
-
-def stored_norm(step: Step) -> float:
-    """The joint L2 norm of the finite entries, with the loss scale still in it."""
-    return math.hypot(*(part.total.finite_norm(2) for part in step.parts))

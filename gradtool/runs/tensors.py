@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gradtool.layers.order import entries_of, forward_order
 from gradtool.layers.parts import block_of, is_table
@@ -31,6 +32,24 @@ class Figures(NamedTuple):
         return self.nan + self.inf > 0
 
 
+class _Placement(NamedTuple):
+    """Where a layout's tensors are among those of the run."""
+
+    columns: NDArray[np.intp]  # for each of the layout's
+    # For each of the run's, its position in the layout, or -1 if it is missing or empty. None if nothing moves.
+    positions: NDArray[np.intp] | None
+    numel: Floats  # for each of the run's
+
+
+def _placement(layout: Layout, columns: list[int], count: int) -> _Placement:
+    positions, numel = np.full(count, -1, np.intp), np.full(count, np.nan)
+    positions[columns] = np.arange(len(columns))
+    numel[columns] = [math.prod(shape) or math.nan for shape in layout.shapes]
+    positions[np.isnan(numel)] = -1
+    is_in_place = len(columns) == count and np.array_equal(positions, np.arange(count))
+    return _Placement(np.array(columns, np.intp), None if is_in_place else positions, numel)
+
+
 class TensorIndex:
     """Every tensor that any step holds. Names that differ only by a wrapper's prefix are one tensor."""
 
@@ -53,31 +72,32 @@ class TensorIndex:
         self.groups = list(zip(map(block_of, ordered), entries_of(ordered, order or ()), strict=True))
         column = {key: at for at, key in enumerate(ordered)}
         placed = {
-            layout: (
-                np.array([column[key] for key in keys[layout]], dtype=np.intp),
-                np.array([math.prod(shape) or math.nan for shape in layout.shapes]),
-            )
+            layout: _placement(layout, [column[key] for key in keys[layout]], len(ordered))
             for layout in distinct
         }
         self._placed = {identity: placed[layout] for identity, layout in layouts.items()}
 
     def columns(self, snapshot: Snapshot) -> list[int]:
         """Where each of the snapshot's tensors is in `names`."""
-        columns: list[int] = self._placed[id(snapshot.layout)][0].tolist()
+        columns: list[int] = self._placed[id(snapshot.layout)].columns.tolist()
         return columns
 
     def figures(self, snapshot: Snapshot) -> Figures:
-        columns, numel = self._placed[id(snapshot.layout)]
-        table = np.full((len(COLUMNS) + 1, len(self.names)), np.nan)
-        table[0, columns] = numel
-        table[1:, columns] = np.asarray(snapshot.figures).reshape(len(COLUMNS), len(columns))
-        table[:, np.isnan(table[0])] = np.nan
-        numel, nan, posinf, neginf, zeros, l2, l1, max_abs = table
-        return Figures(numel, nan, posinf + neginf, zeros, l2, l1, max_abs)
+        return Figures(*(figure[0] for figure in self.stacked([snapshot])))
+
+    def stacked(self, snapshots: Sequence[Snapshot]) -> Figures:
+        """Each figure with a row for each of the snapshots, which share one layout."""
+        columns, positions, numel = self._placed[id(snapshots[0].layout)]
+        stored = np.frombuffer(bytearray().join([snapshot.figures for snapshot in snapshots]))
+        table = stored.reshape(len(snapshots), len(COLUMNS), len(columns))
+        if positions is not None:
+            table = np.dstack([table, np.full((*table.shape[:2], 1), np.nan)]).take(positions, axis=2)
+        nan, posinf, neginf, zeros, l2, l1, max_abs = table.swapaxes(0, 1)
+        return Figures(np.tile(numel, (len(snapshots), 1)), nan, posinf + neginf, zeros, l2, l1, max_abs)
 
     def name_in(self, snapshot: Snapshot, column: int) -> str | None:
         """The tensor's name as this snapshot spells it."""
-        found = np.flatnonzero(self._placed[id(snapshot.layout)][0] == column)
+        found = np.flatnonzero(self._placed[id(snapshot.layout)].columns == column)
         return snapshot.layout.names[found[0]] if len(found) else None
 
     def hold_the_same(self, first: Snapshot, second: Snapshot) -> bool:

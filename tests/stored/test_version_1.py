@@ -30,6 +30,14 @@ def test_the_journals(cli):
     )
 
 
+def test_a_journal_with_summaries(cli):
+    """The gradients are multiplied by 1, 2 and 2, under a loss scale of 8."""
+    steps = cli.json("timeline", STORED / "summarized", "-p", 2, "-p", 1, "-p", "inf", "-p", 0)["steps"]
+    assert steps[1]["total"]["norms"] == {"2": 26, "1": 38, "inf": 24, "0": 3}
+    assert steps[1]["moved_most"] == {"tensor": "a", "before": 12, "after": 24, "nonfinite": 0}
+    assert steps[2]["moved_most"]["tensor"] is None
+
+
 def test_a_dump(cli):
     path = STORED / "ddp" / "step_0.safetensors"
     info = cli.dump("info", path)

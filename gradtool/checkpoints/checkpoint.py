@@ -2,53 +2,64 @@
 
 from __future__ import annotations
 
+import json
 import os
-import re
 import time
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterable, Set
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from gradtool.checkpoints.figures import Figures, measured, together
+from gradtool.checkpoints.values import without_padding
 from gradtool.dumps.dump import Dump
 from gradtool.dumps.roles import Role
 from gradtool.dumps.slots import parameters_in
 from gradtool.dumps.source import Source
+from gradtool.engines.base import Request
 from gradtool.errors import FileError, UnreadableError
 from gradtool.execution.context import Context
+from gradtool.execution.measure import Norms, measure_tensors
 from gradtool.formats.contents import read_contents
+from gradtool.inventory.file_names import TRAINER_STATE
+from gradtool.inventory.roles import FileRole, file_role
 from gradtool.storage import stores
 from gradtool.storage.file_cache import FileCache
-from gradtool.storage.freshness import Fingerprint, is_settled
+from gradtool.storage.files import reading
+from gradtool.storage.freshness import Fingerprint, fingerprint, is_settled
+from gradtool.summary import Summary, merge
 
-_SMALL_FILE = re.compile(r"trainer_state\.json|(scheduler|scaler|rng_state(_[0-9]+)?)\.(pt|pth|bin)")
+_MOST_COUNTERS = 8  # of Adam's, which has one for each parameter
 
 
 @dataclass(eq=False)
 class Checkpoint:
     path: str
-    step: int | None  # in the log's unit. None if nothing says, as of a model that was saved at the end
     context: Context
     _cache: FileCache | None
+    by_epoch: bool  # the log counts epochs, and so does `step`
     sources: dict[Source, Role] = field(default_factory=dict)
-    earlier: Checkpoint | None = None  # the one before it in the same place
-    is_abandoned: bool = False  # an earlier attempt saved it, after the step from which the last went on
+    step: int | None = None  # None if nothing says, as of a model that was saved at the end
+    # Its neighbours among those that are named alike.
+    earlier: Checkpoint | None = field(default=None, repr=False)
+    later: Checkpoint | None = field(default=None, repr=False)
+    is_abandoned: bool = False  # an attempt saved it after the step from which the next attempt went on
 
     @cached_property
     def figures(self) -> Figures:
-        # A save that was killed between two files leaves each of them whole.
-        if self.earlier and (lacking := self.earlier._files() - self._files()):
-            kind = min(lacking)
-            what = f"{lacking[kind]} of the files" if self._files()[kind] else "the file"
-            return Figures(f"it lacks {what} like {kind} that {os.path.basename(self.earlier.path)} has")
-        if cut := next(filter(_is_cut, self._small_files()), None):
-            return Figures(f"{os.path.basename(cut)}: cut short")
         parts: list[Figures] = []
         # The weights first: they are the smaller, and if they are bad the rest need not be read.
         for source in sorted(self.sources, key=lambda source: self.sources[source] is not Role.WEIGHTS):
             if not any(part.damage or part.weights for part in parts):
                 parts.append(self._figures_of(source))
         return together(parts)
+
+    @property
+    def predecessors(self) -> list[Checkpoint]:
+        """Two, so that a save that goes wrong twice shows. A lasting change then costs only two checkpoints."""
+        return [one for one in (self.earlier, self.earlier and self.earlier.earlier) if one]
 
     @property
     def was_read(self) -> bool:
@@ -61,18 +72,96 @@ class Checkpoint:
         tensors = (tensor for dump in dumps if dump for tensor in dump.tensors)
         return any(tensor.name.endswith(".exp_avg_sq") and tensor.dtype.name == "F16" for tensor in tensors)
 
-    def _small_files(self) -> list[str]:
-        names = stores.readable_names(self.path) if stores.is_folder(self.path) else []
-        return [os.path.join(self.path, name) for name in names if _SMALL_FILE.fullmatch(name)]
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(file.data_end for dump in map(self.opened, self.sources) if dump for file in dump.files)
 
-    def _files(self) -> Counter[str]:
-        """By kind. An index counts for its shards, whose number may change."""
-        paths = [path for source in self.sources for path in source.indexes or source.files[:1]]
-        paths += [path for path in self._small_files() if "rng" not in os.path.basename(path)]
-        return Counter(re.sub(r"[0-9.]*[0-9]", "N", os.path.basename(path)) for path in paths)
+    @cached_property
+    def saved_at(self) -> float:
+        return last_modified(source.first_file or source.path for source in self.sources)
+
+    @cached_property
+    def names(self) -> dict[Role | None, set[str]]:
+        """Of its tensors, by its headers. Buffers count as weights."""
+        names: dict[Role | None, set[str]] = defaultdict(set)
+        for source, role in self.sources.items():
+            dump = self.opened(source)
+            roles = dump.state.roles if dump and dump.state else {}
+            for tensor in dump.tensors if dump else ():
+                names[roles.get(tensor.name) if roles else role].add(tensor.name)
+        return names
+
+    @cached_property
+    def state_files(self) -> list[str]:
+        """The small files in its folder that a resume needs, such as the scheduler's."""
+        paths = (os.path.join(self.path, name) for name in sorted(stores.readable_names(self.path)))
+        roles = (FileRole.TRAINING_STATE, FileRole.TRAINER_STATE)
+        return [path for path in paths if file_role(path, ())[0] in roles]
+
+    @cached_property
+    def trainer_state(self) -> dict[str, Any]:
+        """Empty if it has none, or that is damaged."""
+        path = os.path.join(self.path, TRAINER_STATE)
+        if path not in self.state_files:
+            return {}
+        with suppress(ValueError, RecursionError), reading(path), stores.open_stream(path) as file:
+            if isinstance(state := json.load(file), dict):
+                return state
+        return {}
+
+    def is_cut(self, state_file: str) -> bool:
+        if state_file.endswith(TRAINER_STATE):
+            return not self.trainer_state
+        try:
+            return read_contents(state_file).is_cut
+        except UnreadableError:  # which says nothing about the checkpoint
+            raise
+        except FileError:
+            return True
+
+    @cached_property
+    def saved_steps(self) -> dict[str, int]:
+        """The step that it holds, by what holds it. The first is the most direct."""
+        saved: Any = None if self.by_epoch else self.trainer_state.get("global_step")
+        counted = None
+        for source in self.sources:
+            dump = self.opened(source) if source.is_named_as_pickled else None
+            if dump and dump.state and saved is None:
+                saved = dump.state.values.get("epoch") if self.by_epoch else dump.state.step
+            if dump and not self.by_epoch and (counted := self._optimizer_steps(dump)) is not None:
+                break
+        steps = {"its state": saved, "its optimizer": counted}
+        return {holder: step for holder, step in steps.items() if type(step) is int}
+
+    def _optimizer_steps(self, dump: Dump) -> int | None:
+        moments = dump.state.moments if dump.state else {}
+        counters = [one for one in dump.tensors if one.name in moments and moments[one.name].kind == "step"]
+        with suppress(FileError, ValueError):
+            found = measure_tensors(self.context.local_runner, counters[:_MOST_COUNTERS], Norms(Request(())))
+            return int(max(summary.max_abs for summary in found))
+        return None
+
+    def summaries(self, names: Set[str]) -> dict[str, Summary]:
+        """Of those of these tensors that it holds, and that are finite."""
+        parts: dict[str, list[Summary]] = defaultdict(list)
+        for source in self.sources if names else ():
+            with suppress(FileError):
+                dump = self.context.open_named(source)
+                tensors = [without_padding(one) or one for one in dump.tensors if one.name in names]
+                found = measure_tensors(self.context.local_runner, tensors, Norms(Request(())))
+                for tensor, summary in zip(tensors, found, strict=True):
+                    parts[tensor.name].append(summary)
+        merged = {name: merge(of_ranks, ()) for name, of_ranks in parts.items()}
+        return {name: summary for name, summary in merged.items() if not summary.nonfinite}
+
+    def opened(self, source: Source) -> Dump | None:
+        try:
+            return self.context.open(source)
+        except FileError:
+            return None
 
     def _figures_of(self, source: Source) -> Figures:
-        key, opened_ns = ("figures", *source[:3], self.sources[source].value), time.time_ns()
+        key, opened_ns = (Figures._fields, *source[:3], self.sources[source].value), time.time_ns()
         if self._cache and (known := self._cache.get(key)):
             return Figures(*known[1:])
         figures, files = measured(self.context, source, self.sources[source])
@@ -85,16 +174,6 @@ class Checkpoint:
         if self._cache and files and is_settled(files, opened_ns):
             self._cache.put(key, (files, *values))
             self._cache.save()
-
-    @cached_property
-    def nbytes(self) -> int:
-        return sum(file.data_end for dump in map(self.opened, self.sources) if dump for file in dump.files)
-
-    def opened(self, source: Source) -> Dump | None:
-        try:
-            return self.context.open(source)
-        except FileError:
-            return None
 
     def _weights(self) -> tuple[Source, Dump] | None:
         found = [
@@ -141,13 +220,6 @@ class Checkpoint:
         return updates
 
 
-def _is_cut(path: str) -> bool:
-    try:
-        if path.endswith(".json"):
-            file = stores.open_file(path)
-            return not file.read(max((file.size or 0) - 64, 0), 64).rstrip().endswith(b"}")
-        return read_contents(path).is_cut
-    except UnreadableError:
-        raise
-    except FileError:
-        return True
+def last_modified(paths: Iterable[str]) -> float:
+    """The latest mtime, in seconds. 0 if a file is gone."""
+    return max((modified / 1e9 for *_, modified, _ in fingerprint(paths) or ()), default=0.0)

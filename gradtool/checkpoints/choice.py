@@ -8,9 +8,13 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from gradtool.checkpoints.checkpoint import Checkpoint
+from gradtool.checkpoints.completeness import missing_part
 from gradtool.checkpoints.figures import Figures
+from gradtool.checkpoints.plausibility import implausible_values
 
 _MOST_UNPLACED = 3
+_UNKNOWN = ("unread", "unplaced", "doubted")
+_BAD = ("damaged", "spoiled", "incomplete", "implausible")
 
 
 class Trouble(NamedTuple):
@@ -28,7 +32,7 @@ class Assessment(NamedTuple):
 
     @property
     def safe(self) -> bool | None:
-        return None if self.state in ("unread", "unplaced", "doubted") else self.state == "safe"
+        return None if self.state in _UNKNOWN else self.state == "safe"
 
 
 def assess_checkpoints(
@@ -49,24 +53,52 @@ def assess_checkpoints(
             state = _ruled_out(checkpoint, trouble, are_placed=are_placed)
             is_needed = not (is_series if step is None else state) and not is_settled
             alike.append(
-                _read(checkpoint, state)
+                _read(checkpoint, state, trouble)
                 if read_all or is_needed
                 else Assessment(checkpoint, state or "unread")
             )
         # A generator and a discriminator, or each rank, may save a file of their own.
-        bad = [one for one in alike if one.state == "spoiled" and not one.checkpoint.is_abandoned]
+        bad = [one for one in alike if _spoils_its_step(one)]
         found += [
-            one._replace(state="beside") if bad and one.safe and step is not None else one for one in alike
+            one._replace(state="beside") if one.safe and step is not None and bad else one for one in alike
         ]
     by_checkpoint = {one.checkpoint: one for one in found}
     return [by_checkpoint[checkpoint] for checkpoint in checkpoints]
 
 
-def _read(checkpoint: Checkpoint, state: str | None) -> Assessment:
+def _spoils_its_step(assessment: Assessment) -> bool:
+    """A cut `last.pt` is only a copy. A file that is saved at every step is a part of that step's state."""
+    checkpoint = assessment.checkpoint
+    if checkpoint.is_abandoned or assessment.state not in _BAD:
+        return False
+    return assessment.state == "spoiled" or bool(checkpoint.earlier or checkpoint.later)
+
+
+def _read(checkpoint: Checkpoint, state: str | None, trouble: Trouble | None) -> Assessment:
     figures = checkpoint.figures
     if figures.damage or figures.spoiled:
         return Assessment(checkpoint, "damaged" if figures.damage else "spoiled", figures)
-    return Assessment(checkpoint, state or ("safe" if "weights" in figures.read else "unread"), figures)
+    if state in (None, *_UNKNOWN):
+        if flaw := missing_part(checkpoint):
+            return Assessment(checkpoint, "incomplete", figures._replace(flaw=flaw))
+        if flaw := implausible_values(checkpoint):
+            return Assessment(checkpoint, "implausible", figures._replace(flaw=flaw))
+    if not state and trouble and (flaw := _later_step_inside(checkpoint, trouble)):
+        return Assessment(checkpoint, _too_late(trouble.step, trouble), figures._replace(flaw=flaw))
+    is_all_read = "weights" in figures.read and not figures.unread
+    return Assessment(checkpoint, state or ("safe" if is_all_read else "unread"), figures)
+
+
+def _later_step_inside(checkpoint: Checkpoint, trouble: Trouble) -> str | None:
+    """A count that is ahead of the name in its neighbour too counts something else, such as micro-batches."""
+    other = checkpoint.earlier if checkpoint.earlier and checkpoint.earlier.step else checkpoint.later
+    for holder, saved in checkpoint.saved_steps.items():
+        # A loop that counts from 0 has made one update more than the step in the name.
+        if saved > max((checkpoint.step or 0) + 1, trouble.last_sound) and not (
+            other and other.saved_steps.get(holder, 0) > (other.step or 0) + 1
+        ):
+            return f"{holder} is of {'epoch' if checkpoint.by_epoch else 'step'} {saved}"
+    return None
 
 
 def resume_point(assessments: Sequence[Assessment]) -> Checkpoint | None:
@@ -80,6 +112,8 @@ def _ruled_out(checkpoint: Checkpoint, trouble: Trouble | None, *, are_placed: b
         return None if trouble is None else "unplaced"
     if checkpoint.is_abandoned:
         return "abandoned"
-    if trouble is None or step <= trouble.last_sound:
-        return None
+    return None if trouble is None or step <= trouble.last_sound else _too_late(step, trouble)
+
+
+def _too_late(step: int, trouble: Trouble) -> str:
     return "doubted" if not trouble.is_certain else "after_onset" if step >= trouble.step else "near_onset"

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gradtool.checkpoints.choice import Assessment, resume_point
+from gradtool.checkpoints.intervals import Interval, interval_between
 from gradtool.diagnosis.case import Case
 from gradtool.diagnosis.checkpoints import are_placed
 from gradtool.diagnosis.events import Dead, Diverged, Event, Vanishing
 from gradtool.layers.parts import layer_of
-from gradtool.runs.intervals import Interval, interval_between
 
 _MOST_LAYERS = 3
 _LEAST_RISE = 1.5

@@ -28,6 +28,12 @@ def as_one_slice(tensor: Tensor) -> Tensor:
     return Slice(*tensor[:3], _Gathered(tensor), 0)
 
 
+def saved_slices(tensor: Tensor) -> Sequence[Slice]:
+    """Undoes `as_one_slice`."""
+    file = tensor.slices[0].file
+    return file._tensor.slices if isinstance(file, _Gathered) else tensor.slices
+
+
 class _Gathered(DerivedFile):
     def __init__(self, tensor: Tensor) -> None:
         super().__init__(tensor.slices[0].file, tensor.nbytes)

@@ -11,6 +11,7 @@ TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".tar")
 TORCH_INDEX_SUFFIX = ".bin.index.json"
 BATCHES = "gradtool-batches"  # the recorder's folder of inputs, which are no dumps
 APART = "gradtool-apart-"  # begins the name of its folder for a run that found the journal taken
+TRAINER_STATE = "trainer_state.json"
 DISTCP_METADATA, DISTCP_SUFFIX = ".metadata", ".distcp"
 DISTCP_RANK_FILE = re.compile(r"__([0-9]+)(?:\.metadata|_[0-9]+\.distcp)")
 PICKLED_SUFFIXES = (*TORCH_SUFFIXES, TORCH_INDEX_SUFFIX, DISTCP_METADATA)

@@ -147,7 +147,7 @@ _FOLDERS = (
     (FolderRole.SKIPPED, file_names.BATCHES, "the batches that the recorder saved"),
     (FolderRole.SECOND_RUN, f"{file_names.APART}.*", "a run that found the journal taken"),
     (FolderRole.CHECKPOINT, _CHECKPOINT, "named as a checkpoint"),
-    (FolderRole.STEP, r"(step|iter|iteration)[-_=]?[0-9]+", "named for a step"),
+    (FolderRole.STEP, r"(epoch=[0-9]+-)?(step|iter|iteration)[-_=]?[0-9]+", "named for a step"),
     (FolderRole.FOR_CHECKPOINTS, r".*(checkpoint|ckpt|global_step).*", "named for checkpoints"),
     (FolderRole.COPIES, "wandb", "W&B's folder"),
     (FolderRole.NO_LOGS, r"v?env|artifacts|code|media|params|tags", "packages, or a tracker's attachments"),
@@ -180,5 +180,9 @@ def _rules_inside(folder: str) -> list[Rule]:
 def folder_role(path: str) -> tuple[FolderRole, str]:
     """The role and the reason for it."""
     name = os.path.basename(stores.absolute(path)).lower()
-    matches = ((role, reason) for role, pattern, reason in _FOLDERS if re.fullmatch(pattern, name))
+    matches = (
+        (role, reason)
+        for role, pattern, reason in _FOLDERS
+        if re.fullmatch(pattern, name) or re.fullmatch(pattern, file_names.title(name))
+    )
     return next(matches, (FolderRole.OTHER, "no known name"))

@@ -31,13 +31,15 @@ def status_of(assessment: Assessment, trouble: Trouble | None) -> CheckpointStat
         "unread": "not read, since a newer one is safe",
         "unplaced": "nothing shows whether it was saved before the onset",
         "doubted": "saved after what may be an onset",
-        "beside": "another file of its step holds NaN or Inf",
+        "beside": "another file of its step is not sound",
         "after_onset": "saved after the onset",
         "near_onset": f"saved {near} the onset",
         "abandoned": "saved by an abandoned attempt",
     }.get(state, "")
     if figures and state in ("safe", "damaged", "spoiled", "unread"):
         reason = _condition(figures)
+    elif figures and figures.flaw:
+        reason = f"{reason or state}: {figures.flaw}"
     elif figures and state == "unplaced":
         reason = f"{_condition(figures)}, but {reason}"
     return CheckpointStatus(checkpoint.path, checkpoint.step, assessment.safe, reason)
@@ -51,10 +53,10 @@ def _condition(figures: Figures) -> str:
             return f"NaN or Inf in the {what}: {some_of(names, 2)}"
     if figures.underflowed:
         return f"second moments that have lost their small entries: {some_of(figures.underflowed, 2)}"
+    if figures.unread:
+        return f"a part of it cannot be read: {some_of(figures.unread, 2)}"
     if "weights" not in figures.read:
-        return "it has no weights" + f" outside pickled objects ({some_of(figures.objects, 2)})" * bool(
-            figures.objects
-        )
+        return "it has no weights"
     return "whole and finite" + ", with no optimizer state" * ("optimizer" not in figures.read)
 
 

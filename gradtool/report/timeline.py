@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from gradtool.checkpoints.intervals import Interval
 from gradtool.diagnosis.eventful import steps_to_show
 from gradtool.diagnosis.thresholds import Thresholds
 from gradtool.errors import FileError
@@ -20,7 +21,6 @@ from gradtool.report.screen import Row, Screen
 from gradtool.report.step_rows import StepLister, StepRow, write_delimited
 from gradtool.report.step_table import StepTable
 from gradtool.report.text import number
-from gradtool.runs.intervals import Interval
 from gradtool.runs.run import Run
 
 _MOST_ROWS = 60

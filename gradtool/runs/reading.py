@@ -5,6 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
+from gradtool.checkpoints.abandoned import Attempts
+from gradtool.checkpoints.finding import checkpoints_of
 from gradtool.dtypes import F64
 from gradtool.dumps.dump import Dump, SlicedTensor, Tensor
 from gradtool.dumps.roles import Role
@@ -18,7 +22,6 @@ from gradtool.logs.log import Log
 from gradtool.names import some_of
 from gradtool.runs.assembly import assemble
 from gradtool.runs.cache import StepCache
-from gradtool.runs.checkpoint_files import checkpoints_of
 from gradtool.runs.dump_steps import DumpSteps, Place
 from gradtool.runs.incidents import Incident
 from gradtool.runs.inputs import sort_inputs
@@ -110,9 +113,11 @@ class RunReader:
             dumped_steps=self._dumps.steps,
             row_norms=self._dumps.row_norms,
         )
-        run = replace(
-            run, checkpoints=checkpoints_of(self._context, saved_state, run, self._checkpoint_cache)
+        attempts, by_epoch = _attempts_of(run, log), run.logging.unit == "epoch"
+        checkpoints = checkpoints_of(
+            self._context, saved_state, attempts, self._checkpoint_cache, by_epoch=by_epoch
         )
+        run = replace(run, checkpoints=checkpoints)
         self._note_mismatches(run, log)
         for folder in inputs.runs_apart:
             self._context.listener.notify_once(f"a second run was recorded apart, and is not read: {folder}")
@@ -184,6 +189,15 @@ class RunReader:
             notify(f"the steps go back to {starts}, as after a resume; the last attempt counts")
         elif sum(len(snapshots) for _, snapshots in self._journals.values()) > len(self._journalled):
             notify("a step is recorded twice, as after a resume; the later counts")
+
+
+def _attempts_of(run: Run, log: Log | None) -> Attempts:
+    return Attempts(
+        run.attempts,
+        int(np.diff(run.axis[-3:]).max(initial=1)),
+        [signals["loss"] for signals in (log.attempts if log else ()) if signals.get("loss")],
+        [source.path for source in run.inputs if source.role in ("log", "journal")],
+    )
 
 
 def _nothing_found(error: DumpError) -> DumpError:

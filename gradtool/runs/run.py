@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradtool.checkpoints.checkpoint import Checkpoint
+from gradtool.checkpoints.intervals import SMALL_RUN_BYTES, Interval, all_intervals
 from gradtool.logs.endings import Ending
 from gradtool.runs.attempts import Attempt
 from gradtool.runs.gradients import Gradients
 from gradtool.runs.incidents import Incident
-from gradtool.runs.intervals import SMALL_RUN_BYTES, Interval, all_intervals
 from gradtool.runs.precision import Precision
 from gradtool.runs.snapshot import Snapshot
 from gradtool.signals import Floats, Signal, Steps

@@ -1,0 +1,90 @@
+"""Whether a checkpoint has all its parts. A save that was killed between two files leaves each of them whole."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+
+from gradtool.checkpoints.checkpoint import Checkpoint
+from gradtool.dumps.roles import Role
+from gradtool.inventory.file_names import series
+from gradtool.names import natural_key, some_of
+
+# DeepSpeed's ZeRO and verl save a file for each data-parallel rank.
+_RANK = re.compile(r"(zero_pp_rank_|world_size_(?P<ranks>[0-9]+)_rank_)[0-9]+")
+_PARTITION_COUNT = re.compile(r"optimizer_state_dict\.partition_count(\.[0-9]+)?")
+# A model may gain a head or an adapter later, and its optimizer may hold a loss's weights. Neither doubles them.
+_LEAST_SHARE = 0.5
+
+
+def missing_part(checkpoint: Checkpoint) -> str | None:
+    """What it lacks, in words."""
+    if cut := next(filter(checkpoint.is_cut, checkpoint.state_files), None):
+        return f"{os.path.basename(cut)} is cut short"
+    if lacking := _missing_rank(checkpoint):
+        return lacking
+    # The oldest is held against the next.
+    for other in checkpoint.predecessors or filter(None, [checkpoint.later]):
+        if lacking := _missing_file(checkpoint, other) or _missing_tensors(checkpoint, other):
+            return lacking
+    names = checkpoint.names[Role.WEIGHTS]
+    if 0 < len(names) < _LEAST_SHARE * (trained := len(checkpoint.figures.moments)):
+        return f"its optimizer has state for {trained:,} weights, but it holds only {len(names):,}"
+    return None
+
+
+def _missing_rank(checkpoint: Checkpoint) -> str | None:
+    ranks = _stated_ranks(checkpoint)
+    kinds = Counter(_RANK.sub(r"\1*", name) for name in _names(checkpoint) if _RANK.search(name))
+    for kind, count in kinds.items():
+        if ranks and count < ranks:
+            return f"it has {count} of the {ranks} files like {kind}"
+    if (
+        any(kind.endswith("model_states.pt") for kind in kinds)
+        and Role.OPTIMIZER not in checkpoint.sources.values()
+    ):
+        return "it lacks the optim_states files, in which ZeRO stage 3 keeps the weights"
+    return None
+
+
+def _stated_ranks(checkpoint: Checkpoint) -> int | None:
+    for source, role in checkpoint.sources.items():
+        found = _RANK.search(os.path.basename(source.path))
+        if found and found["ranks"]:
+            return int(found["ranks"])
+        if found and role is Role.OPTIMIZER and (dump := checkpoint.opened(source)) and dump.state:
+            counts = (count for key, count in dump.state.values.items() if _PARTITION_COUNT.fullmatch(key))
+            return max((count for count in counts if type(count) is int), default=None)
+    return None
+
+
+def _names(checkpoint: Checkpoint) -> list[str]:
+    """An index stands for its shards, whose number may change."""
+    paths = [source.first_file for source in checkpoint.sources if source.first_file]
+    paths += [path for path in checkpoint.state_files if "rng" not in os.path.basename(path)]
+    return [os.path.basename(path) for path in paths]
+
+
+def _missing_file(checkpoint: Checkpoint, other: Checkpoint) -> str | None:
+    own, others = (Counter(map(series, _names(one))) for one in (checkpoint, other))
+    for kind, count in sorted((others - own).items()):
+        if not own[kind]:
+            return f"it lacks the file like {kind} that {os.path.basename(other.path)} has"
+        if not _stated_ranks(checkpoint):  # else it was resumed on fewer ranks
+            return f"it lacks {count} of the files like {kind} that {os.path.basename(other.path)} has"
+    return None
+
+
+def _missing_tensors(checkpoint: Checkpoint, other: Checkpoint) -> str | None:
+    """By their number, since a wrapper such as torch.compile renames weights and loses none."""
+    is_later = other is checkpoint.later
+    share = _LEAST_SHARE if is_later else 1
+    # An optimizer gains state as layers are unfrozen, so a later one proves nothing.
+    for role in (Role.WEIGHTS,) if is_later else (Role.WEIGHTS, Role.OPTIMIZER):
+        own, others = checkpoint.names[role], other.names[role]
+        if 0 < len(own) < len(others) and len(own) <= share * len(others):
+            lacking = sorted(others - own, key=natural_key)
+            tensors = f"{len(lacking):,} of the {len(others):,} tensors"
+            return f"it lacks {tensors} that {os.path.basename(other.path)} has: {some_of(lacking, 2)}"
+    return None

@@ -87,7 +87,7 @@ class StepLister:
         snapshot = next(snapshots, None)
         path = next((signal.source for signal in run.signals.values() if signal), None)
         lists_logged, is_live = self._lists_logged or not gradients, self._is_live
-        for step, loss, norm, lr, scale in zip(*run.steps().values(), strict=True):
+        for step, loss, norm, lr, scale in _signal_rows(run):
             is_measured = snapshot is not None and snapshot.step == step
             if not is_measured and lists_logged and (not is_live or self._is_new(run, step, None)):
                 yield self._logged(step, loss, norm, lr, scale, path)
@@ -150,6 +150,12 @@ class StepLister:
         finite = norms if math.isfinite(norm or 0) else [None] * len(norms)
         counts = (None, None, None, None)
         return StepRow(step, *counts, norms, finite, None, _NO_MOVE, loss, lr, scale, path, False, None)
+
+
+def _signal_rows(run: Run) -> Iterator[tuple[Any, ...]]:
+    """Yields the rows of `run.steps()`, without holding them all."""
+    for start in range(0, len(run.axis), _BLOCK_ROWS):
+        yield from zip(*run.signals_at(run.axis[start : start + _BLOCK_ROWS]).values(), strict=True)
 
 
 def write_delimited(

@@ -102,11 +102,17 @@ class Run:
 
     def steps(self) -> dict[str, list[Any]]:
         """Equal-length columns with a row for each step, as for `pandas.DataFrame`. None marks what is missing."""
-        columns = {"step": self.axis.tolist()}
+        return self.signals_at(self.axis)
+
+    def signals_at(self, steps: Steps) -> dict[str, list[Any]]:
+        """The columns of `steps()`, for a stretch of the axis."""
+        columns = {"step": steps.tolist()}
         for name, signal in self.signals.items():
-            column = np.full(len(self.axis), None)
-            if signal:
-                column[np.searchsorted(self.axis, signal.steps)] = signal.values
+            column = np.full(len(steps), None)
+            if signal and len(steps):
+                first = np.searchsorted(signal.steps, steps[0])
+                stop = np.searchsorted(signal.steps, steps[-1], "right")
+                column[np.searchsorted(steps, signal.steps[first:stop])] = signal.values[first:stop]
             columns[name] = column.tolist()
         return columns
 

@@ -90,8 +90,11 @@ class TensorIndex:
         columns, positions, numel = self._placed[id(snapshots[0].layout)]
         stored = np.frombuffer(bytearray().join([snapshot.figures for snapshot in snapshots]))
         table = stored.reshape(len(snapshots), len(COLUMNS), len(columns))
-        if positions is not None:
-            table = np.dstack([table, np.full((*table.shape[:2], 1), np.nan)]).take(positions, axis=2)
+        if not len(columns):
+            table = np.full((*table.shape[:2], len(numel)), np.nan)
+        elif positions is not None:
+            table = table.take(positions, axis=2)
+            table[:, :, positions < 0] = np.nan
         nan, posinf, neginf, zeros, l2, l1, max_abs = table.swapaxes(0, 1)
         return Figures(np.tile(numel, (len(snapshots), 1)), nan, posinf + neginf, zeros, l2, l1, max_abs)
 

@@ -168,6 +168,16 @@ def test_delimited_rows_are_those_of_the_general_writer(cli, path, form, delimit
         assert plain == [row[:-3] for row in grouped]
 
 
+def test_a_long_log_with_gaps_is_listed_whole(cli, tmp_path):
+    losses = {step: None if step % 3 == 1 else step + 0.5 for step in range(2500)}
+    rows = "".join(f"{step},{loss or ''},1\n" for step, loss in losses.items())
+    (tmp_path / "log.csv").write_text("step,loss,grad_norm\n" + rows)
+    listed = csv.DictReader(io.StringIO(cli("timeline", tmp_path / "log.csv", "--format", "csv").out))
+    assert [(row["step"], row["loss"]) for row in listed] == [
+        (str(step), str(loss or "")) for step, loss in losses.items()
+    ]
+
+
 def test_the_table_across_blocks_and_layouts(monkeypatch):
     monkeypatch.setattr(gradients, "_BLOCK_CELLS", 6)
     steps = [[1.0, 10.0, 0.0], [10.0, 10.0, 0.0], [10.0, 100.0, None], [0.0, 0.0, 0.0], [1.0, 1.0, 1.0]]

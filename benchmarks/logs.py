@@ -18,7 +18,7 @@ Row = tuple[int, float, float, float]
 DICT_READER = "import csv, sys; list(csv.DictReader(open(sys.argv[1])))"
 JSON_LINES = "import json, sys; list(map(json.loads, open(sys.argv[1])))"
 JSON_DOCUMENT = "import json, sys; json.load(open(sys.argv[1]))"
-READER_ALONE = "import sys; from gradtool.logs.reading import read_log; read_log(sys.argv[1:], print)"
+READER_ALONE = "import sys; from gradtool.logs.reading import read_log; read_log(sys.argv[1:], {})"
 
 
 def sound_run(rows: int) -> Iterator[Row]:

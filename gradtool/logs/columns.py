@@ -3,41 +3,43 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
 from functools import lru_cache
 from typing import NamedTuple
 
-STEP, LOSS, GRAD_NORM, LR, LOSS_SCALE = QUANTITIES = ("step", "loss", "grad_norm", "lr", "loss_scale")
-SIGNALS = QUANTITIES[1:]
+STEP, LOSS, GRAD_NORM, LR, LOSS_SCALE = "step", "loss", "grad_norm", "lr", "loss_scale"
+REWARD, KL, ENTROPY, EQUAL_REWARDS = "reward", "kl", "entropy", "equal_rewards"
+SIGNALS = (LOSS, REWARD, GRAD_NORM, LR, LOSS_SCALE, KL, ENTROPY, EQUAL_REWARDS)  # the best witness first
+WITNESSES = SIGNALS[:3]
+QUANTITIES = (STEP, LOSS, GRAD_NORM, LR, LOSS_SCALE, REWARD, KL, ENTROPY, EQUAL_REWARDS)
 # These are no signals, but tell which rows count, and in what order.
-EPOCH, RANK, PHASE, CLOCK, TOTAL = "epoch", "rank", "phase", "clock", "total"
-EVALUATION, SUMMARY, SKIPPED = "evaluation", "summary", "skipped"
-# A table with one value in each row names that value, and maybe its run, in other columns.
-KEY, VALUE, RUN = "key", "value", "run"
-# What printed output shows without a name: `10/500` after a bar or in brackets, that 500, and a first number.
-BAR, COUNTER, COUNTER_TOTAL, LEADING = "progress bar", "[n/total]", "[/total]", "first number"
+EPOCH, EPISODE, RANK, CLOCK, EVALUATION, EXTRA = "epoch", "episode", "rank", "clock", "evaluation", "extra"
+# These hold words. A table with one value in each row names that value, and maybe its run, in other columns.
+PHASE, KEY, RUN = LABELS = "phase", "key", "run"
+VALUE = "value"
+# What a line shows without a name: `10/500` after a bar or in brackets, that 500, and a first number.
+BAR, COUNTER, TOTAL, LEADING = "progress bar", "[n/total]", "[/total]", "first number"
 
-GUESS = 10  # the preference from which a name only suggests its quantity
-MEAN = 20  # and from which it is a mean over an epoch, or a running one
+WEAK = 4  # the preference from which a counter may as well be a size, or count micro-batches
+GUESS = 10  # and from which a name only suggests its quantity
 
 # Names without case or punctuation. Where a log has several, the earliest pattern is used.
 _ALIASES = {
-    # W&B counts its own calls as `Step` or `_step`, so the trainer's count comes first.
     STEP: (
         r"(global|optim|optimizer)steps?",
         r"steps?(num|number)?|currentsteps?",
-        r"iter(ation)?s?(num)?|numupdates",
-        r"(global|total|num|n|cur|current)(iter(ation)?s?|updates?)|(update|opt|completed|g)steps?",
-        r"(step|iter)(id|idx|index|no|count)|(global|mini)?batch(es|idx|id|index|num|no)?|updates?|itr?|s",
+        r"it(er|eration)s?(num)?|numupdates",
+        r"(global|total|num|n|cur|current)(iter(ation)?s?|updates?|timesteps)|(update|opt|completed|g|env)steps?"
+        r"|timetotaltimesteps|timesteps",
+        r"(step|iter)(id|idx|index|no|count)|(global|mini)?batch(es|idx|id|index|num|no)?|updates?|itr?|s|i|b"
+        r"|(total|num|n)steps|round",
     ),
-    # Lightning logs `loss_step` beside `loss_epoch`, and the latter is no step's loss.
     LOSS: (
-        r"lossstep|(step|batch)loss",
-        r"loss(train|training)?",
+        r"lossstep|(step|batch)loss",  # Lightning logs `loss_step` beside `loss_epoch`
+        r"loss(es)?(train|training)?",
         r"totalloss",
         r"lmloss",
-        r"loss(train)?total(step)?|total(train)?loss(step)?|(lossmetrics)?globalavgloss|reducedtrainloss",
-        r"lmlosslmloss|trl|trloss|crossentropyloss|loss(train)?(iter|batch)|(iter|step|batch)trainloss",
+        r"loss(es)?(train)?total(loss)?(step)?|total(train|training)?loss(step)?|reducedtrainloss|lossmetricsglobalavgloss",
+        r"lmlosslmloss|trl|trloss|tloss|loss(train)?(iter|batch)|(iter|step|batch)trainloss|lossloss",
     ),
     GRAD_NORM: (
         r"(global|total)?(grad|grads|gradient|gradients|g)(l2|2|20)?norm(total|global)?(step)?",
@@ -48,132 +50,116 @@ _ALIASES = {
         r"loss(scale|scaling)|(amp|grad|scaler|gradscaler)scale|amplossscale",
         r"(cur|current)(loss)?scale|lossscalelossscale|lossscaler",
     ),
-    EPOCH: (r"epochs?(num|idx)?|currentepoch|ep",),
+    REWARD: (
+        r"rewards?",
+        r"(critic|env|rollout|charts)?(mean|avg|average|total|ep|episode|episodic|running)*(rewards?|rew|returns?)"
+        r"(mean|avg|total)?|objective(scores|rlhfreward)|ppomeanscores|criticscoremean",
+    ),
+    KL: (
+        r"kl",
+        r"(objective|losses|policy|actor|critic)?(approx|mean|ppo|reward)?kl(div|divergence|avg|mean|penalty)?",
+    ),
+    ENTROPY: (r"entropy", r"(objective|losses|policy|actor)entropy(avg)?"),
+    EQUAL_REWARDS: (r"fracrewardzerostd",),
+    EPOCH: (r"epochs?(num|idx|no)?|(current|cur)epoch|ep|epo|e",),
+    EPISODE: (r"episodes?(num|idx)?",),
     RANK: (r"(global)?rank",),
-    PHASE: (r"split|phase|mode|stage|type|event|subset",),
+    PHASE: (r"split|phase|mode|stage|type|event|subset|set|dataset",),
     CLOCK: (r"walltime|timestamp",),
-    SUMMARY: (r"trainruntime|totalflos",),
-    SKIPPED: (r"(numberof)?skippediterations",),
+    EXTRA: (r"runtime|totalflos|(numberof)?skippediterations|rewards?std|train",),  # dialects read these
     KEY: (r"key|tag|metric(name|key)?|name|variable",),
     VALUE: (r"value",),
     RUN: (r"run(name|id|uuid)?|dirname",),
 }
-_TRAINING_PREFIX = r"(?:train|training|trainer|metrics?|logs?|optim|optimizer)*"
+_PREFIX = r"(?:train|training|trainer|metrics?|logs?|optim|optimizer)*"
 _PATTERNS = [
-    (quantity, preference, re.compile(f"{_TRAINING_PREFIX}(?:{alias})"))
+    (quantity, preference, re.compile(f"{_PREFIX}(?:{alias})"))
     for quantity, aliases in _ALIASES.items()
     for preference, alias in enumerate(aliases)
 ]
-_LIGHTNING_LR = re.compile(r"lr-(?:[a-z]*(?:adam|sgd|ada|rms|lion|lamb|muon)[a-z0-9]*)(?:-\d+)?(/.+)?")
-_EVALUATION = re.compile(
-    r"(?<![a-z])(e?val|valid(ate|ation|ating)?|evaluat(ion|ing|e)|test(ing)?|dev)(?![a-z])", re.IGNORECASE
-)
+EVALUATING = r"e?val|valid(?:ate|ation|ating)?|evaluat(?:ion|ing|e)|test(?:ing)?|dev"
+_EVALUATION = re.compile(rf"(?<![a-z])({EVALUATING}|v(?= ?loss))(loss)?(?![a-z])", re.IGNORECASE)
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_REPEAT_MARK = re.compile(r" \([0-9]+\)$")
-_MEAN_WORDS = {"epoch", "avg", "average", "mean", "running", "smooth", "smoothed", "ema", "moving"}
-_PLAIN_WORDS = {"train", "training", "total", "loss", "losses", "step", "grad", "norm"}
+_MEAN_WORDS = {"epoch", "avg", "ave", "average", "mean", "running", "smooth", "smoothed", "ema", "moving"}
+_PLAIN_WORDS = {
+    "train",
+    "training",
+    "tr",
+    "loss",
+    "losses",
+    "step",
+    "batch",
+    "iter",
+    "grad",
+    "norm",
+}
+_TOTAL_WORDS = {"total", "tot", "all", "sum", "overall", "combined"}
 # With one of these, a name is a setting or a statistic of the quantity rather than the quantity.
 _OTHER_FIGURE = re.compile(
-    r"scal(e|er|ing)|weights?|coeff?|coefficient|lambda|factor|fn|func|function|type|name|time|ms|std|var"
+    r"scal(e|er|ing)|weights?|coeff?|coefficient|lambda|factor|fn|func|function|type|name|time|ms|std|var|w"
     r"|min|max|best|lowest|final|initial|init|base|start|end|peak|warmup|decay|ratio|count|num|number|threshold"
-    r"|window|mask|tokens|samples|ppl|delta|diff|momentum|mult|multiplier|steps|interval|target|patience|nan"
+    r"|window|tokens|samples|ppl|delta|diff|momentum|mult|multiplier|steps|interval|target|patience|nan|from|to"
+    r"|by|than|vs|every|freq|gap|change|improvement|previous|prev|mode|schedule|scheduler|gamma|alpha|drop"
 )
 _SUGGESTIVE = {
-    LOSS: re.compile(r"loss(es)?\b|\b(nll|mse|xent|cross entropy)\b"),
+    LOSS: re.compile(r"loss(es)?\b"),
     GRAD_NORM: re.compile(r"\bgrad.*norm|\bnorm.*\bgrad|\bgnorm\b|^(norm|gn|grad)$"),
+    REWARD: re.compile(r"^(?!.*\b(acc|model)).*\brewards?\b"),
     LR: re.compile(r"\blrs?\b|\blearning rate\b"),
 }
-_REINFORCEMENT = re.compile(
-    r"\b(rewards?|rew|advantages?|(episodic|episode|ep|mean|average|avg) returns?"
-    r"|(policy|actor|critic|pg|qf|td) loss)\b"
-)
-_SETTING_WORDS = {
-    "weight",
-    "weights",
-    "coef",
-    "coeff",
-    "scale",
-    "scaling",
-    "factor",
-    "model",
-    "fn",
-    "type",
-    "use",
-}
-# DPO and reward models log rewards too, but learn from fixed pairs, so their loss does show progress.
-_PREFERENCES = re.compile(r"\b(chosen|rejected|margins?)\b")
+_OTHER_LOSS = re.compile(r"\b(nll|mse|xent|cross entropy|ce|bce|cost|err [dg])\b")
 
 
 class Meaning(NamedTuple):
     quantity: str
     preference: int = 0  # lower is better
-    one_of_several: bool = False  # a parameter group's learning rate
+    is_mean: bool = False  # over an epoch, or a running one
+    is_part: bool = False  # it may be one term of the loss, or one parameter group's figure
 
 
 _UNNAMED = {
-    "_step": Meaning(STEP, 3),
-    COUNTER: Meaning(STEP, 6),
-    BAR: Meaning(STEP, 7),
-    LEADING: Meaning(STEP, 8),
-    COUNTER_TOTAL: Meaning(TOTAL),
+    "_step": Meaning(STEP, 3),  # W&B's count of calls
+    COUNTER: Meaning(STEP, WEAK + 1),
+    BAR: Meaning(STEP, WEAK + 2),
+    LEADING: Meaning(STEP, WEAK + 3),
+    TOTAL: Meaning(TOTAL),
 }
+NO_MEANING = Meaning("", GUESS)
 
 
-@lru_cache(maxsize=1 << 16)
-def meaning_of(name: str) -> Meaning | None:
-    run, key = run_and_key(_REPEAT_MARK.sub("", name.strip()))
+@lru_cache(maxsize=1 << 14)
+def meaning_of(name: str) -> Meaning:
+    run, key = run_and_key(re.sub(r" \([0-9]+\)$", "", name))
     if key in _UNNAMED:
         return _UNNAMED[key]
     if key.endswith(("__MIN", "__MAX")):  # the band around a W&B chart's line
-        return None
-    words = [word.lower() for word in _WORD.findall(key)]
+        return NO_MEANING
+    words = words_of(key)
     if names_evaluation(" ".join(words)) or _EVALUATION.fullmatch(run):
         return Meaning(EVALUATION)
-    if lightning := _LIGHTNING_LR.fullmatch(key.lower()):
-        is_rate = not key.lower().endswith(("-momentum", "-weight_decay"))
-        return Meaning(LR, 1, one_of_several=bool(lightning[1])) if is_rate else None
     letters = bare(key)
+    if key.startswith("lr-"):  # Lightning's `lr-AdamW`, or `lr-AdamW/pg1` with several groups
+        return NO_MEANING if key.endswith(("-momentum", "-weight_decay")) else Meaning(LR, 1)
     for quantity, preference, pattern in _PATTERNS:
         if pattern.fullmatch(letters):
             return Meaning(quantity, preference)
-    return _suggested_by(words)
-
-
-def _suggested_by(words: list[str]) -> Meaning | None:
     if any(map(_OTHER_FIGURE.fullmatch, words)):
-        return None
-    phrase = " ".join(words)
-    quantity = next((quantity for quantity, hint in _SUGGESTIVE.items() if hint.search(phrase)), None)
-    if quantity is None:
-        return None
-    if re.search(r"(val|valid|test)loss", phrase):
-        return Meaning(EVALUATION)
-    is_whole = _PLAIN_WORDS.issuperset(set(words) - _MEAN_WORDS) or "total" in words
-    is_training = not {"train", "training"}.isdisjoint(words)
-    is_mean = not _MEAN_WORDS.isdisjoint(words)
-    preference = (MEAN if is_mean else GUESS) + 2 * (not is_whole) + (not is_training)
-    return Meaning(quantity, preference, one_of_several=quantity == LR)
+        return NO_MEANING
+    phrase, is_mean = " ".join(words), not _MEAN_WORDS.isdisjoint(words)
+    for quantity, hint in _SUGGESTIVE.items():
+        if hint.search(phrase):
+            is_plain = _PLAIN_WORDS.issuperset(set(words) - _MEAN_WORDS) and not re.search(r"[0-9]", key)
+            return Meaning(quantity, GUESS, is_mean, not is_plain and _TOTAL_WORDS.isdisjoint(words))
+    return Meaning(LOSS, GUESS + 1, is_mean, True) if _OTHER_LOSS.search(phrase) else NO_MEANING
 
 
-def quantity_of(name: str) -> str | None:
-    meaning = meaning_of(name)
-    return meaning.quantity if meaning else None
+def quantity_of(name: str) -> str:
+    """Empty if the name says nothing."""
+    return meaning_of(name).quantity
 
 
-def preference_of(name: str) -> int:
-    meaning = meaning_of(name)
-    return meaning.preference if meaning else 0
-
-
-def is_needed(name: str, requested: Collection[str]) -> bool:
-    """Whether a column's cells are worth keeping."""
-    return name in requested or meaning_of(name) is not None
-
-
-def is_reinforcement_learning(names: Collection[str]) -> bool:
-    worded = ([word.lower() for word in _WORD.findall(run_and_key(name)[1])] for name in names)
-    phrases = ", ".join(" ".join(words) for words in worded if _SETTING_WORDS.isdisjoint(words))
-    return bool(_REINFORCEMENT.search(phrases)) and not _PREFERENCES.search(phrases)
+def words_of(name: str) -> list[str]:
+    return [word.lower() for word in _WORD.findall(name)]
 
 
 def run_and_key(name: str) -> tuple[str, str]:

@@ -1,14 +1,19 @@
-"""How printed output ends. Many scripts raise at a NaN before they print its row, so the numbers alone look sound."""
+"""How a job's output ends, and its warnings of a NaN.
+
+Many scripts raise at a NaN before they print its row, so the numbers alone look sound.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from typing import NamedTuple
 
+from gradtool.logs.columns import GRAD_NORM, LOSS
+from gradtool.logs.table import Table
 from gradtool.names import shortened
+from gradtool.storage.urls import hide_secrets
 
-_PREFIX = r"^\W*(?:\[?rank0\]?:? *|0: +)?"
+_PREFIX = r"^\W*(?:\[?rank\d+\]?:? *|\d+: +)?"
 _ERROR = (
     rf"{_PREFIX}(?:[\w.]*(?:Error|Exception)(?::|$)|Killed$)"
     r"|out of memory\b|oom[-_]kill|Segmentation fault|Bus error"
@@ -22,6 +27,14 @@ _GIVING_UP = (
 _WORDS = re.compile(
     r"Error|Exception|Interrupt|Killed|CANCELLED|fault|error|memory|kill|(?i:stop|abort|exit|termin|halt|quit)"
 )
+_SUBJECT, _BAD = r"(loss|grad)(?:ient)?s?(?:[ _]norm)?", r"(?:nan|inf|infinite|non-?finite|not finite)s?\b"
+_WARNING = re.compile(
+    rf"\b{_SUBJECT} (?:is|was|are|became|went|has|contains?) {_BAD}"
+    rf"|^(?=.*(?:warn|detect|found|skip|encounter)).*?\b{_BAD} (?:(?:values?|detected|found|in|the) )*{_SUBJECT}\b"
+)
+_NO_WARNING = re.compile(
+    r"\b(no|if|whether|when|check\w*)\b|\(f?['\"]|[:=] ?(0|false)\s*$|^\s*#"
+)  # or is code
 _LONGEST = 300
 
 
@@ -45,11 +58,19 @@ def kind_of_ending(line: str) -> str | None:
     return "stopped" if re.search(_STOPPED, line) else None
 
 
-def ending_among(lines: Sequence[tuple[str, str]]) -> Ending | None:
-    """Of such lines after the last training row, each with its place. The first error causes the others."""
-    endings = [
-        Ending(kind, shortened(text.strip(), _LONGEST), place)
-        for text, place in lines
-        if (kind := kind_of_ending(re.sub(r"[0-9]+", "0", text)))
-    ]
-    return min(endings, key=lambda ending: ending.kind != "nonfinite", default=None)
+def nan_warning_in(line: str) -> str | None:
+    """The quantity that a line such as `grad norm is nan, update skipped` speaks of."""
+    line = line[: 2 * _LONGEST].lower()
+    if not (found := _WARNING.search(line)) or _NO_WARNING.search(line):
+        return None
+    return LOSS if "loss" in found.groups() else GRAD_NORM
+
+
+def ending_after(table: Table, last_row: int) -> Ending | None:
+    """The first error causes the others, but one that names a NaN says most."""
+    endings = [ending for ending in table.endings if ending[0] >= last_row]
+    if not endings:
+        return None
+    row, kind, text = min(endings, key=lambda ending: ending[1] != "nonfinite")
+    place = f"{table.path_of(row)}, {table.place_of(row)}"
+    return Ending(kind, shortened(hide_secrets(text.strip()), _LONGEST), place)

@@ -1,148 +1,156 @@
-"""The log of the run in an output folder."""
+"""Chooses the log that tells most among a run's logs, and completes it from the others."""
 
 from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from gradtool.errors import DumpError
+from gradtool.inventory.roles import FileRole, file_role
+from gradtool.logs import comparing
+from gradtool.logs.candidates import Candidate, candidates_below, of_one_run
+from gradtool.logs.columns import LOSS
+from gradtool.logs.comparing import continues, lead, reach, shift_between, standing, stride, written_at
 from gradtool.logs.errors import MissingColumn, NotALog, SeveralRuns
-from gradtool.logs.folders.candidates import Candidate, candidates_below
-from gradtool.logs.folders.comparing import (
-    SAME_TIME,
-    completed,
-    continues,
-    first_step,
-    has_witness,
-    lead,
-    reach,
-    shift_between,
-    standing,
-    stride,
-    with_later_attempt,
-    written_at,
-)
-from gradtool.logs.folders.ranking import merit, with_real_steps
-from gradtool.logs.folders.sources import Source, Writer, is_named_as_printed
-from gradtool.logs.folders.sweeps import of_one_run
-from gradtool.logs.folders.trainer_states import read_states
-from gradtool.logs.formats.events import is_events
-from gradtool.logs.formats.source import SNIFFED_BYTES, Request, chunks_of, is_text
+from gradtool.logs.histories import read_histories
 from gradtool.logs.log import Log
-from gradtool.logs.reading import NO_COLUMNS, read_log
+from gradtool.logs.reading import read_log
+from gradtool.logs.steps import ROW
 from gradtool.names import some_of
-from gradtool.storage.stores import is_file
+
+# Of two logs that tell as much, the later in this list is used.
+_ROLES = [
+    FileRole.PRINTED,
+    FileRole.MLFLOW,
+    FileRole.EVENTS,
+    FileRole.UNNAMED_TABLE,
+    FileRole.TABLE,
+    FileRole.TRAINER_STATE,
+]
 
 
-def is_log(path: str) -> bool:
-    """Whether a regular file begins as text or as TensorBoard's events, and not as other binary data."""
-    if not is_file(path):
-        return False
-    try:
-        start = next(chunks_of(Request(path, lambda _: None, frozenset()), SNIFFED_BYTES), b"")
-    except DumpError:
-        return False
-    return bool(start.strip(b"\0")) and (is_events(start) or is_text(start))
-
-
-def find_log(
-    folder: str, notify: Callable[[str], None], columns: Mapping[str, str] = NO_COLUMNS
-) -> Log | None:
+def find_log(folder: str, columns: Mapping[str, str]) -> Log | None:
     """The log of the one run below the folder. Several runs are an error that lists them."""
     found, faults = candidates_below(folder, columns)
-    if faults and not any(has_witness(candidate.log) for candidate in found):
+    if faults and not any(comparing.has_witness(candidate.log) for candidate in found):
         raise faults[0]
-    if not found:
-        return None
-    return _best_of(of_one_run(folder, found), folder, notify, faults=faults)
+    return _best_of(of_one_run(folder, found), folder, faults) if found else None
 
 
-def log_of_folders(
-    folders: Sequence[str], notify: Callable[[str], None], columns: Mapping[str, str]
-) -> Log | None:
+def log_of_folders(folders: Sequence[str], columns: Mapping[str, str]) -> Log | None:
     """Several folders are one run only if each takes over from another, as after a resume into a new one."""
-    logs = [log for folder in folders if (log := find_log(folder, notify, columns))]
+    found = [log for folder in folders if (log := find_log(folder, columns))]
+    logs = sorted(
+        (log for log in found if log.attempts), key=lambda log: (comparing.first_step(log), reach(log))
+    )
     if len(logs) < 2:
-        return logs[0] if logs else None
-    logs.sort(key=lambda log: (first_step(log), reach(log)))
+        return next(iter(logs or found), None)
     for earlier, later in itertools.pairwise(logs):
         if not continues(later, earlier) and shift_between(later, earlier) is None:
             cause = f"is the log of another run than {earlier.paths[0]}; give one run at a time"
             raise SeveralRuns(later.paths[0], cause, folders)
     paths = [path for log in logs for path in log.paths]
-    are_states = all(os.path.basename(path) == "trainer_state.json" for path in paths)
-    return (read_states if are_states else read_log)(paths, notify, columns)
+    are_states = all(file_role(path)[0] is FileRole.TRAINER_STATE for path in paths)
+    return (read_histories if are_states else read_log)(paths, columns)
 
 
-def log_of_files(
-    paths: Sequence[str], folders: Sequence[str], notify: Callable[[str], None], columns: Mapping[str, str]
-) -> Log:
+def log_of_files(paths: Sequence[str], folders: Sequence[str], columns: Mapping[str, str]) -> Log:
     """Printed output and data are weighed as in a folder. Logs in the folders only lend their steps."""
-    printed = tuple(path for path in paths if is_named_as_printed(path))
-    groups = {Writer.PRINTED: printed, Writer.TABLE: tuple(path for path in paths if path not in printed)}
-    found, faults = [], []
-    for writer, group in groups.items():
-        notices: list[str] = []
+    printed = [path for path in paths if file_role(path)[0] is FileRole.PRINTED]
+    groups = {FileRole.PRINTED: printed, FileRole.TABLE: [path for path in paths if path not in printed]}
+    found, faults = [], list[DumpError]()
+    for role, group in groups.items():
         try:
-            if group:
-                found.append(
-                    Candidate(
-                        Source(writer, group, (), True), read_log(group, notices.append, columns), notices
-                    )
-                )
+            found += [Candidate(read_log(group, columns), role)] if group else []
         except (NotALog, MissingColumn) as error:
             faults.append(error)
     if not found:
         raise faults[-1]
-    needs_steps = any(candidate.log.numbered for candidate in found)
-    guides = [one for folder in folders if needs_steps for one in candidates_below(folder, NO_COLUMNS)[0]]
-    return _best_of(found, None, notify, faults=faults, guides=guides)
+    needs_steps = any(candidate.log.unit == ROW for candidate in found)
+    guides = [one for folder in folders if needs_steps for one in candidates_below(folder, {})[0]]
+    return _best_of([one for one in found if one.log.attempts] or found[:1], None, faults, guides)
 
 
 def _best_of(
-    found: list[Candidate],
-    folder: str | None,
-    notify: Callable[[str], None],
-    *,
-    faults: Sequence[DumpError],
-    guides: Sequence[Candidate] = (),
+    found: list[Candidate], folder: str | None, faults: Sequence[DumpError], guides: Sequence[Candidate] = ()
 ) -> Log:
-    found = [with_real_steps(candidate, [*found, *guides]) for candidate in found]
-    best = max(found, key=lambda candidate: merit(candidate, found))
+    if not found[0].log.attempts:
+        return found[0].log
+    found = [one._replace(log=_with_real_steps(one, [*found, *guides])) for one in found]
+    best = max(found, key=lambda candidate: _merit(candidate, found))
     log = best.log
-    for other in sorted(found, key=lambda candidate: -candidate.source.writer):
-        if other is not best and not other.log.numbered:
-            log = completed(with_later_attempt(log, other.log), other.log)
+    for other in sorted(found, key=lambda candidate: -_ROLES.index(candidate.role)):
+        if other is not best and other.log.unit != ROW:
+            log = comparing.completed(comparing.with_later_attempt(log, other.log), other.log)
     # Printed output that reaches as far shows how the run ended, whichever log has the figures.
-    ends = [one.log for one in found if one.log.ending and _is_as_late(one.log, log)]
-    log = replace(log, ending=ends[0].ending) if ends else log
-    for notice in best.notices:
-        notify(notice)
-    unused = [_name(folder, other.log) for other in found if other.log.paths[0] not in log.paths]
+    endings = [one.log.ending for one in found if one.log.ending and _is_as_late(one.log, log)]
+    log = replace(log, ending=endings[0]) if endings else log
+
+    def shown(*paths: str) -> str:
+        more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+        return (paths[-1] if folder is None else os.path.relpath(paths[-1], folder)) + more
+
+    unused = [shown(*other.log.paths) for other in found if other.log.paths[0] not in log.paths]
     unused += [
-        f"{_shown(fault.path, folder)} ({fault.cause})"
-        for fault in faults
-        if not isinstance(fault, MissingColumn)
+        f"{shown(fault.path)} ({fault.cause})" for fault in faults if not isinstance(fault, MissingColumn)
     ]
-    if unused:
-        where = "" if folder is None else f"{folder}: "
-        notify(f"{where}the log is read from {_name(folder, best.log)}; passed over {some_of(unused)}")
-    return log
+    notice = f"the log is read from {shown(*best.log.paths)}; passed over {some_of(unused)}"
+    return (
+        replace(log, notices=(*log.notices, f"{folder}: {notice}" if folder else notice)) if unused else log
+    )
+
+
+def _with_real_steps(candidate: Candidate, found: list[Candidate]) -> Log:
+    """Printed output goes by the steps of the run's other logs, so that the two can be compared."""
+    printed = candidate.log
+    guides = [one.log for one in found if one.role is not FileRole.PRINTED and all(standing(one.log))]
+    for data in guides if candidate.role is FileRole.PRINTED else ():
+        if printed.unit == ROW:
+            if (
+                printed.hides_nan_loss
+                and data.hides_nan_loss
+                and (log := comparing.on_steps_of(printed, data))
+            ):
+                return log
+        elif (shift := shift_between(printed, data)) is not None:
+            return comparing.shifted(printed, shift)
+        elif (multiple := (reach(printed) + 1) / max(reach(data) + 1, 1)) > 1.5:
+            # Other losses, at a whole multiple of the steps: it counts the micro-batches of an accumulation.
+            is_whole = abs(multiple / round(multiple) - 1) < 0.05
+            if is_whole and not continues(printed, data):
+                return replace(printed, counts_batches=True)
+    return printed
+
+
+def _merit(candidate: Candidate, found: list[Candidate]) -> tuple[object, ...]:
+    """Above all, that it shows how the run ended."""
+    log, last = candidate.log, candidate.log.attempts[-1]
+    peers = [other.log for other in found if standing(other.log) == standing(log)]
+    slack = max(stride(log), 2)  # counting from 0 and not from 1 is no lack
+    latest = max(
+        lead(peer.attempts[-1]).steps[-1] for peer in peers if len(peer.attempts) == len(log.attempts)
+    )
+    return (
+        standing(log),
+        log.counts_batches,  # finer than epochs, and truer than row numbers
+        reach(log) + slack > max(map(reach, peers)),
+        len(log.attempts),
+        lead(last).steps[-1] + slack > latest,
+        not all(np.isfinite(signal.values[-1]) for signal in last.values()),
+        LOSS in last,
+        candidate.role is not FileRole.PRINTED,
+        len(last),
+        -stride(log),
+        _ROLES.index(candidate.role),
+        -len(log.paths[0]),
+    )
 
 
 def _is_as_late(printed: Log, log: Log) -> bool:
     if standing(printed) != standing(log):
-        return written_at(printed) + SAME_TIME >= written_at(log)
-    ends = [int(lead(one.attempts[-1]).steps[-1]) for one in (printed, log)]
-    return ends[0] + stride(printed) >= ends[1]
-
-
-def _name(folder: str | None, log: Log) -> str:
-    more = f" and {len(log.paths) - 1} more" if len(log.paths) > 1 else ""
-    return _shown(log.paths[-1], folder) + more
-
-
-def _shown(path: str, folder: str | None) -> str:
-    return path if folder is None else os.path.relpath(path, folder)
+        return written_at(printed) + comparing.SAME_TIME >= written_at(log)
+    return bool(lead(printed.attempts[-1]).steps[-1] + stride(printed) >= lead(log.attempts[-1]).steps[-1])

@@ -1,175 +1,226 @@
-"""From a table of any format to a Log: its columns chosen, its numbers read, its attempts told apart."""
+"""From a table of any format to a Log: its columns chosen, its steps found, its attempts told apart."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
-from gradtool.logs.attempts import Series, split_attempts
-from gradtool.logs.choice import chosen_signals, not_understood
+from gradtool.logs.choice import Choice, chosen_signals, names_in, option
 from gradtool.logs.columns import (
     BAR,
     COUNTER,
+    EPISODE,
     EPOCH,
     GRAD_NORM,
     LEADING,
     LOSS,
     LR,
     RANK,
-    SIGNALS,
     STEP,
-    SUMMARY,
-    is_reinforcement_learning,
+    TOTAL,
+    VALUE,
+    WITNESSES,
+    meaning_of,
+    run_and_key,
 )
-from gradtool.logs.endings import Ending, ending_among
+from gradtool.logs.dialects import reading_of
+from gradtool.logs.dialects.general import Reading
+from gradtool.logs.endings import ending_after
+from gradtool.logs.errors import NotALog
 from gradtool.logs.log import Log
-from gradtool.logs.means import is_averaged
-from gradtool.logs.megatron import is_megatrons, with_unprinted_losses
-from gradtool.logs.numbering import bar_steps
-from gradtool.logs.numbers import numbers_in
-from gradtool.logs.remarks import first_blank_row, remarks
-from gradtool.logs.steps import Axis, axis_of, step_name, with_steps
-from gradtool.logs.table import Column, Kind, Table
-from gradtool.logs.trainer import is_trainers
-from gradtool.logs.training_rows import with_training_rows, without_fillers
-from gradtool.logs.values import values_of
+from gradtool.logs.missing import blank_rows, with_blanks_as_nan, with_warnings, without_fillers
+from gradtool.logs.series import Series, by_attempt, one_value_a_step
+from gradtool.logs.steps import LEAST_SHARE, ROW, Axis, axis_of, bar_steps, epochs_of, heads_rows, ranks_at
+from gradtool.logs.table import Column, Format, Table, joined
+from gradtool.names import counted, shortened
 from gradtool.signals import Signal
+from gradtool.storage.urls import hide_secrets
 
 
-def log_of(table: Table, requested: Mapping[str, str], notify: Callable[[str], None]) -> Log:
-    is_trainer = is_trainers(table)
-    table = with_training_rows(table, frozenset(requested.values()), is_trainer=is_trainer)
-    names = chosen_signals(table, requested, notify)
-    signals = _numbers(table, names, notify)
-    if is_megatrons(table):
-        signals, names = with_unprinted_losses(table, signals), {LOSS: "lm loss"} | names
-    if not signals:
-        raise not_understood(table)
-    lead = next(iter(signals.values()))
-    counter = requested.get(STEP) or step_name(table, names, lead, notify, is_trainer=is_trainer)
-    if counter is None and _is_mere_mention(table, signals, is_trainer=is_trainer):
-        raise not_understood(table)
-    axis = axis_of(table, counter, signals, notify)
-    series = {q: _series(table, axis, names[q], column, notify) for q, column in signals.items()}
-    series = {quantity: of_quantity for quantity, of_quantity in series.items() if len(of_quantity.rows)}
+@np.errstate(all="ignore")
+def log_of(table: Table, requested: Mapping[str, str]) -> Log:
+    plain, reading = table, reading_of(without_fillers(table))
+    table = reading.table.with_columns({name: table.columns.get(name) for name in requested.values()})
+    given = {quantity: name for quantity, name in reading.columns.items() if name in table.columns} | dict(
+        requested
+    )
+    chosen = chosen_signals(table, given)
+    names = tuple(hide_secrets(name) for name, count in table.names.items() if count and _is_named(name))
+    if not chosen or _is_mere_mention(reading, chosen):
+        return _without_signals(table, names)
+    lead = next(iter(chosen.values()))
+    columns = {quantity: choice.column for quantity, choice in chosen.items()}
+    axis = axis_of(table, given.get(STEP), list(columns.values()), run_and_key(lead.names[0])[0])
+    _tell_faults(table, [name for choice in chosen.values() for name in choice.names] + [axis.name or ""])
+    blank_from = _fill_blanks(table, axis, chosen, columns)
+    series = _series_of(table, axis, columns)
     if not series:
-        raise not_understood(table)
-    blank_from = _blank_from(table, counter, names[LOSS], series[LOSS], notify) if LOSS in series else None
-    if blank_from is not None and LR in series:
-        series, blank_from = _with_blanks_as_nan(series, blank_from)
-    attempts = list(split_attempts(series, table.restarts))
-    if table.kind is Kind.PRINTED and not is_trainer and _ends_in_summary(table, attempts):
-        place = table.place_of(int(next(iter(attempts.pop().values())).rows[0]))
-        notify(f"{table.paths[0]}: {place} goes back to an earlier step, and is taken for a summary")
-    for remark in remarks(table, series, attempts, counter=axis.name):
-        notify(f"{table.paths[0]}: {remark}")
-    averaged = {
-        q: is_averaged(table, axis, q, names[q], series[q], notify, is_trainer=is_trainer) for q in series
-    }
+        return _without_signals(table, names)
+    first = next(iter(series.values()))
+    attempts = _attempts(table, series, axis)
+    bars = bar_steps(plain, axis.steps) if axis.unit == ROW else None
+
+    def signal(quantity: str, part: Series) -> Signal:
+        steps, values, mean = one_value_a_step(part.steps, part.values, len(np.unique(part.ranks)))
+        choice = chosen.get(quantity, lead._replace(names=("",)))
+        is_averaged = meaning_of(choice.names[0]).is_mean or (
+            quantity == LOSS and _is_mean(reading, axis, first, bars)
+        )
+        derivation = ", as ".join(filter(None, [choice.derivation, mean])) or None
+        return Signal(
+            steps, values, table.path_of(abs(int(part.rows[-1]))), is_averaged, derivation=derivation
+        )
+
+    epochs = epochs_of(table, lead.column)
     return Log(
-        paths=table.paths,
-        attempts=tuple(
-            {
-                quantity: Signal(
-                    part.steps, part.values, table.path_of(abs(int(part.rows[-1]))), averaged[quantity]
-                )
-                for quantity, part in attempt.items()
-            }
-            for attempt in attempts
+        tuple(dict.fromkeys(table.paths)),
+        tuple(
+            {quantity: signal(quantity, part) for quantity, part in attempt.items()} for attempt in attempts
         ),
-        is_trainer=is_trainer,
-        numbered=axis.numbered,
-        bar_steps=bar_steps(table, axis.steps) if axis.numbered else None,
-        step_unit=axis.unit,
-        epochs=_first_and_last_epoch(table, axis) if axis.numbered or is_trainer else None,
-        counts_batches=counter in (BAR, COUNTER),
-        ending=_ending(table, next(iter(series.values())), is_trainer=is_trainer),
-        is_open_ended=bool(table.open_cells),
-        has_rewards=is_reinforcement_learning(table.names),
+        hides_nan_loss=reading.hides_nan_loss,
+        unit=axis.unit,
+        bar_steps=bars,
         blank_from=blank_from,
-        resumed_at=_resumed_at(table, next(iter(series.values())), attempts),
+        ending=ending_after(table, int(first.rows[np.isin(first.rows, lead.column.rows)].max(initial=0))),
+        counts_batches=axis.name in (BAR, COUNTER) or axis.unit == EPISODE,
+        has_rival_losses=lead.has_rivals,
+        columns=names,
+        resumed_at=_resumed_at(table, first, attempts),
+        epochs=tuple(epochs.at(lead.column.rows[[0, -1]]).tolist()) if epochs else None,
+        is_open_ended=table.is_open_ended,
+        notices=_notices(table),
     )
 
 
-def _numbers(table: Table, names: dict[str, str], notify: Callable[[str], None]) -> dict[str, Column]:
-    """With the best witness first."""
-    signals = {}
-    for quantity in SIGNALS:
-        if name := names.get(quantity):
-            signals[quantity] = values_of(table, quantity, name, table.columns[name], notify)
-    return {quantity: column for quantity, column in without_fillers(table, signals).items() if len(column)}
+def _notices(table: Table) -> tuple[str, ...]:
+    return tuple(map(hide_secrets, dict.fromkeys(table.notices)))
 
 
-def _is_mere_mention(table: Table, signals: dict[str, Column], *, is_trainer: bool) -> bool:
+def _is_named(name: str) -> bool:
+    return name not in (BAR, COUNTER, TOTAL, LEADING, RANK, "wall_time")
+
+
+def _is_mere_mention(reading: Reading, chosen: dict[str, Choice]) -> bool:
     """Settings and results name a rate or a loss too, but not at one step after another."""
-    witnesses = [len(signals[quantity]) for quantity in (LOSS, GRAD_NORM) if quantity in signals]
-    if table.kind is Kind.PRINTED:
-        return max(witnesses, default=0) < (1 if is_trainer else 2)
-    return not witnesses and max(map(len, signals.values())) < 2
+    table = reading.table
+    witnesses = [choice.column for quantity, choice in chosen.items() if quantity in WITNESSES]
+    lead = (witnesses or [choice.column for choice in chosen.values()])[0]
+    has_step = any(table.columns[name].has(lead.rows).any() for name in table.holding(STEP))
+    if table.format is Format.TEXT:
+        return not (has_step or reading.hides_nan_loss or max(map(len, witnesses), default=0) > 1)
+    return not (witnesses or has_step) and len(lead) < 2
 
 
-def _series(table: Table, axis: Axis, name: str, column: Column, notify: Callable[[str], None]) -> Series:
-    column, steps = with_steps(table, axis, name, column, notify)
-    ranks = None
-    if (names := table.holding(RANK)) and axis.name != LEADING:
-        has_rank, ranks = table.columns[names[0]].at(column.rows)
-        ranks = ranks if has_rank.all() else None
-    series = Series(column.rows, steps.astype(np.int64), column.cells, ranks)
-    return series._replace(rows=-series.rows).where(slice(None, None, -1)) if axis.is_reversed else series
+def _without_signals(table: Table, names: tuple[str, ...]) -> Log:
+    """A log of other numbers, or else an error."""
+    if table.format is Format.EXPORT and (values := table.holding(VALUE)):
+        options = f"{option(LOSS, values[0])} or {option(GRAD_NORM, values[0])}"
+        cause = f"neither its name nor its header says what {values[0]!r} is; say which with {options}"
+        raise NotALog(table.paths[0], cause)
+    repeated = tuple(name for name in names if table.names.get(name, 0) > 1)
+    if repeated:
+        return Log(table.paths, (), columns=repeated, notices=_notices(table))
+    first = table.examples[0][0] if table.examples else ""
+    contents = f"it has {names_in(table)}" if table.names else f"it begins {first!r}"
+    raise NotALog(
+        table.paths[0],
+        "found no training loss or gradient norm as a column, a JSON key, a TensorBoard tag or a printed "
+        f"`loss: 2.5`; {shortened(hide_secrets(contents), 300)}",
+    )
 
 
-def _blank_from(
-    table: Table, counter: str | None, name: str, loss: Series, notify: Callable[[str], None]
+def _tell_faults(table: Table, names: list[str]) -> None:
+    for name in names:
+        if faults := table.faults.get(name):
+            row, cell = faults[0]
+            fault = (
+                f"{table.place_of(row)}: {shortened(hide_secrets(cell), 60)!r} under {name!r} is not a number"
+            )
+            table.tell(f"left out {counted(len(faults), 'cell')}; {fault}", row)
+
+
+def _fill_blanks(
+    table: Table, axis: Axis, chosen: dict[str, Choice], columns: dict[str, Column]
 ) -> int | None:
-    if (row := first_blank_row(table, counter, loss)) is None:
+    """Reads a loss that is empty to the end as NaN where the rows show that. Else gives its first empty step."""
+    loss = columns.get(LOSS)
+    if not loss or axis.is_reversed or not len(rows := blank_rows(table, axis.steps, loss)):
         return None
-    notify(
-        f"{table.path_of(row)}: {name!r} is empty from {table.place_of(row)} to the end; "
-        "pandas and some JSON writers save NaN in that way"
+    row, name = int(rows[0]), chosen[LOSS].names[0]
+    table.tell(
+        f"{name!r} is empty from {table.place_of(row)} to the end; pandas and some JSON writers save NaN in that way",
+        row,
     )
-    return int(loss.steps[-1] + max(loss.steps[-1] - loss.steps[-2], 1))
+    for quantity in columns.keys() & {LOSS, GRAD_NORM} if LR in columns else ():
+        columns[quantity] = with_blanks_as_nan(columns[quantity], columns[LR])
+    before, last = axis.steps.at(loss.rows[-2:])
+    return int(last + max(last - before, 1)) if columns[LOSS] is loss else None
 
 
-def _with_blanks_as_nan(series: dict[str, Series], blank_from: int) -> tuple[dict[str, Series], int | None]:
-    """Rows that still have their rate are steps that were trained, so what they leave empty was NaN."""
-    rates, filled = series[LR], dict(series)
-    for quantity in series.keys() & {LOSS, GRAD_NORM}:
-        known = series[quantity]
-        if len(rates.rows) > len(known.rows) and np.array_equal(rates.rows[: len(known.rows)], known.rows):
-            values = np.append(known.values, np.full(len(rates.rows) - len(known.rows), np.nan))
-            filled[quantity] = rates._replace(values=values)
-    return filled, blank_from if filled[LOSS] is series[LOSS] else None
+def _series_of(table: Table, axis: Axis, columns: dict[str, Column]) -> dict[str, Series]:
+    steps, series = axis.steps, {}
+    columns = {quantity: _with_step(table, axis, quantity, column) for quantity, column in columns.items()}
+    if not (lead := next(filter(None, columns.values()), None)):
+        return {}
+    for quantity in dict.fromkeys(warned for _, warned in table.nan_warnings):
+        known = columns.get(quantity, lead.where(slice(0)))
+        columns[quantity], added = with_warnings(
+            table, quantity, known, Column(lead.rows, steps.at(lead.rows))
+        )
+        axis = axis._replace(steps=joined([axis.steps, added]))
+    for quantity, column in columns.items():
+        ranks = ranks_at(table, column.rows)
+        one = Series(column.rows, axis.steps.at(column.rows).astype(np.int64), column.values, ranks)
+        series[quantity] = (
+            one._replace(rows=-one.rows).where(slice(None, None, -1)) if axis.is_reversed else one
+        )
+    return {quantity: one for quantity, one in series.items() if len(one.rows)}
 
 
-def _ends_in_summary(table: Table, attempts: list[dict[str, Series]]) -> bool:
-    """Such as `Best model: step 45, loss 0.51`, which is no new attempt."""
-    if len(attempts) < 2 or any(len(series.rows) > 1 for series in attempts[-1].values()):
-        return False
-    before = max(int(series.rows.max()) for series in attempts[-2].values())
-    return not any(row > before for row in table.restarts)
+def _with_step(table: Table, axis: Axis, quantity: str, column: Column) -> Column:
+    """The rows that have a step beside them, or in printed output above them."""
+    has_step, is_below = axis.steps.has(column.rows), column.rows > axis.steps.rows[0]
+    if table.format is Format.TEXT:
+        if has_step.mean() < LEAST_SHARE and heads_rows(axis.steps, column.rows[is_below]):
+            has_step |= is_below
+    elif len(lost := column.rows[~has_step & is_below]) and axis.unit != ROW:
+        first = table.place_of(row := int(lost[0]))
+        table.tell(
+            f"left out {counted(len(lost), 'value')} of the {quantity} with no step (the first on {first})",
+            row,
+        )
+    return column.where(has_step)
 
 
-def _ending(table: Table, lead: Series, *, is_trainer: bool) -> Ending | None:
-    last = int(lead.rows[-1])
-    if is_trainer and any(table.columns[name].rows[-1] > last for name in table.holding(SUMMARY)):
-        return None  # it trained to the end
-    in_one_file = len(table.paths) == 1
-    return ending_among(
-        [
-            (text, table.path_of(row) + f", {table.place_of(row)}" * in_one_file)
-            for row, text in table.last_words
-            if row >= last
-        ]
-    )
+def _attempts(table: Table, series: dict[str, Series], axis: Axis) -> list[dict[str, Series]]:
+    attempts = list(by_attempt(series, table.restarts))
+    last = [int(row) for part in attempts[-1].values() for row in part.rows[:2]]
+    if table.format is Format.TEXT and len(attempts) > 1 and len(set(last)) == 1 and axis.unit != ROW:
+        before = max(int(part.rows[-1]) for part in attempts[-2].values())
+        if not any(row > before for row in table.restarts):
+            table.tell(
+                f"{table.place_of(last[0])} goes back to an earlier step, and is taken for a summary", last[0]
+            )
+            attempts.pop()
+    lead = next(iter(series.values()))
+    repeats = np.count_nonzero((np.diff(lead.steps) == 0) & (np.diff(lead.values.view(np.int64)) != 0))
+    if repeats and axis.name != BAR and not lead.ranks.any():
+        table.tell(
+            f"steps repeat on {counted(int(repeats), 'row')}, as with ranks or micro-batches; "
+            "each step's last value is used, or a nonfinite one"
+        )
+    return attempts
 
 
-def _first_and_last_epoch(table: Table, axis: Axis) -> tuple[float, float] | None:
-    if not table.holding(EPOCH):
-        return None
-    ends = axis.steps.rows[[0, -1]]
-    epochs = numbers_in(Column(ends, table.columns[table.holding(EPOCH)[0]].at(ends)[1])).column.cells
-    return (float(epochs[0]), float(epochs[1])) if len(epochs) == 2 else None
+def _is_mean(reading: Reading, axis: Axis, loss: Series, bars: Signal | None) -> bool:
+    """A mean since the row before is one step's value if every step has a row."""
+    if axis.unit == EPOCH or not reading.loss_is_mean:
+        return axis.unit == EPOCH
+    if axis.unit == ROW:
+        return bars is None or bool(bars.values[-1] > bars.steps[-1])
+    changes = np.diff(loss.steps, prepend=0)
+    return bool((changes > 1).sum() > (changes == 1).sum())
 
 
 def _resumed_at(table: Table, lead: Series, attempts: list[dict[str, Series]]) -> tuple[int, ...]:
@@ -178,7 +229,5 @@ def _resumed_at(table: Table, lead: Series, attempts: list[dict[str, Series]]) -
     steps = set(lead.steps[after[after < len(lead.rows)]].tolist())
     steps |= {int(next(iter(attempt.values())).steps[0]) for attempt in attempts[1:]}
     beginning = int(lead.steps.min())
-    is_continuation = (
-        bool((after == 0).any()) and len(lead.steps) > 1 and beginning > lead.steps[1] - beginning
-    )
-    return tuple(sorted(step for step in steps if step > beginning or is_continuation))
+    begins_late = 0 in after and len(lead.steps) > 1 and beginning > lead.steps[1] - beginning
+    return tuple(sorted(step for step in steps if step > beginning or begins_late))

@@ -1,42 +1,120 @@
-"""The loss, gradient norm, learning rate and loss scale of each step, from the files that a run logged to."""
+"""Reads the files of one run into a Log, whether they follow one another or were written side by side."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from types import MappingProxyType
+import itertools
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+import numpy as np
+
+from gradtool.attempts import attempt_starts
 from gradtool.errors import DumpError
+from gradtool.logs.columns import BAR, CLOCK, RANK, SIGNALS, STEP, WITNESSES, meaning_of
 from gradtool.logs.errors import EmptyLog
 from gradtool.logs.formats.recognition import read_table
-from gradtool.logs.formats.source import Request
 from gradtool.logs.interpretation import log_of
 from gradtool.logs.log import Log
-from gradtool.logs.merging import merged
+from gradtool.logs.table import Column, Format, Table, in_sequence
+from gradtool.names import natural_key
 
-NO_COLUMNS: Mapping[str, str] = MappingProxyType({})
+_RANK_IN_NAME = re.compile(r"rank[-_.]?([0-9]+)", re.IGNORECASE)
+_STREAM = re.compile(r"(?<![a-zA-Z])(std)?(out|err)(put|or)?(?![a-zA-Z])(?=[^/]*$)|(?<=\.)[oe](?=[0-9]+$)")
 
 
-def read_log(
-    paths: Sequence[str], notify: Callable[[str], None], columns: Mapping[str, str] = NO_COLUMNS
-) -> Log:
-    """The files are one run's. `columns` names the column of a quantity. Notices begin with a path."""
-    notices: list[str] = []  # a file that is refused gets its error alone
-    tables = []
-    empty: list[DumpError] = []
+def read_log(paths: Sequence[str], columns: Mapping[str, str]) -> Log:
+    """`columns` names the column of a quantity."""
+    tables, empty = [], list[DumpError]()
     for path in dict.fromkeys(paths):
         try:
-            tables.append(read_table(Request(path, notices.append, frozenset(columns.values()))))
+            tables.append(read_table(path, frozenset(columns.values())))
         except EmptyLog as error:
             empty.append(error)
     if not tables:
         raise empty[0]
-    log = log_of(merged(tables, notices.append), columns, notices.append)
-    for notice in notices:
-        notify(notice)
-    return log
+    return log_of(_merged(tables) if len(tables) > 1 else tables[0], columns)
 
 
-def glance_at(path: str, columns: Mapping[str, str]) -> Log:
-    """The log in a file's first block, to tell a log from a data set before reading gigabytes."""
-    request = Request(path, lambda _: None, frozenset(columns.values()), is_glance=True)
-    return log_of(read_table(request), columns, lambda _: None)
+def job_of(path: str) -> str:
+    """The same for a job's standard output and standard error."""
+    return _STREAM.sub("out", path)
+
+
+def _merged(tables: list[Table]) -> Table:
+    jobs: dict[str, list[Table]] = {}
+    for table in tables:
+        jobs.setdefault(job_of(table.paths[0]) if table.format is Format.TEXT else table.paths[0], []).append(
+            table
+        )
+    tables = _in_order([_one_job(streams) for streams in jobs.values()])
+    # Files of one rank and the same quantities follow one another. The others were written at the same time.
+    ranks = _ranks(tables)
+    sequences: dict[tuple[object, ...], list[Table]] = {}
+    for table, rank in zip(tables, ranks, strict=True):
+        if len(set(ranks)) > 1 and not table.holding(RANK) and table.columns:
+            rows = np.unique(np.concatenate([column.rows for column in table.columns.values()]))
+            table.columns[RANK] = Column(rows, np.full(len(rows), float(rank)))
+        held = table.holding(*SIGNALS) if table.format is Format.EXPORT else ()
+        sequences.setdefault((rank, *held), []).append(table)
+    return _side_by_side([in_sequence(sequence) for sequence in sequences.values()])
+
+
+def _side_by_side(tables: list[Table]) -> Table:
+    """What each file has before its steps go back is the first attempt, and so on."""
+    pieces = []
+    for table in tables if len(tables) > 1 else ():
+        steps = min(table.holding(STEP), key=meaning_of, default=None)
+        counter = table.columns[steps] if steps else Column(np.zeros(0, np.int64), np.zeros(0))
+        starts = counter.rows[
+            attempt_starts(np.nan_to_num(counter.values).astype(np.int64), is_ordered=False)
+        ]
+        bounds = itertools.pairwise([0, *starts.tolist(), math.inf])
+        pieces += [(attempt, table.between(*span)) for attempt, span in enumerate(bounds)]
+    if not pieces:
+        return tables[0]
+    return in_sequence([piece for _, piece in sorted(pieces, key=lambda pair: pair[0])], restarts=False)
+
+
+def _one_job(streams: list[Table]) -> Table:
+    """The stream with the figures, and then how the other ends: nothing shows where its earlier lines belong."""
+    streams.sort(
+        key=lambda table: -max((len(table.columns[n]) for n in table.holding(*WITNESSES)), default=0)
+    )
+    tails = []
+    for table in streams[1:]:
+        figures = [table.columns[name] for name in table.holding(*WITNESSES)] + [table.columns.get(BAR)]
+        last = max((column.rows[-1] for column in figures if column), default=0)
+        tails.append(
+            Table(table.paths, table.format, endings=[end for end in table.endings if end[0] >= last])
+        )
+    return replace(in_sequence([streams[0], *tails]), is_open_ended=streams[0].is_open_ended)
+
+
+def _in_order(tables: list[Table]) -> list[Table]:
+    tables = [table for table in tables if table.columns or table.format is Format.TEXT] or tables
+    if all(map(_times, tables)):
+        return sorted(tables, key=_times)
+    # A shell puts slurm-10.out before slurm-9.out.
+    if len({re.sub(r"[0-9]+", "", job_of(table.paths[0])) for table in tables}) == 1:
+        return sorted(tables, key=lambda table: natural_key(job_of(table.paths[0])))
+    return tables
+
+
+def _times(table: Table) -> list[float]:
+    """When its first and last rows were written, if it says."""
+    clocks = [table.columns[name] for name in table.holding(CLOCK)]
+    return sorted(clocks[0].values[[0, -1]].tolist()) if clocks else []
+
+
+def _ranks(tables: list[Table]) -> list[int]:
+    """From the files' names, or else from event files that were written to at the same time."""
+    named = [_RANK_IN_NAME.findall(table.paths[0]) for table in tables]
+    if all(named):
+        return [int(numbers[-1]) for numbers in named]
+    ranks = [0]
+    for earlier, later in itertools.pairwise(tables):
+        overlap = later.format is earlier.format is Format.EVENTS and _times(later)[:1] < _times(earlier)[1:]
+        ranks.append(ranks[-1] + 1 if overlap else 0)
+    return ranks

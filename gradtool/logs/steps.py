@@ -1,193 +1,255 @@
-"""The step of each row: as logged, added up over epochs, or else the row's number."""
+"""Finds the step of each row: as logged, added up over epochs, or else the row's number."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from gradtool.logs.choice import choices, differs, of_same_run
-from gradtool.logs.columns import BAR, COUNTER, EPOCH, LEADING, RANK, STEP, TOTAL, preference_of
-from gradtool.logs.numbering import row_numbers
-from gradtool.logs.numbers import numbers_in
-from gradtool.logs.table import Column, Kind, Rows, Table
-from gradtool.logs.values import values_of
-from gradtool.names import counted
-from gradtool.signals import Floats
+from gradtool.attempts import attempt_starts
+from gradtool.errors import DumpError
+from gradtool.logs.columns import (
+    BAR,
+    COUNTER,
+    EPISODE,
+    EPOCH,
+    LEADING,
+    RANK,
+    STEP,
+    TOTAL,
+    WEAK,
+    meaning_of,
+    run_and_key,
+)
+from gradtool.logs.table import Column, Format, Rows, Table
+from gradtool.signals import Flags, Floats, Signal
 
+ROW = "row"
 NUMBERED = "it has no steps, so its rows are numbered from 1"
-_LEAST_SHARE = 0.25
-_SAMPLED_ROWS = 1000
-_FIRST_WEAK_PREFERENCE = 4  # `batch` may as well be a size
+LEAST_SHARE = 0.25  # of a figure's rows that must have a counter, for it to be theirs
+_LARGEST_STEP = 2.0**53
 
 
-@dataclass(frozen=True)
-class Axis:
+class Axis(NamedTuple):
     steps: Column
     unit: str = STEP
-    numbered: bool = False
     name: str | None = None  # of the column that the steps come from
     is_reversed: bool = False  # the newest row comes first
 
 
-def axis_of(
-    table: Table, name: str | None, signals: dict[str, Column], notify: Callable[[str], None]
-) -> Axis:
-    """`name` is the step's column, if there is one."""
-    path, lead = table.paths[0], next(iter(signals.values()))
-    epochs = first_numbers(table, EPOCH, lead.rows)
-    if name:
-        column = table.columns[name]
-        if table.kind is not Kind.PRINTED:
-            column = column.where(np.logical_or.reduce([s.filled_at(column.rows) for s in signals.values()]))
-        steps = values_of(table, STEP, name, column, notify)
-        if name == BAR:  # a bar that is reset still shows the last epoch's loss
-            steps = steps.where((steps.cells > 0) | (np.maximum.accumulate(steps.cells) == 0))
-        if len(steps):
-            is_reversed = _is_newest_first(table, steps)
-            steps = _added_up(table, name, steps, lead, epochs, -1 if is_reversed else 1, notify)
-            return Axis(steps, name=name, is_reversed=is_reversed)
-    if epochs and _is_one_row_an_epoch(table, epochs, lead):
-        notify(f"{path}: it counts only epochs, so each step here is an epoch")
-        return Axis(epochs, unit=EPOCH, is_reversed=_is_newest_first(table, epochs))
-    is_reversed = bool(epochs and _is_newest_first(table, epochs))
-    notify(f"{path}: {NUMBERED}")
-    return Axis(
-        row_numbers(table, signals, epochs, is_reversed=is_reversed), numbered=True, is_reversed=is_reversed
-    )
-
-
-def step_name(
-    table: Table, chosen: dict[str, str], lead: Column, notify: Callable[[str], None], *, is_trainer: bool
-) -> str | None:
-    """The column that counts the steps of the leading signal's rows."""
-    unusable = [*chosen.values(), *((BAR, COUNTER, LEADING) if is_trainer else ())]
-    names = [name for name in of_same_run(table.holding(STEP), list(chosen.values())) if name not in unusable]
-    names = [name for name in names if _counts(table, name, lead)]
-    shares = {name: float(table.columns[name].filled_at(lead.rows).mean()) for name in names}
-    if table.kind is Kind.PRINTED:
-        # Where two kinds of line have the loss, the one with the step may be the rarer.
-        beside = [name for name in names if shares[name] >= 0.5]
-        if not beside and not is_trainer:
-            above = [name for name in names if name != LEADING and heads_rows(table.columns[name], lead.rows)]
-            beside = [name for name in names if shares[name] >= _LEAST_SHARE] or above
-        return min(
-            [name for name in beside if table.columns[name].varies()] or beside,
-            key=preference_of,
-            default=None,
+def axis_of(table: Table, given: str | None, signals: Sequence[Column], run: str) -> Axis:
+    """The first signal leads. `run` is its run, in an export of several."""
+    lead = signals[0]
+    epochs = epochs_of(table, lead)
+    name = given or _counter_name(table, lead, epochs, run)
+    if name and (steps := _whole_numbers(table, name, lead)):
+        is_reversed = _is_newest_first(table, steps)
+        return Axis(
+            steps if is_reversed else _added_up(table, name, steps, lead, epochs), STEP, name, is_reversed
         )
-    beside = [name for name in names if shares[name] > 0 and shares[name] >= max(shares.values()) / 2]
-    if not beside:
-        return None
-    best = min(beside, key=preference_of)
-    differing = [name for name in beside if differs(table.columns[name], table.columns[best])]
-    if rivals := [
-        name for name in differing if preference_of(name) == preference_of(best) < _FIRST_WEAK_PREFERENCE
-    ]:
-        raise table.error(choices(STEP, [best, *rivals]))
-    if others := [repr(name) for name in differing if preference_of(name) < _FIRST_WEAK_PREFERENCE]:
-        notify(f"{table.paths[0]}: the step is read from {best!r}, not {', '.join(others)}")
+    for unit in (EPISODE, EPOCH):
+        counts = epochs_of(table, lead, unit)
+        if counts and _has_one_row_each(table, counts, lead):
+            table.tell(f"it counts only {unit}s, so each step here is an {unit}")
+            return Axis(counts, unit, table.holding(unit)[0], _is_newest_first(table, counts))
+    table.tell(NUMBERED)
+    return Axis(_row_numbers(table, signals, epochs), ROW)
+
+
+def epochs_of(table: Table, lead: Column, unit: str = EPOCH) -> Column | None:
+    columns = [table.columns[name] for name in table.holding(unit)]
+    best = max(columns, key=lambda column: (column.has(lead.rows).sum(), len(column)), default=None)
+    if (
+        best and table.format is Format.TEXT and best.has(lead.rows).mean() > 0.5
+    ):  # the others are settings, or summaries
+        best = best.where(lead.has(best.rows))
+    return (best.where(np.abs(best.values) < _LARGEST_STEP) or None) if best else None
+
+
+def heads_rows(counter: Column, rows: Rows) -> bool:
+    """Whether a counter is on a line of its own, above most of these rows."""
+    headed = np.count_nonzero(np.diff(np.searchsorted(counter.rows, rows, side="right"), prepend=0))
+    return bool(headed >= 2 and 2 * headed > len(rows))
+
+
+def _counter_name(table: Table, lead: Column, epochs: Column | None, run: str) -> str | None:
+    names = [name for name in table.holding(STEP) if run_and_key(name)[0] in ("", run)]
+    shares = {name: table.columns[name].has(lead.rows).mean() for name in names}
+    beside = [name for name in names if shares[name] >= LEAST_SHARE]
+    usable = [name for name in beside if _counts_steps(table, name, lead, epochs)]
+    usable = [name for name in usable if 2 * shares[name] >= max(shares[other] for other in usable)]
+    if not usable and table.format is Format.TEXT and not (epochs and epochs.has(lead.rows).mean() > 0.5):
+        above = [name for name in names if name != LEADING and heads_rows(table.columns[name], lead.rows)]
+        usable = [name for name in above if _counts_steps(table, name, lead, epochs)]
+    best = min(usable, key=meaning_of, default=None)
+    others = [repr(name) for name in usable if name != best and meaning_of(name).preference < WEAK]
+    if others and table.format is not Format.TEXT:
+        table.tell(f"the step is read from {best!r}, not {', '.join(others)}")
+    if best == "_step" or (best == "Step" and any(name.endswith("__MIN") for name in table.names)):
+        table.tell(f"{best!r} is W&B's count of calls to `log`, which need not be the optimizer's steps")
     return best
 
 
-def heads_rows(steps: Column, rows: Rows) -> bool:
-    """Whether a step is printed on a line of its own, above most of these rows."""
-    above = np.searchsorted(steps.rows, rows, side="right")
-    headed = int(np.count_nonzero(np.diff(above, prepend=0)))
-    return headed >= 2 and 2 * headed > len(rows)
-
-
-def with_steps(
-    table: Table, axis: Axis, name: str, column: Column, notify: Callable[[str], None]
-) -> tuple[Column, Floats]:
-    """Those of a signal's rows that have a step, and their steps."""
-    has_step, steps = axis.steps.at(column.rows)
-    if has_step.all():
-        return column, steps
-    is_below = column.rows > axis.steps.rows[0]  # settings come before the first step
-    if table.kind is Kind.PRINTED:
-        if has_step.mean() < _LEAST_SHARE and heads_rows(axis.steps, column.rows[is_below]):
-            has_step |= is_below
-    elif len(lost := column.rows[~has_step & is_below]) and not axis.numbered:
-        row = int(lost[0])
-        notify(
-            f"{table.path_of(row)}: left out {counted(len(lost), 'value')} of {name!r} with no step "
-            f"(the first on {table.place_of(row)})"
-        )
-    return column.where(has_step), steps[has_step]
-
-
-def first_numbers(table: Table, quantity: str, rows: Rows) -> Column | None:
-    """The finite numbers of the column of that kind that most of these rows have."""
-    names = sorted(table.holding(quantity), key=lambda name: -table.columns[name].filled_at(rows).sum())
-    for name in names:
-        column = numbers_in(table.columns[name]).column
-        if (is_finite := np.isfinite(column.cells)).any():
-            return column if is_finite.all() else column.where(is_finite)
-    return None
-
-
-def _counts(table: Table, name: str, lead: Column) -> bool:
-    """Whether it can be a count of steps."""
+def _counts_steps(table: Table, name: str, lead: Column, epochs: Column | None) -> bool:
     column = table.columns[name]
-    if preference_of(name) < _FIRST_WEAK_PREFERENCE:  # a tracker that is given no step stores 0 in every row
-        return column.varies() or len(lead) <= 2 or bool(table.holding(RANK))
-    sample = numbers_in(column.where(slice(_SAMPLED_ROWS))).column
-    if name == LEADING:  # it may as well be a rank
-        sample = sample.where(lead.filled_at(sample.rows))
-        return 2 * len(set(sample.cells.tolist())) > len(sample) > 1
-    earlier, later = sample.cells[:-1], sample.cells[1:]
-    rises = np.count_nonzero(later > earlier) >= 1.5 * np.count_nonzero(later < earlier)
-    is_whole = len(sample) > 0 and (sample.cells == np.floor(sample.cells)).all()
-    return column.varies() and bool(is_whole and (rises or name in (BAR, COUNTER)))
+    is_beside = column.has(lead.rows)
+    rows = lead.rows[is_beside] if is_beside.mean() >= LEAST_SHARE else lead.rows
+    values = column.at(rows)
+    is_weak = meaning_of(name).preference >= WEAK
+    if len(rows) <= (1 if is_weak else 2):
+        return name != LEADING
+    rises, falls = np.count_nonzero(values[1:] > values[:-1]), np.count_nonzero(values[1:] < values[:-1])
+    if (
+        not is_weak and table.format is not Format.TEXT
+    ):  # a tracker that is given no step stores 0 in every row
+        return bool(rises + falls or table.holding(RANK))
+    is_epoch = is_weak and epochs is not None and np.ptp(epochs.at(rows) - values) == 0
+    is_whole = (values == np.floor(values)).mean() > 0.9
+    least = len(rows) / 2 if name == LEADING else len(rows) / 1000  # a first number may be a rank
+    return bool(is_whole and not is_epoch and rises > least and rises >= falls * (1.5 if is_weak else 1))
+
+
+def _whole_numbers(table: Table, name: str, lead: Column) -> Column:
+    column = table.columns[name]
+    is_whole = (column.values == np.floor(column.values)) & (np.abs(column.values) < _LARGEST_STEP)
+    odd = column.where(~is_whole & ~np.isnan(column.values) & lead.has(column.rows))
+    if odd and table.format is not Format.TEXT:
+        row = int(odd.rows[0])
+        cause = f"{odd.values[0]:g} under {name!r} is not a whole number; --column step=NAME names another"
+        raise DumpError(table.path_of(row), f"{table.place_of(row)}: {cause}")
+    column = column.where(is_whole)
+    if name == BAR:  # a bar that is reset still shows the last epoch's loss
+        column = column.where((column.values > 0) | (np.maximum.accumulate(column.values) == 0))
+    if name in (BAR, COUNTER) and TOTAL in table.columns and column:
+        # An evaluation has a shorter bar of its own.
+        totals = table.columns[TOTAL].at(column.rows)
+        seen, counts = np.unique(totals[lead.has(column.rows)], return_counts=True)
+        if len(seen):
+            column = column.where(totals >= 0.9 * seen[5 * counts >= counts.max()].max())
+    return column
 
 
 def _is_newest_first(table: Table, counts: Column) -> bool:
-    earlier, later = counts.cells[:-1], counts.cells[1:]
-    mostly_falls = np.count_nonzero(later < earlier) > 2 * np.count_nonzero(later > earlier)
-    return bool(mostly_falls) and table.kind is not Kind.PRINTED
+    changes = np.diff(counts.values)
+    return table.format is not Format.TEXT and bool((changes < 0).sum() > 2 * (changes > 0).sum())
 
 
-def _is_one_row_an_epoch(table: Table, epochs: Column, lead: Column) -> bool:
-    has_epoch, of_rows = epochs.at(lead.rows)
-    if has_epoch.mean() < 0.5 and not (table.kind is Kind.PRINTED and heads_rows(epochs, lead.rows)):
+def _has_one_row_each(table: Table, epochs: Column, lead: Column) -> bool:
+    rows = lead.rows[_rows_of_each_rank(table, lead.rows)[0]]
+    if (is_beside := epochs.has(rows)).mean() >= 0.5:
+        rows = rows[is_beside]
+    elif not (table.format is Format.TEXT and heads_rows(epochs, rows)):
         return False
-    is_whole = (epochs.cells == np.floor(epochs.cells)).all() and np.abs(epochs.cells).max() < 2**53
-    return bool(is_whole and np.count_nonzero(np.diff(of_rows) == 0) <= len(lead) // 10)
+    changes = np.diff(epochs.at(rows))
+    # A bar that is drawn again, and each process's copy, repeat the loss too.
+    repeats = np.count_nonzero((changes == 0) & (np.abs(np.diff(lead.at(rows))) > 0))
+    is_counted = changes.any() or len(rows) == 1
+    return bool(
+        (epochs.values == np.floor(epochs.values)).all() and is_counted and repeats <= len(rows) // 10
+    )
 
 
-def _added_up(
-    table: Table,
-    name: str,
-    steps: Column,
-    lead: Column,
-    epochs: Column | None,
-    direction: int,
-    notify: Callable[[str], None],
-) -> Column:
-    """Steps on one axis, if the counter starts again with each epoch."""
-    has_step = steps.filled_at(lead.rows)
-    rows = lead.rows[has_step if has_step.mean() >= _LEAST_SHARE else lead.rows >= steps.rows[0]][::direction]
-    counts = steps.at(rows)[1]
+def _added_up(table: Table, name: str, steps: Column, lead: Column, epochs: Column | None) -> Column:
+    """Puts steps on one axis, if the counter starts again with each epoch."""
+    has_step = steps.has(lead.rows)
+    rows = lead.rows[has_step if has_step.mean() >= LEAST_SHARE else lead.rows >= steps.rows[0]]
+    counts = steps.at(rows)
     changes = np.diff(counts)
     if (changes >= 0).all():
         return steps
     stride = float(np.median(changes[changes > 0])) if (changes > 0).any() else 1.0
-    totals = first_numbers(table, TOTAL, rows)
-    total = float(np.median(totals.at(rows)[1])) if totals and totals.filled_at(rows).mean() > 0.5 else 0.0
-    if epochs is None and total and name in (BAR, COUNTER):  # a bar that filled up and began again
-        has_ended = (changes < 0) & (counts[:-1] + stride >= total)
-        epochs = Column(rows, np.append(0.0, np.cumsum(has_ended)))
-    if epochs is None:
-        return steps
-    epochs = Column(epochs.rows, np.floor(epochs.cells))
-    at_new_epoch = changes[np.diff(epochs.at(rows)[1]) > 0]
-    if 2 * np.count_nonzero(at_new_epoch < 0) <= len(at_new_epoch):
-        return steps
+    totals = table.columns.get(TOTAL)
+    total = float(np.median(totals.at(rows))) if totals and totals.has(rows).mean() > 0.5 else 0.0
     length = total if total >= counts.max() else round(counts.max() - counts.min() + stride)
-    notify(
-        f"{table.paths[0]}: {name!r} starts again each epoch, so steps are added up, at {length:,.0f} an epoch"
-    )
-    epochs_before = epochs.at(steps.rows)[1] - min(epochs.cells.min(), 1)
-    return Column(steps.rows, np.clip(epochs_before * length + steps.cells, -(2**53), 2**53))
+    epoch = _epoch_at(epochs, rows) if epochs else np.zeros(len(rows))
+    at_new_epoch = changes[np.diff(epoch) > 0]
+    if 2 * np.count_nonzero(at_new_epoch < 0) <= len(at_new_epoch):
+        # No epoch shows why it goes back. A resume goes back less far, and a new run takes its loss back too.
+        wraps = (changes < 0) & (counts[:-1] + 2 * stride >= length) & (counts[1:] <= counts.min() + stride)
+        is_weak = meaning_of(name).preference >= WEAK
+        if len(at_new_epoch) or not wraps.any() or not (is_weak or _goes_on(lead.at(rows), wraps)):
+            return steps
+        epoch = np.append(0.0, np.cumsum(wraps))
+    table.tell(f"{name!r} starts again each epoch, so steps are added up, at {length:,.0f} an epoch")
+    added = (epoch - min(epoch.min(), 1)) * length + counts
+    return Column(rows, np.clip(added, -_LARGEST_STEP, _LARGEST_STEP))
+
+
+def _epoch_at(epochs: Column, rows: Rows) -> Floats:
+    """An epoch that is printed when it ends has rows before it."""
+    return np.asarray(np.floor(epochs.at(rows)) - (rows < epochs.rows[0]))
+
+
+def _goes_on(values: Floats, wraps: Flags) -> bool:
+    """Whether the counter wraps several times, and the loss then stays nearer its last value than its first."""
+    at = np.flatnonzero(wraps)
+    after = values[at + 1]
+    return len(at) > 1 and bool((np.abs(after - values[at]) < np.abs(after - values[0])).mean() >= 0.5)
+
+
+def _row_numbers(table: Table, signals: Sequence[Column], epochs: Column | None) -> Column:
+    """From 1. Where the epoch goes back, so do the numbers."""
+    rows = signals[0].rows
+    if table.format is Format.TEXT and epochs and (has_epoch := epochs.has(rows)).mean() > 0.5:
+        rows = rows[has_epoch]
+    numbers = np.zeros(len(rows))
+    for of_rank in _rows_of_each_rank(table, rows):
+        is_new = ~_copies(rows[of_rank], signals) | (table.format is not Format.TEXT)
+        distinct = rows[of_rank[is_new]]
+        counted = _counted(epochs.at(distinct) if epochs else np.zeros(len(distinct)))
+        numbers[of_rank] = counted[np.cumsum(is_new) - 1]
+    return Column(rows, numbers)
+
+
+def _rows_of_each_rank(table: Table, rows: Rows) -> list[Rows]:
+    """As positions."""
+    ranks = ranks_at(table, rows)
+    return [np.flatnonzero(ranks == rank) for rank in np.unique(ranks)]
+
+
+def ranks_at(table: Table, rows: Rows) -> Floats:
+    """All 0 unless every row is labelled."""
+    for name in table.holding(RANK):
+        if table.columns[name].has(rows).all():
+            return np.nan_to_num(table.columns[name].at(rows))
+    return np.zeros(len(rows))
+
+
+def _copies(rows: Rows, signals: Sequence[Column]) -> Flags:
+    """Rows that only repeat the one before, where every row comes several times: each node prints its copy."""
+    is_same = np.all([np.diff(column.at(rows).view(np.int64)) == 0 for column in signals], axis=0)
+    starts = np.flatnonzero(np.append(True, ~is_same))
+    lengths = np.diff(starts, append=len(rows))
+    copies = int(lengths[:5].min()) if len(starts) > 2 else 1
+    is_copy: Flags = (np.arange(len(rows)) - np.repeat(starts, lengths)) % copies > 0
+    return is_copy
+
+
+def _counted(epochs: Floats) -> Floats:
+    numbers: list[Floats] = []
+    history = epochs[:0]
+    for attempt in np.split(epochs, attempt_starts(np.unique(epochs, return_inverse=True)[1])):
+        kept = int(np.searchsorted(history, attempt[0]))
+        numbers.append(np.arange(len(attempt), dtype=np.float64) + kept + 1)
+        history = np.append(history[:kept], attempt)
+    return np.concatenate(numbers)
+
+
+def bar_steps(table: Table, numbers: Column) -> Signal | None:
+    """tqdm draws its bar again just after a line is written through it, and then shows that line's step."""
+    if BAR not in table.columns or TOTAL not in table.columns:
+        return None
+    bars = table.columns[BAR]
+    following = np.minimum(np.searchsorted(bars.rows, numbers.rows, side="right"), len(bars) - 1)
+    distance = bars.rows[following] - numbers.rows  # a line end and a carriage return make an empty line
+    # Rows that waited in a buffer arrive in a lump, long after their bars.
+    is_alone = (np.diff(following, prepend=-1) != 0) & (np.diff(following, append=-1) != 0)
+    is_kept = numbers.values < np.append(np.minimum.accumulate(numbers.values[::-1])[::-1][1:], np.inf)
+    has_bar = (distance > 0) & (distance <= 2) & is_alone & is_kept
+    if not has_bar.any():
+        return None
+    totals = table.columns[TOTAL].at(bars.rows[following])
+    has_bar &= totals == np.sort(totals[has_bar])[has_bar.sum() // 2]  # an evaluation has a bar of its own
+    source = table.path_of(int(numbers.rows[-1]))
+    return Signal(numbers.values[has_bar].astype(np.int64), bars.values[following][has_bar], source)

@@ -1,150 +1,137 @@
-"""What every format is read into: named columns of cells that are not yet interpreted."""
+"""The named numbers of a log, in the one form that every format is read into."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Collection
-from dataclasses import dataclass, field
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from gradtool.errors import DumpError
 from gradtool.logs.columns import quantity_of
-from gradtool.signals import Flags
+from gradtool.signals import Flags, Floats, Steps
 
-Rows = NDArray[np.int64]
-Cells = NDArray[Any]  # byte strings as written, or floats where the format stores numbers
-LINE_BITS = 40  # an origin is a file's index above these bits, and a line's number in them
-
-
-class Kind(Enum):
-    RECORDS = auto()  # CSV or JSON: each row was written as data
-    TRAINER_STATE = auto()
-    EVENTS = auto()
-    EXPORT = auto()  # each row is one value of one quantity
-    PRINTED = auto()  # rows lie among other text, some of which looks like them
+Rows = Steps
+_LINE_BITS = 40  # a row is a line's number, above which is its file's position
 
 
 @dataclass(frozen=True)
 class Column:
-    """An empty cell is left out."""
-
     rows: Rows  # rising
-    cells: Cells
+    values: Floats
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def where(self, kept: Flags | Rows | slice) -> Column:
-        if isinstance(kept, np.ndarray) and kept.dtype == bool and kept.all():
-            return self
-        return Column(self.rows[kept], self.cells[kept])
+        return Column(self.rows[kept], self.values[kept])
 
-    def at(self, rows: Rows) -> tuple[Flags, Cells]:
-        """Whether each row has a cell, and that cell, or else the one above it. The column is not empty."""
-        if rows is self.rows or np.array_equal(rows, self.rows):
-            return np.ones(len(rows), bool), self.cells
-        above = np.maximum(np.searchsorted(self.rows, rows, side="right") - 1, 0)
-        return self.rows.take(above) == rows, self.cells.take(above)
+    def has(self, rows: Rows) -> Flags:
+        return (
+            np.isin(rows, self.rows) if len(rows) != len(self) or (rows != self.rows).any() else rows == rows
+        )
+
+    def at(self, rows: Rows) -> Floats:
+        """The value on each row, or else the last one above it, or else the first."""
+        return self.values[np.maximum(np.searchsorted(self.rows, rows, side="right") - 1, 0)]
 
     def varies(self) -> bool:
-        return bool((self.cells != self.cells[0]).any())
+        return bool((self.values != self.values[0]).any())
 
-    def filled_at(self, rows: Rows) -> Flags:
-        if np.array_equal(rows, self.rows):
-            return np.ones(len(rows), bool)
-        is_filled = np.zeros(max(rows.max(initial=0), self.rows.max(initial=0)) + 1, bool)
-        is_filled[self.rows] = True
-        return is_filled.take(rows)
+
+def joined(columns: Sequence[Column]) -> Column:
+    rows = np.concatenate([column.rows for column in columns])
+    values = np.concatenate([column.values for column in columns])
+    return Column(rows, values).where(np.argsort(rows, kind="stable"))
+
+
+class Format(Enum):
+    TEXT = auto()
+    RECORDS = auto()  # CSV or JSON
+    EVENTS = auto()
+    EXPORT = auto()  # a tracker's, with one value in each row
 
 
 @dataclass
 class Table:
     paths: tuple[str, ...]
-    kind: Kind
-    columns: dict[str, Column]  # only those that may be needed
-    names: list[str]  # all that the file has
+    format: Format
+    columns: dict[str, Column] = field(default_factory=dict)  # those that have a meaning, or were asked for
+    names: dict[str, int] = field(default_factory=dict)  # every name, with a count of its numbers
+    labels: dict[tuple[str, str], list[int]] = field(default_factory=dict)  # rows, by a name and its word
+    faults: dict[str, list[tuple[int, str]]] = field(default_factory=dict)  # cells that are no numbers
+    examples: list[tuple[str, list[int]]] = field(default_factory=list)  # a line of each kind, and their rows
+    restarts: list[int] = field(default_factory=list)  # rows at which the job started again
+    nan_warnings: list[tuple[int, str]] = field(default_factory=list)  # each with its quantity
+    endings: list[tuple[int, str, str]] = field(default_factory=list)  # a line's row, kind and text
+    notices: list[str] = field(default_factory=list)
     row_label: str = "line {}"
-    restarts: list[int] = field(default_factory=list)  # rows at which the writer started again
-    open_cells: list[tuple[int, str]] = field(default_factory=list)  # row and name: the file ends within it
-    last_words: list[tuple[int, str]] = field(default_factory=list)  # row and text: the job gave up
-    first_line: str = ""  # to describe a file that is not understood
-    extent: str = ""  # how much of it was read, if it was given up
-    has_dicts: bool = False  # its printed losses are in dicts
-    origins: Rows | None = None  # of each row, once several files are merged; else a row is its line
+    is_open_ended: bool = False
 
-    def holding(self, quantity: str) -> list[str]:
-        return [name for name in self.columns if quantity_of(name) == quantity]
+    def holding(self, *quantities: str) -> list[str]:
+        return [name for name in self.columns if quantity_of(name) in quantities]
+
+    def shows(self, pattern: str) -> bool:
+        return any(re.search(pattern, line) for line, _ in self.examples)
+
+    def rows_showing(self, pattern: str) -> Rows:
+        """Of the lines with a figure that are of a kind that matches."""
+        found = [row for line, rows in self.examples if re.search(pattern, line) for row in rows]
+        return np.sort(np.array(found, np.int64))
+
+    def with_columns(self, changes: Mapping[str, Column | None]) -> Table:
+        """A column that is None or empty is removed."""
+        columns = {**self.columns, **changes}
+        return replace(self, columns={name: column for name, column in columns.items() if column})
+
+    def without_rows(self, rows: Rows, names: Iterable[str]) -> Table:
+        columns = {name: self.columns[name] for name in names}
+        return self.with_columns({name: one.where(~np.isin(one.rows, rows)) for name, one in columns.items()})
+
+    def between(self, first: float, end: float) -> Table:
+        columns = {
+            name: one.where((first <= one.rows) & (one.rows < end)) for name, one in self.columns.items()
+        }
+        return replace(
+            self.with_columns(columns),
+            restarts=[row for row in self.restarts if first <= row < end],
+            nan_warnings=[warning for warning in self.nan_warnings if first <= warning[0] < end],
+            endings=[ending for ending in self.endings if first <= ending[0] < end],
+        )
 
     def path_of(self, row: int) -> str:
-        return self.paths[self._origin(row) >> LINE_BITS]
+        return self.paths[row >> _LINE_BITS]
 
     def place_of(self, row: int) -> str:
-        return self.row_label.format(self._origin(row) & ((1 << LINE_BITS) - 1))
+        return self.row_label.format(row % (1 << _LINE_BITS))
 
-    def error(self, cause: str) -> DumpError:
-        return DumpError(self.paths[0], cause)
-
-    def _origin(self, row: int) -> int:
-        return int(row if self.origins is None else self.origins[row])
+    def tell(self, text: str, row: int = 0) -> None:
+        self.notices.append(f"{self.path_of(row)}: {text}")
 
 
-def joined(parts: list[Column]) -> Column:
-    """Parts of one column, in any order."""
-    if len(parts) == 1:
-        return parts[0]
-    cells = [part.cells for part in parts]
-    if len({part.dtype.kind for part in cells}) > 1:
-        cells = [part.astype(np.bytes_) for part in cells]
-    column = Column(np.concatenate([part.rows for part in parts]), np.concatenate(cells))
-    return (
-        column
-        if (column.rows[1:] >= column.rows[:-1]).all()
-        else column.where(np.argsort(column.rows, kind="stable"))
-    )
-
-
-def rows_of_any(columns: Collection[Column]) -> Rows:
-    is_filled = np.zeros(max(column.rows.max(initial=0) for column in columns) + 1, bool)
-    for column in columns:
-        is_filled[column.rows] = True
-    return np.flatnonzero(is_filled)
-
-
-def indices_by_value(cells: Cells) -> list[Rows]:
-    """For each distinct value, where it is."""
-    if (cells == cells[0]).all():
-        return [np.arange(len(cells))]
-    order = np.argsort(cells, kind="stable")
-    return np.split(order, np.flatnonzero(cells[order[1:]] != cells[order[:-1]]) + 1)
-
-
-class TableBuilder:
-    """Collects a file's columns piece by piece."""
-
-    def __init__(self, path: str) -> None:
-        self.table = Table((path,), Kind.RECORDS, {}, [])
-        self._parts: dict[str, list[Column]] = defaultdict(list)
-        self._names: dict[str, None] = {}
-
-    def add_name(self, name: str) -> None:
-        self._names[name] = None
-
-    def add(self, name: str, part: Column) -> None:
-        self.add_name(name)
-        if len(part):
-            self._parts[name].append(part)
-
-    def sizes(self) -> dict[str, int]:
-        return {name: sum(map(len, parts)) for name, parts in self._parts.items()}
-
-    def finished(self, kind: Kind) -> Table:
-        self.table.kind = kind
-        self.table.names = list(self._names)
-        self.table.columns = {
-            name: joined(self._parts.pop(name)) for name in self._names if name in self._parts
-        }
-        return self.table
+def in_sequence(tables: Sequence[Table], *, restarts: bool = True) -> Table:
+    """One table with the rows of each in turn. `restarts` says that each was written by a new start of the job."""
+    if len(tables) == 1:
+        return tables[0]
+    lead = max(tables, key=lambda table: len(table.columns))
+    whole = Table((), lead.format, row_label=lead.row_label, is_open_ended=tables[-1].is_open_ended)
+    parts: dict[str, list[Column]] = {}
+    for table in tables:
+        first = len(whole.paths) << _LINE_BITS
+        whole.paths += table.paths
+        whole.examples += [(line, [first + row for row in rows]) for line, rows in table.examples]
+        whole.notices += table.notices
+        whole.restarts += [first] * bool(restarts and parts and table.columns) + [
+            first + row for row in table.restarts
+        ]
+        whole.nan_warnings += [(first + row, quantity) for row, quantity in table.nan_warnings]
+        whole.endings += [(first + row, kind, text) for row, kind, text in table.endings]
+        for name, count in table.names.items():
+            whole.names[name] = whole.names.get(name, 0) + count
+        for name, faults in table.faults.items():
+            whole.faults.setdefault(name, []).extend((first + row, cell) for row, cell in faults)
+        for name, column in table.columns.items():
+            parts.setdefault(name, []).append(Column(first + column.rows, column.values))
+    whole.columns = {name: joined(columns) for name, columns in parts.items()}
+    return whole

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from gradtool.attempts import Attempt
 from gradtool.checkpoints.choice import resume_point
 from gradtool.diagnosis.events import Doubt, Event, Lack
 from gradtool.diagnosis.verdict import Outcome
@@ -16,7 +17,6 @@ from gradtool.report.checkpoints import CheckpointStatus, ResumePoint, resume_ad
 from gradtool.report.origin import Explanation, code_lines, explanation_of
 from gradtool.report.text import printable
 from gradtool.report.wording import words_for
-from gradtool.runs.attempts import Attempt
 from gradtool.runs.run import Input, Run
 
 _LACKS = {

@@ -9,11 +9,12 @@ from functools import partial
 
 import numpy as np
 
+from gradtool.attempts import Attempt
 from gradtool.inventory.file_names import is_journal
 from gradtool.logs.log import Log
-from gradtool.runs.attempts import Attempt, Record, attempts_in, joined, with_history
 from gradtool.runs.gradients import Gradients
 from gradtool.runs.precision import precision_of, with_logged_scale
+from gradtool.runs.records import Record, attempts_in, joined, with_history
 from gradtool.runs.run import Logging, Run
 from gradtool.runs.snapshot import Snapshot
 from gradtool.series import median
@@ -71,11 +72,18 @@ def _log_attempts(log: Log, snapshots: Sequence[Snapshot]) -> tuple[list[Record]
         Record((), {name: signal for name, signal in signals.items() if len(signal)})
         for signals in log.attempts
     ]
-    unit = "row" if log.numbered else log.step_unit
     logging = Logging(
-        log.is_trainer, unit, log.bar_steps, log.has_rewards, log.blank_from, log.ending, log.counts_batches
+        hides_nan_loss=log.hides_nan_loss,
+        unit=log.unit,
+        bar_steps=log.bar_steps,
+        has_rewards=any("reward" in attempt.logged for attempt in attempts),
+        blank_from=log.blank_from,
+        ending=log.ending,
+        counts_batches=log.counts_batches,
+        has_rival_losses=log.has_rival_losses,
+        columns=log.columns,
     )
-    if unit == "step" or not snapshots:
+    if log.unit == "step" or not snapshots:
         return attempts, logging
     logging = logging._replace(unit="step", bar_steps=None, blank_from=None)
     record, steps = with_history(attempts), np.unique([snapshot.step for snapshot in snapshots])
@@ -86,7 +94,7 @@ def _log_attempts(log: Log, snapshots: Sequence[Snapshot]) -> tuple[list[Record]
         and (np.diff(log.bar_steps.values) > 0).all()
     ):
         steps = log.bar_steps.values.astype(np.int64)
-    if not log.numbered or len(steps) != len(rows):
+    if log.unit != "row" or len(steps) != len(rows):
         return [], logging._replace(is_joined=False)
     stepped = {name: replace(signal, steps=steps[signal.steps - 1]) for name, signal in record.logged.items()}
     return [Record((), stepped)], logging

@@ -12,7 +12,7 @@ from gradtool.errors import FileError
 from gradtool.inventory.file_names import holds_tensors, is_journal, series
 from gradtool.inventory.roles import FileRole, FolderRole, file_role
 from gradtool.inventory.walk import Folder, walk
-from gradtool.logs.finding import is_log
+from gradtool.logs.formats.recognition import is_log
 from gradtool.runs.recognition import role_by_keys
 from gradtool.storage import stores
 

@@ -27,9 +27,9 @@ def read_run_log(
     folders = [path for path in named if stores.is_folder(path)] if named else inputs.folders
     try:
         if named and not folders:
-            log: Log | None = log_of_files(named, inputs.folders, notify, columns)
+            log: Log | None = log_of_files(named, inputs.folders, columns)
         else:
-            log = log_of_folders(folders, notify, columns)
+            log = log_of_folders(folders, columns)
     except DumpError as error:
         if not _does_without(error, inputs, is_asked_for=bool(named or columns), live=live):
             raise
@@ -37,7 +37,9 @@ def read_run_log(
         return None
     if not log and (named or columns) and not live:
         raise DumpError((folders or paths)[0], "no log was found" + " for --column" * bool(columns))
-    return _without_open_row(log) if log and live and log.is_open_ended else log
+    for notice in log.notices if log else ():
+        notify(notice)
+    return _without_open_row(log) if log and log.attempts and live and log.is_open_ended else log
 
 
 def _does_without(error: DumpError, inputs: Inputs, *, is_asked_for: bool, live: bool) -> bool:

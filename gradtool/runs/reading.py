@@ -107,7 +107,8 @@ class RunReader:
             ),
             incidents=self._incidents(),
             logging=run.logging._replace(
-                has_rival_losses=any(reader.has_rival_losses for reader, _ in self._journals.values())
+                has_rival_losses=run.logging.has_rival_losses
+                or any(reader.has_rival_losses for reader, _ in self._journals.values())
             ),
             reads_all_checkpoints=settings.all_checkpoints,
             dumped_steps=self._dumps.steps,
@@ -185,7 +186,7 @@ class RunReader:
         ):
             notify(f"--order: no tensor matches {some_of(unmatched)}")
         if len(run.attempts) > 1:
-            starts = some_of([attempt.first_step for attempt in run.attempts[1:]])
+            starts = some_of(list(dict.fromkeys(attempt.first_step for attempt in run.attempts[1:])))
             notify(f"the steps go back to {starts}, as after a resume; the last attempt counts")
         elif sum(len(snapshots) for _, snapshots in self._journals.values()) > len(self._journalled):
             notify("a step is recorded twice, as after a resume; the later counts")

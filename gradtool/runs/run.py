@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradtool.attempts import Attempt
 from gradtool.checkpoints.checkpoint import Checkpoint
 from gradtool.checkpoints.intervals import SMALL_RUN_BYTES, Interval, all_intervals
 from gradtool.logs.endings import Ending
-from gradtool.runs.attempts import Attempt
 from gradtool.runs.gradients import Gradients
 from gradtool.runs.incidents import Incident
 from gradtool.runs.precision import Precision
@@ -31,11 +31,11 @@ class Logging(NamedTuple):
     """How the log's rows are to be taken."""
 
     hides_nan_loss: bool = False  # it logs a NaN loss as a running mean, and then as 0
-    unit: str = "step"  # or "epoch", or "row" if it has neither
+    unit: str = "step"  # or "epoch" or "episode", or "row" if it counts nothing
     bar_steps: Signal | None = None  # for rows, the steps that a progress bar showed
     has_rewards: bool = False  # as in reinforcement learning, whose loss is no measure of progress
     blank_from: int | None = None  # the step from which its loss is empty to the end
-    ending: Ending | None = None  # what was printed after its last row, if the job gave up
+    ending: Ending | None = None  # what follows its last row, if the job gave up
     counts_batches: bool = False  # its steps are a counter's, which may count batches or samples
     is_joined: bool = True  # false if its rows could not be matched with the gradients' steps
     has_rival_losses: bool = False  # the loss is the sum of several optimizers', as in a GAN
@@ -85,7 +85,7 @@ class Run:
 
     @property
     def is_empty(self) -> bool:
-        return not (len(self.axis) or self.checkpoints or self.incidents)
+        return not (len(self.axis) or self.checkpoints or self.incidents or self.logging.columns)
 
     @property
     def is_partial(self) -> bool:

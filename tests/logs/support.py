@@ -42,8 +42,8 @@ def write(folder, files):
 
 
 def read_paths(paths, **columns):
-    notices = []
-    return Reading(read_log(list(map(str, paths)), notices.append, columns), notices)
+    log = read_log(list(map(str, paths)), columns)
+    return Reading(log, list(log.notices))
 
 
 def read_text(folder, text, **columns):
@@ -51,8 +51,8 @@ def read_text(folder, text, **columns):
 
 
 def find(folder, **columns):
-    notices = []
-    return Reading(find_log(str(folder), notices.append, columns), notices)
+    log = find_log(str(folder), columns)
+    return Reading(log, list(log.notices) if log else [])
 
 
 def table(rows, header="step,loss"):

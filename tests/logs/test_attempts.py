@@ -58,7 +58,7 @@ def test_a_counter_that_starts_again_each_epoch_is_added_up(tmp_path):
 
 def test_epochs_are_the_steps_if_nothing_else_is_counted(tmp_path):
     found = read_text(tmp_path, table([(0, 3, 9), (1, 2, 9)], "epoch,loss,val_loss"))
-    assert (found.only(), found.log.step_unit, found.log.numbered) == ({0: 3, 1: 2}, "epoch", False)
+    assert (found.only(), found.log.unit) == ({0: 3, 1: 2}, "epoch")
     assert found.log.attempts[0]["loss"].averaged
 
 
@@ -68,7 +68,7 @@ def test_epochs_are_the_steps_if_nothing_else_is_counted(tmp_path):
 def test_rows_with_no_step_are_numbered(tmp_path, text):
     found = read_text(tmp_path, text)
     assert found.only() == {1: 3, 2: NAN, 3: 2}
-    assert found.log.numbered and found.told("numbered from 1")
+    assert found.log.unit == "row" and found.told("numbered from 1")
 
 
 def printed(steps, loss=1.5):

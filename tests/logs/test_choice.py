@@ -1,7 +1,10 @@
+import json
+
 import pytest
 
+import gradtool
 from gradtool.errors import DumpError
-from tests.logs.support import NAN, read_paths, read_text, table, write
+from tests.logs.support import NAN, as_dict, read_paths, read_text, table, write
 
 
 @pytest.mark.parametrize(
@@ -11,7 +14,7 @@ from tests.logs.support import NAN, read_paths, read_text, table, write
             ("loss", name, False)
             for name in ("loss/train", "Loss/train", "lm loss", "loss_metrics/global_avg_loss")
         ],
-        *[("loss", name, True) for name in ("train_mse_loss", "actor/pg_loss", "train/nll", "CELoss")],
+        *[("loss", name, True) for name in ("train_mse_loss", "train/nll", "CELoss")],
         *[
             ("grad_norm", name, False)
             for name in ("grad-norm", "gnorm", "grad_2.0_norm_total", "train/grad_norm")
@@ -34,10 +37,28 @@ def test_settings_beside_each_step_are_not_guessed_to_be_figures(tmp_path):
     assert found.only() == {1: 1, 2: 0.5, 4: 0.25}
 
 
-def test_parts_with_no_total_need_a_choice(tmp_path):
+@pytest.mark.parametrize(
+    ("names", "are_rivals"),
+    [
+        (("box_loss", "cls_loss"), False),
+        (("loss1", "loss2"), False),
+        (("Discriminator Loss", "Generator Loss"), True),
+        (("Loss_D", "Loss_G"), True),
+        (("errD", "errG"), True),
+        (("critic_loss", "actor_loss"), True),
+    ],
+)
+@pytest.mark.parametrize("line", ["step {0} {1}: {2} {3}: {4}\n", "step {0}\n{1}={2}\n{3}={4}\n"])
+def test_parts_with_no_total_are_added_up(tmp_path, names, are_rivals, line):
+    lines = [line.format(step, names[0], 1 / step, names[1], 4 * step) for step in (1, 2, 4)]
+    log = read_text(tmp_path, "".join(lines)).log
+    assert as_dict(log.attempts[0]["loss"]) == {1: 5, 2: 8.5, 4: 16.25}
+    assert log.attempts[0]["loss"].derivation == f"the sum of {names[0]} and {names[1]}"
+    assert log.has_rival_losses == are_rivals
+
+
+def test_one_part_can_be_asked_for(tmp_path):
     text = table([(1, 0.5, 4), (2, 0.25, 5)], "step,d loss,g loss")
-    with pytest.raises(DumpError, match=r"'d loss' and 'g loss' could each .* --column 'loss=d loss'"):
-        read_text(tmp_path, text)
     assert read_text(tmp_path, text, loss="g loss").only() == {1: 4, 2: 5}
     with pytest.raises(
         DumpError, match="'g', given for the loss, is not there; it has 'step', 'd loss', 'g loss'"
@@ -66,9 +87,51 @@ def test_an_epochs_mean_is_used_only_when_nothing_else_is_there(tmp_path):
     found = read_text(tmp_path, table([(9, 3), (19, 2)], "step,train_loss_epoch"))
     assert found.only() == {9: 3, 19: 2}
     assert found.log.attempts[0]["loss"].averaged and found.told("a mean")
-    found = read_text(tmp_path, table([(9, 3, 1), (19, 2, 4)], "step,train_loss_epoch,mse_loss"))
+    found = read_text(tmp_path, table([(9, 3, 1), (19, 2, 4)], "step,train_loss_epoch,train_loss_step"))
     assert found.only() == {9: 1, 19: 4}
     assert not found.log.attempts[0]["loss"].averaged
+
+
+def test_many_epochs_show_more_than_a_few_steps(tmp_path):
+    rows = [(step, 9 if step % 7 == 0 else "", 1 / step) for step in range(1, 22)]
+    assert len(read_text(tmp_path, table(rows, "step,train_loss_step,train_loss_epoch")).only()) == 21
+
+
+@pytest.mark.parametrize(
+    ("extra", "reward"),
+    [
+        ({"reward": 0.5}, 0.5),
+        ({"rollout/ep_rew_mean": 0.5}, 0.5),
+        ({"rewards/total_mean": 0.5, "rewards/total_std": 9}, 0.5),
+        ({"reward": None}, None),
+        ({"eval_reward": 0.5}, None),
+        ({"reward_weight": 0.5}, None),
+        ({"rewards/chosen": 0.5, "rewards/margins": 0.5}, None),
+    ],
+)
+def test_only_a_training_reward_makes_reinforcement_learning(tmp_path, extra, reward):
+    path = tmp_path / "log.jsonl"
+    path.write_text("".join(json.dumps({"step": s, "loss": 1, "kl": 2} | extra) + "\n" for s in (1, 2, 3)))
+    run = gradtool.load_run(path)
+    assert run.logging.has_rewards == bool(reward)
+    assert [signal and signal.at(3) for signal in (run.reward, run.kl)] == [reward, reward and 2]
+
+
+def test_a_reward_can_be_named_and_episodes_are_counted(tmp_path):
+    (path,) = write(
+        tmp_path, {"log.csv": table([(3, 7, ""), (4, 8, 2), (5, 9, "nan")], "episode,score,loss")}
+    )
+    run = gradtool.load_run(path, columns={"reward": "score"})
+    assert (as_dict(run.reward), as_dict(run.loss)) == ({3: 7, 4: 8, 5: 9}, {4: 2, 5: NAN})
+    assert run.logging.has_rewards and run.logging.unit == "episode"
+
+
+@pytest.mark.parametrize("text", ["step,acc,val_loss\n1,2,3\n2,3,4\n", "step 1 acc 2 val_loss 3\n" * 2])
+def test_a_log_with_no_loss_gives_its_columns(tmp_path, text):
+    (path,) = write(tmp_path, {"train.log": text})
+    for named in (path, tmp_path):
+        run = gradtool.load_run(named)
+        assert (run.logging.columns, run.loss, run.is_empty) == (("step", "acc", "val_loss"), None, False)
 
 
 @pytest.mark.parametrize("closing", ["", ', "train_runtime": 3.0'])
@@ -126,7 +189,7 @@ def test_one_run_of_a_wandb_export_brings_its_own_columns(tmp_path):
         read_text(tmp_path, text)
     found = read_text(tmp_path, text, loss="b - train/loss")
     assert (found.only(), found.only("grad_norm")) == ({0: 3}, {0: 4})
-    assert found.log.is_trainer and found.told("W&B's count of calls")
+    assert found.log.hides_nan_loss and found.told("W&B's count of calls")
 
 
 def exported(steps, values):
@@ -144,7 +207,7 @@ def test_tensorboards_exports_are_named_by_their_files(tmp_path):
     found = read_paths(write(tmp_path, files))
     assert found.attempts() == [{1: 4, 2: 3, 3: NAN}, {2: 2}]
     assert found.attempts("grad_norm") == [{1: 5, 2: 6, 3: 7}, {2: 8}]
-    assert found.log.attempts[1]["grad_norm"].source.endswith("grad_norm.csv") and found.log.is_trainer
+    assert found.log.attempts[1]["grad_norm"].source.endswith("grad_norm.csv") and found.log.hides_nan_loss
 
 
 def test_an_export_named_after_its_run_needs_to_be_told_its_quantity(tmp_path):
@@ -174,5 +237,4 @@ def test_the_sum_or_mean_of_the_parts_is_the_loss(tmp_path, divisor):
     rows = [(step, 1 / step, 3 + step, (1 / step + 3 + step) / divisor) for step in (1, 2, 4)]
     found = read_text(tmp_path, table(rows, "step,pde_loss,edge_loss,mean_loss"))
     assert found.only() == {row[0]: row[3] for row in rows}
-    with pytest.raises(DumpError, match="'pde_loss', 'edge_loss', 'mean_loss' could each"):
-        read_text(tmp_path, table([(*row[:3], 9) for row in rows], "step,pde_loss,edge_loss,mean_loss"))
+    assert found.log.attempts[0]["loss"].derivation is None

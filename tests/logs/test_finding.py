@@ -7,7 +7,8 @@ import zipfile
 import pytest
 
 from gradtool.errors import DumpError
-from gradtool.logs.finding import is_log
+from gradtool.logs.finding import log_of_files
+from gradtool.logs.formats.recognition import is_log
 from tests.logs.support import NAN, find, table, write
 
 
@@ -98,7 +99,7 @@ def test_the_trainers_output_goes_on_past_its_last_checkpoint(tmp_path, first_pr
     )
     found = find(tmp_path)
     assert found.only() == pytest.approx(curve(range(10, 71, 10)), rel=1e-3)
-    assert found.log.is_trainer and not found.log.numbered and not found.told("numbered")
+    assert found.log.hides_nan_loss and found.log.unit == "step" and not found.told("numbered")
 
 
 @pytest.mark.parametrize(("first_printed", "resumed_at"), [(10, ()), (30, (30,))])
@@ -187,10 +188,41 @@ def test_copies_and_an_epochs_summary_are_no_other_runs(tmp_path):
     assert find(tmp_path).log.paths == (str(tmp_path / "log.csv"),)
 
 
-def test_a_log_that_needs_a_column_is_not_passed_over(tmp_path):
+def test_a_link_to_itself_is_passed_over(tmp_path):
+    write(tmp_path, {"log.csv": table([(1, 3)])})
+    (tmp_path / "latest").symlink_to("latest")
+    assert find(tmp_path).only() == {1: 3}
+
+
+@pytest.mark.parametrize("stem", ["slurm-1.{}", "slurm-1234567.{}", "std{}.log", "job.{0[0]}77"])
+@pytest.mark.parametrize("rows_in", ["out", "err"])
+def test_a_job_s_two_streams_are_one_log(tmp_path, stem, rows_in):
+    other = {"out": "err", "err": "out"}[rows_in]
+    files = {stem.format(rows_in): lines(curve(range(9))), stem.format(other): "loading\nLoss is nan\n"}
+    paths = list(map(str, write(tmp_path, files)))
+    for log in (find(tmp_path).log, log_of_files(paths, [], {}), log_of_files(paths[::-1], [], {})):
+        assert [len(attempt["loss"]) for attempt in log.attempts] == [9]
+        assert log.ending == ("nonfinite", "Loss is nan", f"{paths[1]}, line 2")
+
+
+def test_an_earlier_job_s_error_is_no_ending(tmp_path):
+    files = {"slurm-9.out": lines(curve(range(9))), "slurm-9.err": "RuntimeError: no memory\n"}
+    write(tmp_path, files | {"slurm-10.out": lines(curve(range(6, 20))), "slurm-10.err": "loading\n"})
+    found = find(tmp_path)
+    assert (found.spans(), found.log.ending) == ([(0, 8), (6, 19)], None)
+
+
+def test_secrets_in_quoted_text_are_hidden(tmp_path):
+    error = "OSError: https://me:hunter2@host/a?X-Amz-Signature=abc123 failed\n"
+    write(tmp_path, {"a/out.log": lines(curve(range(9))) + error, "b/out.log": error})
+    with pytest.raises(DumpError) as refusal:
+        log_of_files([str(tmp_path / "b/out.log")], [], {})
+    for text in (find(tmp_path / "a").log.ending.text, str(refusal.value)):
+        assert "OSError" in text and "hunter2" not in text and "abc123" not in text
+
+
+def test_a_column_that_is_not_there_is_not_passed_over(tmp_path):
     write(tmp_path, NO_LOGS | {"log.csv": table([(1, 3, 4)], "step,d_loss,g_loss")})
-    with pytest.raises(DumpError, match="--column loss=d_loss"):
-        find(tmp_path)
     with pytest.raises(DumpError, match="it has 'step', 'd_loss', 'g_loss'"):
         find(tmp_path, loss="g")
     assert find(tmp_path, loss="g_loss").only() == {1: 4}

@@ -48,7 +48,7 @@ def test_every_style_of_line_gives_the_same_losses(tmp_path, form, around):
     assert found.only() == LOSSES
     assert found.attempts("grad_norm") == ([dict.fromkeys(LOSSES, 1.5)] if "1.5" in LINES[form] else [])
     assert "loss_scale" not in found.log.attempts[0]
-    assert not (found.log.is_trainer or found.log.numbered)
+    assert not (found.log.hides_nan_loss or found.log.unit == "row")
 
 
 def megatron(step, loss, norm, skipped=0, scale=65536):
@@ -91,7 +91,7 @@ def test_the_trainers_rows_go_back_with_the_epoch(tmp_path):
     rows = [(4, 0.25), (3, 0.5), (9, 0.75), (9, 1.0), (2, 0.75)]
     found = read_text(tmp_path, BEFORE + "".join(trainer_dict(*row) for row in rows) + AFTER)
     assert found.attempts() == [{1: 4, 2: 3, 3: 9, 4: 9}, {3: 2}]
-    assert found.log.is_trainer and found.log.numbered and found.log.resumed_at == (3,)
+    assert found.log.hides_nan_loss and found.log.unit == "row" and found.log.resumed_at == (3,)
 
 
 def test_each_nodes_copy_of_a_dict_is_one_row_but_a_dead_runs_equal_rows_are_not(tmp_path):

@@ -1,5 +1,6 @@
 import gzip
 import io
+import itertools
 import json
 import math
 import os
@@ -11,7 +12,6 @@ import pytest
 
 from benchmarks.logs import FORMS, sound_run
 from gradtool.errors import DumpError
-from gradtool.logs.formats.source import Text
 from gradtool.logs.reading import read_log
 
 
@@ -40,7 +40,9 @@ def read(tmp_path, notices):
         path = tmp_path / "log"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         found = {}
-        for attempt in read_log([str(path)], notices.append).attempts:
+        log = read_log([str(path)], {})
+        notices.extend(log.notices)
+        for attempt in log.attempts:
             for quantity in attempt.keys() & Entry._fields:
                 for step, value in zip(attempt[quantity].steps, attempt[quantity].values, strict=True):
                     found.setdefault(int(step), {})[quantity] = float(value)
@@ -168,7 +170,7 @@ def test_other_cells_settle_what_a_mark_means(read):
 def test_later_values_win_after_a_resume(read, notices):
     entries = read("step,loss\n2,2\n3,nan\nResuming from step 1\nstep,loss\n1,10\n2,20\n3,30\n")
     assert list(losses(entries).items()) == [(1, 10), (2, 20), (3, 30)]
-    assert "(line 4)" in notices[0]
+    assert "cells: line 4" in notices[0]
 
 
 @pytest.mark.parametrize("log", [TABLE, JSONL])
@@ -182,7 +184,32 @@ def test_a_kill_at_any_byte_of_the_last_line_is_never_misread_in_silence(read, n
 
 def test_cut_exponent_is_left_out(read, notices):
     assert read("step,lr\n1,1e-05\n2,1e-") == {1: Entry(lr=1e-5)}
-    assert "line 3 is cut short" in notices[0]
+    assert "line 3: '1e-' under 'lr' is not a number" in notices[1]
+
+
+@pytest.mark.parametrize("cell", ["#DIV/0!", "skipped", "1.2.3"])
+def test_a_cell_that_is_no_number_is_missing(read, notices, cell):
+    assert losses(read(f"step,loss\n1,2\n2,{cell}\n3,1\n")) == {1: 2, 3: 1}
+    assert f"line 3: '{cell}' under 'loss' is not a number" in notices[0]
+
+
+@pytest.mark.parametrize(
+    ("rate", "expected"), [("0.000", None), ("0.000000", None), ("0.0", 0), ("0", 0), ("0.00e+00", 0)]
+)
+def test_a_rate_that_is_rounded_to_0_is_missing(read, rate, expected):
+    rows = 300  # enough for lines to be matched by their template
+    for text in (
+        "step,loss,lr\n" + "".join(f"{step},2,{rate}\n" for step in range(rows)),
+        "".join(f"step {step} loss 2 lr {rate}\n" for step in range(rows)),
+    ):
+        assert read(text) == dict.fromkeys(range(rows), Entry(2, expected))
+
+
+def test_code_and_word_lists_hold_no_table(read):
+    code = 'clip_norm = get("CLIP", 0.0, float)\n' + 'size = get("SIZE", 64, int)\n' * 60
+    assert losses(read(code + "step 1 loss 2\nstep 2 loss 1\n")) == {1: 2, 2: 1}
+    with pytest.raises(DumpError, match="found no training loss"):
+        read("1\tcd\n2\tce\n3\tcf\n4\tcg\n5\tch\n")
 
 
 def test_a_collapsed_loss_scale_is_kept_and_a_nan_rate_is_not(read):
@@ -191,7 +218,7 @@ def test_a_collapsed_loss_scale_is_kept_and_a_nan_rate_is_not(read):
 
 def test_a_row_with_no_step_is_left_out_with_a_notice(read, notices):
     assert read("step,loss\n1,2\n,3\n") == {1: Entry(2)}
-    assert "1 value of 'loss' with no step (the first on line 3)" in notices[0]
+    assert "1 value of the loss with no step (the first on line 3)" in notices[0]
 
 
 def test_a_line_that_a_kill_cut_before_a_resume_is_left_out_with_a_notice(read, notices):
@@ -213,21 +240,11 @@ def test_a_cut_gzip_file_gives_what_came_before(read, notices):
     assert "gzip data is cut short" in notices[0]
 
 
-@pytest.mark.parametrize("form", [form for form in SAME_LOG if form != "gzip"])
-def test_text_is_the_same_wherever_its_blocks_end(form):
-    log = SAME_LOG[form]
-    log = log.encode() if isinstance(log, str) else log
-    for size in (1, 7):
-        start, rest = log[:-40], log[-40:]
-        pieces = [rest[at : at + size] for at in range(0, len(rest), size)]
-        assert b"".join(Text("log", start, iter(pieces))) == b"".join(Text("log", log, iter(())))
-
-
 @pytest.mark.parametrize("form", FORMS)
 def test_logs_of_several_blocks_are_read_to_the_bit(tmp_path, form):
     rows = 25_000 if form in ("json_lines", "trainer_state", "printed") else 70_000
     (tmp_path / "log").write_text("".join(FORMS[form](rows)), newline="")
-    (attempt,) = read_log([str(tmp_path / "log")], print).attempts
+    (attempt,) = read_log([str(tmp_path / "log")], {}).attempts
     steps, expected, *_ = zip(*sound_run(rows // 2 if form == "lightning" else rows), strict=True)
     digits = 4 if form in ("short_table", "printed") else 20
     assert attempt["loss"].steps.tolist() == list(steps)
@@ -249,21 +266,28 @@ def test_a_pipe_and_standard_input_are_read(monkeypatch):
     reading, writing = os.pipe()
     os.write(writing, TABLE.encode())
     os.close(writing)
-    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(JSONL.encode())))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(JSONL.encode()))))
     for path in (f"/dev/fd/{reading}", "-"):
-        assert read_log([path], print).attempts[0]["loss"].values.tolist() == [2.5, 0.125]
+        assert read_log([path], {}).attempts[0]["loss"].values.tolist() == [2.5, 0.125]
     os.close(reading)
 
 
 @pytest.mark.parametrize("row", [b'{"text": "a cat, a loss: 3"}\n', b"some words\n", b"a,1\n"])
 def test_an_endless_file_that_is_no_log_is_given_up(monkeypatch, row):
-    class Endless:
-        def read(self, size):
-            return (b"a,b\n" if row == b"a,1\n" else b"") + row * (size // len(row))
+    class Endless(io.RawIOBase):
+        content = itertools.chain([b"a,b\n"] * (row == b"a,1\n"), itertools.repeat(row * 100))
 
-    monkeypatch.setattr("sys.stdin", SimpleNamespace(buffer=Endless()))
+        def readable(self):
+            return True
+
+        def readinto(self, buffer):
+            piece = next(self.content)
+            buffer[: len(piece)] = piece
+            return len(piece)
+
+    monkeypatch.setattr("sys.stdin", SimpleNamespace(buffer=io.BufferedReader(Endless())))
     with pytest.raises(DumpError, match="found no training loss"):
-        read_log(["-"], print)
+        read_log(["-"], {})
 
 
 @pytest.mark.parametrize(
@@ -271,28 +295,23 @@ def test_an_endless_file_that_is_no_log_is_given_up(monkeypatch, row):
     [
         ("", "is empty"),
         (b"\x10\0\0\0\0\0\0\0{}", "binary file"),
-        ("step,loss\n", "no rows"),
+        ("step,loss\n", "it begins 'step,loss'"),
         ("step,loss\n1,\n", "'loss' (empty)"),
         ("step,eval_loss\n1,2\n", "it has 'step', 'eval_loss'"),
         ("1,2\n3,4\n", "it begins '1,2'"),
-        (
-            "t,objective\n1,2\n",
-            "it has 't', 'objective'; if one of them is the loss, give --column loss=NAME",
-        ),
         ("learning_rate=5e-05\nLoss: 0.4\n", "found no training loss"),
-        ("step,loss\n1,2\n2,#DIV/0!\n", "line 3: '#DIV/0!' under 'loss' is not a number"),
-        ("step,loss\n1.5,2\n", "line 2: '1.5' under 'step' is not a whole number"),
-        ("step,loss_scale\n1,-2\n", "line 2: '-2' under 'loss_scale' is negative"),
-        ("step;loss\n1;2,345\n", "line 2: '2,345' under 'loss' could be 2.345 or 2345"),
-        ("step;loss_scale\n1;65.536\n", "line 2: '65.536' under 'loss_scale' could be 65.536 or 65536"),
-        ("step,loss\n1,2,5\n", "line 2: '1,2,5' has 3 cells and the header has 2"),
-        ("step loss lr\n1 0.1\n", "line 2: '1 0.1' has 2 cells"),
+        ("step,loss\n1.5,2\n", "line 2: 1.5 under 'step' is not a whole number"),
+        ("step;loss\n1;2,345\n", "'2,345' could be 2.345 or 2345"),
+        ("step;loss_scale\n1;65.536\n", "'65.536' could be 65.536 or 65536"),
+        ("step,loss\n1,2,5\n", "line 2 does not have the header's 2 cells"),
         ('step,loss\n1,"2\n2,3\n', "line 2: unbalanced quotes"),
+        ('step,note,loss\n1,a,2\n2,"b,3\n3,c,4\n', "line 3: unbalanced quotes"),
         ("step,loss,loss\n1,2,3\n", "'loss' and 'loss (2)' could each be the loss"),
         ("Step,a - loss,b - loss\n1,2,\n2,,3\n", "'a - loss' and 'b - loss' could each be the loss"),
-        ('{"step": 1, "loss": true}\n', "line 1: 'true' under 'loss' is not a number"),
-        ('{"log_history": [{"step": 1, "loss": "x"}]}', "entry 1 of log_history: 'x'"),
-        pytest.param('{"a":' * 100_000, "found no training loss", id="deep"),
+        ('{"a": [{"loss": 1}], "b": [{"loss": 2}]}', "'a - loss' and 'b - loss' could each be the loss"),
+        ('{"step": 1, "loss": true}\n', "'loss' (empty)"),
+        pytest.param('{"a":' * 40_000 + "1" + "}" * 40_000, "nested too deeply", id="deep"),
+        pytest.param(JSONL + '{"a":' * 40_000, "nested too deeply", id="a deep row"),
     ],
 )
 def test_bad_logs_are_refused_with_the_cause(read, content, words):
@@ -304,7 +323,7 @@ def test_bad_logs_are_refused_with_the_cause(read, content, words):
 def test_unreadable_paths_are_refused(tmp_path, notices):
     for path in (tmp_path, tmp_path / "missing.csv"):
         with pytest.raises(DumpError, match="cannot read the log"):
-            read_log([str(path)], notices.append)
+            read_log([str(path)], {})
 
 
 def test_damage_is_read_or_refused_but_never_crashes(read):

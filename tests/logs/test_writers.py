@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from gradtool.errors import DumpError
-from gradtool.logs.finding import is_log
+from gradtool.logs.formats.recognition import is_log
 from tests.logs.support import NAN, as_dict, find, read_paths, read_text
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -129,7 +129,7 @@ def test_the_trainers_state_events_and_output_agree(tmp_path, summary_writer, ha
             {row["step"] // 2: row[key] for row in history}, abs=1e-3
         )
     for found in (state, events, printed):
-        assert found.log.is_trainer
+        assert found.log.hides_nan_loss
         assert {name for name, signal in found.log.attempts[0].items() if signal.averaged} == {"loss"}
     assert state.notices == events.notices == []
     bars = printed.log.bar_steps
@@ -193,7 +193,7 @@ def test_lightning_with_a_resume(tmp_path, summary_writer, logger):
     found = find(tmp_path)
     assert found.attempts() == [dict(enumerate(first)), dict(enumerate(second, 4))]
     assert found.spans("grad_norm") == found.spans("lr") == [(0, 11), (4, 7)]
-    assert (found.log.resumed_at, found.log.is_trainer, found.notices) == ((4,), False, [])
+    assert (found.log.resumed_at, found.log.hides_nan_loss, found.notices) == ((4,), False, [])
     assert read_text(tmp_path, output).only() == pytest.approx(dict(enumerate(first, 1)), rel=1e-2, abs=1e-3)
 
 
@@ -224,7 +224,7 @@ def test_mlflows_folder_of_metrics(tmp_path, monkeypatch):
         return tmp_path / "mlruns" / experiment / run
 
     folder = log([(0, 3.0), (1, 2.5), (2, math.nan), (1, 2.25)])
-    for found in (find(tmp_path), find(folder), find(folder / "metrics")):
+    for found in (find(tmp_path), find(tmp_path / "mlruns"), find(folder), find(folder / "metrics")):
         assert found.attempts() == [{0: 3, 1: 2.5, 2: NAN}, {1: 2.25}]
         assert found.attempts("grad_norm") == [{0: 0, 1: 1, 2: 2}, {1: 1}]
     assert read_paths([folder / "metrics/train/loss"]).spans() == [(0, 2), (1, 1)]

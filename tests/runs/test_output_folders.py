@@ -268,7 +268,7 @@ def test_a_loss_that_pandas_left_empty_is_not_healthy(cli, tmp_path):
 
 
 def test_a_column_must_be_of_a_known_quantity():
-    with pytest.raises(ValueError, match="step, loss, grad_norm, lr, loss_scale, not 'los'"):
+    with pytest.raises(ValueError, match=r"step, loss, grad_norm, lr, loss_scale, reward, .*, not 'los'"):
         gradtool.diagnose(RUN / "log.csv", columns={"los": "loss"})
 
 

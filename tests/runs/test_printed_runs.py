@@ -76,7 +76,14 @@ def test_the_loss_is_the_mean_over_ranks(tmp_path):
     path = printed(
         tmp_path / "out.log", [1, 2], line="[rank0] step {step} loss {loss}\n[rank1] step {step} loss 5\n"
     )
-    assert gradtool.load_run(path).steps()["loss"] == [3, 3.5]
+    run = gradtool.load_run(path)
+    assert (run.steps()["loss"], run.loss.derivation) == ([3, 3.5], "the mean over 2 ranks")
+
+
+def test_a_step_that_was_resumed_from_twice_is_named_once(cli, tmp_path):
+    path = tmp_path / "log.csv"
+    path.write_text("step,loss\n" + "".join(f"{s},1\n" for s in [*range(20), *range(6, 20), *range(6, 20)]))
+    assert "the steps go back to 6, as after" in cli("timeline", path).err
 
 
 def test_nan_as_pandas_saves_it(cli, tmp_path):

@@ -1,214 +1,132 @@
-"""Tables: CSV and its relatives, with whatever lies among their rows."""
+"""Tables whose cells are parted by commas, semicolons or tabs."""
 
 from __future__ import annotations
 
+import csv
+import itertools
 import re
-from collections.abc import Iterator
-from enum import Enum, auto
-from functools import lru_cache, reduce
+from collections import Counter
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-import numpy as np
+from gradtool.errors import DumpError
+from gradtool.logs.columns import SIGNALS, STEP, VALUE, quantity_of
+from gradtool.logs.formats.cells import TableBuilder, is_number
+from gradtool.logs.formats.fields import RESUMING
+from gradtool.names import some_of
 
-from gradtool.logs.columns import SIGNALS, VALUE, is_needed, quantity_of
-from gradtool.logs.formats import notices
-from gradtool.logs.formats.header import COMMENT_MARKS, SPACES, Header, cell_spans, header_in
-from gradtool.logs.formats.shapes import Field, Folding, Shapes
-from gradtool.logs.formats.source import BLOCK_BYTES, Request, Text, decoded
-from gradtool.logs.table import Kind, Table, TableBuilder
-from gradtool.names import counted, shortened, some_of
-
-_NUMERIC_START = re.compile(r"[\s\"'|]*[+-]?\.?[0-9]")
-_RULER = ' \t,;|:-=+"\xa0'
-
-
-class _Line(Enum):
-    ROW = auto()
-    SHORT = auto()  # fewer cells than columns
-    MISFIT = auto()  # so many or so few that they cannot be told apart
-    WORDS = auto()  # no number shows, so the text must be looked at
-    EMPTY = auto()
+# A line of MLflow's file store: milliseconds, the value, the step, and maybe a data set's name and digest.
+_MLFLOW_LINE = re.compile(r"[0-9]{12,14} \S+ -?[0-9]+( \S+ \S+)?\s*")
+_BARE_LINE = re.compile(r"(?:[0-9]+([,\t ]))?(-?[0-9]+\.[0-9]+(e[+-]?[0-9]+)?|nan|inf)\s*")
+_PRINTED_VALUE = re.compile(r"[:=] *[-\d]|^\W*[{\[]")
+_DECIMAL = {mark: re.compile(rf" *-?\d*[{mark}]\d+([eE][-+]?\d+)? *") for mark in ".,"}
+_EITHER_WAY = re.compile(r" *-?[1-9]\d{0,2}[.,]\d{3} *")
+_FIGURES = (*SIGNALS, VALUE)
+_SAMPLED_LINES, _LONGEST_LINE = 50, 100_000
 
 
-class _Layout(NamedTuple):
-    line: _Line
-    fields: tuple[Field, ...] = ()
-    cells: int = 0
-    open_name: str | None = None  # of the cell that the line ends in
+class Header(NamedTuple):
+    names: tuple[str, ...]
+    delimiter: str
+    line: int  # from 1, or 0 if the file has none
+    has_decimal_commas: bool = False
+    ambiguous: str | None = None  # a cell such as `2,345`, if no other shows what its mark means
 
 
-def read_delimited(request: Request, text: Text, header: Header, header_line: int) -> Table:
-    """`header_line` is its number from 1, or 0 if the file has none."""
-    reader = _Reader(request, header)
-    first_row = 1
-    for block in _with_whole_rows(request, text, header.separator, header_line):
-        first_row += reader.read(block, first_row, max(header_line + 1 - first_row, 0), text.is_open_ended)
-        if not any(
-            quantity_of(name) in (*SIGNALS, VALUE) or name in request.names for name in reader.header.names
-        ):
-            break  # it may be a data set of any size
-    if reader.skipped:
-        request.tell(notices.text_skipped(reader.skipped))
-    if reader.short:
-        request.tell(
-            f"fewer cells than columns on line {some_of(reader.short)}; the last were taken as empty"
-        )
-    return reader.builder.finished(Kind.RECORDS)
-
-
-class _Reader:
-    def __init__(self, request: Request, header: Header) -> None:
-        self.request = request
-        self.builder = TableBuilder(request.path)
-        self.skipped: list[int] = []
-        self.short: list[int] = []
-        self._take(header)
-
-    def _take(self, header: Header) -> None:
-        self.header = header
-        self._layouts: dict[str, _Layout] = {}
-        for name in filter(None, header.names):
-            self.builder.add_name(name)
-
-    def read(self, block: bytes, first_row: int, start: int, is_open: bool) -> int:
-        """Reads the block from that line on, and gives its number of lines."""
-        shapes, separator = Shapes(block, _folding_for(self.header.separator)), self.header.separator
-        while start < shapes.count:
-            if self.header.separator != separator:
-                shapes, separator = Shapes(block, _folding_for(self.header.separator)), self.header.separator
-            start = self._read_to_next_header(shapes, first_row, start, is_open)
-        return shapes.count
-
-    def _read_to_next_header(self, shapes: Shapes, first_row: int, start: int, is_open: bool) -> int:
-        layouts = [self._layout_of(shape) for shape in shapes.distinct]
-        end, header, left_out = shapes.count, None, []
-        unusual = shapes.lines_where(
-            is_open or layout.line not in (_Line.ROW, _Line.EMPTY) for layout in layouts
-        )
-        for line in unusual[unusual >= start].tolist():
-            text, layout = shapes.text_of(line), layouts[shapes.ids[line]]
-            # A resumed run may write its header again, with other columns.
-            found = header_in(text, self.request.names) if layout.line is _Line.WORDS else None
-            if found and found.sureness >= self.header.sureness and len(found.names) > 1:
-                self.builder.table.restarts.append(first_row + line)
-                if found != self.header:
-                    end, header = line, found
-                    break
-                left_out.append(first_row + line)
-            elif not self._is_row(text, layout, first_row + line, is_open):
-                left_out.append(first_row + line)
-        for name, column in shapes.columns([layout.fields for layout in layouts], first_row, start, end):
-            self.builder.add(name, column.where(~np.isin(column.rows, left_out)) if left_out else column)
-        if header:
-            self._take(header)
-        return end + 1
-
-    def _is_row(self, text: str, layout: _Layout, number: int, is_open: bool) -> bool:
-        width = len(self.header.names)
-        if (text.lstrip().startswith(COMMENT_MARKS) and not text.startswith("#N/A")) or not text.strip(
-            _RULER
-        ):
-            return False
-        is_incomplete = layout.cells < width or text.count('"') % 2
-        if is_open and is_incomplete and (layout.cells != 1 or _NUMERIC_START.match(text)):
-            self.request.tell(notices.cut_short(number))
-            return False
-        if self._is_prose(text, layout):
-            self.skipped.append(number)
-            return False
-        if layout.line is _Line.MISFIT:
-            raise self.request.error(
-                f"line {number}: {shortened(text, 60)!r} has {counted(layout.cells, 'cell')} and the header "
-                f"has {width}; correct or delete it"
-                + (", or quote numbers that hold a comma" if self.header.separator == "," else "")
-            )
-        if layout.line is _Line.SHORT:
-            self.short.append(number)
-        if is_open and layout.open_name:
-            self.builder.table.open_cells.append((number, layout.open_name))
-        return True
-
-    def _is_prose(self, text: str, layout: _Layout) -> bool:
-        """Whether this is a message among the rows, such as `Resuming from step 500`."""
-        if _NUMERIC_START.match(text):
-            return False
-        if self.header.separator == SPACES and layout.cells != len(self.header.names):
-            return True
-        cells = [text[start:end] for start, end in cell_spans(text, self.header.separator)]
-        is_nonfinite = all(re.fullmatch(r"(?i)[+-]?(nan|inf)|", cell) for cell in cells)
-        return not (is_nonfinite or any(map(_NUMERIC_START.match, cells)))
-
-    def _layout_of(self, shape: str) -> _Layout:
-        if shape not in self._layouts:
-            self._layouts[shape] = self._parsed(shape)
-        return self._layouts[shape]
-
-    def _parsed(self, shape: str) -> _Layout:
-        names, separator = self.header.names, self.header.separator
-        spans = cell_spans(shape, separator)
-        cells = [shape[start:end] for start, end in spans]
-        if not any(cells):
-            return _Layout(_Line.EMPTY)
-        is_short = any(names[len(cells) :])
-        if not any(cell.lstrip("' ").startswith("0") for cell in cells) or shape.lstrip().startswith("#"):
-            line = _Line.WORDS
-        elif (any(cells[len(names) :]) and not self.header.has_optional_cells) or (
-            separator == SPACES and is_short
-        ):
-            line = _Line.MISFIT
-        else:
-            line = _Line.SHORT if is_short else _Line.ROW
-        named = [Field(name, *span) for name, span in zip(names, spans, strict=False)]
-        fields = tuple(field for field in named if is_needed(field.name, self.request.names))
-        open_name = next((field.name for field in fields if field.end == len(shape)), None)
-        return _Layout(line, fields, len(cells), open_name)
-
-
-@lru_cache
-def _folding_for(separator: str) -> Folding:
-    """Only a cell's first character matters here, which keeps the shapes of a wide table few."""
-    marks = f'{separator} \t"\n'.encode()
-    classes = dict.fromkeys(b"0123456789", ord("0")) | dict.fromkeys(b"#/", ord("#")) | {m: m for m in marks}
-    return Folding(
-        lambda text: reduce(np.logical_and, (text != mark for mark in marks)),
-        bytes(classes.get(byte, ord("a")) for byte in range(256)),
-    )
-
-
-def _with_whole_rows(request: Request, text: Text, separator: str, header_line: int) -> Iterator[bytes]:
-    """A quoted cell may run on into the following lines. They are joined to it, and left empty."""
-    opens_cell = re.compile(rb'(?!\s*(#|//))(?:.*%b)? *"(?:[^"]|"")*' % re.escape(separator).encode())
-    held: list[bytes] = []
-    number = 0
-    for block in text:
-        if not held and (text.is_open_ended or not _has_odd_quotes(block)):
-            number += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
-            yield block
+def find_header(lines: list[str], requested: Collection[str]) -> Header | None:
+    """The first line of names that has rows of numbers below it."""
+    if _MLFLOW_LINE.fullmatch(lines[0]):
+        return Header(("timestamp", VALUE, STEP, "", ""), " ", 0)
+    if len(lines) > 2 and all(map(_BARE_LINE.fullmatch, lines[:3])):
+        delimiter = _BARE_LINE.findall(lines[0])[0][0]
+        return Header((STEP, VALUE) if delimiter else (VALUE,), delimiter or ",", 0)
+    filled = [(number, line[:_LONGEST_LINE]) for number, line in enumerate(lines, 1) if line.strip(",; \t\n")]
+    for at, (number, line) in enumerate(filled):
+        delimiter = max(",;\t", key=line.count)
+        if _PRINTED_VALUE.search(line) and not line.startswith('"'):
             continue
-        whole = []
-        for line in block.split(b"\n")[:-1]:
-            number += 1
-            is_odd = line.count(b'"') % 2
-            if held and is_odd:
-                whole += [b" ".join([*held, line]), *[b""] * len(held)]
-                held.clear()
-            elif held or (is_odd and number > header_line and opens_cell.fullmatch(line)):
-                held.append(line)
-            else:
-                whole.append(line)
-        if sum(map(len, held)) > BLOCK_BYTES:
-            break
-        if whole:
-            yield b"\n".join(whole) + b"\n"
-    if held:
-        shown = shortened(decoded(held[0]), 60)
-        raise request.error(
-            f"line {number - len(held) + 1}: unbalanced quotes in {shown!r}; correct or delete it"
+        names = _names(_cells(line.lstrip("#"), delimiter))
+        known = [i for i, name in enumerate(names) if name in requested or quantity_of(name) in _FIGURES]
+        is_title = len(names) == 1 and (not known or len(names[0].split()) > 2)
+        if is_title or not (known or (at == 0 and not any(map(is_number, names)))):
+            continue
+        below = filled[at + 1 : at + _SAMPLED_LINES]
+        rows = [_cells(text, delimiter) for _, text in below if not text.startswith("#")]
+        numeric = [row for row in rows if _is_row(row, len(names), known if at else [])]
+        if 2 * len(numeric) >= len(rows) and (numeric or (at == 0 and known and len(names) > 1)):
+            return _with_decimal_mark(Header(names, delimiter, number), numeric)
+    return None
+
+
+def _is_row(cells: list[str], width: int, figures: list[int]) -> bool:
+    """Below a title, only rows that fit the header closely tell a table from prose or code."""
+    numbers = [is_number(cell) or is_number(cell.replace(",", ".")) for cell in cells]
+    if figures:
+        return len(cells) == width and any(numbers) and any(numbers[at] or not cells[at] for at in figures)
+    return (len(cells) > 1) == (width > 1) and any(numbers)
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _names(cells: list[str]) -> tuple[str, ...]:
+    """A name that comes again is numbered: `loss`, `loss (2)`."""
+    names, seen = [], Counter[str]()
+    for name in map(str.strip, cells):
+        seen[name] += 1
+        names.append(f"{name} ({seen[name]})" if name and seen[name] > 1 else name)
+    return tuple(names)
+
+
+def _with_decimal_mark(header: Header, rows: list[list[str]]) -> Header:
+    cells = [cell for row in rows for cell in row]
+    clear = [cell for cell in cells if not _EITHER_WAY.fullmatch(cell)]
+    if any(map(_DECIMAL[","].fullmatch, clear)):
+        return header._replace(has_decimal_commas=True)
+    if header.delimiter != ";" or any(map(_DECIMAL["."].fullmatch, clear)):
+        return header
+    return header._replace(ambiguous=next((c for c in cells if _EITHER_WAY.fullmatch(c)), None))
+
+
+def _with_decimal_point(cell: str) -> str:
+    is_grouped = re.fullmatch(r" *-?[1-9]\d{0,2}(\.\d{3})+(,\d*)? *", cell)
+    return (cell.replace(".", "") if is_grouped else cell).replace(",", ".")
+
+
+def read_delimited(builder: TableBuilder, lines: Iterator[str], header: Header) -> None:
+    table, names, odd = builder.table, header.names, []
+    if cell := header.ambiguous:
+        readings = f"{cell.replace(',', '.')} or {re.sub('[.,]', '', cell)}"
+        raise DumpError(
+            table.paths[0], f"{cell!r} could be {readings}; save the file with commas between its cells"
         )
-
-
-def _has_odd_quotes(block: bytes) -> bool:
-    """Whether any line has an odd number."""
-    if b'"' not in block:
-        return False
-    return b'"' in block.translate(None, bytes(set(range(256)) - set(b'"\n'))).replace(b'""', b"")
+    known, count, row = set(names) - {""}, 0, header.line
+    below = (line if line[:1] != "#" else "\n" for line in itertools.islice(lines, header.line, None))
+    reader = csv.reader(below, delimiter=header.delimiter, skipinitialspace=True)
+    try:
+        for cells in reader:
+            if cells and cells[-1].endswith("\n"):  # the cell ran on to the file's end
+                raise csv.Error("unbalanced quotes")
+            row = header.line + reader.line_num
+            if len(cells) != len(names) or cells[0] in known or cells[-1] in known:
+                if len(known.intersection(map(str.strip, cells))) >= min(2, len(known)):
+                    names = _names(cells)  # a resumed job writes its header again
+                    continue
+                if len(cells) < 2 or any(cells[len(names) :]):
+                    odd += [row] * any(map(str.strip, cells))
+                    table.restarts += [row] * bool(RESUMING.search(" ".join(cells)))
+                    continue
+                cells = (cells + [""] * len(names))[: len(names)]
+            builder.add(
+                row, names, list(map(_with_decimal_point, cells)) if header.has_decimal_commas else cells
+            )
+            count += 1
+    except csv.Error as error:
+        raise DumpError(table.paths[0], f"line {row + 1}: {error}") from error
+    if len(odd) > count:
+        raise DumpError(table.paths[0], f"line {odd[0]} does not have the header's {len(names)} cells")
+    if odd:
+        table.tell(f"left out what does not have the header's {len(names)} cells: line {some_of(odd)}")
+    if table.is_open_ended and row not in odd:
+        table.tell(f"line {row} has no line end; if a kill cut it, its last number is wrong")

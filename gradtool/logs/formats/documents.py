@@ -1,175 +1,130 @@
-"""JSON that is not a row to a line: trainer_state.json, a list of rows, or a list for each name."""
+"""JSON logs: a row on each line, or one document that holds the rows."""
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from gradtool.logs.columns import (
-    EPOCH,
-    GRAD_NORM,
-    LOSS,
-    STEP,
-    VALUE,
-    bare,
-    is_needed,
-    names_evaluation,
-    quantity_of,
-)
+from gradtool.logs.columns import STEP, VALUE, names_evaluation, quantity_of
 from gradtool.logs.errors import NotALog
-from gradtool.logs.formats.lines import JSON_PATIENCE, read_lines
-from gradtool.logs.formats.shapes import WIDEST_CELL, Bytes
-from gradtool.logs.formats.source import BLOCK_BYTES, Request, Text, decoded
-from gradtool.logs.table import Column, Kind, Rows, Table, TableBuilder
-from gradtool.names import counted
+from gradtool.logs.formats.cells import TableBuilder
+from gradtool.logs.formats.fields import RESUMING
+from gradtool.names import some_of
 
-_HISTORY = re.compile(rb'"(log_?history)"\s*:\s*\[', re.IGNORECASE)
-_LIST_OF_ROWS = re.compile(rb'"([^"]*)"\s*:\s*\[(?=\s*\{[^\]]{0,2000}?(?:loss|norm))', re.IGNORECASE)
-_LIST_OF_NUMBERS = re.compile(
-    rb'"([^"\n]{1,200})"\s*:\s*(?:\[[\s\[]*|\{\s*"[01]"\s*:\s*)(?:-?[0-9]|NaN|null)'
-)
-_COMMENT = re.compile(rb'("[^"\n]*")|(?:#|//).*|/\*[\s\S]*?\*/')
-_BRACKET_DEPTHS = np.zeros(256, np.int8)
-_BRACKET_DEPTHS[list(b"{[")], _BRACKET_DEPTHS[list(b"}]")] = 1, -1
+_DECODER = json.JSONDecoder(strict=False)
+_START = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|\[[0-9]|$|-?[0-9]+\.[0-9]+, ?-?[0-9]+\.))')
+_ROW = re.compile(r'\s*\{\s*"')
+_IN_JSON = re.compile(r'[\s{\[]*"')
+_PRINTED_ROW = re.compile(r"(?i)(loss|reward).{0,20}?([0-9]|nan)")
+_LOWER_CASE = re.compile(r"(?<=[ :,\[])(-?)(nan|inf)(?= *[,}\]])")
+_BETWEEN_VALUES = re.compile(r"[\s,]*")
+_FEW_LINES, _DEEPEST, _LONG_LINE = 5, 4, 1 << 20
 
 
-def holds_lists(request: Request, opening: bytes) -> bool:
-    """Whether this object is a whole log, and not a row of one."""
-    return bool(_list_of_rows(opening)) or _has_lists_of_numbers(request, opening)
+def is_json(lines: list[str]) -> bool:
+    """A job's output may begin with its settings as JSON, and then print its rows."""
+    starts = [at for at, line in enumerate(lines) if _START.match(line)]
+    printed = [line for line in lines if not _IN_JSON.match(line) and _PRINTED_ROW.search(line[:2000])]
+    rows = sum(bool(_ROW.match(line)) for line in lines)
+    return bool(starts) and (starts[0] < _FEW_LINES or rows > 2) and len(printed) < max(2, rows / 10)
 
 
-def read_document(request: Request, text: Text, start: int) -> Table:
-    """`start` is where the JSON begins, below any title."""
-    opening = text.opening[start:]
-    kind, label = Kind.RECORDS, "entry {}"
-    if re.match(rb"\s*\[\s*\[", opening):
-        return _read_lists(request, text, start)
-    if opening.lstrip().startswith(b"["):
-        start += opening.index(b"[") + 1
-    elif listed := _list_of_rows(opening):
-        start += listed.end()
-        if bare(name := decoded(listed[1])) == "loghistory":
-            kind, label = Kind.TRAINER_STATE, f"entry {{}} of {name}"
-    elif not re.search(rb"(?m)^\}[\s,]*\{", opening) and _has_lists_of_numbers(request, opening):
-        return _read_lists(request, text, start)
-    return read_lines(request, _entries_as_lines(request, text, start), kind, label)
-
-
-def _list_of_rows(opening: bytes) -> re.Match[bytes] | None:
-    others = (
-        key
-        for key in _LIST_OF_ROWS.finditer(opening, 0, BLOCK_BYTES)
-        if not names_evaluation(decoded(key[1]))
-    )
-    return _HISTORY.search(opening) or next(others, None)
-
-
-def _has_lists_of_numbers(request: Request, opening: bytes) -> bool:
-    keys = map(decoded, _LIST_OF_NUMBERS.findall(opening, 0, JSON_PATIENCE))
-    return any(key in request.names or quantity_of(key) in (STEP, EPOCH, LOSS, GRAD_NORM) for key in keys)
-
-
-def _entries_as_lines(request: Request, text: Text, start: int) -> Iterator[bytes]:
-    """The objects from `start` to the end of their list, one to a line."""
-    depth, pending, entries = 0, b"", 0
-    for flat, brackets in _brackets(text, start):
-        depths = depth + np.cumsum(_BRACKET_DEPTHS.take(flat.take(brackets)))
-        list_end = brackets[depths < 0].min(initial=len(flat))
-        ends = brackets[(depths == 0) & (brackets < list_end)] + 1
-        depth = int(depths[-1]) if len(depths) else depth
-        if len(ends):
-            yield pending + np.insert(flat[: ends[-1]], ends, ord("\n")).tobytes()
-            pending, entries = b"", entries + len(ends)
-        pending += flat[ends.max(initial=0) :].tobytes()
-        if list_end < len(flat):
-            return
-        if len(pending) > JSON_PATIENCE:
-            request.tell(f"entry {entries + 1} is too large for a row; the entries before it were read")
-            return
-    if depth or pending.strip():
-        request.tell(f"the JSON is cut short; its {counted(entries, 'whole row')} could be read")
-
-
-def _brackets(text: Text, start: int) -> Iterator[tuple[Bytes, Rows]]:
-    """The text in pieces without line ends, and where each has a bracket that is in no string."""
-    for block in text:
-        block, start = _without_hiding_places(block[start:]), max(start - len(block), 0)
-        in_string = False
-        for at in range(0, len(block), BLOCK_BYTES):
-            flat = np.frombuffer(block[at : at + BLOCK_BYTES].replace(b"\n", b" "), np.uint8)
-            curly = flat | 32  # square brackets too
-            marks = np.flatnonzero((curly == ord("{")) | (curly == ord("}")) | (flat == ord('"')))
-            is_quote = flat.take(marks) == ord('"')
-            is_quoted = np.logical_xor.accumulate(is_quote) ^ in_string
-            in_string = bool(is_quoted[-1]) if len(marks) else in_string
-            yield flat, marks[~is_quote & ~is_quoted]
-
-
-def _without_hiding_places(block: bytes) -> bytes:
-    """After this, a bracket counts unless it is between two quotes."""
-    if b"\\" in block:
-        block = block.replace(b"\\\\", b"__").replace(b'\\"', b"__")
-    if b"#" in block or (b"/" in block and (b"//" in block or b"/*" in block)):
-        block = _COMMENT.sub(lambda match: match[1] or b"", block)
-    return block
-
-
-def _read_lists(request: Request, text: Text, start: int) -> Table:
-    """Keras's history, a DataFrame by columns, or TensorBoard's export as JSON."""
+def read_json(builder: TableBuilder, lines: Iterator[str], opening: list[str]) -> None:
+    starts = [line for line in opening if _START.match(line)]
     try:
-        document = json.loads(decoded(b"".join(text)[start:]), strict=False)
-    except json.JSONDecodeError as error:
-        raise NotALog(
-            request.path, f"it begins as JSON, but line {error.lineno} is not ({error.msg})"
-        ) from error
-    except (RecursionError, ValueError) as error:
-        raise NotALog(
-            request.path, "it is JSON that is nested too deeply, or has too long a number, to be read"
-        ) from error
-    builder = TableBuilder(request.path)
-    builder.table.row_label = "entry {}"
-    lists = dict(_lists_in(document, VALUE if isinstance(document, list) else ""))
-    is_paired = {name: all(isinstance(v, list) and len(v) in (2, 3) for v in lists[name]) for name in lists}
-    first_row = 1
-    for name, values in lists.items():
-        builder.add_name(name)
-        if is_needed(name, request.names) and is_paired[name]:  # [step, value], after the time or not
-            builder.add(STEP, _column([value[-2] for value in values], first_row))
-            builder.add(name, _column([value[-1] for value in values], first_row))
-            first_row += len(values)
-        elif is_needed(name, request.names) and len(values) > 1 and not any(is_paired.values()):
-            builder.add(name, _column(values, 1))
-    table = builder.finished(Kind.RECORDS)
-    return (
-        table
-        if first_row > 1
-        else _of_equal_lengths(table, {name: len(lists[name]) for name in table.columns})
-    )
+        if len(starts) > 1 and sum(line.rstrip(", \n").endswith("}") for line in starts) * 2 >= len(starts):
+            _read_rows(builder, lines)
+        else:
+            _read_document(builder, itertools.dropwhile(lambda line: not _START.match(line), lines), opening)
+    except RecursionError:
+        raise NotALog(builder.table.paths[0], "its JSON is nested too deeply to be a log") from None
 
 
-def _lists_in(value: object, name: str) -> Iterator[tuple[str, list[Any]]]:
-    if isinstance(value, dict) and value and all(map(str.isdigit, value)):
-        value = list(value.values())
+def _read_rows(builder: TableBuilder, lines: Iterator[str]) -> None:
+    damaged = []
+    for row, line in enumerate(lines, 1):
+        with contextlib.suppress(ValueError):
+            record, end = _DECODER.raw_decode(line)
+            if isinstance(record, dict) and end >= len(line) - 2:
+                builder.add(row, tuple(record), record.values())
+                continue
+        if not re.search(r'^\s*\{|\{\s*"', line):
+            builder.table.restarts += [row] * bool(RESUMING.search(line))
+            continue
+        records, is_whole = _values_in(line, line.index("{"))
+        if records and isinstance(records[-1], dict):  # of two that share a line, only one can be its row
+            builder.add(row, tuple(records[-1]), records[-1].values())
+        damaged += [row] * (len(records) != 1 or not (is_whole or "#" in line or "//" in line))
+    if damaged:
+        builder.table.tell(f"left out what is cut short or malformed: line {some_of(damaged)}")
+
+
+def _values_in(text: str, at: int) -> tuple[list[Any], bool]:
+    """The JSON values that follow one another from there, and whether they reach the end of a list or the text."""
+    if "nan" in text or "inf" in text:  # as Python prints them
+        text = _LOWER_CASE.sub(lambda found: "NaN" if found[2] == "nan" else f"{found[1]}Infinity", text)
+    values = []
+    with contextlib.suppress(ValueError):
+        while at < len(text):
+            value, at = _DECODER.raw_decode(text, at)
+            values.append(value)
+            at = _BETWEEN_VALUES.match(text, at).end()  # type: ignore[union-attr]
+    return values, text[at : at + 1] in ("", "]")
+
+
+def _read_document(builder: TableBuilder, lines: Iterator[str], opening: list[str]) -> None:
+    table = builder.table
+    if re.search(r"(?i)loss|norm|reward|lr|\[\[", "".join(opening)[:_LONG_LINE]) or builder.requested:
+        table.row_label = "entry {}"
+    text = "".join(lines).lstrip()
+    table.is_open_ended = False
+    values, _ = _values_in(text, 0)
+    if not values and (start := re.search(r'\[\s*(?=\{\s*")', text)):
+        values = [_values_in(text, start.end())[0]]
+        table.tell(f"its JSON is cut short; its {len(values[0]):,} whole rows were read")
+    _add_lists(builder, "", values[0] if len(values) == 1 else values, {}, 0)
+    if len(values) == 1 and isinstance(values[0], dict) and not any(table.names.values()):
+        builder.add(1, tuple(values[0]), values[0].values())
+
+
+def _add_lists(builder: TableBuilder, name: str, value: Any, firsts: dict[object, int], depth: int) -> None:
+    """Adds the lists of rows and of numbers in a value. Lists of numbers that are equally long share their rows."""
+    if isinstance(value, dict) and value and all(key.isdigit() for key in value):  # as pandas saves a table
+        value = [{STEP: key} | row if isinstance(row, dict) else row for key, row in value.items()]
     if isinstance(value, dict):
-        for key, inner in value.items():
-            yield from _lists_in(inner, f"{name}/{key}" if name and name != "history" else key)
-    else:
-        yield name, value if isinstance(value, list) and value else [value]
-
-
-def _column(values: list[object], first_row: int) -> Column:
-    cells = np.array([str(value)[:WIDEST_CELL].encode(errors="replace") for value in values], np.bytes_)
-    return Column(np.arange(len(values)) + first_row, cells)
-
-
-def _of_equal_lengths(table: Table, lengths: dict[str, int]) -> Table:
-    """Lists of different lengths were not appended to together, so their entries do not pair up."""
-    longest = max((lengths[name] for name in table.holding(LOSS) + table.holding(GRAD_NORM)), default=None)
-    table.columns = {
-        name: column for name, column in table.columns.items() if longest in (None, lengths[name])
-    }
-    return table
+        tables = [
+            one[0].keys()
+            for one in value.values()
+            if isinstance(one, list) and one and isinstance(one[0], dict)
+        ]
+        are_runs = len(tables) > 1 and tables[0] == tables[1] and not any(map(names_evaluation, value))
+        for key, inner in value.items() if depth < _DEEPEST else ():
+            builder.table.names |= {key: 0} if key == "log_history" else {}
+            is_telling = quantity_of(name) or "train" in name
+            _add_lists(
+                builder, (f"{name}/{key}" if is_telling else key) + " - " * are_runs, inner, firsts, depth + 1
+            )
+    elif isinstance(value, list) and value:
+        is_flat = not isinstance(value[0], dict | list)
+        first = firsts.setdefault(len(value) if is_flat else name, firsts.get(None, 1))
+        firsts[None] = max(firsts.get(None, 1), first + len(value))
+        if is_flat:
+            builder.add_column(name or VALUE, range(first, first + len(value)), value)
+        names = {
+            2: (STEP, name or VALUE),
+            3: ("wall_time", STEP, name or VALUE),
+        }  # TensorBoard exports triples
+        for row, entry in enumerate(() if is_flat or names_evaluation(name) else value, first):
+            if isinstance(entry, dict):
+                builder.add(
+                    row,
+                    tuple(f"{name}{key}" for key in entry) if " - " in name else tuple(entry),
+                    entry.values(),
+                )
+            elif isinstance(entry, list) and len(entry) in names:
+                builder.add(row, names[len(entry)], entry)
+        builder.flush()

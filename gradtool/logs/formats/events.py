@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import struct
-from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from typing import BinaryIO
 
-import numpy as np
-
-from gradtool.logs.columns import STEP, is_needed
+from gradtool.logs.columns import STEP
 from gradtool.logs.errors import NotALog
-from gradtool.logs.formats.source import Request, decoded
-from gradtool.logs.table import Column, Kind, Table, TableBuilder
+from gradtool.logs.formats.cells import TableBuilder
+from gradtool.logs.table import Format, Table
 
 _HEAD = struct.Struct("<QI")  # the record's length, and that length's checksum
 _TAIL_BYTES = 4  # the record's checksum
@@ -24,7 +23,7 @@ _DTYPE, _CONTENT, _FLOATS, _DOUBLES = 1, 4, 5, 6
 _FLOAT, _DOUBLE = struct.Struct("<f"), struct.Struct("<d")
 _DTYPES = {1: _FLOAT, 2: _DOUBLE}
 _MOST_PLACES = 8
-_WALL_TIME_NAME = "wall_time"
+_BATCH_EVENTS, _LONGEST_RECORD = 20_000, 1 << 31
 _FIXED_BYTES = {1: 8, 5: 4}
 
 
@@ -43,69 +42,52 @@ def _masked_crc(data: bytes) -> int:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-def read_events(request: Request, chunks: Iterable[bytes]) -> Table:
-    builder = TableBuilder(request.path)
-    builder.table.row_label = "event {}"
-    decoder = _Decoder()
-    numbers, steps, times = array("q"), array("d"), array("d")
-    series: dict[bytes, tuple[array[int], array[float]] | None] = {}
-    for number, record in enumerate(_records(request, chunks), 1):
+def read_events(builder: TableBuilder, file: BinaryIO) -> None:
+    """Scalars that follow one another at one step make a row."""
+    table, decoder = builder.table, _Decoder()
+    table.format, table.row_label = Format.EVENTS, "event {}"
+    row: dict[str, float] = {}
+    first = 0
+    for number, record in enumerate(_records(table, file), 1):
         try:
             wall_time, step, scalars = decoder.event_in(record)
         except (IndexError, ValueError, struct.error):
             if number == 1:
-                raise NotALog(
-                    request.path, "it holds TFRecords, but the first is not a TensorBoard event"
-                ) from None
-            request.tell(f"event {number} cannot be decoded; the events before it were read")
+                cause = "it holds TFRecords, but the first is not a TensorBoard event"
+                raise NotALog(table.paths[0], cause) from None
+            table.tell(f"event {number} cannot be decoded; the events before it were read")
             break
-        for tag, value in scalars:
-            if tag not in series:
-                builder.add_name(name := decoded(tag))
-                is_wanted = is_needed(name, request.names) and name not in (STEP, _WALL_TIME_NAME)
-                series[tag] = (array("q"), array("d")) if is_wanted else None
-            if of_tag := series[tag]:
-                of_tag[0].append(number)
-                of_tag[1].append(value)
-                numbers.append(number)
-                steps.append(step)
-                times.append(wall_time)
-    columns = {decoded(tag): of_tag for tag, of_tag in series.items() if of_tag}
-    for name, (rows, values) in (
-        columns | {STEP: (numbers, steps), _WALL_TIME_NAME: (numbers, times)}
-    ).items():
-        if rows:
-            builder.add(name, Column(np.array(rows), np.array(values)))
-    return builder.finished(Kind.EVENTS)
+        values = {tag.decode(errors="replace"): value for tag, value in scalars}
+        if values and (step != row.get(STEP) or not row.keys().isdisjoint(values)):
+            builder.add(first, tuple(row), row.values())
+            row, first = {}, number
+        row |= values and values | {STEP: step, "wall_time": wall_time}
+        if number % _BATCH_EVENTS == 0:
+            builder.flush()
+    builder.add(first, tuple(row), row.values())
 
 
-def _records(request: Request, chunks: Iterable[bytes]) -> Iterator[bytes]:
+def _records(table: Table, file: BinaryIO) -> Iterator[bytes]:
     lengths: dict[bytes, int] = {}  # by the heads that were checked: scalars come in few lengths
-    buffer, count, at = b"", 0, 0
-    for chunk in chunks:
-        buffer, at = buffer[at:] + chunk, 0
-        while len(head := buffer[at : at + _HEAD.size]) == _HEAD.size:
-            if head not in lengths:
-                if not is_events(head):
-                    request.tell(f"it is damaged after event {count}; the events up to there were read")
-                    return
-                lengths[head] = _HEAD.size + _HEAD.unpack(head)[0]
-            end = at + lengths[head]
-            if end + _TAIL_BYTES > len(buffer):
+    count = 0
+    with contextlib.suppress(EOFError):
+        while head := file.read(_HEAD.size):
+            if head not in lengths and is_events(head) and _HEAD.unpack(head)[0] < _LONGEST_RECORD:
+                lengths[head] = _HEAD.unpack(head)[0] + _TAIL_BYTES
+            if head not in lengths or len(record := file.read(lengths[head])) < lengths[head]:
                 break
-            yield buffer[at + _HEAD.size : end]
-            at, count = end + _TAIL_BYTES, count + 1
-    if buffer[at:]:
-        request.tell(f"event {count + 1} is cut short and was left out")
+            count += 1
+            yield record[:-_TAIL_BYTES]
+        else:
+            return
+    table.tell(f"it is cut short or damaged after event {count}; the events up to there were read")
 
 
 class _Decoder:
     """The events of one scalar differ only in time, step and value, so the rest is decoded once."""
 
     def __init__(self) -> None:
-        self._places: list[
-            tuple[int, struct.Struct]
-        ] = []  # of a value: its distance from the end, and its type
+        self._places: list[tuple[int, struct.Struct]] = []  # a value's distance from the end, and its type
         self._tags: dict[tuple[bytes, bytes], bytes] = {}  # by the bytes before and after the value
 
     def event_in(self, record: bytes) -> tuple[float, int, list[tuple[bytes, float]]]:

@@ -1,79 +1,116 @@
-"""Telling a log's format from its content, and reading it into a Table."""
+"""Opens a log, tells its format from its first lines, and reads it into a Table."""
 
 from __future__ import annotations
 
+import contextlib
+import gzip
+import io
 import itertools
 import re
+import sys
+import zlib
+from collections.abc import Collection, Iterator
+from typing import Any
 
-from gradtool.logs.columns import VALUE
+from gradtool.errors import DumpError, os_cause
 from gradtool.logs.errors import EmptyLog, NotALog
-from gradtool.logs.formats.delimited import read_delimited
-from gradtool.logs.formats.documents import holds_lists, read_document
+from gradtool.logs.formats.cells import TableBuilder
+from gradtool.logs.formats.delimited import find_header, read_delimited
+from gradtool.logs.formats.documents import is_json, read_json
 from gradtool.logs.formats.events import is_events, read_events
-from gradtool.logs.formats.exports import MLFLOW_HEADER, MLFLOW_LINE, with_named_values
-from gradtool.logs.formats.header import NAMED_NUMBER, Header, first_header, unknown_header
-from gradtool.logs.formats.lines import read_lines
-from gradtool.logs.formats.source import Request, Text, chunks_of, decoded, is_text
-from gradtool.logs.table import Kind, Table
+from gradtool.logs.formats.exports import with_labels_applied
+from gradtool.logs.formats.text import read_text
+from gradtool.logs.table import Format, Table
+from gradtool.storage import stores
 
-FORMATS = "CSV, JSONL, a trainer_state.json, TensorBoard events or printed output"
-_OPENING_BYTES = 1 << 18
-_OPENING_LINES = 2000
-_JSON_START = re.compile(rb'(?m)^[ \t\x1e]*(\{\s*"|\[\s*(\{\s*"|\[\s*[0-9]))')
-_JSON_ROW = re.compile(r'[\s\x1e]*\{\s*".*\}[\s,]*((#|//).*)?')
-_BARE_NUMBERS = re.compile(rb"(?:-?[0-9]+\.[0-9]+(?:e[+-][0-9]+)?\n){3}")  # as numpy.savetxt writes
-_MOST_TITLE_LINES = 5
-
-
-def read_table(request: Request) -> Table:
-    chunks = chunks_of(request)
-    start = next(chunks, b"")
-    if request.is_glance:
-        chunks = iter(())
-    if is_events(start):
-        return read_events(request, itertools.chain([start], chunks))
-    if not is_text(start):
-        raise NotALog(
-            request.path, f"is a binary file other than TensorBoard's events; a log can be {FORMATS}"
-        )
-    text = Text(request.path, start, chunks)
-    if not text.opening.strip():
-        raise EmptyLog(request.path, "the log is empty")
-    table = _read_text(request, text)
-    table.first_line = next(filter(str.strip, decoded(text.opening[:_OPENING_BYTES]).split("\n")), "")
-    return with_named_values(request, table)
+_BATCH_LINES = 2000
+_SNIFFED_BYTES = 4096
+# A file is given up after this many characters with no training figure. A job of many ranks prints a great deal.
+_PATIENCE = {Format.TEXT: 16 << 20, Format.RECORDS: 2 << 20}
+_BINARY = re.compile(rb"PK\x03\x04|\x80|.{4}\0{4}[{\0]", re.DOTALL)  # zip, pickle, safetensors
+# Colours, a bar's backspaces, the zeros that a crash leaves, and what was not UTF-8.
+_NOISE = re.compile("\x1b\\[[0-9;?]*[A-Za-z]|[\0\x08\x1a\x1e\ufeff\ufffd]+")
 
 
-def _read_text(request: Request, text: Text) -> Table:
-    opening = text.opening[:_OPENING_BYTES]
-    if MLFLOW_LINE.match(opening):
-        return read_delimited(request, text, MLFLOW_HEADER, 0)
-    if _BARE_NUMBERS.match(opening):
-        return read_delimited(request, text, Header((VALUE,), ",", (True, True, True)), 0)
-    lines = decoded(opening).split("\n")[:_OPENING_LINES]
-    if found := first_header(lines, request.names) or unknown_header(lines):
-        return read_delimited(request, text, found[1], found[0] + 1)
-    if json_start := _JSON_START.search(opening):
-        filled = [line for line in lines if line.strip() and not line.lstrip().startswith(("#", "//"))]
-        rows = sum(bool(_JSON_ROW.fullmatch(line)) for line in filled)
-        first = opening[json_start.start() :].partition(b"\n")[0]
-        is_nested_list = len(filled) == 1 and holds_lists(request, first)
-        if _JSON_ROW.fullmatch(decoded(first)) and not is_nested_list:
-            if not any(_is_printed_row(line) for line in filled) or rows > 0.9 * len(filled):
-                return read_lines(request, text, Kind.RECORDS)
-        elif _is_all_json(opening, json_start.start()):
-            return read_document(request, text, json_start.start())
-    return read_lines(request, text, Kind.PRINTED)
+@contextlib.contextmanager
+def _opened(path: str) -> Iterator[Any]:
+    try:
+        with contextlib.ExitStack() as stack:
+            file: Any = sys.stdin.buffer if path == "-" else stack.enter_context(stores.open_stream(path))
+            yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise DumpError(path, f"its gzip data cannot be unpacked ({error})") from error
+    except OSError as error:
+        raise DumpError(path, f"cannot read the log: {os_cause(error)}") from error
 
 
-def _is_printed_row(line: str) -> bool:
-    is_json = line.lstrip().startswith('{"') or ('":' in line and "{" not in line)
-    return not is_json and bool(NAMED_NUMBER.search(line))
+def _is_text(start: bytes) -> bool:
+    return not _BINARY.match(start) and len(re.findall(rb"[\x01-\x06]", start[:_SNIFFED_BYTES])) <= 3
 
 
-def _is_all_json(opening: bytes, start: int) -> bool:
-    """A job's output may well begin with its settings as JSON."""
-    if opening.count(b"\n", 0, start) > _MOST_TITLE_LINES and b'"log_history"' not in opening:
-        return False
-    after = re.search(rb"(?m)^[}\]][\s,]*([^\s,{#/][\s\S]*)", opening[start:])
-    return after is None or (b'"log_history"' in opening[: start + after.start()])
+def is_log(path: str) -> bool:
+    """Whether a regular file begins as text or as TensorBoard's events, and not as other binary data."""
+    if stores.is_file(path):
+        with contextlib.suppress(DumpError), _opened(path) as file:
+            start = file.peek(_SNIFFED_BYTES)
+            return bool(start) and (is_events(start) or _is_text(start))
+    return False
+
+
+def read_table(path: str, requested: Collection[str]) -> Table:
+    """`requested` are names to keep whatever they are called."""
+    builder = TableBuilder(Table((path,), Format.RECORDS), requested)
+    with _opened(path) as file:
+        start = file.peek(_SNIFFED_BYTES)
+        if is_events(start):
+            read_events(builder, file)
+        elif _is_text(start):
+            text = io.TextIOWrapper(file, "utf-8", "replace")
+            try:
+                _read_lines(builder, _batches(builder, text))
+            finally:
+                text.detach()
+        else:
+            formats = "CSV, JSONL, a trainer_state.json, TensorBoard events or printed output"
+            raise NotALog(path, f"is a binary file other than TensorBoard's events; a log can be {formats}")
+    return with_labels_applied(builder.finished(), requested)
+
+
+def _read_lines(builder: TableBuilder, batches: Iterator[list[str]]) -> None:
+    opening = next(batches, [])
+    first = next(filter(str.strip, opening), None)
+    if first is None:
+        raise EmptyLog(builder.table.paths[0], "the log is empty")
+    builder.table.examples.append((first[:1000].strip(), []))
+    lines = itertools.chain(opening, itertools.chain.from_iterable(batches))
+    if header := find_header(opening, builder.requested):
+        read_delimited(builder, lines, header)
+    elif is_json(opening):
+        read_json(builder, lines, opening)
+    else:
+        builder.table.format = Format.TEXT
+        read_text(builder, lines)
+
+
+def _batches(builder: TableBuilder, text: Iterator[str]) -> Iterator[list[str]]:
+    """The cells of each batch are converted before the next is read."""
+    table, size, is_cut = builder.table, 0, False
+    while not is_cut:
+        lines: list[str] = []
+        try:
+            lines.extend(itertools.islice(text, _BATCH_LINES))
+        except EOFError:
+            table.tell("its gzip data is cut short; what came before the cut was read")
+            is_cut = True
+        if not (whole := "".join(lines)):
+            return
+        if any(mark in whole for mark in "\x1b\0\x08\x1a\x1e\ufeff\ufffd"):
+            lines = [_NOISE.sub("", line.replace("\0", "")) for line in lines]
+        table.is_open_ended = bool(lines[-1].strip()) and not lines[-1].endswith("\n")
+        yield lines
+        builder.flush()
+        size += len(whole)
+        # A JSON document gives no names until all of it is read.
+        is_document = table.row_label != Table.row_label
+        if size > _PATIENCE[table.format] and not (is_document or builder.has_figures()):
+            raise NotALog(table.paths[0], f"found no training loss in its first {size >> 20} MB")

@@ -7,8 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradtool.logs.columns import GRAD_NORM, LOSS, SIGNALS
+from gradtool.attempts import end_to_end
+from gradtool.logs.columns import LOSS, SIGNALS, STEP, WITNESSES
 from gradtool.logs.log import Log
+from gradtool.logs.steps import NUMBERED, ROW
 from gradtool.signals import Floats, Signal
 from gradtool.storage.stores import version
 
@@ -24,12 +26,12 @@ def lead(attempt: dict[str, Signal]) -> Signal:
 
 
 def has_witness(log: Log) -> bool:
-    return any(LOSS in attempt or GRAD_NORM in attempt for attempt in log.attempts)
+    return any(quantity in attempt for attempt in log.attempts for quantity in WITNESSES)
 
 
 def standing(log: Log) -> tuple[bool, bool]:
-    """Whether it has a loss or a norm, and whether it has real steps."""
-    return has_witness(log), not (log.numbered or log.counts_batches) and log.step_unit == "step"
+    """Whether it has a loss, a reward or a norm, and whether it has real steps."""
+    return has_witness(log), log.unit == STEP and not log.counts_batches
 
 
 def first_step(log: Log) -> int:
@@ -48,7 +50,7 @@ def stride(log: Log) -> int:
 def continues(later: Log, earlier: Log) -> bool:
     """Whether it begins partway through the other, or where that ends."""
     step = min(stride(later), stride(earlier))
-    if later.numbered or earlier.numbered or later.step_unit != earlier.step_unit:
+    if later.unit == ROW or later.unit != earlier.unit:
         return False
     return first_step(earlier) + step < first_step(later) <= reach(earlier) + _MOST_STRIDES_BETWEEN * step
 
@@ -81,19 +83,8 @@ def _close(one: Floats, other: Floats) -> float:
 
 def lineage(log: Log, quantity: str) -> Signal | None:
     """The last attempt, with the history that it resumed from."""
-    whole = None
-    for signal in (attempt[quantity] for attempt in log.attempts if quantity in attempt):
-        whole = after(whole, signal)
-    return whole
-
-
-def after(history: Signal | None, signal: Signal) -> Signal:
-    if history is None:
-        return signal
-    history = history.where(history.steps < signal.steps[0])
-    return replace(
-        signal, steps=np.append(history.steps, signal.steps), values=np.append(history.values, signal.values)
-    )
+    signals = [attempt[quantity] for attempt in log.attempts if quantity in attempt]
+    return end_to_end(signals) if signals else None
 
 
 def on_steps_of(printed: Log, state: Log) -> Log | None:
@@ -113,7 +104,10 @@ def on_steps_of(printed: Log, state: Log) -> Log | None:
         for attempt in printed.attempts
     )
     resumed_at = tuple(int(steps[row - 1]) for row in printed.resumed_at)
-    return replace(printed, attempts=attempts, numbered=False, bar_steps=None, resumed_at=resumed_at)
+    notices = tuple(notice for notice in printed.notices if NUMBERED not in notice)
+    return replace(
+        printed, attempts=attempts, unit=STEP, bar_steps=None, resumed_at=resumed_at, notices=notices
+    )
 
 
 def _rows_before(printed: Log, rows: Signal, state: Log, saved: Signal) -> int | None:
@@ -134,7 +128,7 @@ def with_later_attempt(log: Log, other: Log) -> Log:
     """Every log of the Trainer's has the same losses, so a newer one that differs is of another attempt."""
     last = replace(other, attempts=other.attempts[-1:])
     is_newer = written_at(other) > written_at(log) + SAME_TIME
-    if not (log.is_trainer and other.is_trainer and is_newer) or first_step(last) > reach(log):
+    if not (log.hides_nan_loss and other.hides_nan_loss and is_newer) or first_step(last) > reach(log):
         return log
     if shift_between(last, log) is not None:
         return log
@@ -154,14 +148,16 @@ def written_at(log: Log) -> float:
 def completed(log: Log, other: Log) -> Log:
     """With what only the other log of the same run has: its beginning, or another quantity."""
     attempts = [dict(attempt) for attempt in log.attempts]
+    shares_nothing = attempts[0].keys().isdisjoint(other.attempts[0]) and log.unit == other.unit
     is_aligned = shift_between(log, other) == 0
-    if continues(log, other) and (is_aligned or (log.is_trainer and other.is_trainer)):
+    if continues(log, other) and (is_aligned or (log.hides_nan_loss and other.hides_nan_loss)):
         attempts[0] = {
-            quantity: after(lineage(other, quantity), signal) for quantity, signal in attempts[0].items()
+            quantity: end_to_end([*filter(None, [lineage(other, quantity)]), signal])
+            for quantity, signal in attempts[0].items()
         }
         log = replace(log, resumed_at=tuple(sorted({first_step(log), *log.resumed_at})))
     elif (
-        is_aligned
+        (is_aligned or shares_nothing)
         and len(attempts) == len(other.attempts)
         and any(theirs.keys() - ours.keys() for ours, theirs in zip(attempts, other.attempts, strict=True))
     ):

@@ -1,20 +1,16 @@
-"""When steps go back, a new attempt begins, and the earlier one's later steps are abandoned."""
+"""What journals, dumps and a log hold of each attempt, and how those records are joined."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from gradtool.attempts import Attempt, attempt_starts, end_to_end, kept_until
 from gradtool.runs.snapshot import Snapshot
 from gradtool.signals import Signal
-
-
-class Attempt(NamedTuple):
-    first_step: int
-    last_step: int
 
 
 class Record(NamedTuple):
@@ -49,36 +45,21 @@ def joined(records: Iterable[Record]) -> Record:
         for name, signal in record.logged.items():
             pieces.setdefault(name, []).append(signal)
     snapshots.sort(key=lambda snapshot: (snapshot.step, -1 if snapshot.rank is None else snapshot.rank))
-    return Record(snapshots, {name: _end_to_end(signals) for name, signals in pieces.items()})
+    return Record(snapshots, {name: end_to_end(signals) for name, signals in pieces.items()})
 
 
-def _end_to_end(signals: list[Signal]) -> Signal:
-    if len(signals) == 1:
-        return signals[0]
-    return replace(
-        signals[-1],
-        steps=np.concatenate([signal.steps for signal in signals]),
-        values=np.concatenate([signal.values for signal in signals]),
-    )
-
-
-def attempts_in(snapshots: Iterable[Snapshot]) -> list[Record]:
+def attempts_in(snapshots: Sequence[Snapshot]) -> list[Record]:
     """Of one journal, in the order written. A step that is written twice in a row counts once, as the later."""
-    attempts: list[list[Snapshot]] = []
-    for snapshot in snapshots:
-        if not attempts or snapshot.step < attempts[-1][-1].step:
-            attempts.append([])
-        elif snapshot.step == attempts[-1][-1].step:
-            attempts[-1].pop()
-        attempts[-1].append(snapshot)
-    return [Record(attempt) for attempt in attempts]
+    starts = attempt_starts(np.array([snapshot.step for snapshot in snapshots], np.int64))
+    spans = itertools.pairwise([0, *starts, len(snapshots)])
+    return [Record(list({one.step: one for one in snapshots[start:end]}.values())) for start, end in spans]
 
 
 def with_history(attempts: Sequence[Record]) -> Record:
     """The last attempt, with the steps that it resumed from."""
-    pieces, last = [], np.inf
-    for attempt in reversed(attempts):
-        if extent := attempt.extent:
-            pieces.append(attempt if extent.last_step <= last else attempt.between(-np.inf, last))
-            last = min(last, extent.first_step - 1)
-    return joined(reversed(pieces))
+    filled = [(attempt, extent) for attempt in attempts if (extent := attempt.extent)]
+    limits = kept_until([extent.first_step for _, extent in filled])
+    return joined(
+        attempt if extent.last_step < limit else attempt.between(-np.inf, limit - 1)
+        for (attempt, extent), limit in zip(filled, limits, strict=True)
+    )

@@ -1,0 +1,19 @@
+"""fairseq's `train_inner` lines, plain or as JSON, whose figures are means since the line before.
+
+The `train` line at the end of an epoch repeats the epoch as one mean, under the same names.
+"""
+
+from __future__ import annotations
+
+from gradtool.logs.columns import LOSS, SIGNALS, STEP
+from gradtool.logs.dialects.general import Reading
+from gradtool.logs.table import Table
+
+
+def read(table: Table) -> Reading | None:
+    if not ({"num_updates", "loss"} <= table.columns.keys() and "wps" in table.names):
+        return None
+    summaries = table.rows_showing(r"\| (train \| )?epoch \d+ \| loss|\[train\]\[INFO\]")
+    if len(summaries) < len(table.columns["loss"]):
+        table = table.without_rows(summaries, table.holding(*SIGNALS))
+    return Reading(table, {STEP: "num_updates", LOSS: "loss"}, loss_is_mean=True)

@@ -1,1 +1,0 @@
-"""An output folder: which of its files are logs, which belong together, and which tells most."""

@@ -1,0 +1,66 @@
+"""Turns the values of a log's rows into signals: one value for each step of each attempt."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from gradtool.attempts import attempt_starts
+from gradtool.logs.table import Rows
+from gradtool.signals import Flags, Floats, Steps
+
+
+class Series(NamedTuple):
+    """One signal's values in the order written."""
+
+    rows: Rows
+    steps: Steps
+    values: Floats
+    ranks: Floats
+
+    def where(self, kept: Flags | Rows | slice) -> Series:
+        return Series(self.rows[kept], self.steps[kept], self.values[kept], self.ranks[kept])
+
+
+def by_attempt(signals: dict[str, Series], restarts: list[int]) -> Iterator[dict[str, Series]]:
+    # Every signal and rank shows a new attempt between two of its rows. Gaps that overlap show the same one.
+    gaps = [gap for series in signals.values() for gap in _gaps(series, restarts)]
+    firsts: list[int] = []
+    for before, after in sorted(gaps, key=lambda gap: gap[1]):
+        if not firsts or firsts[-1] <= before:
+            firsts.append(after)
+    for bounds in itertools.pairwise([-np.inf, *firsts, np.inf]):
+        parts = {name: one.where(slice(*np.searchsorted(one.rows, bounds))) for name, one in signals.items()}
+        yield {name: part for name, part in parts.items() if len(part.rows)}
+
+
+def _gaps(series: Series, restarts: list[int]) -> Iterator[tuple[int, int]]:
+    """The rows before and after each start of an attempt."""
+    streams = [series.where(series.ranks == rank) for rank in np.unique(series.ranks)]
+    for rows, steps, *_ in streams:
+        announced = [
+            at for at in np.searchsorted(rows, restarts) if 0 < at < len(rows) and steps[at] <= steps[at - 1]
+        ]
+        for start, end in itertools.pairwise([0, *announced, len(rows)]):
+            for at in [0] * bool(start) + attempt_starts(steps[start:end], is_ordered=False):
+                yield int(rows[start + at - 1]), int(rows[start + at])
+    # A job that resumes on fewer nodes prints from another rank.
+    for earlier, later in itertools.pairwise(sorted(streams, key=lambda stream: stream.rows[0])):
+        if earlier.rows[-1] < later.rows[0] and earlier.steps[0] < later.steps[0] <= earlier.steps[-1]:
+            yield int(earlier.rows[-1]), int(later.rows[0])
+
+
+def one_value_a_step(steps: Steps, values: Floats, ranks: int) -> tuple[Steps, Floats, str | None]:
+    """The mean over several ranks, with the words for that. Else the last value, unless another is nonfinite."""
+    if (np.diff(steps) > 0).all():
+        return steps, values, None
+    order = np.lexsort((~np.isfinite(values), steps))
+    ends = np.flatnonzero(np.append(np.diff(steps[order]) > 0, True))
+    last, counts = values[order[ends]], np.diff(ends, prepend=-1)
+    # About the last value, so that equal ones stay exactly that.
+    excess = np.add.reduceat(values[order] - np.repeat(last, counts), ends + 1 - counts) / counts
+    excess = np.where(np.isfinite(last) & (ranks > 1), excess, 0)
+    return steps[order[ends]], last + excess, f"the mean over {ranks} ranks" if excess.any() else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import hashlib
 import io
+import re
 import threading
 import time
 from collections import OrderedDict
@@ -25,7 +26,7 @@ _BLOCK_BYTES = 4 << 20
 _OWN_REQUEST_BYTES = 2 << 20  # a read this large is worth one by itself
 _MARKS = ("ETag", "etag", "generation", "md5Hash", "blob_id", "Content-MD5", "Digest", "Last-Modified")
 _TIMES = ("LastModified", "last_modified", "mtime", "created")
-_REFUSALS = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT}
+_VERSION_QUERY = re.compile(r"[?&](version_?id|generation)=", re.IGNORECASE)
 
 Result = TypeVar("Result")
 _systems: dict[str, Any] = {}
@@ -76,18 +77,36 @@ def _as_os_error(error: BaseException) -> OSError:
     # fsspec calls any failure over HTTP a missing file, and gives the real one as its cause.
     if isinstance(error, FileNotFoundError) and type(error.__cause__).__module__.startswith("aiohttp"):
         error = error.__cause__ or error
-    code = _REFUSALS.get(getattr(error, "status", None) or 0)
-    if isinstance(error, FileNotFoundError) or code == errno.ENOENT:
+    code = _http_status(error)
+    if isinstance(error, FileNotFoundError) or code == 404:
         return FileNotFoundError(errno.ENOENT, "no such object or folder")
     text = shortened(hide_secrets(str(error).partition("\n")[0])) or type(error).__name__
-    if code or isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
+    is_about_login = "Credentials" in type(error).__name__ or type(error).__name__ == "RefreshError"
+    if code in (401, 403) or isinstance(error, PermissionError) or is_about_login:
         return PermissionError(errno.EACCES, f"access was refused ({text}); check the store's credentials")
     if isinstance(error, ValueError):
         return OSError(errno.EINVAL, text)
     return OSError(errno.EIO, f"could not be read in {len(_PAUSES) + 1} tries ({text})")
 
 
+def _http_status(error: BaseException) -> object:
+    """Where aiohttp, gcsfs and huggingface_hub keep it. gcsfs gives a 403 only as text."""
+    if str(error).startswith("Forbidden"):
+        return 403
+    response = getattr(error, "response", None)
+    return (
+        getattr(error, "status", None)
+        or getattr(error, "code", None)
+        or getattr(response, "status_code", None)
+    )
+
+
 def status(url: str, *, afresh: bool = False) -> Status:
+    if not _is_web(url) and _VERSION_QUERY.search(with_secrets(url)):  # s3fs and gcsfs would read the newest
+        raise OSError(
+            errno.EINVAL,
+            "a version of an object cannot be chosen this way; give a signed https:// link to it",
+        )
     system = _system(url)
     if afresh:
         system.invalidate_cache()
@@ -161,7 +180,9 @@ class RemoteFile(DumpFile):
         system, url = _system(self.path), with_secrets(self.path)
 
         def request() -> bytes:
-            if _is_web(url):  # `cat_file` would take the whole file from a server that ignores ranges
+            # fsspec's own `cat_file`, which hf:// has, reads 5 MB ahead. That for HTTP would take the whole file
+            # from a server that ignores ranges.
+            if _is_web(url) or system.cat_file.__qualname__ == "AbstractFileSystem.cat_file":
                 with system.open(url, "rb", cache_type="none", size=self.size) as file:
                     file.seek(start)
                     data: bytes = file.read(stop - start)

@@ -44,9 +44,9 @@ def without_secrets(path: str) -> str:
     shown = parts["scheme"] + parts["place"]
     if parts["login"]:
         _logins[parts["scheme"] + parts["place"].partition("/")[0]] = quote(parts["login"], safe=":%")
-    if parts["query"]:
-        while _queries.setdefault(shown, parts["query"]) != parts["query"]:
-            shown += "?"  # another object, which only its query tells apart
+    query = parts["query"] or ""
+    while _queries.setdefault(shown, query) != query:
+        shown += "?"  # another object, which only its query tells apart
     return shown
 
 

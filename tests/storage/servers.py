@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import http.server
+import json
 import os
 import re
 import socket
@@ -59,7 +60,7 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
     def _answer(self, with_body):
         server, path = self.server, self.translate_path(self.path)
         if not server.admits(self):
-            return self.send_error(403)
+            return self.send_error(server.refusal)
         if not os.path.isfile(path):
             return super().do_GET() if with_body else super().do_HEAD()
         with open(path, "rb") as file:
@@ -77,13 +78,39 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
         return None
 
 
+class HubHandler(_Handler):
+    """The Hugging Face Hub, with the folder as every repository."""
+
+    def translate_path(self, path):
+        return super().translate_path(path.partition("/resolve/main")[2])
+
+    def do_GET(self):
+        if not self.path.startswith("/api/"):
+            return super().do_GET()
+        files = [
+            {"type": "file", "path": entry.name, "size": entry.stat().st_size, "oid": "0" * 40}
+            for entry in os.scandir(self.directory)
+        ]
+        is_listing = "/tree/" in self.path or "/paths-info/" in self.path
+        body = json.dumps(files if is_listing else {"id": "lab/model"}).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        return self.wfile.write(body)
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.do_GET()
+
+
 @contextlib.contextmanager
-def web_server(folder):
+def web_server(folder, handler=_Handler):
     server = http.server.ThreadingHTTPServer(
-        ("127.0.0.1", 0), lambda *given: _Handler(*given, directory=folder)
+        ("127.0.0.1", 0), lambda *given: handler(*given, directory=folder)
     )
     server.url = f"http://127.0.0.1:{server.server_port}"
     server.sent, server.has_ranges, server.admits, server.meddle = 0, True, lambda _: True, lambda body: body
+    server.refusal = 403
     threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
     try:
         yield server

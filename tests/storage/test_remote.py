@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import sys
+from importlib.util import find_spec
 
 import fsspec
 import numpy as np
@@ -16,8 +17,8 @@ from gradtool.storage import remote
 from tests.formats.pickle_fuzzing import sample_distributed
 from tests.runs.test_checkpoints import plain_loop
 from tests.runs.test_output_folders import RUINED, SOUND, record, trainer_folder
-from tests.storage.servers import s3_server, web_server
-from tests.support import files_in, read, write, write_indexed
+from tests.storage.servers import HubHandler, s3_server, web_server
+from tests.support import files_in, read, run_process, write, write_indexed
 
 LARGE = {
     f"w{at}": np.random.default_rng(at).normal(size=size).astype("f4")
@@ -159,6 +160,62 @@ def test_credentials_are_used_and_never_shown(cli, tmp_path, web, private_cache,
     cached = files_in(private_cache)
     assert cached
     assert "SECRET" not in f"{outcomes}{cached}"
+
+
+def test_a_query_belongs_only_to_the_url_that_has_it(cli, tmp_path, web):
+    write(tmp_path / "a.safetensors", {"w": [3, 4]})
+    web.admits = lambda request: "?" in request.path
+    assert "refused" in cli.error("diff", f"{web.url}/a.safetensors?TOKEN", f"{web.url}/a.safetensors")
+
+
+def test_a_secret_with_a_slash_is_never_shown(cli, s3):
+    assert "CRET" not in str(cli("norm", "S3://KEY:SE/CRET@other-bucket/a.safetensors", "--debug"))
+
+
+def test_an_older_version_is_never_taken_for_the_newest(cli, tmp_path, s3):
+    s3.mkdir("versioned")
+    s3.make_bucket_versioned("versioned")
+    versions = [
+        s3.call_s3(
+            "put_object", Bucket="versioned", Key="a", Body=write(tmp_path / "a", {"w": [at]}).read_bytes()
+        )
+        for at in (1, 2)
+    ]
+    assert "signed https://" in cli.error("norm", f"s3://versioned/a?versionId={versions[0]['VersionId']}")
+    assert cli.total("s3://versioned/a") == 2
+
+
+def test_info_fetches_only_the_header_from_the_hub(tmp_path, tmp_path_factory):
+    write(tmp_path / "model.safetensors", LARGE)
+    with web_server(tmp_path, HubHandler) as hub:
+        home = str(tmp_path_factory.mktemp("hub"))
+        env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        env |= {
+            "HF_ENDPOINT": hub.url,
+            "HF_HOME": home,
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "no_proxy": "127.0.0.1",
+        }
+        done = run_process("info", "hf://lab/model/model.safetensors", env=env)
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert 0 < hub.sent < 1000
+
+
+@pytest.mark.skipif(not find_spec("gcsfs"), reason="gcsfs is not installed")
+@pytest.mark.parametrize("refusal", [401, 403])
+def test_a_refusal_by_google_is_not_tried_again(web, refusal):
+    requests = []
+    web.refusal, web.admits = refusal, lambda request: requests.append(request.path)
+    env = os.environ | {
+        "STORAGE_EMULATOR_HOST": web.url,
+        "FSSPEC_GS": '{"token": "anon"}',  # so that it looks for no credentials
+        "FSSPEC_GCS": '{"token": "anon"}',
+        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # which has a client of its own
+        "NO_GCE_CHECK": "true",
+    }
+    done = run_process("norm", "gs://bucket/a.safetensors", env=env)
+    assert (done.returncode, b"check the store's credentials" in done.stderr) == (2, True), done.stderr
+    assert 0 < len(requests) == len(set(requests))
 
 
 def test_nothing_is_written_to_a_url(cli, tmp_path, monkeypatch):

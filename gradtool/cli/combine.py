@@ -52,13 +52,12 @@ def combine(
     ] = None,
     mean: Annotated[bool, typer.Option("--mean", help="Average the inputs.")] = False,
     unscale: Annotated[
-        bool | None,
+        bool,
         typer.Option(
             "--unscale/--no-unscale",
-            help="Take each input's recorded loss scale out first, or use its values as stored. "
-            "[default: take it out, unless its --scale is the inverse]",
+            help="Take each input's recorded loss scale out first, or use its values as stored.",
         ),
-    ] = None,
+    ] = True,
     dtype: Annotated[
         str | None,
         typer.Option("--dtype", metavar="DTYPE", help="Store as F32, BF16, ... [default: the inputs']"),
@@ -75,12 +74,12 @@ def combine(
     Examples:
       gradtool combine rank*.safetensors --mean -o mean.safetensors
       gradtool combine step_2.safetensors step_1.safetensors --scale 1 --scale -1 -o change.safetensors
-      gradtool combine a.safetensors b.safetensors --scale .25 --scale .75 --unscale -o mix.safetensors
-      gradtool combine scaled.safetensors --scale 1/65536 --dtype F32 -o true.safetensors
+      gradtool combine a.safetensors b.safetensors --scale .25 --scale .75 -o mix.safetensors
+      gradtool combine scaled.safetensors --scale 1/65536 --no-unscale --dtype F32 -o true.safetensors
     """
     if bool(scale) == mean:
         raise UsageError("give either one --scale for each input, or --mean")
-    if unscale is False and loss_scale:
+    if not unscale and loss_scale:
         raise UsageError("--no-unscale uses the values as stored, so it takes no --loss-scale")
     stored = _dtype(dtype) if dtype else None
     refuse_url(output)

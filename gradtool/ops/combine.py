@@ -32,9 +32,7 @@ class Recipe(NamedTuple):
     weights: Sequence[float]
     divisor: float = 1.0
     dtype: DType | None = None
-    unscale: bool | None = (
-        None  # whether the weights are for the values without their loss scale; None guesses
-    )
+    unscale: bool = True  # whether the weights are for the values without their loss scale
 
 
 class Combined(NamedTuple):
@@ -67,7 +65,7 @@ def combine(
     )
     groups.sort(key=lambda group: starts[group[0].name])
     weights = [
-        _unscaling(context, weight, dump, recipe.unscale)
+        _unscaled(context, weight, dump) if recipe.unscale else weight
         for weight, dump in zip(recipe.weights, dumps, strict=True)
     ]
     # Exact, and it keeps a sum that is about to be divided from passing float64's limit.
@@ -107,21 +105,14 @@ def combine(
     )
 
 
-def _unscaling(context: Context, weight: float, dump: Dump, unscale: bool | None) -> float:
-    """The weight for the stored values, with the dump's loss scale taken out once."""
-    if unscale is not None:
-        return weight / (context.loss_scale or dump.loss_scale or 1) if unscale else weight
-    if (
-        context.loss_scale is None
-        and dump.loss_scale not in (None, 1)
-        and math.isclose(weight * (dump.loss_scale or 1), 1, rel_tol=1e-3)
-    ):
+def _unscaled(context: Context, weight: float, dump: Dump) -> float:
+    loss_scale = context.loss_scale_of(dump)
+    if loss_scale != 1 and math.isclose(weight * loss_scale, 1, rel_tol=1e-3):
         context.listener.notify(
-            f"{dump.path}: its --scale undoes the recorded loss scale, so that is not divided out again; "
-            "pass --unscale to divide it out as well, or --no-unscale if this is what you mean"
+            f"{dump.path}: is divided by its loss scale and then again by --scale; "
+            "to divide it once, pass --scale 1 or --no-unscale"
         )
-        return weight
-    return weight / context.loss_scale_of(dump)
+    return weight / loss_scale
 
 
 def _groups(context: Context, dumps: Sequence[Dump]) -> list[Group]:

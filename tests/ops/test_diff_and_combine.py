@@ -154,10 +154,10 @@ def test_integers_are_compared_exactly_or_not_at_all(cli, backend, tmp_path):
     assert [cli("diff", a, other, "--integers", *backend).code for other in (a, b)] == [0, 1]
 
 
-@pytest.mark.parametrize("scale", ["1", "1/1024"])
+@pytest.mark.parametrize("scale", [["1"], ["1/1024", "--no-unscale"]])
 def test_a_recorded_loss_scale_is_taken_out_once(cli, tmp_path, scale):
     source = write(tmp_path / "in", {"w": [2048]}, {"gradtool": '{"version": 1, "loss_scale": 1024}'})
-    cli.dump("combine", source, "--scale", scale, "-o", tmp_path / "out")
+    cli.dump("combine", source, "--scale", *scale, "-o", tmp_path / "out")
     assert cli.total(tmp_path / "out") == read(tmp_path / "out")["w"].item() == 2
 
 
@@ -173,11 +173,10 @@ def test_a_flag_says_whether_scales_are_of_true_or_stored_values(cli, tmp_path):
         return read(tmp_path / "out")["w"].item(), done.err
 
     halves = ["--scale", 0.5, "--scale", 0.5]
-    guess, notice = combined(*halves)
-    assert (guess, combined("--mean")[0]) == (12, 6)
-    assert "--unscale" in notice and "--no-unscale" in notice
+    assert "to divide it once" in combined(*halves)[1]
+    assert combined("--scale", 0.25, "--scale", 0.25)[0] == 3
     for weights in (halves, ["--mean"]):
-        assert combined(*weights, "--unscale") == (6, "")
+        assert combined(*weights)[0] == combined(*weights, "--unscale")[0] == 6
         assert combined(*weights, "--no-unscale") == (12, "")
         assert combined(*weights, "--unscale", "--loss-scale", 4) == (3, "")
     assert "as stored" in cli.error("combine", a, "--mean", "--no-unscale", "--loss-scale", 2, "-o", "-")

@@ -8,6 +8,7 @@ import typer
 from gradtool.cli.console import Console
 from gradtool.cli.options import (
     DUMPS,
+    FORCE,
     FORMAT,
     INTEGERS,
     LOSS_SCALE,
@@ -42,6 +43,7 @@ def check(
     ] = 5,
     form: FORMAT = Format.table,
     output: REPORT_FILE = None,
+    force: FORCE = False,
     inputs: Inputs,
     integers: INTEGERS = False,
     loss_scale: LOSS_SCALE = None,
@@ -74,4 +76,4 @@ def check(
 
     many = len(sources) > 1
     draw = each_apart(partial(draw_check, many=many, orders=orders), many=many)
-    console.write(dumps_report(records(), console.errors, draw), form.value, output)
+    console.write(dumps_report(records(), console.errors, draw), form.value, output, force=force)

@@ -10,7 +10,6 @@ import typer
 from gradtool.cli.console import Console
 from gradtool.cli.options import (
     DUMPS,
-    FORCE,
     FORMAT,
     LOSS_SCALE,
     Compute,
@@ -150,7 +149,10 @@ def clip(
         ),
     ] = None,
     in_place: Annotated[bool, typer.Option("--in-place", help="Replace the input.")] = False,
-    force: FORCE = False,
+    force: Annotated[
+        bool,
+        typer.Option("--force", help="Replace output that exists; clip shards in place where locks fail."),
+    ] = False,
     nonfinite: Annotated[
         Nonfinite, typer.Option(help="For NaN and Inf: write nothing and exit 1, zero them, or keep them.")
     ] = Nonfinite.refuse,

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import io
-import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import TextIO, TypeVar
 
 from gradtool.cli.progress import ProgressBar
-from gradtool.errors import FileError, WriteError
+from gradtool.errors import FileError
 from gradtool.execution.listener import Listener
 from gradtool.report.formats import Report, write_report
 from gradtool.report.screen import Screen
@@ -84,13 +83,23 @@ class Console(Listener):
             if count > _MOST_REPEATS:
                 say(f"and {count - _MOST_REPEATS:,} more like it: {cause}")
 
-    def write(self, report: Report, form: str, path: str | None = None, *, to_stderr: bool = False) -> None:
+    def write(
+        self,
+        report: Report,
+        form: str,
+        path: str | None = None,
+        *,
+        force: bool = False,
+        to_stderr: bool = False,
+    ) -> None:
         if path is not None and path != "-":
+            from gradtool.cli.report_file import refuse_data_file, save_report
+
             text = io.StringIO()
             refuse_data_file(path)
             write_report(report, form, text)
             if text.getvalue() or not self.errors:  # an earlier report is better than an empty one
-                save_text(path, text.getvalue())
+                save_report(path, text.getvalue(), force=force)
             return
         stream = sys.stderr if to_stderr else sys.stdout
         terminal = stream.isatty()
@@ -115,25 +124,3 @@ class _BelowBar:
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._stream, name)
-
-
-def refuse_data_file(path: str) -> None:
-    """A report replaces an earlier report, but a slip of the hand must not put one over a dump."""
-    from gradtool.inventory.file_names import is_journal
-    from gradtool.storage.files import reading
-    from gradtool.storage.writer import refuse_url
-
-    refuse_url(path)
-    if os.path.isfile(path):
-        with reading(path), open(path, "rb") as file:
-            start = file.read(4096)
-        if b"\0" in start or path.endswith((".safetensors", ".index.json")) or is_journal(path):
-            raise WriteError(path, "holds data, not an earlier report; name another file")
-    elif not os.path.isdir(os.path.dirname(path) or "."):
-        raise WriteError(path, "its folder does not exist")
-
-
-def save_text(path: str, text: str) -> None:
-    from gradtool.storage.writer import write_file
-
-    write_file(path, text.encode(errors="backslashreplace"), overwrite=True)

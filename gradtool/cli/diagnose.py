@@ -3,7 +3,17 @@ from typing import Annotated
 import typer
 
 from gradtool.cli.console import Console
-from gradtool.cli.options import FORMAT, LOSS_SCALE, REPORT_FILE, Cluster, Compute, Format, Inputs, context_of
+from gradtool.cli.options import (
+    FORCE,
+    FORMAT,
+    LOSS_SCALE,
+    REPORT_FILE,
+    Cluster,
+    Compute,
+    Format,
+    Inputs,
+    context_of,
+)
 from gradtool.cli.post_mortem import RUN, PostMortem, RunOptions
 from gradtool.errors import DumpError
 
@@ -16,6 +26,7 @@ def diagnose(
     options: RunOptions,
     form: FORMAT = Format.table,
     output: REPORT_FILE = None,
+    force: FORCE = False,
     inputs: Inputs,
     loss_scale: LOSS_SCALE = None,
     compute: Compute,
@@ -33,7 +44,7 @@ def diagnose(
     from gradtool.report.diagnose import diagnose_report
 
     context = context_of(console, inputs, compute, cluster, loss_scale=loss_scale)
-    post_mortem = PostMortem(console, context, paths, options, output, shards=inputs.shards)
+    post_mortem = PostMortem(console, context, paths, options, output, force=force, shards=inputs.shards)
     run = post_mortem.read()
     if run.is_empty:
         if not console.errors:
@@ -41,4 +52,4 @@ def diagnose(
         return
     diagnosis = post_mortem.diagnose(run)
     console.found = diagnosis.verdict.kind != "healthy" or (strict and not diagnosis.conclusive)
-    console.write(diagnose_report(diagnosis, run, console.errors), form.value, output)
+    console.write(diagnose_report(diagnosis, run, console.errors), form.value, output, force=force)

@@ -6,6 +6,7 @@ import typer
 
 from gradtool.cli.console import Console
 from gradtool.cli.options import (
+    FORCE,
     FORMAT,
     GROUP_BY,
     GROUP_DEPTH,
@@ -80,6 +81,7 @@ def diff(
     group_depth: GROUP_DEPTH = None,
     form: FORMAT = Format.table,
     output: REPORT_FILE = None,
+    force: FORCE = False,
     inputs: Inputs,
     integers: INTEGERS = False,
     loss_scale: Annotated[
@@ -121,4 +123,9 @@ def diff(
         comparison = comparison.forgiving(norm_rtol)
     console.found = not comparison.within_tolerance
     has_tolerance = (rtol, atol, norm_rtol) != (None, None, None)
-    console.write(diff_report(comparison, relation, listing, has_tolerance=has_tolerance), form.value, output)
+    console.write(
+        diff_report(comparison, relation, listing, has_tolerance=has_tolerance),
+        form.value,
+        output,
+        force=force,
+    )

@@ -1,7 +1,7 @@
 from functools import partial
 
 from gradtool.cli.console import Console
-from gradtool.cli.options import DUMPS, FORMAT, REPORT_FILE, Format, Inputs, context_of
+from gradtool.cli.options import DUMPS, FORCE, FORMAT, REPORT_FILE, Format, Inputs, context_of
 from gradtool.dumps.discovery import discover
 from gradtool.dumps.source import Source
 from gradtool.execution.scan import each_source
@@ -11,7 +11,13 @@ from gradtool.report.info import draw_info, info_record
 
 
 def info(
-    console: Console, dumps: DUMPS, *, form: FORMAT = Format.table, output: REPORT_FILE = None, inputs: Inputs
+    console: Console,
+    dumps: DUMPS,
+    *,
+    form: FORMAT = Format.table,
+    output: REPORT_FILE = None,
+    force: FORCE = False,
+    inputs: Inputs,
 ) -> None:
     """Names, dtypes, shapes and metadata, from the headers alone.
 
@@ -31,5 +37,8 @@ def info(
 
     records = console.successes(each_source(context, sources, describe))
     console.write(
-        dumps_report(records, console.errors, partial(draw_info, many=len(sources) > 1)), form.value, output
+        dumps_report(records, console.errors, partial(draw_info, many=len(sources) > 1)),
+        form.value,
+        output,
+        force=force,
     )

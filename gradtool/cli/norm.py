@@ -8,6 +8,7 @@ import typer
 from gradtool.cli.console import Console
 from gradtool.cli.options import (
     DUMPS,
+    FORCE,
     FORMAT,
     INTEGERS,
     LOSS_SCALE,
@@ -59,6 +60,7 @@ def norm(
     rows: Rows,
     form: FORMAT = Format.table,
     output: REPORT_FILE = None,
+    force: FORCE = False,
     inputs: Inputs,
     integers: INTEGERS = False,
     loss_scale: LOSS_SCALE = None,
@@ -95,4 +97,4 @@ def norm(
             yield record
 
     draw = draw_totals if total else each_apart(partial(draw_norms, many=many, orders=orders), many=many)
-    console.write(dumps_report(records(), console.errors, draw), form.value, output)
+    console.write(dumps_report(records(), console.errors, draw), form.value, output, force=force)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
-from gradtool.cli.console import Console, refuse_data_file, save_text
+from gradtool.cli.console import Console
+from gradtool.cli.report_file import refuse_data_file, save_report
 from gradtool.dumps.roles import Role
 from gradtool.errors import UsageError
 from gradtool.execution.context import Context
@@ -75,6 +76,7 @@ class PostMortem:
         options: RunOptions,
         output: str | None,
         *,
+        force: bool,
         shards: bool,
         norm_orders: Sequence[float] = (),
     ) -> None:
@@ -83,6 +85,7 @@ class PostMortem:
         from gradtool.runs.reading import RunReader, RunSettings
 
         self._console, self._html, self._paths = console, options.html, paths or []
+        self._force = force
         if not paths and not options.log:
             raise UsageError("give a run: its output folder, log, journal or dumps")
         self._written = [path for path in (options.html, output) if path]
@@ -128,7 +131,7 @@ class PostMortem:
         if self._html:
             from gradtool.report.html import render_page
 
-            save_text(self._html, render_page(self.title, run, diagnosis))
+            save_report(self._html, render_page(self.title, run, diagnosis), force=self._force)
         return diagnosis
 
 

@@ -6,6 +6,7 @@ import typer
 from gradtool.cli.console import Console
 from gradtool.cli.options import (
     DUMPS,
+    FORCE,
     FORMAT,
     INTEGERS,
     LOSS_SCALE,
@@ -40,6 +41,7 @@ def stats(
     rows: Rows,
     form: FORMAT = Format.table,
     output: REPORT_FILE = None,
+    force: FORCE = False,
     inputs: Inputs,
     integers: INTEGERS = False,
     loss_scale: LOSS_SCALE = None,
@@ -69,4 +71,5 @@ def stats(
         dumps_report(records, console.errors, each_apart(partial(draw_stats, many=many), many=many)),
         form.value,
         output,
+        force=force,
     )

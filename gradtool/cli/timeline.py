@@ -8,6 +8,7 @@ import typer
 
 from gradtool.cli.console import Console
 from gradtool.cli.options import (
+    FORCE,
     FORMAT,
     GROUP_BY,
     GROUP_DEPTH,
@@ -56,6 +57,7 @@ def timeline(
     options: RunOptions,
     form: FORMAT = Format.table,
     output: REPORT_FILE = None,
+    force: FORCE = False,
     inputs: Inputs,
     loss_scale: LOSS_SCALE = None,
     compute: Compute,
@@ -90,7 +92,7 @@ def timeline(
 
     context, orders = context_of(console, inputs, compute, cluster, loss_scale=loss_scale), orders_of(p)
     post_mortem = PostMortem(
-        console, context, paths, options, output, shards=inputs.shards, norm_orders=orders.summed
+        console, context, paths, options, output, force=force, shards=inputs.shards, norm_orders=orders.summed
     )
 
     def watch() -> Iterator["Run"]:
@@ -134,4 +136,4 @@ def timeline(
         runs = [run]
     view = View(orders, post_mortem.thresholds, lists_logged, all_steps, follow, grouping)
     report = timeline_report(runs, console.errors, view, intervals=intervals, clipping=clipping)
-    console.write(report, form.value, output)
+    console.write(report, form.value, output, force=force)

@@ -32,7 +32,7 @@ from gradtool.execution.scan import Scan, each_source
 from gradtool.execution.schedulers import JobArray
 from gradtool.execution.slurm import Needs
 from gradtool.names import counted, shortened, some_of
-from gradtool.storage.cache_folder import cache_folder
+from gradtool.storage.cache_folder import cache_folder, mark_used, trim_cache
 from gradtool.storage.freshness import Fingerprint, on_any_node, paths_in, still_holds
 from gradtool.storage.stores import absolute
 from gradtool.storage.writer import write_file, writing
@@ -103,6 +103,7 @@ class _Work:
 
     def collect(self) -> int:
         """Takes in new results, and returns the bytes that they stand for."""
+        mark_used(self.task.folder)
         new = {name for name in os.listdir(self.task.folder) if name.endswith(".pickle")} - self.loaded
         waiting = self.missing() if new else []
         for name in new:
@@ -142,6 +143,7 @@ def scan_on_cluster(
         _attempt(context, settings, unfinished, logs, _needs(context.engine, unfinished, attempt))
     if not any(work.missing() for work in works):
         shutil.rmtree(logs, ignore_errors=True)
+    trim_cache()
     return (_outcome(work) if isinstance(work, _Work) else work for work in planned)
 
 
@@ -161,6 +163,7 @@ def _plan(
     results = os.path.join(folder, "results", hashlib.sha256(key.encode()).hexdigest()[:32])
     with writing(results):
         os.makedirs(results, exist_ok=True)
+    mark_used(results)
     light: Scan[Any] = Scan(
         replace(dump, tensors=[], files=()),
         [SlicedTensor(*tensor[:3], ()) for tensor in tensors],
@@ -219,6 +222,7 @@ def _attempt(
             time.sleep(pause)
             pause = min(pause * 1.15, _LONGEST_POLL)
             running = array.any_running()
+            mark_used(logs)
             context.listener.advance(sum(work.collect() for work in works))
     except BaseException:
         array.cancel()

@@ -73,8 +73,14 @@ def _refuse_mixed_roles(context: Context, dump: Dump) -> None:
 def clip_source(
     context: Context, source: Source, settings: ClipSettings, destination: Destination | None
 ) -> ClipReport:
-    in_place = (*source.files, *source.indexes) if destination and destination.output is None else ()
-    with changing_in_place(in_place, context.listener.notify_once):
+    if destination is None or destination.output is not None:
+        return _clip(context, source, settings, destination)
+    needs_lock = (
+        len(source.files) > 1 or bool(source.indexes)
+    ) and not destination.force  # one rename is atomic
+    with changing_in_place(
+        (*source.files, *source.indexes), context.listener.notify_once, needs_lock=needs_lock
+    ):
         return _clip(context, source, settings, destination)
 
 

@@ -31,7 +31,7 @@ class Destination:
         if output == "":
             raise UsageError("-o is empty")
         refuse_url(output or "")
-        self.output, self.overwrite = output, force or output is None
+        self.output, self.force, self.overwrite = output, force, force or output is None
         # Outputs keep their paths below the folder that all the inputs share.
         folders = [
             source.root or os.path.dirname(path)

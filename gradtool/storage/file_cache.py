@@ -11,7 +11,7 @@ from typing import Any
 
 from gradtool import __version__
 from gradtool.errors import FileError
-from gradtool.storage.cache_folder import cache_folder
+from gradtool.storage.cache_folder import cache_folder, mark_used, trim_cache
 from gradtool.storage.freshness import still_holds
 from gradtool.storage.urls import is_url
 
@@ -42,6 +42,7 @@ class FileCache:
                 key, shared, entries = marshal.loads(body)
                 if key == self._key:
                     self.shared, self._entries = shared, entries
+                    mark_used(self._path)
         except (OSError, ValueError, EOFError, TypeError):
             return
 
@@ -73,4 +74,5 @@ class FileCache:
             write_file(self._path, zlib.crc32(body).to_bytes(4, "little") + body, overwrite=True)
         except (OSError, FileError) as error:
             return str(error)
+        trim_cache()
         return None

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
+from gradtool.errors import WriteError
 from gradtool.names import counted
 from gradtool.storage.locks import LOCK_SUFFIX, Lock
 from gradtool.storage.stores import readable_names
@@ -18,7 +19,9 @@ _IN_PLACE = ".in-place"
 
 
 @contextmanager
-def changing_in_place(paths: Iterable[str], notify: Callable[[str], object]) -> Iterator[None]:
+def changing_in_place(
+    paths: Iterable[str], notify: Callable[[str], object], *, needs_lock: bool
+) -> Iterator[None]:
     """Waits for any other writer of the dump with these files. Other dumps in its folder are not held up.
 
     Writers of sets that merely overlap do not wait: the later one finds at its commit that its input has changed.
@@ -31,6 +34,11 @@ def changing_in_place(paths: Iterable[str], notify: Callable[[str], object]) -> 
     lock = Lock(os.path.join(folder, f"{zlib.crc32(os.fsencode(name)):08x}" + _IN_PLACE))
     try:
         lock.wait(notify)
+        if needs_lock and not lock.is_held:
+            raise WriteError(
+                folder,
+                "without a lock, two writers could mix its shards; use -o, or --force if you are the only one",
+            )
         for folder in sorted(set(map(os.path.dirname, files))):
             completed, removed = recover_folder(folder, notify)
             if completed:

@@ -255,6 +255,27 @@ def test_a_long_table_keeps_every_row_in_order(cli, tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    "command",
+    [[name, "-o"] for name in ("norm", "check", "stats", "info", "diff", "timeline", "diagnose")]
+    + [["timeline", "--html"], ["diagnose", "--html"]],
+    ids=" ".join,
+)
+def test_only_force_replaces_a_file_that_is_not_a_report(cli, tmp_path, monkeypatch, command):
+    def report(value, *flags):
+        dump = write(tmp_path / "step_1.safetensors", {"w": [value] * value})
+        return cli(command[0], *[dump] * (1 + ("diff" in command)), command[1], target, *flags)
+
+    (target := tmp_path / "log.csv").write_text("step,loss\n")
+    refused = report(1)
+    assert (refused.code, "--force" in refused.err, target.read_text()) == (2, True, "step,loss\n")
+    assert [report(1, "--force").code, report(2).code] == [0, 0]
+    target.write_text(target.read_text() + "my note")
+    assert report(2).code == 2
+    monkeypatch.setenv("GRADTOOL_CACHE", str(target))  # which cannot be written
+    assert [report(2, "--force").code, report(2).code] == [0, 0]
+
+
 def test_a_report_replaces_a_report_but_never_a_dump(cli, layers, tmp_path):
     for _ in range(2):
         assert cli("norm", layers, "--format", "json", "-o", tmp_path / "report").code == 0

@@ -104,13 +104,20 @@ def test_a_writer_that_no_lock_held_back_does_not_undo_the_other(tmp_path, tmp_p
     shards(tmp_path)
     # One shard by name is another dump than the folder, so it has another lock.
     rival = tmp_path / "model-00002-of-00003.safetensors" if has_locks else tmp_path
-    with paused(("fsync", 3), *clip(tmp_path, 2), env=env) as first:
-        done = run_process(*clip(rival, 1), env=env)
+    with paused(("fsync", 3), *clip(tmp_path, 2), "--force", env=env) as first:
+        done = run_process(*clip(rival, 1), "--force", env=env)
         assert (done.returncode, done.stderr.count(b"cannot be locked")) == (0, not has_locks)
         go_on(first)
         assert first.wait() == 2
         assert "changed or was replaced" in first.stderr.read()
     assert values_in(tmp_path) == ({1, 9} if has_locks else {1})
+
+
+def test_shards_are_not_clipped_in_place_without_a_lock(tmp_path, tmp_path_factory):
+    env, before = without_locks(tmp_path_factory), files_in(shards(tmp_path))
+    done = run_process(*clip(tmp_path, 1), env=env)
+    assert (done.returncode, b"--force" in done.stderr, files_in(tmp_path)) == (2, True, before)
+    assert run_process(*clip(tmp_path / "model-00002-of-00003.safetensors", 1), env=env).returncode == 0
 
 
 def test_recover_spares_a_write_in_progress(cli, tmp_path):

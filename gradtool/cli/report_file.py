@@ -1,0 +1,66 @@
+"""Writes a report or page to a file, which must not be the user's own.
+
+A table or CSV has no room for a mark of its writer, so the cache keeps a checksum of each report that is written.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from contextlib import suppress
+
+from gradtool.errors import WriteError
+from gradtool.inventory.file_names import is_journal
+from gradtool.storage.cache_folder import cache_folder, trim_cache
+from gradtool.storage.files import reading
+from gradtool.storage.writer import refuse_url, write_file
+
+_START_BYTES = 4096
+_JSON_REPORT = re.compile(rb'\{"schema": [0-9]+, "(dumps|identical|steps|verdict)": ')
+
+
+def refuse_data_file(path: str) -> None:
+    """Not even --force puts a report over a dump or a journal."""
+    refuse_url(path)
+    if os.path.isfile(path):
+        if (
+            b"\0" in _read(path, _START_BYTES)
+            or path.endswith((".safetensors", ".index.json"))
+            or is_journal(path)
+        ):
+            raise WriteError(path, "holds data, not an earlier report; name another file")
+    elif not os.path.isdir(os.path.dirname(path) or "."):
+        raise WriteError(path, "its folder does not exist")
+
+
+def save_report(path: str, text: str, *, force: bool) -> None:
+    data = text.encode(errors="backslashreplace")
+    if os.path.isfile(path) and not force and not _is_report(path, data):
+        raise WriteError(path, "exists, and is not a report as gradtool left it; pass --force to replace it")
+    write_file(path, data, overwrite=True)
+    if os.path.isfile(path):
+        with suppress(OSError):  # then the next report needs --force, unless it is the same
+            os.makedirs(cache_folder("reports"), mode=0o700, exist_ok=True)
+            with open(_record_of(path), "wb") as record:
+                record.write(hashlib.sha256(data).digest())
+        trim_cache()
+
+
+def _is_report(path: str, new: bytes) -> bool:
+    old = _read(path)
+    if old in (b"", new) or _JSON_REPORT.match(old):
+        return True
+    with suppress(OSError), open(_record_of(path), "rb") as record:
+        return record.read() == hashlib.sha256(old).digest()
+    return False
+
+
+def _record_of(path: str) -> str:
+    name = hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:32]
+    return os.path.join(cache_folder("reports"), name)
+
+
+def _read(path: str, most: int = -1) -> bytes:
+    with reading(path), open(path, "rb") as file:
+        return file.read(most)

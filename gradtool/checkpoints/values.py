@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import re
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
+from gradtool.dtypes import DType
 from gradtool.dumps.dump import Dump, SlicedTensor, Tensor
 from gradtool.dumps.gather import read_elements, saved_slices
 from gradtool.dumps.source import Source
-from gradtool.engines.base import Request
+from gradtool.engines.base import Engine, Request
 from gradtool.errors import FileError
+from gradtool.execution.chunks import Chunk
 from gradtool.execution.context import Context
 from gradtool.execution.dispatch import scan_sources
-from gradtool.execution.measure import Measure, Norms, measure_tensors
+from gradtool.execution.measure import Norms, measure_tensors
 from gradtool.formats.header import Slice
-from gradtool.summary import Summary
+from gradtool.ops.describe import Describe
+from gradtool.summary import Summary, merge
 
 SECOND_MOMENT = re.compile(r"(exp_avg_sq(_row|_col)?|square_avg)$")
 _MEGATRON_BUCKET = re.compile(r"optimizer\.distributed\..*\.bucket_idx_[0-9]+\.")
@@ -26,42 +30,51 @@ _BLOCK = 1 << 20  # entries
 class Values(NamedTuple):
     tensor: Tensor
     summary: Summary
-    negative: int = 0  # counted only in a file with second moments
+    negative: int  # entries, counted for second moments only
 
     @property
     def name(self) -> str:
         return self.tensor.name
 
 
+_Signed = tuple[Summary, int]
+
+
+class _NormsAndSigns(NamedTuple):
+    """Signs take several times as long as norms, so they are counted only where a second moment lies."""
+
+    request: Request = Request((1.0, 2.0))
+
+    def chunk_elements(self, engine: Engine, dtype: DType) -> int:
+        return engine.pass_elements(dtype)
+
+    def spans(self, engine: Engine, chunk: Chunk[Slice]) -> list[_Signed]:
+        if not any(SECOND_MOMENT.search(piece.name) for piece in chunk.owners):
+            return [(summary, 0) for summary in Norms(self.request).spans(engine, chunk)]
+        parts = Describe(self.request, 1.0, most_rows=0).spans(engine, chunk)
+        return [(part.described.summary, part.described.distribution.negative) for part in parts]
+
+    def merge(self, parts: Sequence[_Signed]) -> _Signed:
+        return merge([summary for summary, _ in parts], self.request.orders), sum(count for _, count in parts)
+
+    def finish(self, tensor: Tensor, whole: _Signed) -> _Signed:
+        return whole
+
+
 def values_of(context: Context, source: Source) -> tuple[Dump, list[Values]]:
-    (scan,) = scan_sources(context, [source], _measure_for)
+    (scan,) = scan_sources(context, [source], lambda _: _NormsAndSigns())
     if isinstance(scan, FileError):
         raise scan
     dump = context.open_named(source) if context.cluster else scan.dump  # a cluster's scan keeps no files
     tensors, found = {tensor.name: tensor for tensor in dump.tensors}, []
     for scanned, result in zip(scan.tensors, scan.results, strict=True):
-        tensor = tensors[scanned.name]
-        if unpadded := without_padding(tensor):
-            tensor, (result,) = (
-                unpadded,
-                measure_tensors(context.local_runner, [unpadded], _measure_for(dump)),
+        if unpadded := without_padding(tensors[scanned.name]):
+            found.append(
+                Values(unpadded, *measure_tensors(context.local_runner, [unpadded], _NormsAndSigns())[0])
             )
-        is_plain = isinstance(result, Summary)
-        found.append(
-            Values(tensor, result)
-            if is_plain
-            else Values(tensor, result.summary, result.distribution.negative)
-        )
+        else:
+            found.append(Values(tensors[scanned.name], *result))
     return dump, found
-
-
-def _measure_for(dump: Dump) -> Measure[Any, Any]:
-    """Norms are the quicker, but show no signs."""
-    from gradtool.ops.describe import Describe
-
-    request = Request((1.0, 2.0))
-    has_moments = any(SECOND_MOMENT.search(tensor.name) for tensor in dump.tensors)
-    return Describe(request, 1.0, most_rows=0) if has_moments else Norms(request)
 
 
 def without_padding(tensor: Tensor) -> Tensor | None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gradtool.errors import DumpError
 from gradtool.inventory.roles import FileRole
-from gradtool.inventory.walk import File, log_files, walk
+from gradtool.inventory.walk import File, Folder, log_files
 from gradtool.logs.columns import EPOCH, STEP, quantity_of
 from gradtool.logs.comparing import (
     completed,
@@ -64,11 +64,11 @@ class Candidate(NamedTuple):
         return role, "" if is_tracker else Path(job_of(self.log.paths[0])).suffix
 
 
-def candidates_below(folder: str, columns: Mapping[str, str]) -> tuple[list[Candidate], list[DumpError]]:
+def candidates_below(folder: Folder, columns: Mapping[str, str]) -> tuple[list[Candidate], list[DumpError]]:
     """Also the faults of the files that are logs, but cannot be read as they are."""
     groups: dict[tuple[FileRole, str], list[str]] = {}
-    for file in log_files(walk(folder)):
-        groups.setdefault((file.role, _log_name(file, folder)), []).append(file.path)
+    for file in log_files(folder):
+        groups.setdefault((file.role, _log_name(file, folder.path)), []).append(file.path)
     found, faults = [], list[DumpError]()
     for (role, name), paths in groups.items():
         read = read_histories if role is FileRole.TRAINER_STATE else read_log

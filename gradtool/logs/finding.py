@@ -11,6 +11,7 @@ import numpy as np
 
 from gradtool.errors import DumpError
 from gradtool.inventory.roles import FileRole, file_role
+from gradtool.inventory.walk import Folder
 from gradtool.logs import comparing
 from gradtool.logs.candidates import Candidate, candidates_below, of_one_run
 from gradtool.logs.columns import LOSS
@@ -33,15 +34,15 @@ _ROLES = [
 ]
 
 
-def find_log(folder: str, columns: Mapping[str, str]) -> Log | None:
+def find_log(folder: Folder, columns: Mapping[str, str]) -> Log | None:
     """The log of the one run below the folder. Several runs are an error that lists them."""
     found, faults = candidates_below(folder, columns)
     if faults and not any(comparing.has_witness(candidate.log) for candidate in found):
         raise faults[0]
-    return _best_of(of_one_run(folder, found), folder, faults) if found else None
+    return _best_of(of_one_run(folder.path, found), folder.path, faults) if found else None
 
 
-def log_of_folders(folders: Sequence[str], columns: Mapping[str, str]) -> Log | None:
+def log_of_folders(folders: Sequence[Folder], columns: Mapping[str, str]) -> Log | None:
     """Several folders are one run only if each takes over from another, as after a resume into a new one."""
     found = [log for folder in folders if (log := find_log(folder, columns))]
     logs = sorted(
@@ -52,13 +53,13 @@ def log_of_folders(folders: Sequence[str], columns: Mapping[str, str]) -> Log | 
     for earlier, later in itertools.pairwise(logs):
         if not continues(later, earlier) and shift_between(later, earlier) is None:
             cause = f"is the log of another run than {earlier.paths[0]}; give one run at a time"
-            raise SeveralRuns(later.paths[0], cause, folders)
+            raise SeveralRuns(later.paths[0], cause, [folder.path for folder in folders])
     paths = [path for log in logs for path in log.paths]
     are_states = all(file_role(path)[0] is FileRole.TRAINER_STATE for path in paths)
     return (read_histories if are_states else read_log)(paths, columns)
 
 
-def log_of_files(paths: Sequence[str], folders: Sequence[str], columns: Mapping[str, str]) -> Log:
+def log_of_files(paths: Sequence[str], folders: Sequence[Folder], columns: Mapping[str, str]) -> Log:
     """Printed output and data are weighed as in a folder. Logs in the folders only lend their steps."""
     printed = [path for path in paths if file_role(path)[0] is FileRole.PRINTED]
     groups = {FileRole.PRINTED: printed, FileRole.TABLE: [path for path in paths if path not in printed]}

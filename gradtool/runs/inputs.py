@@ -31,16 +31,12 @@ class Inputs(NamedTuple):
     dumps: list[Source]
     saved_state: dict[Source, Role]
     empty_folders: list[Source]  # with the error to give if nothing else is found in them
-    walked: list[Folder]  # the folders that were named
-
-    @property
-    def folders(self) -> list[str]:
-        return [folder.path for folder in self.walked]
+    folders: list[Folder]  # that were named
 
     @property
     def runs_apart(self) -> list[str]:
         """Folders of runs that found a journal taken."""
-        folders = (folder for top in self.walked for folder in top.tree())
+        folders = (folder for top in self.folders for folder in top.tree())
         return [
             folder.path for folder in folders if folder.role is FolderRole.SECOND_RUN and not folder.is_listed
         ]
@@ -58,7 +54,7 @@ def sort_inputs(paths: Sequence[str], *, shards: bool, role: Role | None) -> Inp
         [path for path in paths if path not in texts], shards=shards, everything=True, walked=walked
     )
     for source, found in _roles_of(sources, walked, role).items():
-        if not source.first_file and source.path in inputs.folders:
+        if not source.first_file and any(source.path == folder.path for folder in walked):
             inputs.empty_folders.append(source)
         elif found is Role.GRADIENTS:
             inputs.dumps.append(source)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from gradtool.errors import DumpError
+from gradtool.inventory.walk import walk
 from gradtool.logs.errors import NotALog, SeveralRuns
 from gradtool.logs.finding import log_of_files, log_of_folders
 from gradtool.logs.log import Log
@@ -24,7 +25,7 @@ def read_run_log(
     live: bool,
 ) -> Log | None:
     named = list(dict.fromkeys([*inputs.logs, *filter(None, [given])]))
-    folders = [path for path in named if stores.is_folder(path)] if named else inputs.folders
+    folders = [walk(path) for path in named if stores.is_folder(path)] if named else inputs.folders
     try:
         if named and not folders:
             log: Log | None = log_of_files(named, inputs.folders, columns)
@@ -36,7 +37,9 @@ def read_run_log(
         notify(f"no log is used{' yet' * live}: {error}")
         return None
     if not log and (named or columns) and not live:
-        raise DumpError((folders or paths)[0], "no log was found" + " for --column" * bool(columns))
+        raise DumpError(
+            folders[0].path if folders else paths[0], "no log was found" + " for --column" * bool(columns)
+        )
     for notice in log.notices if log else ():
         notify(notice)
     return _without_open_row(log) if log and log.attempts and live and log.is_open_ended else log

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from gradtool.inventory.walk import walk
 from gradtool.logs.finding import find_log
 from gradtool.logs.log import Log
 from gradtool.logs.reading import read_log
@@ -51,7 +52,7 @@ def read_text(folder, text, **columns):
 
 
 def find(folder, **columns):
-    log = find_log(str(folder), columns)
+    log = find_log(walk(str(folder)), columns)
     return Reading(log, list(log.notices) if log else [])
 
 

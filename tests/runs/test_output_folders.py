@@ -12,6 +12,7 @@ from torch import nn
 
 import gradtool
 from gradtool.runs import journal
+from gradtool.storage import stores
 from tests.diagnosis.made_up import noisy
 from tests.support import INF, NAN, SAMPLES, write
 
@@ -279,3 +280,14 @@ def test_a_piped_log():
 
     assert b"diagnose --log -" in piped("-").stderr
     assert piped("--log", "-").stdout.startswith(b"Verdict: diverged at step 25")
+
+
+def test_a_run_s_folder_is_walked_once(cli, tmp_path, monkeypatch):
+    record(trainer_folder(tmp_path, SOUND[:40], (20, 40)) / "grads", SOUND[:40], start=1)
+    (tmp_path / "latest").symlink_to("latest")
+    (tmp_path / "best").symlink_to("checkpoint-20")
+    listed, entries = [], stores.entries
+    monkeypatch.setattr(stores, "entries", lambda folder: listed.append(folder) or entries(folder))
+    document = cli.json("diagnose", tmp_path)
+    assert ([one["step"] for one in document["checkpoints"]], document["errors"]) == ([20, 40], [])
+    assert len(listed) == len(set(listed)) == 4

@@ -1,14 +1,15 @@
 """Where the members of a zip archive lie, as torch.save writes one.
 
-`zipfile` does not tell where a member's data begins, cannot read an archive that is cut short, and takes longer to
-import than all of this takes to run.
+`zipfile` reads the directory. It does not tell where a member's data begins, and cannot read a cut archive.
 """
 
 from __future__ import annotations
 
+import io
 import itertools
 import re
 import struct
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -18,13 +19,9 @@ from gradtool.storage.files import DumpFile
 
 MEMBER_MARK = b"PK\x03\x04"
 _LOCAL = struct.Struct("<4s2xHH8xI4xHH")  # mark, flags, method, size, and the lengths of the name and extra
-_CENTRAL = struct.Struct("<4s6xH8xIIHHH8xI")  # mark, method, two sizes, three lengths, offset
-_END = struct.Struct("<4s8xII")  # mark, and the directory's size and offset
-_END_64 = struct.Struct("<4s36xQQ")
 _TOO_LARGE = 0xFFFF_FFFF
-_TAILS = (1 << 12, 1 << 17)  # the second has room for the longest comment
+_TAIL_BYTES = 1 << 12
 _SIZE_FOLLOWS = 8
-_DEFLATED = 8
 _ALIGNMENT = 64
 _FEW_MEMBERS = 8  # could be aligned by chance
 _FIRST_SEARCH = 1 << 12
@@ -40,46 +37,47 @@ class Member(NamedTuple):
     compressed: bool
 
 
+class _Window(io.RawIOBase):
+    """A stretch of a file. `zipfile` reads its end in several steps, which here take one request."""
+
+    def __init__(self, file: DumpFile, start: int, stop: int) -> None:
+        self._file, self._start, self._size, self._at = file, start, stop - start, 0
+        self._tail_at = max(self._size - _TAIL_BYTES, 0)
+        self._tail = file.read(start + self._tail_at, self._size - self._tail_at)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = min(max(offset + (0, self._at, self._size)[whence], 0), self._size)
+        return self._at
+
+    def read(self, count: int = -1) -> bytes:
+        first = self._at
+        count = self.seek(self._size if count < 0 else first + count) - first
+        if count > limits.HEADER_BYTES:
+            raise ArchiveError(f"has a directory of over {limits.HEADER_BYTES:,} bytes, which is the limit")
+        if first >= self._tail_at:
+            return self._tail[first - self._tail_at :][:count]
+        return self._file.read(self._start + first, count)
+
+
 class Archive:
     """It lies in the file from `start` to `stop`. Members are named without the folder that holds them all."""
 
     def __init__(self, file: DumpFile, start: int, stop: int) -> None:
         self._file, self._start, self._stop = file, start, stop
-        directory = self._directory()
-        self.is_cut = directory is None
-        self.members = dict(self._listed(directory)) if directory else {}
-
-    def _directory(self) -> bytes | None:
-        for length in _TAILS:
-            first = max(self._start, self._stop - length)
-            tail = self._file.read(first, self._stop - first)
-            if 0 <= (at := tail.rfind(b"PK\x05\x06")) <= len(tail) - _END.size:
-                _, size, offset = _END.unpack_from(tail, at)
-                if 0 <= (at_64 := tail.rfind(b"PK\x06\x06", 0, at)) <= at - _END_64.size:
-                    (_, size, offset), at = _END_64.unpack_from(tail, at_64), at_64
-                # A cut file may end just after an archive, or the end of one, that it holds as data.
-                if self._start + offset + size != first + at:
-                    continue
-                if size > limits.HEADER_BYTES:
-                    raise ArchiveError(
-                        f"has a directory of over {limits.HEADER_BYTES:,} bytes, which is the limit"
-                    )
-                return tail[at - size : at] if size <= at else self._file.read(self._start + offset, size)
-        return None
-
-    def _listed(self, directory: bytes) -> Iterator[tuple[str, Member]]:
-        at = 0
-        while at < len(directory):
-            if at + _CENTRAL.size > len(directory) or not directory.startswith(b"PK\x01\x02", at):
-                raise ArchiveError("has a damaged directory")
-            _, method, size, whole, named, extra, comment, offset = _CENTRAL.unpack_from(directory, at)
-            at += _CENTRAL.size + named
-            if _TOO_LARGE in (whole, size, offset):
-                _, size, offset = _widened([whole, size, offset], directory[at : at + extra])
-            if self._start + offset + size > self._stop:
+        try:
+            listed = zipfile.ZipFile(_Window(file, start, stop)).infolist()
+        except (zipfile.BadZipFile, NotImplementedError, UnicodeError):
+            listed = []
+        # A cut file may end just after another archive that it holds as data.
+        self.is_cut = min((info.header_offset for info in listed), default=None) != 0
+        self.members: dict[str, Member] = {}
+        for info in () if self.is_cut else listed:
+            member = Member(
+                start + info.header_offset, info.compress_size, info.compress_type != zipfile.ZIP_STORED
+            )
+            if member.header + member.size > stop:
                 raise ArchiveError("has a member that lies outside it")
-            yield _inner_name(directory[at - named : at]), Member(self._start + offset, size, method != 0)
-            at += extra + comment
+            self.members[_inner_name(info.filename)] = member
 
     def starts_of(self, members: list[Member]) -> list[int]:
         """Where the data of each begins. Only the local header says how much padding comes first."""
@@ -138,17 +136,15 @@ class Archive:
             MEMBER_MARK
         ):
             _, flags, method, size, named, extra = _LOCAL.unpack(header)
-            name, data = (
-                _inner_name(self._file.read(at + _LOCAL.size, named)),
-                at + _LOCAL.size + named + extra,
-            )
+            name = _inner_name(self._file.read(at + _LOCAL.size, named).decode(errors="replace"))
+            data = at + _LOCAL.size + named + extra
             if flags & _SIZE_FOLLOWS or size == _TOO_LARGE:
                 size = self._sought_size(data) if (known := known_size(name)) is None else known
             after = self._file.read(data + size, 24 + len(MEMBER_MARK)) if data + size <= self._stop else None
             # A file that was given its size beforehand ends in zeros, and then so do the members there.
             if size < 0 or after is None or not b"PK".startswith(after[:2]):
                 return
-            self.members[name] = Member(at, size, method == _DEFLATED)
+            self.members[name] = Member(at, size, method == zipfile.ZIP_DEFLATED)
             yield name
             following = next((skip for skip in (0, 16, 24) if after.startswith(MEMBER_MARK, skip)), 24)
             at = data + size + following
@@ -166,17 +162,5 @@ class Archive:
             length *= 16
 
 
-def _inner_name(name: bytes) -> str:
-    return name.decode(errors="replace").partition("/")[2]
-
-
-def _widened(values: list[int], extra: bytes) -> list[int]:
-    """What does not fit 32 bits is in the extra field with the tag 1."""
-    at = 0
-    while at + 4 <= len(extra):
-        tag, length = struct.unpack_from("<HH", extra, at)
-        if tag == 1 and at + 4 + 8 * values.count(_TOO_LARGE) <= len(extra):
-            wide = iter(struct.unpack_from(f"<{values.count(_TOO_LARGE)}Q", extra, at + 4))
-            return [next(wide) if value == _TOO_LARGE else value for value in values]
-        at += 4 + length
-    raise ArchiveError("has a damaged directory")
+def _inner_name(name: str) -> str:
+    return name.partition("/")[2]

@@ -210,6 +210,15 @@ def test_an_end_that_was_never_written(cli, tmp_path):
     assert cli.dump("norm", path, "--salvage")["lost"] == ["b"]
 
 
+def test_a_cut_just_after_an_archive_that_is_data(cli, tmp_path):
+    inner = save({"inner": torch.ones(1)}, tmp_path / "inner.pt").read_bytes()
+    path = save(
+        {"a": torch.ones(4), "b": torch.tensor(list(inner + bytes(99)), dtype=torch.uint8)}, tmp_path / "a.pt"
+    )
+    os.truncate(path, path.read_bytes().index(inner) + len(inner))
+    assert cli.dump("norm", path, "--salvage")["lost"] == ["b"]
+
+
 def laughs():
     value = [0]
     for _ in range(60):

@@ -62,17 +62,17 @@ class Summary(NamedTuple):
             return math.inf
         return self.finite_norm(p)
 
-    def finite_norm(self, p: float) -> float:
-        """The p-norm of the finite entries."""
+    def finite_norm(self, p: float, loss_scale: float = 1.0) -> float:
+        """The p-norm of the finite entries, with a loss scale divided out."""
         if p == 0:
             return float(self.numel - self.zeros - self.nonfinite)
         if p == math.inf:
-            return self.max_abs
+            return self.max_abs / loss_scale
         at = 2 * self.orders.index(p)
         scale, total = self.sums[at], self.sums[at + 1]
         if total == 0 or (p < 0 and self.zeros):
             return 0.0
-        return _root(scale, total, p)
+        return _root(scale / loss_scale, total, p)
 
     def share_of(self, whole: Summary, p: float) -> float | None:
         """This part's share of the whole's finite sum of |x|^p; for ±inf, its norm over the whole's."""
@@ -93,7 +93,7 @@ class Summary(NamedTuple):
             return self
         sums = list(self.sums)
         sums[::2] = [scale / loss_scale for scale in sums[::2]]
-        return Summary._make((*self[:5], self.max_abs / loss_scale, self.orders, tuple(sums)))
+        return self._replace(max_abs=self.max_abs / loss_scale, sums=tuple(sums))
 
 
 class PackedSummaries(Sequence[Summary]):

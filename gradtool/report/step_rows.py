@@ -117,15 +117,17 @@ class StepLister:
     def _measured(
         self, snapshot: Snapshot, move: Move | None, loss: float | None, lr: float | None
     ) -> StepRow:
-        total = snapshot.total.unscaled(snapshot.divisor)
-        finite_norms = tuple(map(total.finite_norm, self._orders))
+        total, divisor = snapshot.total, snapshot.divisor
+        norms = finite_norms = tuple([total.finite_norm(p, divisor) for p in self._orders])
+        if total.nonfinite:
+            norms = tuple(map(total.unscaled(divisor).norm, self._orders))
         return StepRow(
             snapshot.step,
             total.numel,
             total.nan,
             total.posinf,
             total.neginf,
-            tuple(map(total.norm, self._orders)) if total.nonfinite else finite_norms,
+            norms,
             finite_norms,
             snapshot.rank,
             move or _NO_MOVE,

@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _LOGIN = r"""
     (?<=://) (?<!hf://)              # in hf://gpt2@main, what follows the @ is a revision
-    (?: [^\s/?:\[]* : (?!\d{1,5}/) [^\s@]{0,2000}  # a password may hold a slash, but a port is no password
+    (?: [^\s/?:\[]* : (?!\d{1,5}/) [^\s@]{0,200}  # a password may hold a slash, but a port is no password
       | [^\s/?@]* )
     (?: @[^\s/?@]* )* (?=@)
 """

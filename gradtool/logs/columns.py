@@ -150,7 +150,8 @@ def meaning_of(name: str) -> Meaning:
         if hint.search(phrase):
             is_plain = _PLAIN_WORDS.issuperset(set(words) - _MEAN_WORDS) and not re.search(r"[0-9]", key)
             return Meaning(quantity, GUESS, is_mean, not is_plain and _TOTAL_WORDS.isdisjoint(words))
-    return Meaning(LOSS, GUESS + 1, is_mean, True) if _OTHER_LOSS.search(phrase) else NO_MEANING
+    is_loss = _OTHER_LOSS.search(phrase) or key.startswith("l_")
+    return Meaning(LOSS, GUESS + 1, is_mean, True) if is_loss else NO_MEANING
 
 
 def quantity_of(name: str) -> str:

@@ -12,6 +12,7 @@ from gradtool.logs.columns import (
     COUNTER,
     EPISODE,
     EPOCH,
+    EVALUATION,
     GRAD_NORM,
     LEADING,
     LOSS,
@@ -119,7 +120,9 @@ def _without_signals(table: Table, names: tuple[str, ...]) -> Log:
         cause = f"neither its name nor its header says what {values[0]!r} is; say which with {options}"
         raise NotALog(table.paths[0], cause)
     repeated = tuple(name for name in names if table.names.get(name, 0) > 1)
-    if repeated:
+    # A traceback has repeated names too, such as `line`.
+    if repeated and (table.format is not Format.TEXT or table.holding(STEP, EPOCH, EPISODE, EVALUATION)):
+        table.tell("found no training loss; if one of its columns is that, give --column loss=NAME")
         return Log(table.paths, (), columns=repeated, notices=_notices(table))
     first = table.examples[0][0] if table.examples else ""
     contents = f"it has {names_in(table)}" if table.names else f"it begins {first!r}"

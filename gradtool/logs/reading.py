@@ -65,12 +65,14 @@ def _side_by_side(tables: list[Table]) -> Table:
     """What each file has before its steps go back is the first attempt, and so on."""
     pieces = []
     for table in tables if len(tables) > 1 else ():
-        steps = min(table.holding(STEP), key=meaning_of, default=None)
-        counter = table.columns[steps] if steps else Column(np.zeros(0, np.int64), np.zeros(0))
-        starts = counter.rows[
-            attempt_starts(np.nan_to_num(counter.values).astype(np.int64), is_ordered=False)
-        ]
-        bounds = itertools.pairwise([0, *starts.tolist(), math.inf])
+        # Other figures may have counters of their own, as an event file's tags do.
+        lead = max((table.columns[name] for name in table.holding(*SIGNALS)), key=len, default=None)
+        counter = min(table.holding(STEP), key=meaning_of, default=None)
+        starts = []
+        if lead and counter:
+            steps = np.nan_to_num(table.columns[counter].at(lead.rows)).clip(0, 2**53).astype(np.int64)
+            starts = lead.rows[attempt_starts(steps, is_ordered=False)].tolist()
+        bounds = itertools.pairwise([0, *starts, math.inf])
         pieces += [(attempt, table.between(*span)) for attempt, span in enumerate(bounds)]
     if not pieces:
         return tables[0]

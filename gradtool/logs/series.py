@@ -39,7 +39,8 @@ def by_attempt(signals: dict[str, Series], restarts: list[int]) -> Iterator[dict
 
 def _gaps(series: Series, restarts: list[int]) -> Iterator[tuple[int, int]]:
     """The rows before and after each start of an attempt."""
-    streams = [series.where(series.ranks == rank) for rank in np.unique(series.ranks)]
+    ranks = np.unique(series.ranks)
+    streams = [series.where(series.ranks == rank) for rank in ranks] if len(ranks) > 1 else [series]
     for rows, steps, *_ in streams:
         announced = [
             at for at in np.searchsorted(rows, restarts) if 0 < at < len(rows) and steps[at] <= steps[at - 1]

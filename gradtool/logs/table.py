@@ -28,12 +28,12 @@ class Column:
         return Column(self.rows[kept], self.values[kept])
 
     def has(self, rows: Rows) -> Flags:
-        return (
-            np.isin(rows, self.rows) if len(rows) != len(self) or (rows != self.rows).any() else rows == rows
-        )
+        return np.ones(len(rows), bool) if np.array_equal(rows, self.rows) else np.isin(rows, self.rows)
 
     def at(self, rows: Rows) -> Floats:
         """The value on each row, or else the last one above it, or else the first."""
+        if np.array_equal(rows, self.rows):
+            return self.values
         return self.values[np.maximum(np.searchsorted(self.rows, rows, side="right") - 1, 0)]
 
     def varies(self) -> bool:

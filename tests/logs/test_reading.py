@@ -75,6 +75,8 @@ SAME_LOG = {
     "cr": TABLE.replace("\n", "\r"),
     "empty rows": "\n" + TABLE.replace("\n", "\n\n,,,\n"),
     "title like a header": "Loss per step\nsep=,\n" + TABLE,
+    "title with cells": "Report,,,\nsep=,\nfirst,second,third,fourth\n" + TABLE,
+    "a colon in a name": TABLE.replace("\n", ",0.5\n").replace("scale,0.5", "scale,mAP_0.5:0.95"),
     "comment like a header": TABLE.replace("\n2,", '\n# "loss per step\n# loss per step\n2,'),
     "settings above a table": '{"lr": 0.5, "step": 0}\n' + TABLE,
     "header again, reordered": "step,loss,lr,loss_scale\n1,2.5,.001,65536\nlr,step,loss_scale,loss\n"
@@ -300,6 +302,7 @@ def test_an_endless_file_that_is_no_log_is_given_up(monkeypatch, row):
         ("step,eval_loss\n1,2\n", "it has 'step', 'eval_loss'"),
         ("1,2\n3,4\n", "it begins '1,2'"),
         ("learning_rate=5e-05\nLoss: 0.4\n", "found no training loss"),
+        ('  File "a.py", line 3, in f\n  File "b.py", line 4, in g\n', "found no training loss"),
         ("step,loss\n1.5,2\n", "line 2: 1.5 under 'step' is not a whole number"),
         ("step;loss\n1;2,345\n", "'2,345' could be 2.345 or 2345"),
         ("step;loss_scale\n1;65.536\n", "'65.536' could be 65.536 or 65536"),

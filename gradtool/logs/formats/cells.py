@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import re
 import unicodedata
+from array import array
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -57,19 +58,20 @@ class TableBuilder:
         """A cell whose name is empty is passed over."""
         rows, waiting = self._waiting[names]
         rows.append(row)
-        waiting.append(cells)
+        waiting.extend(cells)  # in one flat list, which the garbage collector passes quickly
 
     def flush(self) -> None:
         for names, (rows, cells) in self._waiting.items():
-            for name, column in zip(names, zip(*cells, strict=True), strict=True):
-                self.add_column(name, rows, column)
+            packed = array("q", rows)
+            for at, name in enumerate(names):
+                self.add_column(name, packed, cells[at :: len(names)])
         self._waiting.clear()
 
     def add_column(self, name: str, rows: Sequence[int], cells: Sequence[Any]) -> None:
         names = self.table.names
         if not name or (name not in names and len(names) > _MOST_NAMES and not quantity_of(name)):
             return
-        if "" in cells or None in cells:
+        if not all(cells):
             is_filled = [cell != "" and cell is not None for cell in cells]
             rows, cells = (
                 list(itertools.compress(rows, is_filled)),

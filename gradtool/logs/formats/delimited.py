@@ -18,7 +18,7 @@ from gradtool.names import some_of
 # A line of MLflow's file store: milliseconds, the value, the step, and maybe a data set's name and digest.
 _MLFLOW_LINE = re.compile(r"[0-9]{12,14} \S+ -?[0-9]+( \S+ \S+)?\s*")
 _BARE_LINE = re.compile(r"(?:[0-9]+([,\t ]))?(-?[0-9]+\.[0-9]+(e[+-]?[0-9]+)?|nan|inf)\s*")
-_PRINTED_VALUE = re.compile(r"[:=] *[-\d]|^\W*[{\[]")
+_PRINTED_VALUE = re.compile(r"[a-zA-Z] *[:=] *[-\d]|(?i:loss) +-?\d+\.\d|^\W*[{\[]")
 _DECIMAL = {mark: re.compile(rf" *-?\d*[{mark}]\d+([eE][-+]?\d+)? *") for mark in ".,"}
 _EITHER_WAY = re.compile(r" *-?[1-9]\d{0,2}[.,]\d{3} *")
 _FIGURES = (*SIGNALS, VALUE)
@@ -34,13 +34,14 @@ class Header(NamedTuple):
 
 
 def find_header(lines: list[str], requested: Collection[str]) -> Header | None:
-    """The first line of names that has rows of numbers below it."""
+    """The first line with a known name that has rows of numbers below it. Else the first line, if that has."""
     if _MLFLOW_LINE.fullmatch(lines[0]):
         return Header(("timestamp", VALUE, STEP, "", ""), " ", 0)
     if len(lines) > 2 and all(map(_BARE_LINE.fullmatch, lines[:3])):
         delimiter = _BARE_LINE.findall(lines[0])[0][0]
         return Header((STEP, VALUE) if delimiter else (VALUE,), delimiter or ",", 0)
     filled = [(number, line[:_LONGEST_LINE]) for number, line in enumerate(lines, 1) if line.strip(",; \t\n")]
+    unknown = None
     for at, (number, line) in enumerate(filled):
         delimiter = max(",;\t", key=line.count)
         if _PRINTED_VALUE.search(line) and not line.startswith('"'):
@@ -54,8 +55,11 @@ def find_header(lines: list[str], requested: Collection[str]) -> Header | None:
         rows = [_cells(text, delimiter) for _, text in below if not text.startswith("#")]
         numeric = [row for row in rows if _is_row(row, len(names), known if at else [])]
         if 2 * len(numeric) >= len(rows) and (numeric or (at == 0 and known and len(names) > 1)):
-            return _with_decimal_mark(Header(names, delimiter, number), numeric)
-    return None
+            header = _with_decimal_mark(Header(names, delimiter, number), numeric)
+            if known:
+                return header
+            unknown = header
+    return unknown
 
 
 def _is_row(cells: list[str], width: int, figures: list[int]) -> bool:

@@ -47,11 +47,13 @@ def read_json(builder: TableBuilder, lines: Iterator[str], opening: list[str]) -
 def _read_rows(builder: TableBuilder, lines: Iterator[str]) -> None:
     damaged = []
     for row, line in enumerate(lines, 1):
-        with contextlib.suppress(ValueError):
+        try:
             record, end = _DECODER.raw_decode(line)
-            if isinstance(record, dict) and end >= len(line) - 2:
-                builder.add(row, tuple(record), record.values())
-                continue
+        except ValueError:
+            record = None
+        if isinstance(record, dict) and end >= len(line) - 2:
+            builder.add(row, tuple(record), record.values())
+            continue
         if not re.search(r'^\s*\{|\{\s*"', line):
             builder.table.restarts += [row] * bool(RESUMING.search(line))
             continue

@@ -74,6 +74,8 @@ _TRANSLATED = {
     "\N{FULLWIDTH COLON}": ":",
     "\N{FULLWIDTH COMMA}": ",",
     "train/val ": "train ",  # `train/val loss: 0.5/0.6`
+    " (Train/Val)": "",
+    "\u635f\u5931": " loss",  # in Chinese
 }
 _LONGEST_NAME = 80
 
@@ -118,7 +120,10 @@ def names_between(texts: Sequence[str], requested: Collection[str]) -> tuple[str
 def _name_after(text: str, requested: Collection[str]) -> str:
     if not (found := _NAME.search(text)):
         return ""
-    name, note = _name_in(re.sub(r" (is|was|of|value)$", "", found["phrase"]), requested), found["note"] or ""
+    name, note = (
+        _name_in(re.sub(r"( (on|for) [a-z ]+)? (is|was)$| (of|value)$", "", found["phrase"]), requested),
+        found["note"] or "",
+    )
     return f"{name} ({note})" if note in ("s", "ms") or names_evaluation(note) else name
 
 
@@ -179,6 +184,6 @@ def _count_name(name: str, texts: Sequence[str], at: int, names: list[str]) -> s
         return COUNTER
     return (
         LEADING
-        if at == 0 and not before.strip("[ ") and re.match(r"\]?[:,]?\s+(\| *)?[a-zA-Z]", after)
+        if at == 0 and not before.strip("[# ") and re.match(r"\]?[:,]?\s+(\| *)?[a-zA-Z]", after)
         else name
     )

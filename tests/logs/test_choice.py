@@ -6,6 +6,8 @@ import gradtool
 from gradtool.errors import DumpError
 from tests.logs.support import NAN, as_dict, read_paths, read_text, table, write
 
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # load_run gives its notices as warnings
+
 
 @pytest.mark.parametrize(
     ("quantity", "name", "is_guess"),

@@ -71,6 +71,13 @@ def test_a_writer_s_losses_and_norms(tmp_path, writer):
     assert found.log.attempts[0]["loss"].averaged == is_mean
 
 
+@pytest.mark.parametrize("writer", WRITERS)
+def test_a_long_log_is_read_as_a_short_one_is(tmp_path, writer):
+    losses = {step: 1 + step % 8 / 4 for step in range(1, 2500)}
+    text = "".join(WRITERS[writer][0].format(s=s, loss=loss) + "\n" for s, loss in losses.items())
+    assert read_text(tmp_path, text).only() == losses
+
+
 def json_lines(rows):
     return "".join(json.dumps(row) + "\n" for row in rows)
 

@@ -11,7 +11,10 @@ from gradtool.logs.endings import kind_of_ending, nan_warning_in
 from gradtool.logs.formats.cells import TableBuilder, is_number
 from gradtool.logs.formats.fields import COUNTS, NUMBER, RANK_PREFIX, RESUMING, names_between
 
-_HINT = r"loss|norm|step|iter|epoch|episode|lr|learning|scale|batch|nll|mse|entropy|cost|err|trl|l_|\u635f|rew|return|\d/ *\d"
+_HINT = (
+    r"loss|train|norm|step|iter|epoch|episode|lr|learning|scale|batch|nll|mse|xent|entropy|cost|err|trl|l_|\u635f"
+    r"|rew|return|\d/ *\d"
+)
 _LONGEST_LINE = 20_000
 _EVERY_LINE_UNTIL = 2000  # later ones are read only if they have a hint of a figure
 _MOST_TEMPLATES = 50_000

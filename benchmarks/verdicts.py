@@ -32,8 +32,10 @@ def mark_dead(diagnosis: Document | None, kind: str, onset: Sequence[int] | None
     if diagnosis is None:
         return "refused"
     found, step = diagnosis["verdict"]["kind"], diagnosis["verdict"]["step"]
+    if not diagnosis["conclusive"]:
+        return "inconclusive"
     if found == "healthy":
-        return "called healthy" if diagnosis["conclusive"] else "inconclusive"
+        return "called healthy"
     # A log need not tell in which pass a NaN was born, and a label from a log does not.
     if found != kind and not (is_log and {found, kind} <= set(_NANS) and "nonfinite" in (found, kind)):
         return "wrong kind"
@@ -47,10 +49,10 @@ def mark_dead(diagnosis: Document | None, kind: str, onset: Sequence[int] | None
 def mark_sound(diagnosis: Document | None, expected_findings: Sequence[str] = ()) -> str:
     if diagnosis is None:
         return "refused"
-    if diagnosis["verdict"]["kind"] != "healthy":
-        return "false verdict"
     if not diagnosis["conclusive"]:
         return "inconclusive"
+    if diagnosis["verdict"]["kind"] != "healthy":
+        return "false verdict"
     is_quiet = all(finding["kind"] in expected_findings for finding in diagnosis["findings"])
     return "right" if is_quiet else "with a finding"
 

@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 
-from gradtool.diagnosis.verdict import examine
 from gradtool.dumps.roles import Role
 from gradtool.errors import UsageError
+from gradtool.examination import examine
 from gradtool.execution.context import Context
 from gradtool.execution.listener import Listener
 from gradtool.report.diagnosis import Diagnosis, worded

@@ -8,7 +8,9 @@ from typing import Any
 def mistake(truth: dict[str, Any], diagnosis: dict[str, Any]) -> str | None:
     """What is wrong with the diagnosis, in a few words, or None if it is right."""
     verdict = diagnosis["verdict"]
-    if verdict["kind"] != truth["verdict"]:
+    # The runs are short, and dumps have no loss, so a sound one need not be seen to learn.
+    is_unfaulted = verdict["figures"].get("doubt") in ("no_loss", "too_short", "flat")
+    if verdict["kind"] != truth["verdict"] and not (is_unfaulted and truth["verdict"] == "healthy"):
         return f"called {verdict['kind']}"
     if truth["verdict"] != "healthy" and (wrong := _wrong_detail(truth, verdict)):
         return wrong

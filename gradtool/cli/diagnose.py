@@ -51,5 +51,5 @@ def diagnose(
             raise DumpError(post_mortem.title, "holds no step to diagnose")
         return
     diagnosis = post_mortem.diagnose(run)
-    console.found = diagnosis.verdict.kind != "healthy" or (strict and not diagnosis.conclusive)
+    console.found = diagnosis.verdict.kind != "healthy" and (strict or diagnosis.conclusive)
     console.write(diagnose_report(diagnosis, run, console.errors), form.value, output, force=force)

@@ -97,7 +97,7 @@ class PostMortem:
 
             require_plotly()
         self.title = " ".join(self._paths) or str(options.log)
-        self.thresholds = thresholds_from(options.set or (), console.notify)
+        self.thresholds = thresholds_from(options.set or ())
         settings = RunSettings(
             options.log,
             _columns(options.column or []),
@@ -124,7 +124,7 @@ class PostMortem:
 
     def diagnose(self, run: "Run") -> "Diagnosis":
         """Writes the page too, if one was asked for."""
-        from gradtool.diagnosis.verdict import examine
+        from gradtool.examination import examine
         from gradtool.report.diagnosis import worded
 
         diagnosis = worded(run, examine(run, self.thresholds), partial=bool(self._console.errors))

@@ -147,7 +147,7 @@ def _tell_verdicts(console: Console, notes: "Notes", folder: str, code: int) -> 
 
 
 def _tell_verdict(console: Console, folder: str, journals: list[str], code: int) -> None:
-    from gradtool.diagnosis.verdict import examine
+    from gradtool.examination import examine
     from gradtool.execution.context import Context
     from gradtool.report.diagnose import diagnose_report
     from gradtool.report.diagnosis import worded

@@ -1,4 +1,4 @@
-"""What detectors report. An event holds figures only; report/ makes sentences of them."""
+"""What the rules report. An event holds figures only; report/ makes sentences of them."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 from gradtool.runs.incidents import Incident
 
 
-class Lack(Enum):
-    """Why a detector could not run."""
+class SkipReason(Enum):
+    """Why a rule could not run."""
 
     LOSS = "loss"
     NORM = "norm"
@@ -23,8 +23,8 @@ class Lack(Enum):
 
 
 class CannotRun(Exception):
-    def __init__(self, lack: Lack) -> None:
-        self.lack = lack
+    def __init__(self, reason: SkipReason) -> None:
+        self.reason = reason
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +55,7 @@ class Cause(Event):
 @dataclass(frozen=True, kw_only=True)
 class Diverged(Cause):
     kind = "diverged"
-    witness: str  # what showed it: loss, grad_norm or lr
+    witness: str  # what showed it: loss, reward, grad_norm or lr
     never_learned: bool = False  # the loss came back to its start, and no lower
     first_loss: float | None = None
     loss_before: float | None = None
@@ -75,6 +75,13 @@ class Diverged(Cause):
     layers_interval: tuple[int, int] | None = None  # if they are from two checkpoints
     layers_witness: str | None = None  # and then whether by their gradients or their weights
     nonfinite_step: int | None = None
+    # These six are of reinforcement learning.
+    reward_before: float | None = None
+    final_reward: float | None = None
+    kl_before: float | None = None
+    final_kl: float | None = None
+    entropy_before: float | None = None
+    final_entropy: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,25 +163,36 @@ class ReportedNan(Cause):
 @dataclass(frozen=True, kw_only=True)
 class Stalled(Cause):
     kind = "stalled"
-    reason: str  # lr, grad_norm, matrices or scaler
+    reason: str  # rewards, lr, grad_norm, scaler or matrices
     last_step: int
     final_scale: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
+class NeverLearned(Cause):
+    kind = "stalled"
+    reason: str = "loss"
+    last_step: int
+    first_loss: float
+    final_loss: float
+    classes: int | None  # if the loss is that of guessing among so many
+
+
+@dataclass(frozen=True, kw_only=True)
 class Healthy(Event):
     kind = "healthy"
-    first_loss: float | None = None
-    final_loss: float | None = None
-    has_fallen: bool = False
-    skipped_steps: int = 0  # nonfinite ones that it survived
+    witness: str  # loss or reward, of which the next two are
+    first_loss: float
+    final_loss: float  # the median of the last `final_rows`
+    final_rows: int
+    skipped_steps: int  # nonfinite ones that it survived
 
 
 @dataclass(frozen=True, kw_only=True)
 class Doubt(Event):
     """No cause was found, but the run cannot be called sound."""
 
-    kind = "healthy"
+    kind = "inconclusive"
     doubt: str  # which of the reasons that report/ has words for
     before: float | None = None
     after: float | None = None
@@ -203,6 +221,15 @@ class Spike(Repeated):
     peak_step: int
     last_step: int
     outcome: str  # passed, stayed or open
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossRise(Event):
+    kind = "loss_rise"
+    witness: str  # loss or reward
+    before: float  # these three are rolling medians
+    peak: float
+    final: float
 
 
 @dataclass(frozen=True, kw_only=True)

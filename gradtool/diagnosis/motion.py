@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradtool.diagnosis.origin import origin_layer
+from gradtool.diagnosis.nan_origin import origin_layer
 from gradtool.runs.snapshot import Snapshot
 from gradtool.runs.tensors import Figures, TensorIndex
 from gradtool.signals import Floats

@@ -2,111 +2,154 @@
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradtool.diagnosis.case import Case
+from gradtool.diagnosis.curve import logged_median
 from gradtool.diagnosis.events import Diverged
-from gradtool.diagnosis.progress import first_level, last_level
+from gradtool.diagnosis.facts import RunFacts, begins_at_the_start
 from gradtool.layers.parts import layer_of
 from gradtool.series import median
+from gradtool.signals import Floats, Signal
 
-_MOST_LAYERS = 3
+_LISTED_LAYERS = 3
 
 
-def diverged_at(case: Case, step: int, witness: str, loss_before: float | None = None) -> Diverged:
+def diverged_at(
+    facts: RunFacts, step: int, witness: str, *, before: float | None = None, never_learned: bool = False
+) -> Diverged:
+    """`before` is the witness's best level."""
+    figures: dict[str, Any] = {**_rates(facts, step), **(_tensors(facts, step) or _from_checkpoints(facts))}
+    if losses := _course(facts, facts.loss, step):
+        best = before if witness == "loss" and before is not None else losses.before
+        figures |= {"first_loss": float(facts.loss.values[0]), "loss_before": best}
+        figures |= {"peak_loss": losses.peak, "final_loss": losses.final}
+    if norms := _course(facts, facts.norm, step):
+        figures |= {"norm_before": norms.before, "peak_norm": norms.peak, "final_norm": norms.final}
+        figures["peak_step"] = norms.peak_step
+    for name in ("reward", "kl", "entropy"):
+        if course := _course(facts, getattr(facts.run, name), step):
+            figures |= {f"{name}_before": course.before, f"final_{name}": course.final}
+    if witness == "reward" and before is not None:
+        figures["reward_before"] = before
     return Diverged(
         step=step,
-        step_before=case.step_before(step),
+        step_before=facts.step_before(step),
         witness=witness,
-        nonfinite_step=case.death,
-        **_losses(case, step, loss_before),
-        **_norms(case, step),
-        **_rates(case, step),
-        **_tensors(case, step),
+        never_learned=never_learned,
+        nonfinite_step=facts.nonfinite_from,
+        **figures,
     )
 
 
-def _losses(case: Case, step: int, before: float | None) -> dict[str, Any]:
-    losses, row = case.loss.values, case.loss.row_at(step)
-    if not 0 < row < len(losses):
-        return {}
-    return {
-        "first_loss": first_level(losses[:row]),
-        "loss_before": last_level(losses[:row]) if before is None else before,
-        "peak_loss": float(losses[row:].max()),
-        "final_loss": last_level(losses[row:]),
-    }
+class _Course(NamedTuple):
+    before: float  # the median of the window before the onset
+    peak: float
+    peak_step: int
+    final: float  # the median of the last rows
 
 
-def _norms(case: Case, step: int) -> dict[str, Any]:
-    norms, row = case.norm.values, case.norm.row_at(step)
-    if not 0 < row < len(norms):
-        return {}
-    peak = row + int(norms[row:].argmax())
-    return {
-        "norm_before": float(median(norms[:row][-case.limits.window :])),
-        "peak_norm": float(norms[peak]),
-        "peak_step": int(case.norm.steps[peak]),
-        "final_norm": last_level(norms[row:]),
-    }
+def _course(facts: RunFacts, signal: Signal | None, step: int) -> _Course | None:
+    if signal is None:
+        return None
+    signal = signal.where(np.isfinite(signal.values))
+    if not 0 < (row := signal.row_at(step)) < len(signal):
+        return None
+    earlier, since = signal.values[:row][-facts.limits.window :], signal.values[row:]
+    last = since[-min(len(since) // 2 + 1, facts.limits.window) :]
+    peak_step = int(signal.steps[row + since.argmax()])
+    return _Course(logged_median(earlier), float(since.max()), peak_step, logged_median(last))
 
 
-def rate_jump_row(case: Case, step: int) -> int | None:
+def rate_jump_row(facts: RunFacts, step: int) -> int | None:
     """Of the few rows of the rate up to that step, the one at which it jumped to far above any before."""
-    lr = case.run.lr
+    lr, limits = facts.run.lr, facts.limits
     if lr is None:
         return None
     last = lr.row_at(step + 1) - 1
     # The first rows of a warm-up grow by large factors too.
-    rows = range(last, max(last - case.limits.lasting_steps, 1), -1)
-    return next(
-        (row for row in rows if lr.values[row] >= case.limits.lr_factor * lr.values[:row].max() > 0), None
-    )
+    rows = range(last, max(last - limits.lasting_steps, 1), -1)
+    return next((row for row in rows if lr.values[row] >= limits.lr_factor * lr.values[:row].max() > 0), None)
 
 
-def _rates(case: Case, step: int) -> dict[str, Any]:
-    lr = case.run.lr
+def _rates(facts: RunFacts, step: int) -> dict[str, Any]:
+    lr = facts.run.lr
     if not lr or not (rates := lr.before(step + 1).values).size:
         return {}
-    if (row := rate_jump_row(case, step)) is not None:
+    if (row := rate_jump_row(facts, step)) is not None:
         jump = {"lr_before": float(rates[row - 1]), "lr_jump_step": int(lr.steps[row])}
         return {"lr": float(rates[-1]), "lr_course": "jumped", **jump}
     course = "steady"
     if len(rates) > 1 and rates[-1] > rates[-2]:
         course = "warming"
-    elif len(rates) <= case.limits.window and lr.steps[0] <= 1 and rates[0] == lr.values.max():
+    elif len(rates) <= facts.limits.window and begins_at_the_start(lr.steps) and rates[0] == lr.values.max():
         course = "cold"
     return {"lr": float(rates[-1]), "lr_course": course}
 
 
-def _tensors(case: Case, step: int) -> dict[str, Any]:
+def _layers(names: list[str]) -> dict[str, Any]:
+    return (
+        {"tensor": names[0], "layers": tuple(dict.fromkeys(map(layer_of, names)))[:_LISTED_LAYERS]}
+        if names
+        else {}
+    )
+
+
+def _rises(facts: RunFacts, usual: Floats, now: Floats) -> Floats:
+    """A tensor with next to no gradient moves by large factors for nothing, so its usual norm has a floor."""
+    floor = median(usual[usual > 0]) / facts.limits.runaway_factor
+    return np.nan_to_num(np.where(usual > 0, now / np.maximum(usual, floor), 0))
+
+
+def _tensors(facts: RunFacts, step: int) -> dict[str, Any]:
     """The layers whose norms first rose far above their usual ones, and the units that died."""
-    gradients, limits = case.run.gradients, case.limits
+    gradients, limits = facts.run.gradients, facts.limits
     if gradients is None or not gradients.tensors.names:
         return {}
     row = gradients.row_at(step)
-    before, after = (np.flatnonzero(gradients.whole[:row]), row + np.flatnonzero(gradients.whole[row:]))
+    before, after = np.flatnonzero(gradients.whole[:row]), row + np.flatnonzero(gradients.whole[row:])
     if not len(before) or not len(after):
         return {}
     figures: dict[str, Any] = {}
-    usual = case.usual_tensor_norms(row)
-    # A tensor with next to no gradient moves by large factors for nothing.
-    usual = np.maximum(usual, median(usual[usual > 0]) / limits.runaway_factor) * np.where(
-        usual > 0, 1, np.nan
-    )
-    for rises in np.nan_to_num(case.tensor_norms(after[: limits.window]) / usual):
+    for rises in _rises(facts, facts.usual_tensor_norms(row), facts.tensor_norms(after[: limits.window])):
         if rises.max() > limits.spike_factor:
-            risen = [
-                gradients.tensors.names[at] for at in np.argsort(-rises) if rises[at] > limits.spike_factor
-            ]
-            figures = {
-                "tensor": risen[0],
-                "layers": tuple(dict.fromkeys(map(layer_of, risen)))[:_MOST_LAYERS],
-            }
+            order = np.argsort(-rises)
+            figures = _layers(
+                [gradients.tensors.names[at] for at in order if rises[at] > limits.spike_factor]
+            )
             break
-    zeros_before, final_zeros = (last_level(gradients.table.zero_share[rows]) for rows in (before, after))
+    zeros = gradients.table.zero_share
+    zeros_before, final_zeros = (
+        float(median(zeros[rows[-limits.lasting_steps :]])) for rows in (before, after)
+    )
     if final_zeros > zeros_before + limits.zeros_rise:
         figures |= {"zeros_before": zeros_before, "final_zeros": final_zeros}
     return figures
+
+
+def _from_checkpoints(facts: RunFacts) -> dict[str, Any]:
+    """The layers whose mean gradient rose most over the onset, or else whose weights moved most."""
+    usual, across = facts.readings.last_sound, facts.readings.over_onset
+    if across is None:
+        return {}
+    names = [name for name in across.tensors if usual and name in usual.tensors]
+    before, now = (
+        np.array([interval.tensors[name].rms_gradient or 0 for name in names if interval])
+        for interval in (usual, across)
+    )
+    rises = {
+        name: rise
+        for name, rise in zip(names, _rises(facts, before, now), strict=True)
+        if rise > facts.limits.loss_factor
+    }
+    witness = "gradients" if rises else "weights"
+    # A vector that begins near 0 moves by large shares of itself for nothing.
+    rises = rises or {
+        name: one.relative_update
+        for name, one in across.tensors.items()
+        if len(one.shape) > 1 and one.relative_update and math.isfinite(one.relative_update)
+    }
+    where = {"layers_interval": (across.first_step, across.last_step), "layers_witness": witness}
+    return _layers(sorted(rises, key=rises.__getitem__, reverse=True)) | where if rises else {}

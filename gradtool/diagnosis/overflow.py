@@ -7,11 +7,12 @@ the limit of fp16 in the layers that it spoiled, and begins as Inf.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
 
-from gradtool.diagnosis.origin import origin_layer
+from gradtool.diagnosis.nan_origin import origin_layer
 from gradtool.diagnosis.thresholds import Thresholds
 from gradtool.layers.parts import layer_of
 from gradtool.runs.gradients import Gradients
@@ -20,10 +21,8 @@ from gradtool.runs.tensors import Figures
 from gradtool.series import median, stretches
 from gradtool.signals import Flags
 
-_NEIGHBOURS = 2
-_DOUBLED = 1.6  # a doubling, less the noise from one batch to the next
-_FREQUENT = 3  # other bursts near one scale
-_MOST_HALVINGS = 64
+_NEIGHBOURS = 2  # finite rows on either side of a burst
+_MOST_HALVINGS = 64  # keeps the factor within float64
 
 
 def overflowed_rows(
@@ -35,23 +34,36 @@ def overflowed_rows(
         return overflowed
     if spans[0].stop == len(gradients) and not precision.has_scaler and np.isnan(precision.ceiling).all():
         return overflowed  # no sign of fp16 or of a scaler
-    clipped, finite_rows = _saved_after_clipping(gradients), np.flatnonzero(gradients.finite)
+    clipped, finite_rows = _saved_after_clipping(gradients, limits), np.flatnonzero(gradients.finite)
+    usual_layer = _usual_overflow_layer(gradients, spans, limits)
     for span in spans:
         at = int(np.searchsorted(finite_rows, span.start))
         near = finite_rows[max(at - _NEIGHBOURS, 0) : at + _NEIGHBOURS].tolist()
-        burst = _Burst(gradients, precision, limits, span, near, clipped)
+        burst = _Burst(gradients, precision, limits, span, near, clipped, usual_layer)
         faults = (row for row in span if not (math.isfinite(loss_at(row) or 0) and burst.fits(row)))
         fault = next(faults, None)
         overflowed[span.start : span.stop if fault is None else burst.first_like(fault)] = True
     return overflowed
 
 
-def _saved_after_clipping(gradients: Gradients) -> bool:
+def _first_layer(gradients: Gradients, figures: Figures) -> str:
+    return layer_of(gradients.tensors.names[origin_layer(gradients.tensors, figures)[0]])
+
+
+def _usual_overflow_layer(gradients: Gradients, spans: list[range], limits: Thresholds) -> str | None:
+    """The layer in which all but one of the bursts begin, as Inf."""
+    firsts = [gradients.figures(span.start) for span in spans[: limits.window]]
+    layers = Counter(_first_layer(gradients, figures) for figures in firsts if (figures.inf > 0).any())
+    layer, count = next(iter(layers.most_common()), (None, 0))
+    return layer if count >= max(len(firsts) - 1, limits.frequent_overflows) else None
+
+
+def _saved_after_clipping(gradients: Gradients, limits: Thresholds) -> bool:
     """Clipping leaves different gradients with the very same norm, the largest of the run."""
     norms = (gradients.stored_norms / gradients.divisors)[
         gradients.finite & ~gradients.table.repeated.any(axis=1)
     ]
-    return len(norms) > 0 and int(np.sum(norms > norms.max() * (1 - 1e-4))) >= 3
+    return len(norms) > 0 and int(np.sum(norms > norms.max() * (1 - limits.clipped_tolerance))) > 2
 
 
 def is_wiped(figures: Figures) -> bool:
@@ -75,9 +87,10 @@ class _Burst:
         rows: range,
         near: list[int],
         clipped: bool,
+        usual_layer: str | None,
     ) -> None:
         self._gradients, self._precision, self._limits = gradients, precision, limits
-        self._rows, self._clipped = rows, clipped
+        self._rows, self._clipped, self._usual_layer = rows, clipped, usual_layer
         self._neighbours = {row: gradients.figures(row) for row in near}
         self._has_passed = rows.stop < len(gradients)
 
@@ -93,15 +106,20 @@ class _Burst:
             return True
         if length <= limits.lasting_steps and self._has_passed and self._is_scattered(figures):
             return True
+        # The run's overflows show where they begin, so they do not explain a NaN that was born elsewhere.
+        is_elsewhere = not holds_inf and self._usual_layer not in (
+            None,
+            _first_layer(self._gradients, figures),
+        )
         # The record may end on an overflow, as on any other step.
         is_brief = (
             length <= limits.window
             if self._has_passed
             else self._rows.start > 0 and length < limits.stalled_steps
         )
-        if is_brief and self._is_at_the_limit(row):
+        if is_brief and not is_elsewhere and self._is_at_the_limit(row):
             return True
-        if self._is_expected(row, figures):
+        if not is_elsewhere and self._is_expected(row, figures):
             # An activation's gradient can overflow far ahead of its own layer's, and reach it as NaN alone.
             return (
                 self._reach(row, figures, np.flatnonzero(figures.numel > 0).tolist()) * limits.overflow_margin
@@ -141,7 +159,7 @@ class _Burst:
             return True
         elsewhere = ~gradients.finite & (scales <= 2 * scales[row])
         elsewhere[first : self._rows.stop] = False
-        return len(stretches(elsewhere)) >= (1 if is_long_past else _FREQUENT)
+        return len(stretches(elsewhere)) >= (1 if is_long_past else self._limits.frequent_overflows)
 
     def _gap_after(self, row: int) -> int:
         return int(np.diff(self._gradients.steps[row : row + 2]).sum())
@@ -158,7 +176,7 @@ class _Burst:
             return False
         if self._gap_after(row) > 1:
             return bool(ceiling[row] > 0)
-        return bool(change > _DOUBLED or ceiling[row] < ceiling[row - 1])
+        return bool(change > self._limits.doubled_factor or ceiling[row] < ceiling[row - 1])
 
     def _reach(self, row: int, figures: Figures, columns: list[int]) -> float:
         """The largest value that these tensors hold or would hold, as a share of the fp16 limit."""

@@ -1,43 +1,80 @@
-"""The limits that the diagnosis rules use. docs/diagnosis.md says what each rule does."""
+"""Every number that decides a verdict or a finding, with its reason. `--set NAME=VALUE` changes one."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any
 
 from gradtool.errors import UsageError
 from gradtool.runs import spikes
 
-# Released names that no rule uses any more, and why.
-_RETIRED = {"most_findings": "a kind that repeats is now one finding"}
+# The usual numbers of classes. A model that guesses among n has a cross-entropy of log(n).
+CLASSES = (2, 10, 100, 1000)
+# One bad element spoils less than this share of the layer where it is born, and most of every layer before that.
+ORIGIN_SHARE = 0.25
 
 
 @dataclass(frozen=True)
 class Thresholds:
-    """A step here is a step that was saved, however far it is from the one before."""
+    """Counts are of rows: the steps that are on record, however far apart they are."""
 
-    window: int = spikes.WINDOW  # finite steps in a baseline
-    min_history: int = spikes.LEAST_HISTORY  # finite steps before a baseline is trusted
-    spike_factor: float = spikes.FACTOR  # joint norm over its baseline
-    noise_sigmas: float = 4.0  # a noisy run must also exceed its own step-to-step noise by this much
-    lasting_steps: int = 5  # disturbed steps that make a divergence, and calm ones that end a spike
-    runaway_factor: float = 30.0  # a rise that counts even if it is gradual, or the loss does not show it
-    creep_factor: float = 1e4  # a rise over the whole run that counts however slow it is
-    loss_factor: float = 1.5  # the final loss over the best
-    lost_share: float = 0.45  # of the progress made, that a setback must have given back
-    lr_factor: float = 5.0  # a rise in the learning rate, from one step to the next, that is called a jump
-    zeros_rise: float = 0.1  # in the share of zeros, after a spike
-    profile_factor: float = 4.0  # the change in the median tensor's part of the norm, after a spike
-    overflow_margin: float = 8.0  # how far below the fp16 limit a layer can be and still overflow
+    # Baselines and noise
+    window: int = spikes.WINDOW  # rows in a baseline: enough for a median, and few enough to follow a trend
+    min_history: int = spikes.LEAST_HISTORY  # fewer rows show neither a baseline nor a trend
+    lasting_steps: int = 5  # hard batches seldom come more in a row
+    noise_sigmas: float = 4.0  # a run has thousands of chances to pass 3 standard errors
+    most_noise: float = 1.0  # of a log loss, from row to row: the most seen in a sound run
+    short_noise: float = 0.3  # the same, for a run too short to show its own
+    level_share: float = 0.1  # of the rows, in one level of the loss
+    level_rows: int = 50  # the most in one level: neighbouring losses are alike, so more prove no more
+
+    # Divergence
+    loss_factor: float = 1.5  # over the best level; a change of data can raise a loss by less
+    lost_share: float = 0.35  # of the progress, on a log scale; a loss near 0 triples and loses less
+    runaway_factor: float = 30.0  # a sound run's norm can rise twentyfold
+    creep_factor: float = 1e4  # a rise of the norm that counts however slow it is
+    all_progress_share: float = 0.9  # a classifier that is back at its first loss has risen by little
+    onset_share: float = 0.25  # of the first third of a rise: its foot, if the noise lets that show
+    lr_factor: float = 5.0  # in one row; a warm-up or a restart of a schedule raises the rate by less
+    zeros_rise: float = 0.1  # in the share of zero gradients, which shows that units have died
+
+    # Learning
+    learning_sigmas: float = 2.5  # a fall is looked for in few places, so it needs less than a rise
+    least_fall: float = 0.02  # a loss drifts by as much when only a bias is fitted
+    flat_share: float = 0.05  # a loss is flat only if a fall of this share would have shown
+    flat_steps: int = 500  # a warm-up can take hundreds of steps
+    flat_epochs: int = 10  # and so can a few short epochs
+    guessing_margin: float = 0.05  # around log(classes): uneven classes lower the loss of guessing
+    converged_share: float = 0.02  # of the first loss: from there, a loss or a gradient can round to 0
+    rounded_loss: float = 2e-3  # logs seldom have more than four decimals
+    cancelled_loss: float = 2.0**-22  # what float32 leaves of terms near 1 that cancel, as GRPO's do
+    collapse_factor: float = 1e4  # a norm that falls so far, under a loss that does not, is of dead units
+    unbounded_factor: float = 100.0  # below 0, a log-likelihood stays within this of its start
+    equal_rewards_share: float = 0.99  # of groups with equal rewards, which give no gradient
+
+    # fp16
+    overflow_margin: float = 8.0  # an activation's gradient can be this much larger than its layer's
+    doubled_factor: float = 1.6  # a doubling of the loss scale, less the noise between batches
+    frequent_overflows: int = 3  # bursts near one scale, which show that the scaler has found its limit
+    clipped_tolerance: float = 1e-4  # norms this close are those that a clip has left
+    unused_share: float = 0.25  # of the nonfinite tensors: more that are all zero were wiped by a clip
+
+    # Findings
+    spike_factor: float = spikes.FACTOR  # over the baseline; batches alone seldom differ by as much
+    spike_chance: float = 0.05  # that the run's ordinary variation reaches a reported spike
     row_factor: float = 2.0  # a row over its own recent maximum
     row_tensor_factor: float = 1.25  # the spiking rows together, over the whole tensor's recent maximum
-    row_checks: int = 12  # most pairs of step and tensor whose rows are read
-    rank_factor: float = 3.0  # one rank's norm over the others'
-    vanishing_magnitude: float = 1e-7  # mean magnitude of the nonzero entries
-    vanishing_ratio: float = 1e-4  # the same, over that of the strongest weight tensor
-    stalled_steps: int = 3  # steps for which a tensor must be dead or vanishing
+    row_share: float = 0.125  # of a tensor's rows: more are a spike of the whole tensor
+    most_rows: int = 16  # likewise
+    row_checks: int = 12  # suspected row spikes that are read, so that a long run takes no longer
+    row_history: int = 10  # earlier dumps that are read for each
+    rank_factor: float = 3.0  # one rank's norm over the median rank's, as for a spike
+    vanishing_magnitude: float = 1e-7  # near Adam's epsilon, which then damps the update
+    vanishing_ratio: float = 1e-4  # of the strongest weight's magnitude; sound layers differ by less
+    negligible_ratio: float = 1e-6  # the same, where the magnitude itself may hold an unknown loss scale
+    stalled_steps: int = 3  # a tensor can miss a gradient or two by chance
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -45,17 +82,19 @@ class Thresholds:
             if not 0 < value < math.inf:
                 raise UsageError(f"the threshold {field.name} must be positive and finite, not {value}")
 
+    @property
+    def large_rise(self) -> float:
+        """On a Curve's scale."""
+        return math.log(self.loss_factor)
 
-def thresholds_from(assignments: Iterable[str], notify: Callable[[str], None]) -> Thresholds:
+
+def thresholds_from(assignments: Iterable[str]) -> Thresholds:
     """From texts such as `window=50`."""
     defaults = {field.name: field.default for field in fields(Thresholds)}
     changed: dict[str, Any] = {}
     for assignment in assignments:
         name, _, text = assignment.partition("=")
         name = name.replace("-", "_")
-        if name in _RETIRED:
-            notify(f"--set: {name} no longer has an effect: {_RETIRED[name]}")
-            continue
         if name not in defaults:
             raise UsageError(f"--set: there is no threshold '{name}'; there are {', '.join(defaults)}")
         kind = int if isinstance(defaults[name], int) else float

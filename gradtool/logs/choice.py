@@ -151,7 +151,7 @@ def _best(table: Table, quantity: str, names: list[str]) -> Choice | None:
     ]
     instead = f", not {some_of(others)}" if others else ""
     if meaning.is_mean:
-        table.tell(f"the {quantity} is read from {best!r}{instead}, which is a mean")
+        table.tell(f"the {quantity} is read from {best!r}, which is a mean{instead}")
     elif meaning.preference >= GUESS and (quantity != LR or others):
         table.tell(f"{best!r} is taken for the {quantity}{instead}; --column {quantity}=NAME names another")
     elif others:

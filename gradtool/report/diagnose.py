@@ -47,11 +47,8 @@ def diagnose_report(diagnosis: Diagnosis, run: Run, errors: Sequence[FileError])
 
 
 def _draw(diagnosis: Diagnosis, screen: Screen) -> None:
-    tone = "green" if diagnosis.conclusive else "yellow"
-    styles = {
-        "verdict": f"{TOTAL} {tone if diagnosis.verdict.kind == 'healthy' else ALARM}",
-        "finding": TOTAL,
-    }
+    tone = {"healthy": "green", "inconclusive": "yellow"}.get(diagnosis.verdict.kind, ALARM)
+    styles = {"verdict": f"{TOTAL} {tone}", "finding": TOTAL}
     for text, role in lines_of(diagnosis):
         if role in styles or not text:
             screen.line(text, styles.get(role, ""))

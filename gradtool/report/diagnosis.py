@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from gradtool.attempts import Attempt
 from gradtool.checkpoints.choice import resume_point
-from gradtool.diagnosis.events import Doubt, Event, Lack
-from gradtool.diagnosis.verdict import Outcome
+from gradtool.diagnosis.events import Doubt, Event, SkipReason
+from gradtool.examination import Outcome
 from gradtool.names import counted, some_of
 from gradtool.report.checkpoints import CheckpointStatus, ResumePoint, resume_advice, status_of
 from gradtool.report.origin import Explanation, code_lines, explanation_of
@@ -19,19 +19,19 @@ from gradtool.report.text import printable
 from gradtool.report.wording import words_for
 from gradtool.runs.run import Input, Run
 
-_LACKS = {
-    Lack.LOSS: "there is no loss",
-    Lack.NORM: "there is no gradient norm",
-    Lack.RATE: "there is no learning rate",
-    Lack.TENSORS: "there are no per-tensor gradients",
-    Lack.DUMPS: "there are no dumps",
-    Lack.RANKS: "there are no ranks' own gradients",
-    Lack.STEPS: "there are too few steps",
-    Lack.PROGRESS: "this kind of loss need not fall",
+_SKIP_REASONS = {
+    SkipReason.LOSS: "there is no loss",
+    SkipReason.NORM: "there is no gradient norm",
+    SkipReason.RATE: "there is no learning rate",
+    SkipReason.TENSORS: "there are no per-tensor gradients",
+    SkipReason.DUMPS: "there are no dumps",
+    SkipReason.RANKS: "there are no ranks' own gradients",
+    SkipReason.STEPS: "there are too few steps",
+    SkipReason.PROGRESS: "this kind of loss need not fall",
 }
 # Rows and ranks are left out: most runs have no dumps and one rank, and for them these are no gap.
 _CHECKS = {
-    "lost_progress": "lost progress",
+    "lost_progress": "a rise of the loss",
     "runaway_norm": "a runaway norm",
     "rate_jump": "jumps of the rate",
     "nonfinite_gradients": "the layer of a NaN",
@@ -119,7 +119,7 @@ def worded(run: Run, outcome: Outcome, *, partial: bool = False) -> Diagnosis:
             event.kind, *place, evidence, advice, event.figures, explanation_of(origin) if origin else None
         )
 
-    skipped = tuple(Skipped(check, _LACKS[lack]) for check, lack in outcome.skipped.items())
+    skipped = tuple(Skipped(check, _SKIP_REASONS[reason]) for check, reason in outcome.skipped.items())
     statuses = tuple(status_of(assessment, outcome.trouble) for assessment in outcome.checkpoints)
     return Diagnosis(
         finding(outcome.verdict),
@@ -156,17 +156,15 @@ def _notes(run: Run, outcome: Outcome, partial: bool) -> Iterator[str]:
         yield "The log has no steps, so its rows are numbered from 1."
     if partial:
         yield "PARTIAL: some of the run could not be read."
-    checks: dict[Lack, list[str]] = {}
-    for check, lack in outcome.skipped.items():
+    checks: dict[SkipReason, list[str]] = {}
+    for check, reason in outcome.skipped.items():
         if check in _CHECKS:
-            checks.setdefault(lack, []).append(_CHECKS[check])
-    for lack, names in checks.items():
-        yield f"Not checked, as {_LACKS[lack]}: {', '.join(names)}."
+            checks.setdefault(reason, []).append(_CHECKS[check])
+    for reason, names in checks.items():
+        yield f"Not checked, as {_SKIP_REASONS[reason]}: {', '.join(names)}."
 
 
 def headline(diagnosis: Diagnosis, finding: Finding) -> str:
-    if finding is diagnosis.verdict and not diagnosis.conclusive:
-        return "inconclusive"
     places = {
         f"at {diagnosis._unit}": finding.step,
         "on rank": finding.rank,
@@ -179,7 +177,7 @@ def headline(diagnosis: Diagnosis, finding: Finding) -> str:
 
 
 def resume_sentence(diagnosis: Diagnosis) -> str | None:
-    is_healthy = diagnosis.verdict.kind == "healthy" and diagnosis.conclusive
+    is_healthy = diagnosis.verdict.kind == "healthy"
     return resume_advice(diagnosis.checkpoints, diagnosis.resume_from, diagnosis._unit, is_healthy=is_healthy)
 
 

@@ -22,14 +22,15 @@ from gradtool.runs.intervals import as_gradients
 from gradtool.runs.run import Run
 
 _HEADLINES = {
-    "healthy": "No fatal fault found",
+    "healthy": "The run is learning",
+    "inconclusive": "The evidence is inconclusive",
     "diverged": "The run diverged",
     "nan_backward": "NaN or Inf was born in the backward pass",
     "nan_forward": "NaN or Inf came from the forward pass",
     "nan_everywhere": "NaN or Inf is everywhere",
     "nan_update": "The optimizer's step spoiled the weights",
     "nonfinite": "NaN or Inf took over",
-    "stalled": "The weights are not being trained",
+    "stalled": "The run is not learning",
 }
 _FINDING_HEADINGS = ("Step", "Kind", "Evidence")
 _SAFETY = {True: "safe", False: "not safe", None: "not known"}
@@ -158,10 +159,7 @@ def _account(finding: Finding, shared: SharedEnds) -> str:
 def _verdict(diagnosis: Diagnosis, unit: str, shared: SharedEnds) -> str:
     verdict, resume = diagnosis.verdict, resume_sentence(diagnosis)
     name, heading = verdict.kind, _HEADLINES.get(verdict.kind, verdict.kind)
-    tone = "healthy" if name == "healthy" else "fault"
-    if not diagnosis.conclusive:
-        name = tone = "inconclusive"
-        heading = "The evidence is inconclusive"
+    tone = name if name in ("healthy", "inconclusive") else "fault"
     step = [] if verdict.step is None else [(unit, str(verdict.step))]
     return (
         f'<section id="verdict" class="{tone}"><h2>{escaped(heading)}</h2>'

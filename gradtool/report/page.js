@@ -164,7 +164,7 @@ function drawTimeline() {
     title: { text: timeline.unit }, range: [first - padding, last + padding], anchor: "free", position: 0,
     tickformat: "d", dtick: last - first < 10 ? 1 : undefined, gridcolor: GRID, zeroline: false,
   };
-  if (verdict.step !== null && verdict.kind !== "healthy") {
+  if (verdict.step !== null) {
     markVerdict(layout, verdict.step, verdict.step > (first + last) / 2);
   }
   return Plotly.newPlot("timeline", traces, layout, CONFIG);

@@ -8,12 +8,12 @@ from functools import partial
 from typing import NamedTuple
 
 from gradtool.checkpoints.intervals import Interval
-from gradtool.diagnosis.eventful import steps_to_show
 from gradtool.diagnosis.thresholds import Thresholds
 from gradtool.errors import FileError
 from gradtool.layers.grouping import Grouping
 from gradtool.report.clip_limit import clipping_sentences
 from gradtool.report.dumps import ALARM, Orders, error_records
+from gradtool.report.eventful import steps_to_show
 from gradtool.report.formats import Record, Report, StreamedRecord
 from gradtool.report.group_history import GroupFigures, draw_groups
 from gradtool.report.plots import draw_series

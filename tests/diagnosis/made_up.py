@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradtool.diagnosis.verdict import examine
+from gradtool.examination import examine
 from gradtool.logs.log import Log
 from gradtool.report.diagnosis import worded
 from gradtool.runs.assembly import assemble
@@ -121,6 +121,12 @@ def noisy(*parts, noise=0.03, seed=0):
     """Numbers, and lists of them, as one list with a few percent of noise."""
     values = np.concatenate([np.atleast_1d(np.asarray(part, float)) for part in parts])
     return (values * np.exp(np.random.default_rng(seed).normal(0, noise, len(values)))).tolist()
+
+
+def shows_no_fault(diagnosis):
+    """It is healthy, or lacks only the fall of a loss that would show that."""
+    verdict = diagnosis.verdict
+    return verdict.kind == "healthy" or verdict.figures.get("doubt") in ("no_loss", "too_short", "flat")
 
 
 def verdict_of(diagnosis):

@@ -9,6 +9,7 @@ from tests.diagnosis.made_up import (
     diagnose,
     findings_of,
     gradients_of,
+    shows_no_fault,
     snapshot,
     spoil_all,
     spoil_from,
@@ -18,7 +19,7 @@ LAYER = "h.1.mlp.c_fc.weight"
 
 
 def only(diagnosis, kind):
-    assert diagnosis.verdict.kind == "healthy"
+    assert shows_no_fault(diagnosis)
     (finding,) = (finding for finding in diagnosis.findings if finding.kind == kind)
     return finding
 
@@ -163,3 +164,15 @@ def test_pipeline_stages_are_not_compared_but_all_are_watched():
     assert not diagnose(steady).findings
     rising = [one for step in range(20, 30) for one in stages(step, 1000)]
     assert diagnose(steady + rising).verdict.kind == "diverged"
+
+
+def test_each_spike_keeps_its_rows_and_positions_are_no_token_ids():
+    run = MadeUp([1] * 70)
+    for seed, gradients in enumerate(run):
+        gradients["wpe.weight"] = gradients_of(seed=seed + 99)["lm_head.weight"]
+    run[39]["wte.weight"][[50, 51, 52]] = [[1.2], [1.1], [1.0]]
+    run[58]["wte.weight"][60] = 4
+    run[66]["wpe.weight"][7] = 4
+    spikes = [one for one in run.diagnose().findings if one.kind == "row_spike"]
+    assert [(one.step, one.rows) for one in spikes] == [(39, (50, 51, 52)), (58, (60,)), (66, (7,))]
+    assert ["ids" in one.advice for one in spikes] == [True, True, False]

@@ -40,7 +40,7 @@ def test_odd_runs_get_a_verdict(limits):
     for seed in range(300):
         snapshots = list(odd_run(random.Random(seed)))
         diagnosis = diagnose(snapshots, thresholds=limits, row_norms=lambda *_: np.arange(8.0) ** 4)
-        assert (diagnosis.verdict.step is None) == (diagnosis.verdict.kind == "healthy")
+        assert (diagnosis.verdict.step is None) == (diagnosis.verdict.kind in ("healthy", "inconclusive"))
         for finding in (diagnosis.verdict, *diagnosis.findings):
             assert finding.step in {None, *(one.step for one in snapshots)}
             assert finding.tensor in {None, *SHAPES}

@@ -8,6 +8,7 @@ from tests.diagnosis.made_up import (
     diagnose,
     findings_of,
     gradients_of,
+    shows_no_fault,
     snapshot,
     spoil_forward,
     spoil_from,
@@ -36,7 +37,7 @@ def under_scaler(sizes, view, scale=2.0**16, interval=2000, fault=lambda step, g
 @pytest.mark.parametrize(("scale", "interval"), [(2.0**24, 2000), (2.0**12, 5), (2.0**16, 10)])
 def test_a_working_scaler_is_healthy(view, scale, interval):
     diagnosis = under_scaler([1] * 68, view, scale, interval)
-    assert diagnosis.verdict.kind == "healthy"
+    assert shows_no_fault(diagnosis)
     assert {finding.kind for finding in diagnosis.findings} == {"scaler_overflow"}
 
 
@@ -48,7 +49,7 @@ def test_start_up_overflows_are_one_finding(view):
 @pytest.mark.parametrize("view", VIEWS)
 def test_a_bad_batch_may_overflow(view):
     diagnosis = under_scaler([1] * 20 + [50] + [1] * 20, view)
-    assert diagnosis.verdict.kind == "healthy"
+    assert shows_no_fault(diagnosis)
     assert ("scaler_overflow", 20) in findings_of(diagnosis)
 
 
@@ -80,7 +81,7 @@ def test_an_inf_far_from_the_limit_is_a_bug_though_the_run_goes_on(view):
 
 @pytest.mark.parametrize(
     ("dtype", "size", "kind"),
-    [("F16", 2**19, "healthy"), ("F16", 1, "nan_backward"), ("BF16", 2**19, "nan_backward")],
+    [("F16", 2**19, "inconclusive"), ("F16", 1, "nan_backward"), ("BF16", 2**19, "nan_backward")],
 )
 def test_one_dump_is_judged_by_its_finite_values(dtype, size, kind):
     gradients = gradients_of(size)
@@ -91,7 +92,7 @@ def test_one_dump_is_judged_by_its_finite_values(dtype, size, kind):
 def test_a_bad_loss_is_never_an_overflow():
     run = MadeUp([2**19] * 20)
     run[12]["lm_head.weight"][0, 0] = math.inf
-    assert run.diagnose().verdict.kind == "healthy"
+    assert shows_no_fault(run.diagnose())
     assert verdict_of(run.diagnose(loss=[2.0] * 12 + [math.inf] + [2.0] * 7)) == ("nan_forward", 12)
 
 
@@ -103,7 +104,7 @@ def test_a_few_inf_in_several_layers_are_an_overflow_if_the_run_goes_on(view):
                 gradients[name][0, 0] = math.inf
 
     diagnosis = under_scaler([1] * 40, view, 2.0**12, fault=fault)
-    assert diagnosis.verdict.kind == "healthy"
+    assert shows_no_fault(diagnosis)
     assert findings_of(diagnosis) == [("scaler_overflow", 20)]
 
 
@@ -120,3 +121,15 @@ def test_a_logged_loss_of_zero_and_a_scale_of_one_prove_nothing():
     verdict = run.diagnose(loss=[2.0] * 12 + [0.0] * 2, loss_scale=[1.0] * 14).verdict
     assert verdict.kind == "nan_forward"
     assert "loss scale" not in verdict.evidence
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("bad_step", [40, 44, 47])
+def test_a_nan_born_far_from_where_the_run_overflows_is_a_fault(view, bad_step):
+    def fault(step, gradients):
+        gradients["lm_head.weight"] *= 30 if step == bad_step else 100
+        if step == bad_step:
+            spoil_from(gradients, "h.1.mlp.c_fc.weight")
+
+    verdict = under_scaler([1] * 90, view, 2.0**12, 8, fault).verdict
+    assert (verdict.kind, verdict.step, verdict.tensor) == ("nan_backward", bad_step, "h.1.mlp.c_fc.weight")

@@ -9,6 +9,7 @@ from tests.diagnosis.made_up import (
     findings_of,
     log_of,
     noisy,
+    shows_no_fault,
     spoil_forward,
     spoil_from,
     verdict_of,
@@ -68,8 +69,7 @@ def test_overflows_and_a_spike_are_a_finding_each():
 
 def test_an_overflow_at_the_last_row():
     assert of_log(loss=[*FALLING, 2], grad_norm=[INF, *ONES[1:], INF]).conclusive
-    diagnosis = of_log(loss=[*FALLING, 2], grad_norm=[*ONES, INF])
-    assert (diagnosis.verdict.kind, diagnosis.conclusive) == ("healthy", False)
+    assert of_log(loss=[*FALLING, 2], grad_norm=[*ONES, INF]).verdict.figures["doubt"] == "late_nonfinite"
 
 
 @pytest.mark.parametrize(
@@ -106,12 +106,12 @@ def test_dumps_of_zeros_are_a_stall_and_no_dead_layer():
     ids=["rounded rate", "norm not computed", "end of a schedule", "rounded schedule", "converged"],
 )
 def test_zeros_that_are_no_stall(columns):
-    assert of_log(**columns).verdict.kind == "healthy"
+    assert shows_no_fault(of_log(**columns))
 
 
 def test_a_batch_whose_labels_are_all_ignored():
     once = MadeUp([1] * 20 + [0] + [1] * 9).diagnose(loss=[*FLAT[:20], NAN, *FLAT[:9]])
-    assert (once.verdict.kind, findings_of(once)) == ("healthy", [("nan_loss", 20)])
+    assert (shows_no_fault(once), findings_of(once)) == (True, [("nan_loss", 20)])
     lasting = MadeUp([1] * 20 + [0] * 10).diagnose(loss=FLAT[:20] + [NAN] * 10)
     assert verdict_of(lasting) == ("nan_forward", 20)
 
@@ -120,7 +120,7 @@ def test_a_nan_loss_that_a_scaler_skipped_long_ago():
     run = MadeUp([1] * 60)
     spoil_forward(run[20])
     diagnosis = run.diagnose(loss=[*FLAT[:20], NAN, *FLAT, *FLAT[:9]])
-    assert (diagnosis.verdict.kind, findings_of(diagnosis)) == ("healthy", [("nan_loss", 20)])
+    assert (shows_no_fault(diagnosis), findings_of(diagnosis)) == (True, [("nan_loss", 20)])
 
 
 def test_the_trainer_s_finite_loss_proves_nothing():
@@ -193,4 +193,12 @@ def test_a_network_in_which_only_a_bias_still_learns():
 
 
 def test_a_norm_that_fades_to_0_is_no_stall():
-    assert verdict_of(of_log(grad_norm=[*np.geomspace(5e3, 5e-6, 15), *[0] * 30])) == ("healthy", None)
+    assert shows_no_fault(of_log(grad_norm=[*np.geomspace(5e3, 5e-6, 15), *[0] * 30]))
+
+
+def test_a_norm_that_is_logged_only_in_warnings():
+    assert verdict_of(of_log(loss=FALLING, grad_norm=[None] * 4 + [NAN, None, None, NAN])) == (
+        "healthy",
+        None,
+    )
+    assert verdict_of(of_log(loss=[None] * 8 + [50], grad_norm=[NAN] * 9)) == ("nonfinite", 0)

@@ -135,7 +135,11 @@ def test_labels_that_are_all_ignored(tmp_path):
 
     verdict = verdict_of(tmp_path, Net(), loss_of)
     (finding,) = gradtool.diagnose(tmp_path).findings
-    assert (verdict.kind, finding.kind, finding.origin.cause) == ("healthy", "nan_loss", "labels_ignored")
+    assert (verdict.kind, finding.kind, finding.origin.cause) == (
+        "inconclusive",
+        "nan_loss",
+        "labels_ignored",
+    )
     assert_born(finding.origin, "forward", "nll_loss")
     assert "0 / 0" in finding.evidence
 
@@ -225,7 +229,7 @@ def test_a_huge_input_spoils_batch_norm_s_statistics(tmp_path):
         x, is_bad, labels = batch(step)
         return F.cross_entropy(model(x * (1 + 1e22 * is_bad[:, None]), is_bad), labels)
 
-    assert verdict_of(tmp_path, Net(), loss_of).kind == "healthy"
+    assert verdict_of(tmp_path, Net(), loss_of).kind == "inconclusive"
     (finding,) = [one for one in gradtool.diagnose(tmp_path).findings if one.kind == "bad_state"]
     assert (finding.step, finding.tensor, finding.origin.samples) == (BAD_STEP, "first.1.running_var", (2,))
 
@@ -281,7 +285,7 @@ def train_with_scaler(folder, model, steps=14, **options):
 def test_an_overflow_that_the_scaler_expects_gets_no_blame(tmp_path, capsys, policy):
     diagnosis = train_with_scaler(tmp_path, Net(), on_nonfinite=policy)
     assert (diagnosis.verdict.kind, [one.kind for one in diagnosis.findings]) == (
-        "healthy",
+        "inconclusive",
         ["scaler_overflow"],
     )
     replayed = set() if policy == "warn" else {"overflow"}

@@ -117,7 +117,7 @@ def test_a_loss_that_the_script_leaves_out_is_a_finding(tmp_path, capsys):
             optimizer.step()
     diagnosis = gradtool.diagnose(tmp_path)
     (finding,) = (one for one in diagnosis.findings if one.kind == "nan_loss")
-    assert (diagnosis.verdict.kind, finding.step) == ("healthy", BAD_STEP)
+    assert (diagnosis.verdict.kind, finding.step) == ("inconclusive", BAD_STEP)
     assert_born(finding.origin, "forward", "log")
     assert "The script left this batch out" in capsys.readouterr().err
 

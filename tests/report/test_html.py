@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from gradtool.diagnosis.verdict import examine
 from gradtool.errors import UsageError
+from gradtool.examination import examine
 from gradtool.report.diagnosis import Finding, worded
 from gradtool.report.heat_map import MOST_COLUMNS, MOST_ROWS
 from gradtool.report.html import render_page, require_plotly

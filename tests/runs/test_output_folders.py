@@ -185,11 +185,10 @@ def test_lora_s_first_matrix_is_not_blamed_while_the_second_is_near_0(cli, tmp_p
     assert cli.json("diagnose", tmp_path)["findings"] == []
 
 
-def test_options_that_do_nothing_get_a_notice(cli, tmp_path):
+def test_an_order_that_matches_nothing_gets_a_notice(cli, tmp_path):
     (tmp_path / "order").write_text("wte\nh.9\n")
-    outcome = cli("diagnose", RUN, "--order", tmp_path / "order", "--set", "most_findings=2")
+    outcome = cli("diagnose", RUN, "--order", tmp_path / "order")
     assert "no tensor matches h.9" in outcome.err
-    assert "most_findings no longer" in outcome.err
 
 
 def test_a_page_never_replaces_a_log_that_was_found(cli, tmp_path):

@@ -10,8 +10,8 @@ from tests.stored import surface
 
 RELEASED = json.loads(surface.RELEASED.read_text())
 THRESHOLDS = """window min_history spike_factor noise_sigmas lasting_steps runaway_factor creep_factor loss_factor
-lr_factor zeros_rise profile_factor overflow_margin row_factor row_tensor_factor row_checks rank_factor
-vanishing_magnitude vanishing_ratio stalled_steps most_findings"""
+lr_factor lost_share zeros_rise overflow_margin row_factor row_tensor_factor row_checks rank_factor
+vanishing_magnitude vanishing_ratio stalled_steps"""
 
 
 def test_flags():

@@ -7,10 +7,10 @@ from typing import Any
 
 from gradtool.diagnosis import events
 from gradtool.report.wording import divergence, faults, findings, incidents, no_cause
-from gradtool.report.wording.teller import Teller, Words
+from gradtool.report.wording.phrases import Phrases, Words
 from gradtool.runs.run import Run
 
-_WORDS: dict[type[events.Event], Callable[[Teller, Any], Words]] = {
+_WORDS: dict[type[events.Event], Callable[[Phrases, Any], Words]] = {
     events.Healthy: no_cause.healthy,
     events.Doubt: no_cause.doubt,
     events.Crash: no_cause.crash,
@@ -23,6 +23,8 @@ _WORDS: dict[type[events.Event], Callable[[Teller, Any], Words]] = {
     events.NonfiniteState: faults.nan_update,
     events.Nonfinite: faults.nonfinite,
     events.Stalled: faults.stalled,
+    events.NeverLearned: faults.never_learned,
+    events.LossRise: findings.loss_rise,
     events.Spike: findings.spike,
     events.RowSpike: findings.row_spike,
     events.ScalerOverflow: findings.scaler_overflow,
@@ -40,6 +42,8 @@ _WORDS: dict[type[events.Event], Callable[[Teller, Any], Words]] = {
 
 
 def words_for(event: events.Event, run: Run, *, can_resume: bool = False) -> Words:
-    teller = Teller(run, can_resume=can_resume)
-    words = _WORDS[type(event)](teller, event)
-    return incidents.with_origin(teller, event, event.incident, words) if event.incident else words
+    phrases = Phrases(run, can_resume=can_resume)
+    words = _WORDS[type(event)](phrases, event)
+    if run.loss and run.loss.derivation and "loss" in words.evidence:
+        words = words._replace(evidence=f"{words.evidence} The loss is {run.loss.derivation}.")
+    return incidents.with_origin(phrases, event, event.incident, words) if event.incident else words

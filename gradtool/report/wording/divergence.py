@@ -5,22 +5,14 @@ from __future__ import annotations
 from gradtool.diagnosis import events
 from gradtool.names import some_of
 from gradtool.report.origin import may_follow_growth
-from gradtool.report.wording.teller import Teller, Words, joined, times
+from gradtool.report.wording.phrases import Phrases, Words, joined, times
 
 _LONG_CALM = 50  # rows
 
 
-def diverged(teller: Teller, event: events.Diverged) -> Words:
-    sentences = [f"The run left its course at {teller.step(event.step)} and did not return."]
-    if event.final_loss is not None and event.peak_loss is not None and event.witness == "loss":
-        rise = f"{event.final_loss:.3g}"
-        if event.peak_loss > event.final_loss + 0.2 * abs(event.final_loss):
-            rise = f"as much as {event.peak_loss:.3g}, and ended at {rise}"
-        start = "" if event.first_loss == event.loss_before else f"; it began at {event.first_loss:.3g}"
-        sentences.append(f"The loss rose from {event.loss_before:.3g} to {rise}{start}.")
-    if event.never_learned:
-        sentences[0] = f"The run blew up at {teller.step(event.step)}, and has learned nothing since."
-    sentences += [_norm_of(teller, event), _rate_of(teller, event) or ""]
+def diverged(phrases: Phrases, event: events.Diverged) -> Words:
+    sentences = [_course_of(phrases, event), _policy_of(event)]
+    sentences += [_norm_of(phrases, event), _rate_of(phrases, event) or ""]
     sentences.append(_layers_of(event))
     if event.final_zeros is not None:
         sentences.append(
@@ -29,10 +21,36 @@ def diverged(teller: Teller, event: events.Diverged) -> Words:
     if event.nonfinite_step is not None:
         origin = event.incident and event.incident.origin
         role = "may be a fault of its own" if origin and not may_follow_growth(origin) else "is a symptom"
-        sentences.append(f"The NaN or Inf from {teller.unit} {event.nonfinite_step} on {role}.")
-    if (resumed := teller.after_resume(event.step)) is not None:
-        sentences.append(f"It began just after the resume at {teller.unit} {resumed}.")
-    return Words(joined([*sentences, teller.gap(event)]), _cure(teller, event, resumed))
+        sentences.append(f"The NaN or Inf from {phrases.unit} {event.nonfinite_step} on {role}.")
+    if (resumed := phrases.after_resume(event.step)) is not None:
+        sentences.append(f"It began just after the resume at {phrases.unit} {resumed}.")
+    return Words(joined([*sentences, phrases.gap(event)]), _cure(phrases, event, resumed))
+
+
+def _course_of(phrases: Phrases, event: events.Diverged) -> str:
+    at = phrases.step(event.step)
+    if event.witness == "reward":
+        fall = f"from {event.reward_before:.3g} to {event.final_reward:.3g}"
+        return f"From {at}, the median reward fell {fall}, and did not recover."
+    if event.witness != "loss" or event.final_loss is None:
+        return f"The run diverged at {at}, and did not recover."
+    start = "" if event.first_loss == event.loss_before else f" Its first value was {event.first_loss:.3g}."
+    before = f"{'' if event.first_loss == event.loss_before else 'a median of '}{event.loss_before:.3g}"
+    end = "The run has learned nothing since" if event.never_learned else "It did not recover"
+    peak = f"From {at}, the loss rose from {before} to as much as {event.peak_loss:.3g}."
+    return f"{peak} {end}: its last values have a median of {event.final_loss:.3g}.{start}"
+
+
+def _policy_of(event: events.Diverged) -> str:
+    courses = {
+        "KL": (event.kl_before, event.final_kl),
+        "entropy": (event.entropy_before, event.final_entropy),
+    }
+    return joined(
+        f"The median {name} went from {before:.3g} to {final:.3g}."
+        for name, (before, final) in courses.items()
+        if before is not None
+    )
 
 
 def _layers_of(event: events.Diverged) -> str:
@@ -45,38 +63,40 @@ def _layers_of(event: events.Diverged) -> str:
     return f"{between}, the mean gradient after clipping rose most in {layers}."
 
 
-def _norm_of(teller: Teller, event: events.Diverged) -> str:
+def _norm_of(phrases: Phrases, event: events.Diverged) -> str:
     if not (event.norm_before and event.peak_norm and event.final_norm):
         return ""
-    factor, at = event.peak_norm / event.norm_before, f"at {teller.unit} {event.peak_step}"
+    factor, at = event.peak_norm / event.norm_before, f"at {phrases.unit} {event.peak_step}"
     if factor < 2:
-        return (
-            f"The gradient norm did not leap: it went from {event.norm_before:.3g} to {event.final_norm:.3g}."
-        )
-    if teller.run.precision.inferred:
+        return f"The median gradient norm only went from {event.norm_before:.3g} to {event.final_norm:.3g}."
+    if phrases.run.precision.inferred:
         return (
             f"The gradient norm reached {times(factor)} its baseline {at}, with the loss scale's halvings inferred "
             "and taken out; `timeline` shows the norms as stored."
         )
-    back = f", and then fell to {event.final_norm:.3g}" if event.final_norm < 2 * event.norm_before else ""
+    back = (
+        f", and then fell to a median of {event.final_norm:.3g}"
+        if event.final_norm < 2 * event.norm_before
+        else ""
+    )
     return (
-        f"The gradient norm reached {event.peak_norm:.3g} {at}, {times(factor)} its baseline of "
+        f"The gradient norm reached {event.peak_norm:.3g} {at}, {times(factor)} its earlier median of "
         f"{event.norm_before:.3g}{back}."
     )
 
 
-def _rate_of(teller: Teller, event: events.Diverged) -> str | None:
+def _rate_of(phrases: Phrases, event: events.Diverged) -> str | None:
     if event.lr is None:
         return None
     if event.lr_course == "jumped":
         jump = f"from {event.lr_before:.3g} to {event.lr:.3g}"
-        return f"The learning rate jumped {jump} at {teller.unit} {event.lr_jump_step}."
+        return f"The learning rate jumped {jump} at {phrases.unit} {event.lr_jump_step}."
     return f"The learning rate at the onset was {event.lr:.3g}" + (
         ", and rising." if event.lr_course == "warming" else "."
     )
 
 
-def _cure(teller: Teller, event: events.Diverged, resumed: int | None) -> str:
+def _cure(phrases: Phrases, event: events.Diverged, resumed: int | None) -> str:
     if event.lr is None:
         rate = "a lower learning rate"
     elif event.lr_course == "jumped":
@@ -89,12 +109,18 @@ def _cure(teller: Teller, event: events.Diverged, resumed: int | None) -> str:
     had_gained = event.first_loss is None or (event.loss_before or 0) < event.first_loss - 0.1 * abs(
         event.first_loss
     )
-    rows_before = int((teller.run.axis < event.step).sum())
-    is_early = not teller.can_resume and (event.step <= 1 or rows_before < (5 if had_gained else _LONG_CALM))
-    start = "Start again" if is_early else f"Go back to before {teller.unit} {event.step}, and go on"
+    rows_before = int((phrases.run.axis < event.step).sum())
+    is_early = (
+        phrases.begins_at_the_start
+        and not phrases.can_resume
+        and (event.step <= 1 or rows_before < (5 if had_gained else _LONG_CALM))
+    )
+    start = "Start again" if is_early else f"Go back to before {phrases.unit} {event.step}, and go on"
+    if event.witness == "reward":
+        rate += ", or a stronger KL penalty"
     if resumed is not None and event.lr_course != "jumped":
         return f"Check that the resume restored the weights and the optimizer's state. If it did, go on with {rate}."
     # A rate that has long been borne is not the only suspect.
     was_calm = rows_before >= _LONG_CALM and event.lr_course in (None, "steady")
-    rate += ". A resume restores the saved rate, so set the new one after loading" * teller.can_resume
+    rate += ". A resume restores the saved rate, so set the new one after loading" * phrases.can_resume
     return f"{start} with {rate}." + " Look at the data there too: the run had long been calm." * was_calm

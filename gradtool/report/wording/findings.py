@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from gradtool.diagnosis import events
 from gradtool.layers.grouping import is_in_an_expert
+from gradtool.layers.parts import is_position_table
 from gradtool.names import counted, some_of
-from gradtool.report.wording.teller import Teller, Words, joined, spelled, times
+from gradtool.report.wording.phrases import Phrases, Words, joined, spelled, times
 
 _SIGNALS = {"loss": "loss", "grad_norm": "gradient norm"}
 _DEAD_STATES = {"zero": "was all zero", "stale": "did not change", "missing": "was missing"}
 
 
-def spike(teller: Teller, event: events.Spike) -> Words:
-    rise = f"from {event.baseline:.3g} to {event.peak:.3g}"
+def spike(phrases: Phrases, event: events.Spike) -> Words:
+    rise = f"from a median of {event.baseline:.3g} to {event.peak:.3g}"
     if event.signal == "grad_norm":
-        rise = f"to {times(event.peak / event.baseline)} its baseline"
-        if not teller.run.precision.inferred:
+        rise = f"to {times(event.peak / event.baseline)} its recent median"
+        if not phrases.run.precision.inferred:
             rise += f" of {event.baseline:.3g}"
     where = f", most of all in {event.tensor}" if event.tensor else ""
     outcome = {
@@ -23,30 +24,41 @@ def spike(teller: Teller, event: events.Spike) -> Words:
         "stayed": "It stayed up, with no other sign of harm.",
         "open": "It is too soon to tell whether it came back.",
     }[event.outcome]
-    sentence = f"The {_SIGNALS[event.signal]} rose {rise} {teller.span(event.step, event.last_step)}{where}."
-    advice = f"Look at {teller.batches(event.step, teller.run.signals[event.signal])}."
-    if (resumed := teller.after_resume(event.step or 0)) is not None:
-        outcome += f" It began just after the resume at {teller.unit} {resumed}."
+    sentence = f"The {_SIGNALS[event.signal]} rose {rise} {phrases.span(event.step, event.last_step)}{where}."
+    advice = f"Look at {phrases.batches(event.step, phrases.run.signals[event.signal])}."
+    if (resumed := phrases.after_resume(event.step or 0)) is not None:
+        outcome += f" It began just after the resume at {phrases.unit} {resumed}."
         advice = "Check that the resume restored the weights and the optimizer's state."
-    return Words(joined([sentence, outcome, teller.again(event)]), advice)
+    return Words(joined([sentence, outcome, phrases.again(event)]), advice)
 
 
-def row_spike(teller: Teller, event: events.RowSpike) -> Words:
+def loss_rise(phrases: Phrases, event: events.LossRise) -> Words:
+    moved = "rose" if event.witness == "loss" else "fell"
+    return Words(
+        f"From {phrases.step(event.step)}, the rolling median of the {event.witness} {moved} from {event.before:.3g} "
+        f"to {event.peak:.3g}. It came back to {event.final:.3g}.",
+        "Look at the learning rate there: a lower one may have ended better.",
+    )
+
+
+def row_spike(phrases: Phrases, event: events.RowSpike) -> Words:
     rows = event.rows or ()
     sentence = (
         f"At step {event.step}, row{'s' * (len(rows) > 1)} {some_of(rows)} of {event.tensor} held "
         f"{event.share:.0%} of its squared norm, at {times(event.factor)} the whole tensor's usual norm."
     )
     advice = "Each row is one output unit or class: look at what that step's batch does to it."
-    if event.is_table:
+    if is_position_table(event.tensor or ""):
+        advice = "These rows are positions in the sequence: look at what that step's batch has there."
+    elif event.is_table:
         advice = "The rows of an embedding are ids: decode them, and search that step's batch for them."
-    return Words(joined([sentence, teller.again(event)]), advice)
+    return Words(joined([sentence, phrases.again(event)]), advice)
 
 
-def scaler_overflow(teller: Teller, event: events.ScalerOverflow) -> Words:
-    when = teller.span(event.step, event.last_step)
+def scaler_overflow(phrases: Phrases, event: events.ScalerOverflow) -> Words:
+    when = phrases.span(event.step, event.last_step)
     if event.count > 1:
-        when = f"at {counted(event.count, teller.unit)} {when}"
+        when = f"at {counted(event.count, phrases.unit)} {when}"
     outcome = (
         "The run went on, so no update used them." if event.recovered else "No finite step follows the last."
     )
@@ -56,17 +68,17 @@ def scaler_overflow(teller: Teller, event: events.ScalerOverflow) -> Words:
     )
 
 
-def nan_loss(teller: Teller, event: events.NanLoss) -> Words:
+def nan_loss(phrases: Phrases, event: events.NanLoss) -> Words:
     zero = " with gradients of 0" * event.zero_gradients
-    sentence = f"The loss was {spelled(event.loss)} at {teller.step(event.step)}{zero}, and the run went on."
+    sentence = f"The loss was {spelled(event.loss)} at {phrases.step(event.step)}{zero}, and the run went on."
     advice = (
-        f"Look at {teller.batches(event.step, teller.run.loss)}"
+        f"Look at {phrases.batches(event.step, phrases.run.loss)}"
         + ": its labels may all be ignored" * event.zero_gradients
     )
-    return Words(joined([sentence, teller.bad_loss_ranks(event.step), teller.again(event)]), f"{advice}.")
+    return Words(joined([sentence, phrases.bad_loss_ranks(event.step), phrases.again(event)]), f"{advice}.")
 
 
-def dead(teller: Teller, event: events.Dead) -> Words:
+def dead(phrases: Phrases, event: events.Dead) -> Words:
     advice = (
         "Unless it is frozen on purpose, look for a detach, a mask or dead units after it, and check that "
         "zero_grad and the optimizer cover it."
@@ -75,25 +87,25 @@ def dead(teller: Teller, event: events.Dead) -> Words:
         advice = (
             "The router may send it no tokens. Count each expert's tokens, and check the load-balancing loss."
         )
-    return Words(_idle(teller, event, _DEAD_STATES[event.state]), advice)
+    return Words(_idle(phrases, event, _DEAD_STATES[event.state]), advice)
 
 
-def vanishing(teller: Teller, event: events.Vanishing) -> Words:
+def vanishing(phrases: Phrases, event: events.Vanishing) -> Words:
     state = f"had a mean magnitude of {event.magnitude:.1e} (the strongest tensor has {event.strongest:.1e})"
     return Words(
-        _idle(teller, event, state), "Look for saturated activations or a small initialisation after it."
+        _idle(phrases, event, state), "Look for saturated activations or a small initialisation after it."
     )
 
 
-def _idle(teller: Teller, event: events.Dead | events.Vanishing, state: str) -> str:
+def _idle(phrases: Phrases, event: events.Dead | events.Vanishing, state: str) -> str:
     others = f" Likewise {some_of(event.others, 2)}." if event.others else ""
     source = ", as a mean after clipping that the checkpoints' second moments show" * event.is_mean
     return (
-        f"The gradient of {event.tensor} {state} {teller.span(event.step, event.last_step)}{source}.{others}"
+        f"The gradient of {event.tensor} {state} {phrases.span(event.step, event.last_step)}{source}.{others}"
     )
 
 
-def bad_rank(teller: Teller, event: events.BadRank) -> Words:
+def bad_rank(phrases: Phrases, event: events.BadRank) -> Words:
     sentence = f"At step {event.step} rank {event.rank} has nonfinite gradients, and other ranks do not."
     if event.factor is not None:
         sentence = (
@@ -101,12 +113,12 @@ def bad_rank(teller: Teller, event: events.BadRank) -> Words:
         )
     others = f"Likewise rank {some_of(event.other_ranks)}." if event.other_ranks else None
     return Words(
-        joined([sentence, teller.again(event), others]),
+        joined([sentence, phrases.again(event), others]),
         "Look at that rank's data. If the fault stays with the device when ranks are moved, suspect the hardware.",
     )
 
 
-def bad_state(teller: Teller, event: events.BadState) -> Words:
+def bad_state(phrases: Phrases, event: events.BadState) -> Words:
     tensors = counted(event.spoiled_tensors, "tensor")
     if event.part == "underflowed":
         return Words(
@@ -125,12 +137,12 @@ def bad_state(teller: Teller, event: events.BadState) -> Words:
     )
 
 
-def abandoned(teller: Teller, event: events.Abandoned) -> Words:
+def abandoned(phrases: Phrases, event: events.Abandoned) -> Words:
     others = f" {counted(event.count - 1, 'earlier attempt')} died too." if event.count > 1 else ""
     return Words(
-        f"Attempt {event.attempt} died ({event.verdict} at {teller.unit} {event.step}) and ended at {event.last_step}. "
-        f"The next began at {teller.unit} {event.resumed_at}.{others}",
+        f"Attempt {event.attempt} died ({event.verdict} at {phrases.unit} {event.step}) and ended at "
+        f"{event.last_step}. The next began at {phrases.unit} {event.resumed_at}.{others}",
         "Unless its cause was removed, it may come again."
-        if teller.run.axis[-1] < (event.step or 0)
+        if phrases.run.axis[-1] < (event.step or 0)
         else None,
     )

@@ -7,7 +7,7 @@ import numpy as np
 from gradtool.diagnosis import events
 from gradtool.names import counted
 from gradtool.report import origin as origins
-from gradtool.report.wording.teller import Teller, Words, joined
+from gradtool.report.wording.phrases import Phrases, Words, joined
 from gradtool.runs.incidents import Incident
 from gradtool.runs.run import Run
 
@@ -19,9 +19,9 @@ _ENDINGS = {
 }
 
 
-def unexplained(teller: Teller, event: events.Event) -> Words:
+def unexplained(phrases: Phrases, event: events.Event) -> Words:
     what = {"nan_update": "weights", "nan_backward": "gradients"}.get(event.kind, "loss")
-    return Words(f"At {teller.step(event.step)} the {what} turned NaN or Inf.")
+    return Words(f"At {phrases.step(event.step)} the {what} turned NaN or Inf.")
 
 
 def _skips(run: Run, first: int) -> str:
@@ -34,11 +34,11 @@ def _skips(run: Run, first: int) -> str:
     return sentence + " No update was made after it." * bool(is_skipped.all())
 
 
-def with_origin(teller: Teller, event: events.Event, incident: Incident, words: Words) -> Words:
+def with_origin(phrases: Phrases, event: events.Event, incident: Incident, words: Words) -> Words:
     """A replay's word replaces what was inferred from the gradients. One that found nothing is added to it."""
     origin, ending = incident.origin, _ENDINGS.get(incident.action)
     if incident.action == "skip":
-        ending = _skips(teller.run, incident.step)
+        ending = _skips(phrases.run, incident.step)
     if origin is None:
         return words._replace(evidence=joined([words.evidence, ending]))
     batch = incident.batch and f"The batch is in {incident.batch}, in the run's folder."
@@ -54,7 +54,7 @@ def with_origin(teller: Teller, event: events.Event, incident: Incident, words: 
             joined([words.evidence, told]), joined([words.advice, fix and f"For the NaN or Inf: {fix}"])
         )
     if isinstance(event, events.Repeated):
-        told = joined([told, "The run went on.", teller.again(event)])
+        told = joined([told, "The run went on.", phrases.again(event)])
     elif isinstance(event, events.Cause) and event.recovered_at is not None:
         told = joined([told, f"Step {event.recovered_at} is finite again."])
     return Words(told, origins.advice(origin))

@@ -2,60 +2,85 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from gradtool.diagnosis import events
-from gradtool.names import counted
-from gradtool.report.wording.teller import Teller, Words, joined
+from gradtool.names import counted, some_of
+from gradtool.report.wording.phrases import Phrases, Words, joined
+
+_LISTED_COLUMNS = 20
 
 
-def healthy(teller: Teller, event: events.Healthy) -> Words:
-    run, sentences = teller.run, []
-    if event.first_loss is not None:
-        span = teller.span(int(run.axis[0]), int(run.axis[-1]))
-        sentences.append(
-            f"The loss went from {event.first_loss:.3g} to {event.final_loss:.3g} {span}, with no lasting setback."
-        )
-        if not event.has_fallen:
-            is_lower = (event.final_loss or 0) < event.first_loss - 0.1 * abs(event.first_loss)
-            sentences.append(
-                "It is too noisy to be sure that it has fallen."
-                if is_lower
-                else "It has not fallen by more than its noise either."
-            )
-    if run.norm and event.skipped_steps:
-        sentences.append(f"The gradients are finite at all but {counted(event.skipped_steps, teller.unit)}.")
-    elif run.norm:
-        sentences.append("The gradients are finite throughout.")
-    if ending := run.logging.ending:
-        sentences.append(f"It was stopped from outside. {ending.place} says: {ending.text}")
-    if event.first_loss is not None:
-        return Words(joined(sentences))
-    sentences.append("Their norm shows no lasting rise. A ruined loss can hide behind a calm norm.")
-    return Words(joined(sentences), "Give the loss too: a log, or `loss=` for the recorder.")
-
-
-def crash(teller: Teller, event: events.Crash) -> Words:
+def healthy(phrases: Phrases, event: events.Healthy) -> Words:
+    run, moved = phrases.run, "fell" if event.witness == "loss" else "rose"
+    final = f"{event.final_loss:.3g}"
+    if event.final_rows > 1:
+        final = f"a median of {final} over its last {event.final_rows} values"
+    is_better = (event.final_loss < event.first_loss) == (event.witness == "loss")
+    course = (
+        f"{moved} from {event.first_loss:.3g} to"
+        if is_better
+        else f"began at {event.first_loss:.3g}, and after its first values it {moved} to"
+    )
+    ending = run.logging.ending
+    stopped = ending and f"It was stopped from outside. {ending.place} says: {ending.text}"
     return Words(
-        f"The figures show no fault, but the job ended in an error after {teller.step(event.step)}. "
+        joined(
+            [f"The {event.witness} {course} {final}, with no lasting setback.", _gradients(phrases), stopped]
+        )
+    )
+
+
+def _gradients(phrases: Phrases) -> str | None:
+    if not (norm := phrases.run.norm):
+        return None
+    if skipped := int((~np.isfinite(norm.values)).sum()):
+        return f"The gradients are finite at all but {counted(skipped, phrases.unit)}."
+    return "The gradients are finite throughout."
+
+
+def crash(phrases: Phrases, event: events.Crash) -> Words:
+    return Words(
+        f"The figures show no fault, but the job ended in an error after {phrases.step(event.step)}. "
         f"{event.place} says: {event.message}",
         "Read the log from there.",
     )
 
 
-def doubt(teller: Teller, event: events.Doubt) -> Words:
-    at, wait = teller.step(event.step), "Diagnose it again when it has run for longer."
+def doubt(phrases: Phrases, event: events.Doubt) -> Words:
+    at, wait = phrases.step(event.step), "Diagnose it again when it has run for longer."
     before, after = event.before or 0, event.after or 0
     rise = f"from {before:.3g} to {after:.3g}"
+    run, what = phrases.run, phrases.witness
+    moved, needed = ("rose", "fallen") if what == "loss" else ("fell", "risen")
+    columns = (
+        run.logging.columns and f"The log's columns are {some_of(run.logging.columns, _LISTED_COLUMNS)}."
+    )
+    give_loss = "Give the run's log, or pass `loss=` to the recorder."
+    if columns:
+        give_loss = "If one of them is the loss, pass --column loss=NAME."
+    elif run.checkpoints and not run.norm:
+        give_loss = "Give the run's log. If files of gradients were taken for weights, pass --role gradients."
     return {
         "nothing": Words(
-            "There is no loss and no gradient to judge by.",
-            "Give the run's log. If files of gradients were taken for weights, pass --role gradients."
-            if teller.run.checkpoints
-            else "If the log has a loss under another name, pass --column loss=NAME.",
+            joined(["There is no loss and no gradient to judge by.", columns or None]), give_loss
         ),
-        "too_short": Words(
-            f"No fault shows, but there are too few steps to judge divergence: that takes {after:.0f} finite "
-            f"ones, not {before:.0f}.",
-            "Give a log with more rows, or more dumps.",
+        "no_loss": Words(
+            joined(
+                [
+                    "There is no loss to show whether the run is learning.",
+                    _gradients(phrases),
+                    columns or None,
+                ]
+            ),
+            give_loss,
+        ),
+        "too_short": Words(f"The {what} went {rise}, in too few {phrases.unit}s to judge.", wait),
+        "flat": Words(
+            f"The {what} began at {before:.3g}, and its last values have a median of {after:.3g}: it has not "
+            f"{needed} by more than its noise. The record is too short or too noisy, or begins too late, to show that "
+            "it never will.",
+            "Compare an evaluation from the start with a recent one.",
         ),
         "unjoined": Words(
             "No fault shows in the gradients, but the log could not be matched with their steps.",
@@ -64,7 +89,7 @@ def doubt(teller: Teller, event: events.Doubt) -> Words:
         "rewards": Words(
             "No fault shows. This looks like reinforcement learning, whose loss does not "
             "show whether the run is learning.",
-            "Look at the reward and the KL term.",
+            "Log the reward, or name it with --column reward=NAME.",
         ),
         "rivals": Words(
             "No fault shows. Several optimizers have losses of their own, as in a GAN, and their "
@@ -83,18 +108,15 @@ def doubt(teller: Teller, event: events.Doubt) -> Words:
             f"The record ends in NaN or Inf from {at}, too briefly to tell if it lasts.", wait
         ),
         "late_rise": Words(
-            f"The loss rose {rise} at {at}. It is too soon to tell whether it will come back.", wait
-        ),
-        "late_norm": Words(
-            f"The gradient norm rose {rise} at {at}, and has not come back. The loss shows no lasting setback.",
-            "Compare an evaluation from before that point with a recent one.",
+            f"The {what} {moved} {rise}, from {at} on. It is too soon to tell whether it will come back.",
+            wait,
         ),
         "norm_rise": Words(
-            f"The gradient norm rose {rise} at {at}, and stayed. That happens in sound runs too.",
+            f"The median gradient norm rose {rise} at {at}, and stayed. That happens in sound runs too.",
             "Give the loss: it would settle this.",
         ),
         "new_cycle": Words(
-            f"The loss rose {rise} at {at}, where the learning rate began a new cycle, and is not back yet.",
+            f"The {what} {moved} {rise} at {at}, where the learning rate began a new cycle, and is not back yet.",
             wait,
         ),
         "bad_checkpoint": Words(
@@ -118,16 +140,8 @@ def doubt(teller: Teller, event: events.Doubt) -> Words:
             f"The loss scale fell {rise}, so the gradients overflow at any scale.",
             "An overflow that no lower scale cures is a fault in backward, or needs bf16 in place of fp16.",
         ),
-        "noisy_rise": Words(
-            f"The loss rose {rise} after {at}, but it is so noisy that this could be chance.",
-            "Compare an evaluation from before that point with a recent one.",
-        ),
-        "bad_start": Words(
-            f"The loss leapt {rise} at {at}. It then settled, with little or no gain on its first value.",
-            "If the model should have learned by now, start again with a lower learning rate.",
-        ),
         "mild_rise": Words(
-            f"The loss rose {rise} after {at}, and stayed. A change of data or of the objective can do as much.",
+            f"The {what} {moved} {rise} after {at}, and stayed. A change of data or of the objective can do as much.",
             "Compare an evaluation from before that point with a recent one.",
         ),
     }[event.doubt]

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradtool.diagnosis.case import Case
+from gradtool.checkpoints.intervals import Interval
 from gradtool.diagnosis.events import Dead, Event, Vanishing
+from gradtool.diagnosis.facts import RunFacts
 from gradtool.layers.parts import is_adapter_input, layer_of
 from gradtool.series import stretches
 from gradtool.signals import Flags, Steps
@@ -26,12 +27,38 @@ class _Spell(NamedTuple):
     others: tuple[str, ...]
 
 
-def detect(case: Case, until: float) -> Iterator[Event]:
-    return (event for event in _idle(case) if (event.step or 0) < until)
+def detect(facts: RunFacts) -> Iterator[Event]:
+    until = facts.readings.until
+    interval = facts.readings.last_sound
+    events = _between_checkpoints(facts, interval) if interval else _idle(facts)
+    return (event for event in events if (event.step or 0) < until)
 
 
-def _idle(case: Case) -> Iterator[Event]:
-    gradients, limits = case.gradients(), case.limits
+def _between_checkpoints(facts: RunFacts, interval: Interval) -> Iterator[Event]:
+    """By the mean gradients that Adam's second moments give."""
+    changes, limits = interval.tensors, facts.limits
+    sizes = {
+        name: one.rms_gradient
+        for name, one in changes.items()
+        if one.rms_gradient is not None and len(one.shape) > 1
+    }
+    if not (strongest := max(sizes.values(), default=0)):
+        return
+    span: dict[str, Any] = {"step": interval.first_step, "last_step": interval.last_step, "is_mean": True}
+    still = {name for name, one in changes.items() if one.rms_gradient is None and one.relative_update == 0}
+    # If more stood still than the optimizer is waiting for, some are frozen, and there is no telling which.
+    never = still if len(still) <= facts.readings.stateless else set()
+    if dead := [name for name in reversed(changes) if sizes.get(name) == 0 or name in never]:
+        yield Dead(tensor=dead[0], state="zero", others=tuple(dead[1:]), **span)
+    bar = min(limits.vanishing_magnitude, limits.vanishing_ratio * strongest)
+    if faint := [name for name in reversed(sizes) if 0 < sizes[name] < bar]:
+        yield Vanishing(
+            tensor=faint[0], magnitude=sizes[faint[0]], strongest=strongest, others=tuple(faint[1:]), **span
+        )
+
+
+def _idle(facts: RunFacts) -> Iterator[Event]:
+    gradients, limits = facts.gradients(), facts.limits
     table, tensors = gradients.table, gradients.tensors
     # A step with no gradient at all says nothing of any one tensor.
     rows = np.flatnonzero(gradients.whole & (gradients.stored_norms > 0))
@@ -48,7 +75,7 @@ def _idle(case: Case) -> Iterator[Event]:
         return np.asarray(absent & np.logical_or.accumulate(~absent))
 
     states = {"zero": lambda column: table.norms[rows, column] == -np.inf, "stale": stale, "missing": missing}
-    spells = [(spell, state) for state, flags in states.items() if (spell := _longest(case, rows, flags))]
+    spells = [(spell, state) for state, flags in states.items() if (spell := _longest(facts, rows, flags))]
     if spells:
         spell, state = max(spells, key=lambda pair: (pair[0].last_row, -pair[0].first_row))
         yield Dead(
@@ -58,25 +85,25 @@ def _idle(case: Case) -> Iterator[Event]:
             last_step=int(gradients.steps[spell.last_row]),
             others=spell.others,
         )
-    yield from _vanishing(case, rows)
+    yield from _vanishing(facts, rows)
 
 
-def _vanishing(case: Case, rows: Steps) -> Iterator[Event]:
-    gradients, limits = case.gradients(), case.limits
-    sizes, tensors, drift = gradients.table.magnitudes, gradients.tensors, np.log10(case.run.precision.drift)
+def _vanishing(facts: RunFacts, rows: Steps) -> Iterator[Event]:
+    gradients, limits = facts.gradients(), facts.limits
+    sizes, tensors, drift = gradients.table.magnitudes, gradients.tensors, np.log10(facts.run.precision.drift)
     # A bias before a normalisation or a softmax has only rounding noise for a gradient, so weights decide.
     weights = tensors.is_weight | (not tensors.is_weight.any())
     strongest = np.fmax.reduce(sizes, axis=1, initial=-np.inf, where=weights) - drift
     tiny, ratio = math.log10(limits.vanishing_magnitude), math.log10(limits.vanishing_ratio)
     bar = np.where(strongest < tiny, np.inf, np.minimum(tiny, ratio + strongest))
     # Far enough below the others, the absolute size does not matter: it may carry an unknown loss scale.
-    bar = (np.maximum(bar, 1.5 * ratio + strongest) + drift)[rows]
+    bar = (np.maximum(bar, math.log10(limits.negligible_ratio) + strongest) + drift)[rows]
 
     def faint(column: int) -> Flags:
         size = sizes[rows, column]
         return np.asarray((size > -np.inf) & (size < bar) & weights[column])
 
-    if spell := _longest(case, rows, faint):
+    if spell := _longest(facts, rows, faint):
         yield Vanishing(
             step=int(gradients.steps[spell.first_row]),
             tensor=tensors.names[spell.column],
@@ -87,9 +114,9 @@ def _vanishing(case: Case, rows: Steps) -> Iterator[Event]:
         )
 
 
-def _longest(case: Case, rows: Steps, flags_of: Callable[[int], Flags]) -> _Spell | None:
+def _longest(facts: RunFacts, rows: Steps, flags_of: Callable[[int], Flags]) -> _Spell | None:
     """A spell counts if it lasts to the end of the run. Tensors that began theirs together are reported together."""
-    names, shortest = case.gradients().tensors.names, min(case.limits.stalled_steps, len(rows))
+    names, shortest = facts.gradients().tensors.names, min(facts.limits.stalled_steps, len(rows))
     groups: dict[int, list[int]] = {}
     for column, name in enumerate(names):
         flags = flags_of(column)

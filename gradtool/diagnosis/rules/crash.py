@@ -9,17 +9,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gradtool.diagnosis.case import Case
 from gradtool.diagnosis.events import Crash, Event, ReportedNan
+from gradtool.diagnosis.facts import RunFacts
 
 
-def detect(case: Case) -> Iterator[Event]:
-    ending, axis = case.run.logging.ending, case.run.axis
+def detect(facts: RunFacts) -> Iterator[Event]:
+    ending, axis = facts.run.logging.ending, facts.run.axis
     if ending is None or not len(axis):
         return
     last = int(axis[-1])
-    if ending.kind == "nonfinite" and case.death is None:
-        stride = int(np.median(np.diff(axis[-case.limits.window :]))) if len(axis) > 1 else 1
+    if ending.kind == "nonfinite" and facts.nonfinite_from is None:
+        stride = int(np.median(np.diff(axis[-facts.limits.window :]))) if len(axis) > 1 else 1
         yield ReportedNan(step=last + stride, step_before=last, message=ending.text, place=ending.place)
     elif ending.kind == "error":
         yield Crash(doubt="crashed", step=last, message=ending.text, place=ending.place)

@@ -7,16 +7,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gradtool.diagnosis.case import Case
-from gradtool.diagnosis.events import CannotRun, Event, Lack, NanLoss, ScalerOverflow, repeats
-from gradtool.diagnosis.origin import origin_layer
+from gradtool.diagnosis.events import CannotRun, Event, NanLoss, ScalerOverflow, SkipReason, repeats
+from gradtool.diagnosis.facts import RunFacts
+from gradtool.diagnosis.nan_origin import origin_layer
 from gradtool.signals import Steps
 
 
-def detect(case: Case, until: float) -> Iterator[Event]:
-    loss, norm = case.run.loss, case.run.norm
+def detect(facts: RunFacts) -> Iterator[Event]:
+    until = facts.readings.until
+    loss, norm = facts.run.loss, facts.run.norm
     if not (loss or norm):
-        raise CannotRun(Lack.LOSS)
+        raise CannotRun(SkipReason.LOSS)
     bad_losses: Steps = (
         loss.steps[~np.isfinite(loss.values) & (loss.steps < until)] if loss else np.zeros(0, int)
     )
@@ -25,22 +26,22 @@ def detect(case: Case, until: float) -> Iterator[Event]:
         zero_gradients = bool(norm and norm.at(step) == 0)
         yield NanLoss(
             step=step,
-            rank=case.bad_loss_rank(step),
+            rank=facts.bad_loss_rank(step),
             loss=loss.at(step) or 0,
             zero_gradients=zero_gradients,
             **repeats(bad_losses),
         )
-    elif dropped := [one for one in case.run.incidents if one.action == "dropped" and one.step < until]:
+    elif dropped := [one for one in facts.run.incidents if one.action == "dropped" and one.step < until]:
         first, steps = dropped[0], np.array([one.step for one in dropped])
         value = math.inf if first.origin and first.origin.value == "Inf" else math.nan
         yield NanLoss(step=first.step, rank=first.rank, loss=value, zero_gradients=False, **repeats(steps))
     if not norm:
         return
     steps = np.setdiff1d(norm.steps[~np.isfinite(norm.values) & (norm.steps < until)], bad_losses)
-    gradients, tensor = case.run.gradients, None
+    gradients, tensor = facts.run.gradients, None
     if gradients and len(steps):
-        steps = np.setdiff1d(steps, gradients.steps[~gradients.finite & ~case.overflowed])
-        for step in np.intersect1d(steps, gradients.steps[case.overflowed])[:1].tolist():
+        steps = np.setdiff1d(steps, gradients.steps[~gradients.finite & ~facts.overflowed])
+        for step in np.intersect1d(steps, gradients.steps[facts.overflowed])[:1].tolist():
             figures = gradients.figures(gradients.row_at(step))
             tensor = gradients.tensors.names[origin_layer(gradients.tensors, figures)[0]]
     if len(steps):

@@ -67,11 +67,20 @@ def test_a_slow_drift_is_a_divergence():
 
 
 SOUND = {
-    "flat": ([2] * 60,),
     "near zero, and a little up again": (np.geomspace(2, 0.01, 80), [0.027] * 30),
     "a spike that passed": (fall(10, 3, 100), [9, 8, 6, 5, 4, 3.5], [3] * 40),
     "an early blow-up, and then learning": ([2.3, 9, 14, 5], fall(2.3, 0.4, 80)),
-    "restarts of the rate": (fall(2.3, 0.2, 60), fall(0.7, 0.15, 60), fall(0.6, 0.1, 60), [0.55] * 6),
+    "restarts of the rate": (
+        fall(2.3, 0.2, 60),
+        fall(0.7, 0.15, 60),
+        fall(0.6, 0.1, 60),
+        fall(0.55, 0.1, 30),
+    ),
+    "a running mean that starts low": (np.linspace(1.3, 2.5, 12), fall(2.5, 1.37, 48)),
+    "a spike at the second row": ([12, 22, 12.5, 9.7], np.linspace(8.4, 7.4, 15)),
+    "passing the loss of guessing on its way down": (np.linspace(4, 2.3, 100), np.linspace(2.4, 2.2, 300)),
+    "five epochs": ([1.2, 0.7, 0.53, 0.45, 0.4],),
+    "a fall of 4% over a long run": (np.linspace(1.42, 1.36, 900),),
     "a negative loss that falls": (fall(1, -2, 60),),
     "a loss that rounds to 0": (np.round(np.geomspace(2, 1e-7, 80), 4),),
     "a hard last batch": (fall(3, 1, 60), [2.9]),
@@ -84,11 +93,11 @@ def test_sound_runs(name):
 
 
 @pytest.mark.parametrize("noise", [0.1, 0.5, 1.2])
-def test_noise_alone_is_no_divergence(noise):
-    kinds = {
+def test_noise_alone_is_no_divergence_and_seldom_learning(noise):
+    kinds = [
         of_log(loss=noisy([1] * (20 + 7 * seed), noise=noise, seed=seed)).verdict.kind for seed in range(60)
-    }
-    assert kinds == {"healthy"}
+    ]
+    assert set(kinds) <= {"inconclusive", "healthy"} and kinds.count("healthy") <= 4
 
 
 def test_a_norm_that_rises_twentyfold_while_the_loss_falls():
@@ -102,31 +111,31 @@ def test_a_norm_that_rises_twentyfold_while_the_loss_falls():
     ("parts", "doubt"),
     [
         (([3, 2.5, 2],), "too_short"),
+        (([2] * 60,), "flat"),
         ((fall(3, 2, 60), [9]), "late_rise"),
         ((fall(10, 2, 500), [110, 60, 30, 12, 9, 7, 6, 5]), "late_rise"),
         (([2] * 40, [2.6] * 40), "mild_rise"),
-        (([0.69, 3, 5, 1.2], [0.69] * 50), "bad_start"),
+        (([0.69, 3, 5, 1.2], [0.69] * 50), "guessing"),
         (([0, 0], np.linspace(0.001, 0.04, 50)), "rewards"),
         ((fall(3, 2, 30), [0] * 20), "zero_loss"),
-        (([1.7] * 3, [4.1, 5.9, 4.2, 2.3, 3.3], [1.7] * 6), "bad_start"),
+        (([1.7] * 3, [4.1, 5.9, 4.2, 2.3, 3.3], [1.7] * 6), "flat"),
         ((1e19, np.geomspace(1e9, 2e6, 190), [4e15, 1e12, 1e10, 1e9]), "late_rise"),
         (([np.log(2)] * 60,), "guessing"),
-        (([44, 2.6], [2.35] * 40), "guessing"),
+        (([44, 2.6], [2.32] * 40), "guessing"),
         ((-(np.linspace(0, 120, 50) ** 2) - 0.1,), "unbounded"),
     ],
 )
 def test_what_cannot_be_told_is_inconclusive(parts, doubt):
     diagnosis = of_log(loss=noisy(*parts, noise=0.01))
-    assert (diagnosis.verdict.kind, diagnosis.conclusive) == ("healthy", False)
+    assert (diagnosis.verdict.kind, diagnosis.conclusive) == ("inconclusive", False)
     assert diagnosis.verdict.figures["doubt"] == doubt
 
 
-def test_a_mild_setback_counts_if_the_norm_was_upset():
-    norms = noisy([1] * 40, [9], [1] * 39)
-    assert verdict_of(of_log(loss=noisy([2] * 40, [2.6] * 40, noise=0.01), grad_norm=norms)) == (
-        "diverged",
-        40,
-    )
+@pytest.mark.parametrize(
+    "parts", [(np.linspace(1.6, 1.25, 30), [1.62] * 40), ([2] * 40, [5, 3.5], [2.7] * 40)]
+)
+def test_a_mild_setback_counts_if_it_lost_all_progress_or_overshot(parts):
+    assert verdict_of(of_log(loss=noisy(*parts, noise=0.01))) == ("diverged", len(parts[0]))
 
 
 def test_the_layers_that_moved_first_are_named():
@@ -151,7 +160,7 @@ def test_a_language_model_s_first_fall_does_not_excuse_a_later_rise(rise):
     assert 1000 <= diagnosis.verdict.step <= 1000 + len(rise) / 3
 
 
-@pytest.mark.parametrize(("peak", "kind"), [(0.1, "healthy"), (0.5, "diverged")])
+@pytest.mark.parametrize(("peak", "kind"), [(0.1, "inconclusive"), (0.5, "diverged")])
 def test_a_warm_restart_is_no_divergence_but_a_hotter_one_is(peak, kind):
     rates = [*np.linspace(0.1, 0.001, 100), *np.linspace(peak, 0.9 * peak, 15)]
     diagnosis = of_log(loss=noisy(np.geomspace(2.3, 0.2, 100), np.linspace(1.4, 1.3, 15)), lr=rates)
@@ -167,3 +176,61 @@ def test_a_long_calm_run_is_not_told_to_start_again():
 def test_a_run_that_fell_back_before_it_blew_up_died_the_first_time():
     loss = noisy(np.linspace(1.6, 0.7, 40), [1.6] * 27, [40] * 30)
     assert verdict_of(of_log(loss=loss)) == ("diverged", 40)
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        np.linspace(46, 12, 26).tolist() + np.linspace(12, 20, 30).tolist(),
+        [44, 12.4, 40, 39, 30] + [12.1] * 40,
+    ],
+)
+def test_a_blow_up_after_which_nothing_is_learned_is_dated_at_its_first_leap(after):
+    assert verdict_of(of_log(loss=noisy([12.5, 12.5], after, noise=0.01))) == ("diverged", 2)
+
+
+def test_a_short_run_that_explodes_at_a_steady_rate():
+    assert verdict_of(of_log(loss=2 * 30.0 ** np.arange(7))) == ("diverged", 1)
+
+
+@pytest.mark.parametrize(
+    ("losses", "figure"),
+    [([3.0, 3.1, 3.5, 4.4, 4.9], "4.9"), ([0.8, 0.5, 0.3, 0.2, 0.12, 0.3, 0.5, 2.4], "2.4")],
+)
+def test_a_rise_in_a_few_rows_is_stated(losses, figure):
+    verdict = of_log(loss=losses).verdict
+    assert verdict.kind != "healthy" and figure in verdict.evidence
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        (np.geomspace(0.83, 0.12, 9), np.linspace(0.12, 0.33, 12), [0.3] * 22, [0.17] * 17),
+        (fall(9, 5, 40), [30] * 140, fall(8, 4, 300)),
+    ],
+)
+def test_a_long_rise_that_came_back_is_a_finding(parts):
+    diagnosis = of_log(loss=noisy(*parts))
+    assert diagnosis.verdict.kind == "healthy" and "loss_rise" in dict(findings_of(diagnosis))
+
+
+def test_a_level_that_wanders_in_a_long_run_is_no_divergence():
+    for seed in SEEDS:
+        levels = np.repeat(noisy([0.04] * 40, noise=0.15, seed=seed), 50)
+        assert of_log(first=600_000, loss=noisy(levels, noise=0.2, seed=seed)).verdict.kind != "diverged"
+
+
+def test_the_figures_of_a_verdict_are_in_the_log():
+    for parts in (fall(4.86, 2, 80),), (fall(4.86, 2, 80), [9] * 30):
+        losses = noisy(*parts, noise=0.1)
+        verdict = of_log(loss=losses).verdict
+        figures = {name: value for name, value in verdict.figures.items() if "loss" in name}
+        assert figures["first_loss"] == losses[0] and set(figures.values()) <= set(losses)
+        assert f"{losses[0]:.3g}" in verdict.evidence
+
+
+@pytest.mark.parametrize("loss", [[np.nan] * 9, noisy([2] * 2, [9] * 20)])
+def test_an_excerpt_gets_no_advice_about_the_start(loss):
+    for first, is_about_the_start in ((0, True), (5426, False)):
+        advice = of_log(first=first, loss=loss).verdict.advice
+        assert ("first batches" in advice or "Start again" in advice) == is_about_the_start

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from gradtool.diagnosis.thresholds import ORIGIN_SHARE
 from gradtool.layers.parts import is_norm, layer_of
 from gradtool.runs.tensors import Figures, TensorIndex
-
-# One bad element spoils a row or so of the layer where it is born, and most of every layer before that.
-_SMALL_SHARE = 0.25
 
 
 def origin_layer(tensors: TensorIndex, figures: Figures) -> list[int]:
@@ -35,11 +33,11 @@ def origin_layer(tensors: TensorIndex, figures: Figures) -> list[int]:
     ):
         suspects.pop()
     last_share = share[suspects[-1]].min()
-    if last_share >= 2 * _SMALL_SHARE:
+    if last_share >= 2 * ORIGIN_SHARE:
         suspects += [
             layer
             for layer in suspects
-            if share[layer].max() <= _SMALL_SHARE * last_share and not tensors.is_table[layer[0]]
+            if share[layer].max() <= ORIGIN_SHARE * last_share and not tensors.is_table[layer[0]]
         ]
     return sorted(suspects[-1], key=lambda column: (share[column], -len(tensors.shapes[column])))
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from gradtool.diagnosis.events import Cause, Repeated
+from gradtool.diagnosis.facts import begins_at_the_start
 from gradtool.names import some_of
 from gradtool.runs.run import Run
 from gradtool.signals import Signal
@@ -31,7 +32,7 @@ def spelled(value: float | None) -> str:
     return "NaN" if value is None or math.isnan(value) else "Inf"
 
 
-class Teller:
+class Phrases:
     """Phrases that depend on the run."""
 
     def __init__(self, run: Run, *, can_resume: bool) -> None:
@@ -44,6 +45,14 @@ class Teller:
         return f"{self.unit} {step}" + (
             "" if shown in (None, step) else f" (step {shown:.0f} by the progress bar)"
         )
+
+    @property
+    def begins_at_the_start(self) -> bool:
+        return begins_at_the_start(self.run.axis)
+
+    @property
+    def witness(self) -> str:
+        return "reward" if self.run.logging.has_rewards and self.run.reward else "loss"
 
     def span(self, first: int | None, last: int) -> str:
         return f"at {self.step(first)}" if first == last else f"from {self.step(first)} to {last}"

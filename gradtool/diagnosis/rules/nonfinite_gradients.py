@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from gradtool.diagnosis.case import Case
 from gradtool.diagnosis.events import Event, NanBackward, NanEverywhere, NanForward
-from gradtool.diagnosis.origin import origin_layer
+from gradtool.diagnosis.facts import RunFacts
+from gradtool.diagnosis.nan_origin import origin_layer
 from gradtool.diagnosis.overflow import is_wiped
 from gradtool.layers.parts import is_norm, layer_of
 from gradtool.runs.gradients import Gradients
@@ -24,39 +24,44 @@ from gradtool.series import median, stretches
 from gradtool.signals import Flags
 
 
-def detect(case: Case) -> Iterator[Event]:
+def detect(facts: RunFacts) -> Iterator[Event]:
     """The first fault, and also the one that the run did not outlive, if that is another."""
-    gradients = case.gradients()
+    gradients = facts.gradients()
     spans = [
-        span for span in stretches(~gradients.finite & ~case.overflowed) if not _was_a_bad_batch(case, span)
+        span for span in stretches(~gradients.finite & ~facts.overflowed) if not _was_a_bad_batch(facts, span)
     ]
     for span in spans[:1] + [span for span in spans[1:][-1:] if span.stop == len(gradients)]:
-        yield _fault_at(case, span.start)
+        yield _fault_at(facts, span.start)
 
 
-def _was_a_bad_batch(case: Case, span: range) -> bool:
+def _was_a_bad_batch(facts: RunFacts, span: range) -> bool:
     """A nonfinite loss whose update was skipped, with a window of training after it, is only a finding."""
-    incident = case.incident_at(int(case.gradients().steps[span.start]), BAD_LOSS)
-    enough = 1 if incident and incident.action == "skip" else case.limits.window
-    survived = case.gradients().finite[span.stop :].sum() >= enough
-    return bool(survived) and not math.isfinite(case.exact_loss(span.start) or 0)
+    incident = facts.incident_at(int(facts.gradients().steps[span.start]), BAD_LOSS)
+    enough = 1 if incident and incident.action == "skip" else facts.limits.window
+    survived = facts.gradients().finite[span.stop :].sum() >= enough
+    return bool(survived) and not math.isfinite(facts.exact_loss(span.start) or 0)
 
 
-def _fault_at(case: Case, row: int) -> Event:
-    gradients = case.gradients()
-    figures, loss, step = gradients.figures(row), case.exact_loss(row), int(gradients.steps[row])
+def _fault_at(facts: RunFacts, row: int) -> Event:
+    gradients = facts.gradients()
+    figures, loss, step = gradients.figures(row), facts.exact_loss(row), int(gradients.steps[row])
     later = gradients.steps[row:][gradients.finite[row:]]
     place: dict[str, Any] = {
         "step": step,
         "step_before": int(gradients.steps[row - 1]) if row else None,
-        "recovered_at": int(later[0]) if len(later) and (case.death is None or step < case.death) else None,
+        "recovered_at": int(later[0])
+        if len(later) and (facts.nonfinite_from is None or step < facts.nonfinite_from)
+        else None,
         "rank": gradients.rows[row].witness.rank if gradients.rows[row].spoiled_ranks else None,
     }
-    if (rank := case.bad_loss_rank(step)) is not None:
+    if (rank := facts.bad_loss_rank(step)) is not None:
         place["rank"] = rank
-    is_loss_bad, used = not math.isfinite(loss or 0), _used(gradients, row, figures)
+    is_loss_bad, used = (
+        not math.isfinite(loss or 0),
+        _used(gradients, row, figures, facts.limits.unused_share),
+    )
     is_everywhere = ((figures.nan + figures.inf)[used] == figures.numel[used]).all() and used.sum() > 1
-    if (traced := case.incident_at(step, BAD_LOSS, BAD_GRADIENTS)) and traced.is_located:
+    if (traced := facts.incident_at(step, BAD_LOSS, BAD_GRADIENTS)) and traced.is_located:
         if traced.kind == BAD_LOSS:
             return NanForward(**place, loss=loss)
         is_everywhere, loss = False, 0.0
@@ -66,7 +71,7 @@ def _fault_at(case: Case, row: int) -> Event:
     if is_loss_bad or (loss is None and _starts_at_loss(gradients.tensors, figures, used)):
         return NanForward(**place, loss=loss)
     column = origin_layer(gradients.tensors, figures)[0]
-    is_unsettled = case.run.precision.has_scaler is None and row == len(gradients) - 1
+    is_unsettled = facts.run.precision.has_scaler is None and row == len(gradients) - 1
     return NanBackward(
         **place,
         tensor=gradients.tensors.names[column],
@@ -76,17 +81,17 @@ def _fault_at(case: Case, row: int) -> Event:
         tensors=int(np.sum(figures.numel > 0)),
         wiped=is_wiped(figures),
         may_be_overflow=bool(
-            is_unsettled and figures.inf[column] and np.isnan(case.run.precision.ceiling[row])
+            is_unsettled and figures.inf[column] and np.isnan(facts.run.precision.ceiling[row])
         ),
     )
 
 
-def _used(gradients: Gradients, row: int, figures: Figures) -> Flags:
+def _used(gradients: Gradients, row: int, figures: Figures, most_unused: float) -> Flags:
     """Leaves out tensors that get no gradient anyway, since no NaN can reach them."""
     zero = figures.zeros == figures.numel
     if row:
         zero &= ~(gradients.table.norms[row - 1] > -np.inf)
-    elif zero.sum() > figures.bad.sum() / 4:
+    elif zero.sum() > figures.bad.sum() * most_unused:
         zero[:] = False  # more likely wiped by clipping than unused
     return np.asarray((figures.numel > 0) & ~zero)
 

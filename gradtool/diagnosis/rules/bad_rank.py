@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from gradtool.diagnosis.case import Case
-from gradtool.diagnosis.events import BadRank, CannotRun, Event, Lack, repeats
+from gradtool.diagnosis.events import BadRank, CannotRun, Event, SkipReason, repeats
+from gradtool.diagnosis.facts import RunFacts
 from gradtool.diagnosis.thresholds import Thresholds
 from gradtool.runs.steps import Step, finite_norm
 from gradtool.series import median
 
 
-def detect(case: Case, until: float) -> Iterator[Event]:
-    gradients, limits = case.gradients(), case.limits
+def detect(facts: RunFacts) -> Iterator[Event]:
+    until = facts.readings.until
+    gradients, limits = facts.gradients(), facts.limits
     if not any(step.peers for step in gradients.rows):
-        raise CannotRun(Lack.RANKS)
+        raise CannotRun(SkipReason.RANKS)
     steps = [step for step in gradients.rows if step.witness.step <= until]
     # One rank overflowing alone is ordinary, so only faults count.
-    for row in np.flatnonzero(~gradients.finite & ~case.overflowed)[:1].tolist():
+    for row in np.flatnonzero(~gradients.finite & ~facts.overflowed)[:1].tolist():
         if row < len(steps) and steps[row].spoiled_ranks:
             rank, *others = steps[row].spoiled_ranks
             step = steps[row].witness.step
@@ -29,11 +30,11 @@ def detect(case: Case, until: float) -> Iterator[Event]:
             return
     bar = max(limits.rank_factor, math.exp(limits.noise_sigmas * _spread(steps, limits)))
     loud = [(step.peers[-1].rank or 0, step) for step in steps if step.loudness > bar]
-    weights: Counter[int] = Counter()
+    weights: dict[int, float] = defaultdict(float)
     for rank, step in loud:
-        weights[rank] += round(min(step.loudness, 1e9))
+        weights[rank] += step.loudness
     if weights:
-        rank, *others = (rank for rank, _ in weights.most_common())
+        rank, *others = sorted(weights, key=weights.__getitem__, reverse=True)
         its_steps = [step for other, step in loud if other == rank]
         yield BadRank(
             step=its_steps[0].witness.step,

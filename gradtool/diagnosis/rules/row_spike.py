@@ -7,67 +7,69 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gradtool.diagnosis.case import Case
-from gradtool.diagnosis.events import CannotRun, Event, Lack, RowSpike, repeats
+from gradtool.diagnosis.events import CannotRun, Event, RowSpike, SkipReason, repeats
+from gradtool.diagnosis.facts import RunFacts
 from gradtool.series import joint_norm, median
 from gradtool.signals import Floats, Steps
 
-_HISTORY_READS = 10
-_MOST_ROWS = 16
-_FEWEST_ROWS = 8  # in a tensor with fewer, one row always holds much of the norm
+
+def wanted(facts: RunFacts, until: float) -> set[tuple[int, int]]:
+    """The rows and columns of the gradients whose row norms the caller should read. Their number has a bound."""
+    return {
+        (other, column)
+        for row, column, before in _candidates(facts, until)
+        for other in (*before[-facts.limits.row_history :].tolist(), row)
+    }
 
 
-def detect(case: Case, until: float) -> Iterator[Event]:
-    """It reads a bounded number of tensors, however long the run is."""
-    gradients, run = case.gradients(), case.run
-    if not run.dumped_steps:
-        raise CannotRun(Lack.DUMPS)
-    rows = np.flatnonzero(gradients.whole & (gradients.steps <= until))
-
-    @lru_cache(maxsize=2 * _HISTORY_READS)
-    def row_norms(row: int, column: int) -> Floats | None:
-        snapshot = gradients.rows[row].witness
-        name = gradients.tensors.name_in(snapshot, column)
-        stored = None if name is None else run.row_norms(snapshot, name)
-        return None if stored is None else stored / (snapshot.divisor * run.precision.drift[row])
-
+def detect(facts: RunFacts) -> Iterator[Event]:
+    gradients, read = facts.gradients(), facts.readings.row_norms
+    if not facts.run.dumped_steps:
+        raise CannotRun(SkipReason.DUMPS)
     found: dict[int, RowSpike] = {}
-    for at, column in _candidates(case, rows):
-        row = int(rows[at])
-        if row in found or (now := row_norms(row, column)) is None:
+    for row, column, before in _candidates(facts, facts.readings.until):
+        if row in found or (now := read.get((row, column))) is None:
             continue
-        before = rows[max(at - case.limits.window, 0) : at]
-        past = [row_norms(other, column) for other in before[-_HISTORY_READS:].tolist()]
+        past = [read.get((other, column)) for other in before[-facts.limits.row_history :].tolist()]
         alike = [norms for norms in past if norms is not None and norms.shape == now.shape]
-        if spike := _judge(case, row, column, now, alike, case.tensor_norms(before)[:, column]):
+        if spike := _judge(facts, row, column, now, alike, facts.tensor_norms(before)[:, column]):
             found[row] = spike
-    if found:
-        yield replace(next(iter(found.values())), **repeats(gradients.steps[sorted(found)]))
+    # Spikes of the same rows are one finding.
+    repeated: dict[object, list[int]] = {}
+    for row, spike in found.items():
+        repeated.setdefault((spike.tensor, frozenset(spike.rows or ())), []).append(row)
+    for rows in repeated.values():
+        yield replace(found[rows[0]], **repeats(gradients.steps[sorted(rows)]))
 
 
-def _candidates(case: Case, rows: Steps) -> list[tuple[int, int]]:
-    """Positions in `rows`, and columns, where a tensor's norm jumped: the most telling first."""
-    tensors, limits = case.gradients().tensors, case.limits
-    columns = np.flatnonzero([len(shape) > 1 and shape[0] >= _FEWEST_ROWS for shape in tensors.shapes])
+def _candidates(facts: RunFacts, until: float) -> list[tuple[int, int, Steps]]:
+    """Rows and columns at which a tensor's norm jumped, the most telling first, each with the rows before it."""
+    gradients, limits = facts.run.gradients, facts.limits
+    if not (gradients and facts.run.dumped_steps):
+        return []
+    tensors, rows = gradients.tensors, np.flatnonzero(gradients.whole & (gradients.steps <= until))
+    # In a tensor of few rows, one always holds much of the norm.
+    columns = np.flatnonzero(
+        [len(shape) > 1 and shape[0] * limits.row_share >= 1 for shape in tensors.shapes]
+    )
     if not len(columns) or len(rows) <= limits.min_history:
         return []
     tables = tensors.is_table[columns]
-    table, drift = case.gradients().table, np.log10(case.run.precision.drift)
+    table, drift = gradients.table, np.log10(facts.run.precision.drift)
 
     def rises(levels: NDArray[np.floating], at: int) -> Floats:
-        # The maximum of three recent steps is enough to choose by, and cheap.
-        near = rows[max(at - 3, 0) : at + 1]
+        # The maximum of a few recent steps is enough to choose by, and cheap.
+        near = rows[max(at - limits.stalled_steps, 0) : at + 1]
         recent = levels[near][:, columns] - drift[near, None]
         return np.asarray(10 ** (recent[-1] - recent[:-1].max(axis=0)))
 
     scored = []
     for at in range(limits.min_history, len(rows)):
-        if case.gradients().steps[rows[at]] not in case.run.dumped_steps:
+        if gradients.steps[rows[at]] not in facts.run.dumped_steps:
             continue
         ratios = rises(table.norms, at)
         # When one id fills a batch, a table's norm may stay as it was while its few nonzero entries grow.
@@ -83,30 +85,31 @@ def _candidates(case: Case, rows: Steps) -> list[tuple[int, int]]:
             if kind[best] and scores[best] > limits.row_tensor_factor:
                 scored.append((float(scores[best]), at, best))
     chosen = sorted(scored, reverse=True)[: limits.row_checks]
-    return [(at, int(columns[best])) for _, at, best in sorted(chosen, key=lambda one: not tables[one[2]])]
+    tables_first = sorted(chosen, key=lambda one: not tables[one[2]])
+    return [(int(rows[at]), int(columns[best]), rows[:at][-limits.window :]) for _, at, best in tables_first]
 
 
 def _judge(
-    case: Case,
+    facts: RunFacts,
     row: int,
     column: int,
     now: Floats,
     past: list[Floats],
     totals: Floats,
 ) -> RowSpike | None:
-    gradients, limits = case.gradients(), case.limits
+    gradients, limits = facts.gradients(), facts.limits
     usual, highest = float(median(totals)), float(np.fmax.reduce(totals))
     # With no earlier dump, the tensor's own norm still bounds each of its rows.
     bound = np.max(past, axis=0) if past else highest
     risen = now > limits.row_factor * bound
     if not usual > 0 or not risen.any():
         return None
-    risen &= now >= now[risen].max() / 4
+    risen &= now >= now[risen].max() / limits.row_factor**2
     together = joint_norm(now[risen])
     # If the other rows rose as well, that much of the rise is a plain spike.
     usual_rest = max(joint_norm(norms[~risen]) for norms in past) if past else usual
     common_rise = max(joint_norm(now[~risen]) / usual_rest, 1) if usual_rest else 1
-    is_few = risen.sum() <= min(_MOST_ROWS, max(len(now) // _FEWEST_ROWS, 1))
+    is_few = risen.sum() <= min(limits.most_rows, len(now) * limits.row_share)
     outgrew_tensor = together >= limits.row_tensor_factor * highest * common_rise
     took_over = (
         len(past) >= limits.min_history

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradtool.diagnosis.events import Event
 from gradtool.diagnosis.thresholds import Thresholds
-from gradtool.diagnosis.verdict import examine
+from gradtool.examination import examine
 from gradtool.runs.run import Run
 from gradtool.runs.spikes import spikes_in
 from gradtool.series import stretches

@@ -1,11 +1,10 @@
-"""What the recorder saw for itself, and the gradients do not show: a bad update, a bad buffer, a step given up."""
+"""What the recorder saw for itself, and the gradients do not show: a bad update, or a step given up."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gradtool.diagnosis.case import Case
 from gradtool.diagnosis.events import (
     BadUpdate,
     Cause,
@@ -15,8 +14,8 @@ from gradtool.diagnosis.events import (
     LastForward,
     NanBackward,
     NanEverywhere,
-    SpoiledState,
 )
+from gradtool.diagnosis.facts import RunFacts
 from gradtool.runs.incidents import BAD_GRADIENTS, BAD_LOSS, BAD_STATE, BAD_UPDATE, Incident
 
 _KINDS_OF = {
@@ -28,9 +27,9 @@ _KINDS_OF = {
 }
 
 
-def detect(case: Case) -> Iterator[Event]:
-    axis = case.run.axis
-    for incident in case.run.incidents:
+def detect(facts: RunFacts) -> Iterator[Event]:
+    axis = facts.run.axis
+    for incident in facts.run.incidents:
         step, origin = incident.step, incident.origin
         if incident.kind == BAD_UPDATE:
             is_outlived = incident.action in ("skip", "undone") and len(axis) and axis[-1] > step
@@ -40,36 +39,20 @@ def detect(case: Case) -> Iterator[Event]:
             )
         elif incident.action in ("exit", "stop") and incident.kind in (BAD_LOSS, BAD_GRADIENTS):
             kind = LastForward if incident.kind == BAD_LOSS else LastBackward
-            yield kind(step=step, step_before=case.step_before(step), rank=incident.rank, incident=incident)
+            yield kind(step=step, step_before=facts.step_before(step), rank=incident.rank, incident=incident)
 
 
-def state_findings(case: Case, until: float) -> Iterator[Event]:
-    """Each rank reports its own; the first of each tensor is enough."""
-    seen = set()
-    for incident in case.run.incidents:
-        if (
-            incident.kind == BAD_STATE
-            and incident.origin
-            and incident.step < until
-            and incident.origin.name not in seen
-        ):
-            seen.add(incident.origin.name)
-            yield SpoiledState(
-                step=incident.step, tensor=incident.origin.name, rank=incident.rank, incident=incident
-            )
-
-
-def with_incident(case: Case, event: Event) -> Event:
-    """A divergence gets that of the NaN in which it ended."""
+def with_incident(facts: RunFacts, event: Event) -> Event:
+    """Attaches the origin of a NaN to its event, or to the divergence that led to it."""
     found: Incident | None = event.incident
     if found is None and isinstance(event, Diverged):
-        later = (one for one in case.run.incidents if one.step >= event.step and one.kind != BAD_STATE)
+        later = (one for one in facts.run.incidents if one.step >= event.step and one.kind != BAD_STATE)
         return replace(event, incident=next((one for one in later if one.origin), None))
     if found is None and event.step is not None:
-        found = case.incident_at(event.step, *_KINDS_OF.get(event.kind, ()))
+        found = facts.incident_at(event.step, *_KINDS_OF.get(event.kind, ()))
     if found is None and isinstance(event, NanBackward | NanEverywhere) and event.recovered_at is None:
         # Under a loss scaler, the first steps of a lasting NaN pass for overflows.
-        found = next((one for one in case.run.incidents if one.step > event.step and one.is_located), None)
+        found = next((one for one in facts.run.incidents if one.step > event.step and one.is_located), None)
     if found is None or found.origin is None:
         return event
     tensor = (

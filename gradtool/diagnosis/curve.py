@@ -1,0 +1,162 @@
+"""A loss or a reward as a curve that should fall: its rolling median, its noise, and how far it has risen or fallen."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from gradtool.diagnosis.thresholds import Thresholds
+from gradtool.series import median, noise, windows_before
+from gradtool.signals import Floats, Signal, Steps
+
+_MEDIAN_ERROR = math.sqrt(math.pi / 2)  # the standard error of a median, over that of a mean
+
+
+def logged_median(values: Floats) -> float:
+    """The lower median, which is one of the values, so that a reader can find it in the log."""
+    return float(np.sort(values)[(len(values) - 1) // 2])
+
+
+class Level(NamedTuple):
+    """The median of some rows."""
+
+    value: float
+    start: int
+    stop: int
+
+
+class Rise(NamedTuple):
+    best: Level
+    later: Level
+
+    @property
+    def height(self) -> float:
+        return self.later.value - self.best.value
+
+
+class Curve:
+    """A difference of its values is a relative change: they are logarithms, unless a loss is negative.
+
+    A reward is negated. Like a negative loss, it is divided by its own size.
+    """
+
+    def __init__(self, signal: Signal, name: str, limits: Thresholds) -> None:
+        """The signal's values are finite, and there is at least one."""
+        self.signal, self.name, self._limits = signal, name, limits
+        values = -signal.values if name == "reward" else signal.values
+        if name != "reward" and (values >= 0).all() and values.any():
+            self.values: Floats = np.log(np.maximum(values, values[values > 0].min()))
+        else:
+            self.values = values / (max(abs(values[0]), abs(np.quantile(values, limits.level_share))) or 1)
+        self.span = max(min(int(len(values) * limits.level_share), limits.level_rows), 1)  # rows in a level
+        # A steady trend is no noise, and in a few rows a blow-up would pass for it.
+        steady = np.nan_to_num(median(np.diff(self.values))) * np.arange(len(values))
+        most = limits.most_noise if len(values) >= 2 * limits.min_history else limits.short_noise
+        self.noise = min(float(noise(self.values - steady)), most)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def level(self, start: int, stop: int) -> Level:
+        return Level(float(median(self.values[start:stop])), start, stop)
+
+    def last(self, rows: int) -> Level:
+        return self.level(max(len(self) - rows, 0), len(self))
+
+    def logged(self, level: Level) -> float:
+        """In the signal's own unit."""
+        return logged_median(self.signal.values[level.start : level.stop])
+
+    def error(self, rows: Steps | int) -> Floats:
+        """The standard error of the median of so many rows."""
+        return np.asarray(np.maximum(self.noise * np.minimum(_MEDIAN_ERROR / np.sqrt(rows), 1), self._wander))
+
+    @cached_property
+    def _wander(self) -> float:
+        """How far a long run's level moves from one span to the next, as where its data is sorted."""
+        count = len(self) // self.span
+        levels = median(self.values[: count * self.span].reshape(count, self.span))
+        return (
+            float(noise(levels))
+            if count >= self._limits.window and self.span == self._limits.level_rows
+            else 0.0
+        )
+
+    @cached_property
+    def rolling(self) -> tuple[Floats, Steps, Steps]:
+        """The rolling median, with each window's start and stop. Trouble can come early, so the first are short."""
+        stops = np.union1d(
+            np.arange(1, 2 * self.span), np.arange(2 * self.span, len(self), self.span // 2 + 1)
+        )
+        stops = np.append(stops[stops < len(self)], len(self))
+        # Of each early stop, both all the rows so far and their later half, which follows a quick fall.
+        early = stops[stops < 2 * self.span]
+        sizes = np.minimum(np.concatenate([-(-early // 2), stops]), self.span)
+        order = np.argsort(stops := np.concatenate([early, stops]), kind="stable")
+        stops, sizes = stops[order], sizes[order]
+        windows = windows_before(self.values, stops, self.span)
+        windows[np.arange(self.span, 0, -1) > sizes[:, None]] = np.nan
+        return median(windows), stops - sizes, stops
+
+    def rise_to(self, later: Level) -> Rise | None:
+        """From the level before it that is surest to be low, if it exceeds that by `noise_sigmas` standard errors."""
+        levels, starts, stops = self.rolling
+        errors = np.hypot(self.error(stops - starts), self.error(later.stop - later.start))
+        if self.noise and self.progress_to(later) > self._limits.large_rise:
+            # On a log scale, a loss that nears 0 grows noisier.
+            recent = noise(self.values[: later.stop][-max(2 * self.span, self._limits.window) :])
+            errors *= max(float(recent) / self.noise, 1)
+        bounds = np.where(stops <= later.start, levels + self._limits.noise_sigmas * errors, np.inf)
+        if bounds[at := int(bounds.argmin())] >= later.value:
+            return None
+        return Rise(Level(float(levels[at]), int(starts[at]), int(stops[at])), later)
+
+    def progress_to(self, level: Level) -> float:
+        return float(self.values[0] - level.value)
+
+    def is_setback(self, rise: Rise) -> bool:
+        """Whether it gives back `lost_share` of the progress, or is by `runaway_factor`, and is not slight."""
+        limits = self._limits
+        enough = min(limits.lost_share * self.progress_to(rise.best), math.log(limits.runaway_factor))
+        return rise.height >= max(enough, limits.large_rise / 2)
+
+    def onset_of(self, rise: Rise) -> int:
+        """The row at which the curve is a third of the way up for good, taken back to the foot of the rise."""
+        limits, start, stop = self._limits, rise.best.start + 1, rise.later.stop
+        # A rise that goes on to astronomical losses began where it became plain.
+        third = min(rise.height / 3, max(limits.large_rise, limits.noise_sigmas * self.noise))
+        # A few high rows show no older rise, unless the level around them is far up as well.
+        around = self.level(max(stop - self.span, 0), stop)
+        if around.start < rise.later.start and around.value - rise.best.value < third:
+            start = max(start, around.start)
+        onset, further = (self._crossing(start, stop, rise.best.value, thirds * third) for thirds in (1, 2))
+        # The slower the rise, the further back its foot may lie.
+        earliest = max(start, onset - 2 * max(further - onset, 1))
+        slight = min(max(third * limits.onset_share, 2 * self.noise), third)
+        return self._crossing(earliest, onset + 1, rise.best.value, slight)
+
+    def _crossing(self, start: int, stop: int, base: float, height: float) -> int:
+        """The row that best splits these into those under that height and those over it (a clipped CUSUM)."""
+        votes = np.clip((self.values[start:stop] - base) / height - 1, -1, 1)
+        return stop - 1 - int(np.cumsum(votes[::-1]).argmax())
+
+    def has_fallen(self, start: int = 0) -> bool:
+        """Whether the last third of the rows from `start` on is below their beginning, however short that is taken."""
+        limits, third = self._limits, (len(self) - start) // 3
+        if len(self) - start < limits.min_history:
+            return False
+        late = self.values[-max(third, 2) :]
+        for rows in {min(2**power, third) for power in range(third.bit_length() + 1)} - {0}:
+            fall = self._winsorized_mean(self.values[start : start + rows]) - self._winsorized_mean(late)
+            error = self.noise * math.sqrt(1 / rows + 1 / len(late))
+            if fall > max(limits.learning_sigmas * max(error, self._wander), limits.least_fall):
+                return True
+        return False
+
+    def _winsorized_mean(self, values: Floats) -> float:
+        """It shows a small fall sooner than the median does."""
+        middle, reach = median(values), self._limits.noise_sigmas * self.noise
+        return float(np.clip(values, middle - reach, middle + reach).mean())

@@ -1,1 +1,0 @@
-"""One file for each check. A detector reads a Case, and yields events or raises CannotRun. None calls another."""

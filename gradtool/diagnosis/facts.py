@@ -1,0 +1,261 @@
+"""A Run as the rules see it. What several of them need is worked out here, once."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from gradtool.checkpoints.choice import Assessment
+from gradtool.checkpoints.intervals import Interval
+from gradtool.diagnosis.curve import Curve
+from gradtool.diagnosis.events import CannotRun, Cause, SkipReason
+from gradtool.diagnosis.overflow import overflowed_rows
+from gradtool.diagnosis.thresholds import Thresholds
+from gradtool.runs.gradients import Gradients
+from gradtool.runs.incidents import BAD_GRADIENTS, OVERFLOW, Incident
+from gradtool.runs.run import Run
+from gradtool.series import final_stretch, median, stretches
+from gradtool.signals import Flags, Floats, Signal, Steps
+
+_NOTHING = Signal(np.zeros(0, np.int64), np.zeros(0), "")
+
+
+class SpoiledCheckpoint(NamedTuple):
+    """The oldest whose weights hold NaN or Inf, if the run did not go on from the newest such."""
+
+    path: str
+    step: int
+    step_before: int | None  # of the checkpoint before it
+    tensors: Sequence[str]
+
+
+class Readings(NamedTuple):
+    """What the caller has read once it knew the first cause, since no rule reads a file."""
+
+    until: float = math.inf  # that cause's step: what comes later is a symptom
+    spoiled: SpoiledCheckpoint | None = None
+    checkpoints: Sequence[Assessment] = ()
+    # For a run with no gradients, what its checkpoints tell of them.
+    last_sound: Interval | None = None  # up to the one to resume from
+    over_onset: Interval | None = None  # from that one to the first after a divergence
+    stateless: int = 0  # weights that the optimizer had never got a gradient for
+    row_norms: Mapping[tuple[int, int], Floats] = {}  # by the gradients' row and column
+    abandoned: Mapping[int, Cause] = {}  # what killed each earlier attempt, by its position
+
+
+class RunFacts:
+    def __init__(self, run: Run, limits: Thresholds) -> None:
+        self.run, self.limits, self.readings = run, limits, Readings()
+
+    def with_readings(self, readings: Readings) -> RunFacts:
+        """It keeps what has been worked out."""
+        facts = copy.copy(self)
+        facts.readings = readings
+        return facts
+
+    def step_before(self, step: int) -> int | None:
+        row = int(np.searchsorted(self.run.axis, step))
+        return int(self.run.axis[row - 1]) if row else None
+
+    def incident_at(self, step: int, *kinds: str) -> Incident | None:
+        return next((one for one in self.run.incidents if one.step == step and one.kind in kinds), None)
+
+    # The finite signals
+
+    @cached_property
+    def loss(self) -> Signal:
+        """The finite losses that say how well the model did."""
+        loss = self.run.loss or _NOTHING
+        end = _first_of(self.nonfinite_loss_from, self.zero_loss_from)
+        is_usable = np.isfinite(loss.values) & (loss.steps < (math.inf if end is None else end))
+        if len(loss) > 1 and loss.values[0] == 0 != loss.values[1]:  # a meter that has not been filled yet
+            is_usable[0] = False
+        return self._without_loud_ranks(loss, is_usable)
+
+    @cached_property
+    def norm(self) -> Signal:
+        """The finite norms above 0, with the changes of an inferred loss scale taken out."""
+        norm, gradients = self.run.norm or _NOTHING, self.run.gradients
+        if gradients and self.run.precision.inferred and np.isin(norm.steps, gradients.steps).all():
+            drift = self.run.precision.drift[np.searchsorted(gradients.steps, norm.steps)]
+            norm = replace(norm, values=norm.values / drift)
+        return self._without_loud_ranks(norm, np.isfinite(norm.values) & (norm.values > 0))
+
+    def _without_loud_ranks(self, signal: Signal, usable: Flags) -> Signal:
+        """One rank's fault inflates the mean over ranks, and says nothing of the model."""
+        gradients = self.run.gradients
+        if gradients and len(gradients.snapshots) > len(gradients):
+            loud = np.array([row.loudness > self.limits.rank_factor for row in gradients.rows])
+            usable = usable & ~np.isin(signal.steps, gradients.steps[loud])
+        return signal if usable.all() else signal.where(usable)
+
+    @cached_property
+    def loss_shows_progress(self) -> bool:
+        """The loss of reinforcement learning does not. It often begins at 0, and rises as the policy moves."""
+        first, logging = self.loss.values[: self.limits.window], self.run.logging
+        # A loss that is merely tiny is steadier than rounding is.
+        begins_at_0 = len(first) > 1 and np.abs(first[:2]).max() <= min(
+            self.limits.cancelled_loss, np.ptp(first)
+        )
+        # Two meters that had not been filled are followed by a loss of an ordinary size, which falls.
+        rest = self.loss.where(slice(2, None))
+        if begins_at_0 and len(rest) and rest.values.min() > 0 and rest.values[0] > self.limits.rounded_loss:
+            begins_at_0 = rest.values[0] < median(first[2:])
+        return not (logging.has_rewards or logging.has_rival_losses or begins_at_0)
+
+    @cached_property
+    def curve(self) -> Curve | None:
+        """What shows whether the run is learning: its reward, or else its loss."""
+        reward = self.run.reward
+        if self.run.logging.has_rewards and reward and np.isfinite(reward.values).any():
+            return Curve(reward.where(np.isfinite(reward.values)), "reward", self.limits)
+        if not (self.loss_shows_progress and len(self.loss)):
+            return None
+        return Curve(self.loss.where(slice(int((self.loss.values != 0).argmax()), None)), "loss", self.limits)
+
+    def has_converged(self, step: int) -> bool:
+        """Whether the loss before that step is so near 0 that it, or its gradient, could round to 0."""
+        losses = np.abs(self.run.loss.before(step).values) if self.run.loss else _NOTHING.values
+        recent = losses[-self.limits.stalled_steps :]
+        return len(losses) > 1 and bool(recent.min() < self.limits.converged_share * losses[0])
+
+    # NaN and Inf in the signals
+
+    @cached_property
+    def nonfinite_loss_from(self) -> int | None:
+        return lasting_from(self.run.loss, lambda values: ~np.isfinite(values))
+
+    @cached_property
+    def nonfinite_norm_from(self) -> int | None:
+        """Overflows that happened to come just before a fault are not part of it."""
+        norm, loss, gradients = self.run.norm, self.run.loss, self.run.gradients
+        step = lasting_from(norm, lambda values: ~np.isfinite(values))
+        # Some logs give the norm only to warn of it. Then it was finite at the rows between the warnings.
+        if norm and loss and step is not None and not (gradients or np.isfinite(norm.values).any()):
+            since = np.isfinite(loss.values[loss.row_at(step) :]).sum()
+            step = None if since > max(2 * len(norm), self.limits.lasting_steps) else step
+        if step is None or gradients is None or step not in gradients.steps[~gradients.finite]:
+            return step
+        faults = gradients.steps[~gradients.finite & ~self.overflowed & (gradients.steps >= step)]
+        return int(faults[0]) if len(faults) else step
+
+    @cached_property
+    def zero_loss_from(self) -> int | None:
+        """The step at which the loss dropped from its usual level to exactly 0, and stayed."""
+        loss = self.run.loss
+        if not loss or loss.values[-1] != 0 or self.run.logging.has_rewards:
+            return None
+        row = stretches(loss.values == 0)[-1].start
+        recent = np.abs(loss.values[:row][-self.limits.stalled_steps :])
+        is_rounded = self.has_converged(int(loss.steps[row])) and recent.min() <= self.limits.rounded_loss
+        return None if is_rounded else int(loss.steps[row])
+
+    @cached_property
+    def hidden_nan_from(self) -> int | None:
+        """Some logs give a NaN loss as 0. A true 0 shows itself by a finite norm that goes on changing."""
+        step, norm, hides_nan = self.zero_loss_from, self.run.norm, self.run.logging.hides_nan_loss
+        if step is None:
+            return None
+        if self.nonfinite_norm_from is not None:  # such figures get copied to other logs
+            return step if hides_nan or step >= self.nonfinite_norm_from else None
+        since = norm.values[norm.steps >= step][-self.limits.stalled_steps :] if norm else _NOTHING.values
+        is_stuck = not len(since) or (len(since) > 1 and since[-1] != 0 and (since == since[-1]).all())
+        return step if hides_nan and is_stuck else None
+
+    @cached_property
+    def nonfinite_from(self) -> int | None:
+        """The step from which the loss or the norm is nonfinite to the end."""
+        return _first_of(self.nonfinite_loss_from, self.nonfinite_norm_from, self.hidden_nan_from)
+
+    @cached_property
+    def is_skipping(self) -> bool:
+        """Whether the last steps' nonfinite norms are those of steps that a scaler skipped."""
+        run, step = self.run, self.nonfinite_norm_from
+        if run.norm is None or step is None or run.precision.has_scaler is False:
+            return False
+        if self.nonfinite_loss_from is not None or self.hidden_nan_from is not None:
+            return False
+        if run.gradients and step in run.gradients.steps:
+            row = run.gradients.row_at(step)
+            never_began = row == 0 and run.precision.has_scaler and (run.gradients.figures(0).inf > 0).any()
+            return bool(self.overflowed[row:].all() or never_began)
+        since = run.norm.values[run.norm.row_at(step) :]
+        has_scaler = run.precision.has_scaler or longest_survived(run.norm) or np.isinf(since).mean() > 0.5
+        # An update by NaN or Inf would have spoiled the loss of the step after it.
+        is_unspoiled = len(since) == 1 or len(self.loss) > self.loss.row_at(step + 1) or not run.loss
+        return bool(has_scaler and is_unspoiled)
+
+    # Per-tensor gradients
+
+    def gradients(self) -> Gradients:
+        if self.run.gradients is None or not self.run.gradients.tensors.names:
+            raise CannotRun(SkipReason.TENSORS)
+        return self.run.gradients
+
+    @cached_property
+    def overflowed(self) -> Flags:
+        """The rows of the gradients that are nonfinite only because the loss scale was too high."""
+        gradients = self.gradients()
+        overflowed = overflowed_rows(gradients, self.run.precision, self.exact_loss, self.limits)
+        # What a replay found outranks the inference, for the rest of its burst, as long as the loss is finite.
+        for incident in self.run.incidents:
+            row = gradients.row_at(incident.step)
+            is_replayed = incident.kind == OVERFLOW or (
+                incident.kind == BAD_GRADIENTS and incident.is_located
+            )
+            while is_replayed and row < len(gradients) and not gradients.finite[row]:
+                overflowed[row] = incident.kind == OVERFLOW and math.isfinite(self.exact_loss(row) or 0)
+                row += 1
+        return overflowed
+
+    def exact_loss(self, row: int) -> float | None:
+        """The loss of that row of the gradients, if what is on record can be trusted to show a NaN."""
+        witness, logged = self.gradients().rows[row].witness, self.run.loss
+        if witness.loss is not None or logged is None:
+            return witness.loss
+        loss = logged.at(witness.step)
+        if loss is None or not math.isfinite(loss):
+            return loss
+        return None if self.run.logging.hides_nan_loss or loss == 0 else loss
+
+    def bad_loss_rank(self, step: int) -> int | None:
+        """The first rank whose own loss was nonfinite, if not every rank's was."""
+        return next(iter(self.run.gradients.bad_loss_ranks(step)), None) if self.run.gradients else None
+
+    def tensor_norms(self, rows: int | slice | Steps) -> Floats:
+        """By row and tensor, on the same scale as `norm`."""
+        levels = self.gradients().table.norms[rows].astype(float)
+        return np.asarray(10**levels / self.run.precision.drift[rows, None])
+
+    def usual_tensor_norms(self, row: int) -> Floats:
+        """Each tensor's median over the window of whole steps before that row."""
+        return median(
+            self.tensor_norms(np.flatnonzero(self.gradients().whole[:row])[-self.limits.window :]).T
+        )
+
+
+def begins_at_the_start(steps: Steps) -> bool:
+    """Else the record is an excerpt, or of a resumed job."""
+    return len(steps) > 0 and steps[0] <= max(2 * np.diff(steps[:2]).sum(), 1)
+
+
+def longest_survived(signal: Signal | None) -> int:
+    """The most nonfinite rows in a row that a finite one followed."""
+    spans = stretches(~np.isfinite(signal.values)) if signal else []
+    return max((len(span) for span in spans if signal and span.stop < len(signal)), default=0)
+
+
+def lasting_from(signal: Signal | None, test: Callable[[Floats], Flags]) -> int | None:
+    """The step from which the values pass the test, to the end."""
+    row = final_stretch(test(signal.values)) if signal else None
+    return None if signal is None or row is None else int(signal.steps[row])
+
+
+def _first_of(*steps: int | None) -> int | None:
+    return min((step for step in steps if step is not None), default=None)

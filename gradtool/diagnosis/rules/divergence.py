@@ -1,0 +1,127 @@
+"""The loss ends far above the best level that it had reached, or the reward far below.
+
+The levels are rolling medians. A rise counts if it is clear beside the run's noise, gives back `lost_share` of the
+progress, is by `loss_factor`, and lasts. So 1.3, 6, 24, 17, 12, 9, 9, ... has diverged at its second row. The norm is
+no witness here: in a ruined fine-tune it often falls back, and in a sound run it can rise twentyfold.
+
+A run that blows up before it has learned anything has no progress to lose. It has diverged if it never learns after.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from gradtool.diagnosis.curve import Curve, Rise
+from gradtool.diagnosis.events import CannotRun, Doubt, Event, SkipReason
+from gradtool.diagnosis.facts import RunFacts, begins_at_the_start
+from gradtool.diagnosis.onset import diverged_at
+from gradtool.series import median, stretches
+from gradtool.signals import Floats
+
+
+def detect(facts: RunFacts) -> Iterator[Event]:
+    curve, limits = facts.curve, facts.limits
+    if curve is None:
+        raise CannotRun(SkipReason.PROGRESS if len(facts.loss) else SkipReason.LOSS)
+    if len(curve) < 2:
+        raise CannotRun(SkipReason.STEPS)
+    if (row := _early_blowup(facts, curve)) is not None:
+        yield diverged_at(facts, int(curve.signal.steps[row]), curve.name, never_learned=True)
+    # The shorter ends show a rise that is too recent to move the longer.
+    for rows in sorted({curve.span, min(curve.span, limits.lasting_steps), 1}, reverse=True):
+        rise = curve.rise_to(curve.last(rows))
+        if rise and curve.is_setback(rise) and (event := _judged(facts, curve, rise)):
+            yield event
+            return
+
+
+def _judged(facts: RunFacts, curve: Curve, rise: Rise) -> Event | None:
+    """None for what the run's ordinary variation explains."""
+    limits, row = facts.limits, curve.onset_of(rise)
+    step, since = int(curve.signal.steps[row]), curve.values[row:] - rise.best.value
+    ends_in_nan, is_steep = facts.nonfinite_from is not None, rise.height >= math.log(limits.spike_factor)
+    is_large, is_familiar = _is_large(facts, curve, rise, since), _has_come_through(curve, rise, row)
+    is_lasting = len(since) >= (1 if ends_in_nan else 2 if is_steep else limits.lasting_steps)
+    if not is_steep and (
+        is_familiar or len(since) < (limits.stalled_steps if is_large else limits.lasting_steps)
+    ):
+        return None
+    if not is_large and rise.best.stop - rise.best.start < curve.span:  # the first rows may have been easy
+        return None
+    is_recent = len(since) < max(limits.level_share * len(curve), 2 * limits.lasting_steps)
+    is_coming_down = is_recent and since[-1] < since.max() / 2 and not ends_in_nan
+    if is_familiar or is_coming_down or not is_lasting:
+        doubt = "late_rise"
+    elif _is_new_cycle(facts, step):
+        doubt = "new_cycle"
+    elif not is_large:
+        doubt = "mild_rise"
+    else:
+        return diverged_at(facts, _with_norm_spike(facts, step), curve.name, before=curve.logged(rise.best))
+    return Doubt(doubt=doubt, step=step, before=curve.logged(rise.best), after=curve.logged(rise.later))
+
+
+def _is_large(facts: RunFacts, curve: Curve, rise: Rise, since: Floats) -> bool:
+    """By `loss_factor`, at its end or in an overshoot on the way. Or by all that was learned, as in a classifier."""
+    limits, best = facts.limits, rise.best
+    peak = since[: limits.window].max()
+    overshot = peak >= max(limits.large_rise, rise.height + limits.noise_sigmas * curve.noise)
+    learned = curve.level(0, curve.span).value - best.value
+    had_learned = learned > max(
+        limits.learning_sigmas * math.sqrt(2) * float(curve.error(curve.span)), limits.least_fall
+    )
+    lost_all = had_learned and best.start >= curve.span and rise.height >= limits.all_progress_share * learned
+    return bool(rise.height >= limits.large_rise or overshot or lost_all)
+
+
+def _has_come_through(curve: Curve, rise: Rise, row: int) -> bool:
+    """Whether an earlier rise, as high and as long, has passed."""
+    earlier = curve.values[:row]
+    arrived = int(np.argmax(earlier <= rise.best.value + rise.height / 2))
+    spans = stretches(earlier > rise.best.value + rise.height / 2)
+    return any(
+        arrived < span.start
+        and span.stop < row
+        and len(span) >= len(curve) - row
+        and earlier[span].max() >= rise.later.value
+        for span in spans
+    )
+
+
+def _is_new_cycle(facts: RunFacts, step: int) -> bool:
+    """Whether the rate went back up there to no more than it had been before, as in a warm restart."""
+    lr, reach = facts.run.lr, facts.limits.lasting_steps
+    if not lr or (row := lr.row_at(step)) <= reach:
+        return False
+    around = lr.values[row - reach : row + reach]
+    lowest = int(around.argmin())
+    return bool(
+        facts.limits.spike_factor * around[lowest] < around[lowest:].max() <= lr.values[: row - reach].max()
+    )
+
+
+def _with_norm_spike(facts: RunFacts, step: int) -> int:
+    """The update that does the damage comes before the loss that shows it, and its norm often stands out."""
+    norm, limits = facts.norm, facts.limits
+    row = first = norm.row_at(step)
+    if row < limits.min_history:
+        return step
+    bar = limits.spike_factor * median(norm.values[:row][-limits.window :])
+    while first > max(row - limits.lasting_steps, 1) and norm.values[first - 1] > bar:
+        first -= 1
+    return step if first == row else int(norm.steps[first])
+
+
+def _early_blowup(facts: RunFacts, curve: Curve) -> int | None:
+    """The first of several early rows at `spike_factor` times the first loss, if no later level is well below that."""
+    limits = facts.limits
+    bar = max(math.log(limits.spike_factor), limits.noise_sigmas * curve.noise)
+    high = np.flatnonzero(curve.values[: limits.window] > curve.values[0] + bar)
+    if len(high) < limits.stalled_steps or not begins_at_the_start(curve.signal.steps):
+        return None
+    if curve.values[0] - curve.rolling[0].min() > limits.large_rise / 2 or len(curve) < 2 * limits.window:
+        return None
+    return int(np.argmax(curve.values > curve.values[0] + bar / 2))

@@ -1,0 +1,102 @@
+"""The weights are not being trained, to the end: a rate of 0, no gradient, or a scaler that skips every step.
+
+A loss that goes on falling overrules these: logs round small rates to 0, and some give 0 for a norm that they
+never computed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from gradtool.diagnosis.events import CannotRun, Doubt, Event, SkipReason, Stalled
+from gradtool.diagnosis.facts import RunFacts, lasting_from, longest_survived
+from gradtool.series import final_stretch
+
+
+def detect(facts: RunFacts) -> Iterator[Event]:
+    run, limits, curve = facts.run, facts.limits, facts.curve
+    if not (run.lr or run.norm or run.loss_scale or run.equal_rewards):
+        raise CannotRun(SkipReason.RATE)
+    reasons = {
+        "rewards": (
+            run.equal_rewards,
+            lasting_from(run.equal_rewards, lambda shares: shares >= limits.equal_rewards_share),
+        ),
+        "lr": (run.lr, _zero_rate_from(facts)),
+        "grad_norm": (run.norm, _zero_norm_from(facts)),
+        "scaler": (run.norm or run.loss_scale, _skipping_from(facts)),
+        "matrices": (run.norm, _zero_matrices_from(facts)),
+    }
+    for reason, (signal, step) in reasons.items():
+        if signal is None or step is None:
+            continue
+        if reason != "matrices" and curve and curve.has_fallen(curve.signal.row_at(step)):
+            continue
+        # A policy that has learned its task gets the same reward for every answer, and so no gradient.
+        if reason in ("rewards", "grad_norm") and curve and curve.name == "reward" and curve.has_fallen():
+            continue
+        # A scale that starts far too high takes some steps to come down.
+        needed = limits.window if reason == "scaler" and step == run.axis[0] else limits.lasting_steps
+        if len(signal) - signal.row_at(step) >= limits.lasting_steps and run.axis[-1] - step + 1 >= needed:
+            scale = float(run.loss_scale.values[-1]) if reason == "scaler" and run.loss_scale else None
+            yield Stalled(
+                step=step,
+                step_before=facts.step_before(step),
+                reason=reason,
+                last_step=int(signal.steps[-1]),
+                final_scale=scale,
+            )
+        elif reason == "scaler" and not longest_survived(signal):
+            yield Doubt(doubt="late_nonfinite", step=step)
+    if (
+        (scales := run.loss_scale)
+        and not run.norm
+        and scales.values[-1] <= 1 < scales.values.max() / limits.runaway_factor
+    ):
+        yield Doubt(doubt="lowest_scale", before=float(scales.values.max()), after=float(scales.values[-1]))
+
+
+def _zero_rate_from(facts: RunFacts) -> int | None:
+    lr, step = facts.run.lr, lasting_from(facts.run.lr, lambda rates: rates == 0)
+    if lr is None or step is None:
+        return None
+    before = lr.before(step).values
+    if len(before) < 2 or before[-1] >= before.max() / 2:
+        return step
+    # A schedule may end at 0, and a rate that is logged with few digits comes down to 0 by stairs.
+    is_tail = lr.steps[-1] - step < facts.limits.level_share * (lr.steps[-1] - lr.steps[0])
+    return None if is_tail or before[-1] == before[-2] else step
+
+
+def _zero_norm_from(facts: RunFacts) -> int | None:
+    step = lasting_from(facts.run.norm, lambda norms: norms == 0)
+    if step is None or facts.has_converged(step):
+        return None
+    # With no loss to ask, a norm that faded away is that of a model which has nothing left to learn.
+    norms = facts.norm.before(step).values
+    has_faded = len(norms) and norms[-1] * facts.limits.collapse_factor < norms.max()
+    return None if has_faded and not facts.run.loss else step
+
+
+def _zero_matrices_from(facts: RunFacts) -> int | None:
+    """Once a network's units have all died, only the bias of its output still gets a gradient."""
+    gradients = facts.run.gradients
+    if gradients is None or gradients.tensors.is_weight.sum() < 2 or not gradients.stored_norms[-1]:
+        return None
+    largest = gradients.table.norms.max(axis=1, initial=-np.inf, where=gradients.tensors.is_weight)
+    if (row := final_stretch(largest == -np.inf)) is None or not gradients.finite[row:].all():
+        return None
+    step = int(gradients.steps[row])
+    return None if facts.has_converged(step) else step
+
+
+def _skipping_from(facts: RunFacts) -> int | None:
+    if facts.is_skipping:
+        return facts.nonfinite_norm_from
+    scale = facts.run.loss_scale
+    if facts.run.norm or not scale or len(scale) < 2:
+        return None
+    row = final_stretch(np.append(False, (np.diff(scale.values) < 0) | (scale.values[1:] == 0)))
+    return None if row is None or len(scale) - row < facts.limits.window else int(scale.steps[row])

@@ -105,9 +105,7 @@ def on_steps_of(printed: Log, state: Log) -> Log | None:
     )
     resumed_at = tuple(int(steps[row - 1]) for row in printed.resumed_at)
     notices = tuple(notice for notice in printed.notices if NUMBERED not in notice)
-    return replace(
-        printed, attempts=attempts, unit=STEP, bar_steps=None, resumed_at=resumed_at, notices=notices
-    )
+    return replace(printed, attempts=attempts, unit=STEP, resumed_at=resumed_at, notices=notices)
 
 
 def _rows_before(printed: Log, rows: Signal, state: Log, saved: Signal) -> int | None:

@@ -32,7 +32,7 @@ from gradtool.logs.errors import NotALog
 from gradtool.logs.log import Log
 from gradtool.logs.missing import blank_rows, with_blanks_as_nan, with_warnings, without_fillers
 from gradtool.logs.series import Series, by_attempt, one_value_a_step
-from gradtool.logs.steps import LEAST_SHARE, ROW, Axis, axis_of, bar_steps, epochs_of, heads_rows, ranks_at
+from gradtool.logs.steps import LEAST_SHARE, ROW, Axis, axis_of, epochs_of, heads_rows, ranks_at
 from gradtool.logs.table import Column, Format, Table, joined
 from gradtool.names import counted, shortened
 from gradtool.signals import Signal
@@ -41,7 +41,7 @@ from gradtool.storage.urls import hide_secrets
 
 @np.errstate(all="ignore")
 def log_of(table: Table, requested: Mapping[str, str]) -> Log:
-    plain, reading = table, reading_of(without_fillers(table))
+    reading = reading_of(without_fillers(table))
     table = reading.table.with_columns({name: table.columns.get(name) for name in requested.values()})
     given = {quantity: name for quantity, name in reading.columns.items() if name in table.columns} | dict(
         requested
@@ -60,13 +60,12 @@ def log_of(table: Table, requested: Mapping[str, str]) -> Log:
         return _without_signals(table, names)
     first = next(iter(series.values()))
     attempts = _attempts(table, series, axis)
-    bars = bar_steps(plain, axis.steps) if axis.unit == ROW else None
 
     def signal(quantity: str, part: Series) -> Signal:
         steps, values, mean = one_value_a_step(part.steps, part.values, len(np.unique(part.ranks)))
         choice = chosen.get(quantity, lead._replace(names=("",)))
         is_averaged = meaning_of(choice.names[0]).is_mean or (
-            quantity == LOSS and _is_mean(reading, axis, first, bars)
+            quantity == LOSS and _is_mean(reading, axis, first)
         )
         derivation = ", as ".join(filter(None, [choice.derivation, mean])) or None
         return Signal(
@@ -81,7 +80,6 @@ def log_of(table: Table, requested: Mapping[str, str]) -> Log:
         ),
         hides_nan_loss=reading.hides_nan_loss,
         unit=axis.unit,
-        bar_steps=bars,
         blank_from=blank_from,
         ending=ending_after(table, int(first.rows[np.isin(first.rows, lead.column.rows)].max(initial=0))),
         counts_batches=axis.name in (BAR, COUNTER) or axis.unit == EPISODE,
@@ -216,12 +214,12 @@ def _attempts(table: Table, series: dict[str, Series], axis: Axis) -> list[dict[
     return attempts
 
 
-def _is_mean(reading: Reading, axis: Axis, loss: Series, bars: Signal | None) -> bool:
+def _is_mean(reading: Reading, axis: Axis, loss: Series) -> bool:
     """A mean since the row before is one step's value if every step has a row."""
     if axis.unit == EPOCH or not reading.loss_is_mean:
         return axis.unit == EPOCH
     if axis.unit == ROW:
-        return bars is None or bool(bars.values[-1] > bars.steps[-1])
+        return True
     changes = np.diff(loss.steps, prepend=0)
     return bool((changes > 1).sum() > (changes == 1).sum())
 

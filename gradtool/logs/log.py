@@ -16,7 +16,6 @@ class Log:
     attempts: tuple[dict[str, Signal], ...]  # in the order written, by the names in `columns.SIGNALS`
     hides_nan_loss: bool = False
     unit: str = "step"
-    bar_steps: Signal | None = None
     blank_from: int | None = None
     ending: Ending | None = None
     counts_batches: bool = False

@@ -23,7 +23,7 @@ from gradtool.logs.columns import (
     run_and_key,
 )
 from gradtool.logs.table import Column, Format, Rows, Table
-from gradtool.signals import Flags, Floats, Signal
+from gradtool.signals import Flags, Floats
 
 ROW = "row"
 NUMBERED = "it has no steps, so its rows are numbered from 1"
@@ -234,22 +234,3 @@ def _counted(epochs: Floats) -> Floats:
         numbers.append(np.arange(len(attempt), dtype=np.float64) + kept + 1)
         history = np.append(history[:kept], attempt)
     return np.concatenate(numbers)
-
-
-def bar_steps(table: Table, numbers: Column) -> Signal | None:
-    """tqdm draws its bar again just after a line is written through it, and then shows that line's step."""
-    if BAR not in table.columns or TOTAL not in table.columns:
-        return None
-    bars = table.columns[BAR]
-    following = np.minimum(np.searchsorted(bars.rows, numbers.rows, side="right"), len(bars) - 1)
-    distance = bars.rows[following] - numbers.rows  # a line end and a carriage return make an empty line
-    # Rows that waited in a buffer arrive in a lump, long after their bars.
-    is_alone = (np.diff(following, prepend=-1) != 0) & (np.diff(following, append=-1) != 0)
-    is_kept = numbers.values < np.append(np.minimum.accumulate(numbers.values[::-1])[::-1][1:], np.inf)
-    has_bar = (distance > 0) & (distance <= 2) & is_alone & is_kept
-    if not has_bar.any():
-        return None
-    totals = table.columns[TOTAL].at(bars.rows[following])
-    has_bar &= totals == np.sort(totals[has_bar])[has_bar.sum() // 2]  # an evaluation has a bar of its own
-    source = table.path_of(int(numbers.rows[-1]))
-    return Signal(numbers.values[has_bar].astype(np.int64), bars.values[following][has_bar], source)

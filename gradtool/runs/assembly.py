@@ -75,7 +75,6 @@ def _log_attempts(log: Log, snapshots: Sequence[Snapshot]) -> tuple[list[Record]
     logging = Logging(
         hides_nan_loss=log.hides_nan_loss,
         unit=log.unit,
-        bar_steps=log.bar_steps,
         has_rewards=any("reward" in attempt.logged for attempt in attempts),
         blank_from=log.blank_from,
         ending=log.ending,
@@ -85,15 +84,9 @@ def _log_attempts(log: Log, snapshots: Sequence[Snapshot]) -> tuple[list[Record]
     )
     if log.unit == "step" or not snapshots:
         return attempts, logging
-    logging = logging._replace(unit="step", bar_steps=None, blank_from=None)
+    logging = logging._replace(unit="step", blank_from=None)
     record, steps = with_history(attempts), np.unique([snapshot.step for snapshot in snapshots])
     rows = np.arange(1, record.extent.last_step + 1 if record.extent else 0)
-    if (
-        log.bar_steps
-        and np.array_equal(log.bar_steps.steps, rows)
-        and (np.diff(log.bar_steps.values) > 0).all()
-    ):
-        steps = log.bar_steps.values.astype(np.int64)
     if log.unit != "row" or len(steps) != len(rows):
         return [], logging._replace(is_joined=False)
     stepped = {name: replace(signal, steps=steps[signal.steps - 1]) for name, signal in record.logged.items()}

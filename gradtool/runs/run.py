@@ -32,7 +32,6 @@ class Logging(NamedTuple):
 
     hides_nan_loss: bool = False  # it logs a NaN loss as a running mean, and then as 0
     unit: str = "step"  # or "epoch" or "episode", or "row" if it counts nothing
-    bar_steps: Signal | None = None  # for rows, the steps that a progress bar showed
     has_rewards: bool = False  # as in reinforcement learning, whose loss is no measure of progress
     blank_from: int | None = None  # the step from which its loss is empty to the end
     ending: Ending | None = None  # what follows its last row, if the job gave up

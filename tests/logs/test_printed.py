@@ -1,6 +1,6 @@
 import pytest
 
-from tests.logs.support import NAN, as_dict, read_text
+from tests.logs.support import NAN, read_text
 
 LOSSES = {10: 4.25, 20: 3.5, 30: NAN}
 BEFORE = """learning_rate=5e-05,
@@ -83,10 +83,6 @@ def trainer_dict(loss, epoch):
     return f"{{'loss': {loss}, 'grad_norm': 1.5, 'learning_rate': 5e-05, 'epoch': {epoch}}}\n"
 
 
-def bar(step, total=40):
-    return f"\r{100 * step // total:3}%|\N{FULL BLOCK}  | {step}/{total} [00:01<00:09,  1.00it/s]"
-
-
 def test_the_trainers_rows_go_back_with_the_epoch(tmp_path):
     rows = [(4, 0.25), (3, 0.5), (9, 0.75), (9, 1.0), (2, 0.75)]
     found = read_text(tmp_path, BEFORE + "".join(trainer_dict(*row) for row in rows) + AFTER)
@@ -99,13 +95,6 @@ def test_each_nodes_copy_of_a_dict_is_one_row_but_a_dead_runs_equal_rows_are_not
     for copies in (1, 2):
         found = read_text(tmp_path, "".join(trainer_dict(*row) * copies for row in rows))
         assert found.only() == {1: 4, 2: 3, 3: 2, 4: 0, 5: 0}
-
-
-def test_bars_give_steps_only_to_rows_that_were_not_held_in_a_buffer(tmp_path):
-    text = bar(9) + trainer_dict(4, 0.25) + bar(10) + bar(19) + trainer_dict(3, 0.5) + bar(20) + bar(38)
-    found = read_text(tmp_path, text + trainer_dict(2, 0.75) + trainer_dict(1, 0.9) + bar(39) + "\n")
-    assert found.only() == {1: 4, 2: 3, 3: 2, 4: 1}
-    assert as_dict(found.log.bar_steps) == {1: 10, 2: 20}
 
 
 @pytest.mark.parametrize(

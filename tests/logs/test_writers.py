@@ -13,7 +13,7 @@ import torch
 
 from gradtool.errors import DumpError
 from gradtool.logs.formats.recognition import is_log
-from tests.logs.support import NAN, as_dict, find, read_paths, read_text
+from tests.logs.support import NAN, find, read_paths, read_text
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -132,8 +132,6 @@ def test_the_trainers_state_events_and_output_agree(tmp_path, summary_writer, ha
         assert found.log.hides_nan_loss
         assert {name for name, signal in found.log.attempts[0].items() if signal.averaged} == {"loss"}
     assert state.notices == events.notices == []
-    bars = printed.log.bar_steps
-    assert as_dict(bars) == {row: 2 * row for row in range(1, 7)} if has_bars else bars is None
     assert find(tmp_path).log.paths == state.log.paths
 
 

@@ -40,11 +40,7 @@ class Phrases:
         self._is_recorded = any(source.role == "journal" for source in run.inputs)
 
     def step(self, step: int | None) -> str:
-        bars = self.run.logging.bar_steps
-        shown = bars.at(step) if bars and step is not None else None
-        return f"{self.unit} {step}" + (
-            "" if shown in (None, step) else f" (step {shown:.0f} by the progress bar)"
-        )
+        return f"{self.unit} {step}"
 
     @property
     def begins_at_the_start(self) -> bool:

@@ -14,9 +14,6 @@ from gradtool.inventory.roles import FileRole
 from gradtool.inventory.walk import File, Folder, log_files
 from gradtool.logs.columns import EPOCH, STEP, quantity_of
 from gradtool.logs.comparing import (
-    completed,
-    continues,
-    first_step,
     has_witness,
     lead,
     shift_between,
@@ -84,7 +81,7 @@ def candidates_below(folder: Folder, columns: Mapping[str, str]) -> tuple[list[C
                 role is not FileRole.UNNAMED_TABLE or "--column" in error.cause
             ):
                 faults.append(error)
-    return _with_parts_joined([one for one in found if one.log.attempts], columns) or found[:1], faults
+    return [one for one in found if one.log.attempts] or found[:1], faults
 
 
 def _log_name(file: File, folder: str) -> str:
@@ -103,36 +100,6 @@ def _is_plausible(candidate: Candidate) -> bool:
         return is_named and any(quantity_of(name) in (STEP, EPOCH) for name in log.columns)
     rows = sum(len(lead(attempt)) for attempt in log.attempts)
     return log.unit == STEP or log.hides_nan_loss or (rows >= _FEWEST_ROWS and (is_named or log.unit != ROW))
-
-
-def _with_parts_joined(found: list[Candidate], columns: Mapping[str, str]) -> list[Candidate]:
-    """Files of one kind are one log if one takes over from the other, or each has other quantities."""
-    joined: list[Candidate] = []
-    for part in sorted(found, key=lambda candidate: first_step(candidate.log)):
-        alike = [
-            at for at, whole in enumerate(joined) if whole.writer == part.writer and _is_part(part, whole)
-        ]
-        if len(alike) != 1:
-            joined.append(part)
-            continue
-        whole = joined[alike[0]]
-        if continues(part.log, whole.log) and _quantities(part) == _quantities(whole):
-            joined[alike[0]] = whole._replace(log=read_log(whole.log.paths + part.log.paths, columns))
-        else:
-            joined[alike[0]] = whole._replace(log=completed(whole.log, part.log))
-    return joined
-
-
-def _quantities(candidate: Candidate) -> set[str]:
-    return set(candidate.log.attempts[0])
-
-
-def _is_part(part: Candidate, whole: Candidate) -> bool:
-    if part.role is FileRole.TRAINER_STATE or part.log.unit == ROW or part.log.unit != whole.log.unit:
-        return False
-    if _quantities(part).isdisjoint(_quantities(whole)):
-        return part.home == whole.home
-    return _quantities(part) == _quantities(whole) and continues(part.log, whole.log)
 
 
 def of_one_run(folder: str, found: list[Candidate]) -> list[Candidate]:
@@ -155,6 +122,8 @@ def of_one_run(folder: str, found: list[Candidate]) -> list[Candidate]:
 def _are_rivals(one: Candidate, other: Candidate) -> bool:
     if not has_witness(one.log) or standing(one.log) != standing(other.log):
         return False
+    if one.home == other.home and one.log.attempts[0].keys().isdisjoint(other.log.attempts[0]):
+        return False  # a file for each quantity
     are_nested = all(a == b for a, b in zip(one.home, other.home, strict=False))
     is_second_writer = one.writer != other.writer and (
         one.writer[0] != other.writer[0] or one.home == other.home

@@ -69,14 +69,6 @@ def shift_between(one: Log, other: Log) -> int | None:
     return None
 
 
-def shifted(log: Log, shift: int) -> Log:
-    attempts = tuple(
-        {name: replace(s, steps=s.steps + shift) for name, s in each.items()} for each in log.attempts
-    )
-    resumed_at = tuple(step + shift for step in log.resumed_at)
-    return replace(log, attempts=attempts, resumed_at=resumed_at, counts_batches=False)
-
-
 def _close(one: Floats, other: Floats) -> float:
     return float(np.isclose(one, other, _RELATIVE, _ABSOLUTE, equal_nan=True).mean())
 
@@ -88,55 +80,48 @@ def lineage(log: Log, quantity: str) -> Signal | None:
 
 
 def on_steps_of(printed: Log, state: Log) -> Log | None:
-    """The Trainer prints a row for each that it saves, and goes on printing after the last checkpoint."""
-    saved, rows = lineage(state, LOSS), printed.attempts[0].get(LOSS)
-    if saved is None or rows is None or (skipped := _rows_before(printed, rows, state, saved)) is None:
+    """Gives the Trainer's printed rows the steps of its saved history, and the part of that before them."""
+    saved = lineage(state, LOSS)
+    if (
+        saved is None
+        or LOSS not in printed.attempts[0]
+        or (skipped := _rows_before(printed, state, saved)) is None
+    ):
         return None
     step = stride(state)
     # A first step that is logged out of turn is followed by the regular ones.
     beyond = saved.steps[-1] // step * step + step * np.arange(1, reach(printed) + 1)
     steps = np.append(saved.steps, beyond)[skipped:]
-    attempts = tuple(
+    attempts = [
         {
             quantity: replace(signal, steps=steps[signal.steps - 1], averaged=quantity == LOSS and step > 1)
             for quantity, signal in attempt.items()
         }
         for attempt in printed.attempts
-    )
-    resumed_at = tuple(int(steps[row - 1]) for row in printed.resumed_at)
-    notices = tuple(notice for notice in printed.notices if NUMBERED not in notice)
-    return replace(printed, attempts=attempts, unit=STEP, resumed_at=resumed_at, notices=notices)
-
-
-def _rows_before(printed: Log, rows: Signal, state: Log, saved: Signal) -> int | None:
-    """How many saved rows come before the first printed one."""
-    for start in (signal.values[:_MATCHED_ROWS] for signal in (rows, lineage(printed, LOSS) or rows)):
-        for at in np.flatnonzero(np.isclose(saved.values, start[0], _RELATIVE, _ABSOLUTE)).tolist():
-            overlap = saved.values[at : at + len(start)]
-            if (at == 0 or len(overlap) > 1) and _close(overlap, start[: len(overlap)]) == 1:
-                return int(at)
-    if not (printed.epochs and state.epochs and state.epochs[1] > 0):
-        return None
-    # A job that started again and saved no checkpoint. Its epochs are printed too roughly to be the first choice.
-    before = round(printed.epochs[0] / state.epochs[1] * len(saved)) - 1
-    return min(max(before, 0), len(saved)) if before <= len(saved) + _MOST_STRIDES_BETWEEN else None
-
-
-def with_later_attempt(log: Log, other: Log) -> Log:
-    """Every log of the Trainer's has the same losses, so a newer one that differs is of another attempt."""
-    last = replace(other, attempts=other.attempts[-1:])
-    is_newer = written_at(other) > written_at(log) + SAME_TIME
-    if not (log.hides_nan_loss and other.hides_nan_loss and is_newer) or first_step(last) > reach(log):
-        return log
-    if shift_between(last, log) is not None:
-        return log
-    resumed_at = {*log.resumed_at, first_step(last)} - {first_step(log)}
+    ]
+    for quantity, signal in attempts[0].items():
+        attempts[0][quantity] = end_to_end([lineage(state, quantity) or signal, signal])
+    first_rows = (1, *printed.resumed_at) if skipped else printed.resumed_at
     return replace(
-        log,
-        paths=log.paths + other.paths,
-        attempts=log.attempts + last.attempts,
-        resumed_at=tuple(sorted(resumed_at)),
+        printed,
+        paths=state.paths + printed.paths if skipped else printed.paths,
+        attempts=tuple(attempts),
+        unit=STEP,
+        resumed_at=tuple(int(steps[row - 1]) for row in first_rows),
+        notices=tuple(notice for notice in printed.notices if NUMBERED not in notice),
     )
+
+
+def _rows_before(printed: Log, state: Log, saved: Signal) -> int | None:
+    """How many saved rows come before the first printed one. None if the output does not fit the history."""
+    start = printed.attempts[0][LOSS].values[:_MATCHED_ROWS]
+    for at in np.flatnonzero(np.isclose(saved.values, start[0], _RELATIVE, _ABSOLUTE)).tolist():
+        overlap = saved.values[at : at + len(start)]
+        if (at == 0 or len(overlap) > 1) and _close(overlap, start[: len(overlap)]) == 1:
+            return int(at)
+    # A job that resumed from the last checkpoint has no row in common with it.
+    is_later = printed.epochs and state.epochs and printed.epochs[0] >= round(state.epochs[1], 2)
+    return len(saved) if is_later else None
 
 
 def written_at(log: Log) -> float:
@@ -144,22 +129,11 @@ def written_at(log: Log) -> float:
 
 
 def completed(log: Log, other: Log) -> Log:
-    """With what only the other log of the same run has: its beginning, or another quantity."""
-    attempts = [dict(attempt) for attempt in log.attempts]
-    shares_nothing = attempts[0].keys().isdisjoint(other.attempts[0]) and log.unit == other.unit
-    is_aligned = shift_between(log, other) == 0
-    if continues(log, other) and (is_aligned or (log.hides_nan_loss and other.hides_nan_loss)):
-        attempts[0] = {
-            quantity: end_to_end([*filter(None, [lineage(other, quantity)]), signal])
-            for quantity, signal in attempts[0].items()
-        }
-        log = replace(log, resumed_at=tuple(sorted({first_step(log), *log.resumed_at})))
-    elif (
-        (is_aligned or shares_nothing)
-        and len(attempts) == len(other.attempts)
-        and any(theirs.keys() - ours.keys() for ours, theirs in zip(attempts, other.attempts, strict=True))
-    ):
-        attempts = [theirs | ours for ours, theirs in zip(attempts, other.attempts, strict=True)]
-    else:
+    """Adds the quantities that only another log of the same run has."""
+    if log.unit != other.unit or log.unit == ROW or len(log.attempts) != len(other.attempts):
         return log
-    return replace(log, attempts=tuple(attempts), paths=tuple(dict.fromkeys(log.paths + other.paths)))
+    ours, theirs = log.attempts[0].keys(), other.attempts[0].keys()
+    if theirs <= ours or not (ours.isdisjoint(theirs) or shift_between(log, other) == 0):
+        return log
+    attempts = tuple(extra | own for own, extra in zip(log.attempts, other.attempts, strict=True))
+    return replace(log, attempts=attempts, paths=tuple(dict.fromkeys(log.paths + other.paths)))

@@ -14,7 +14,7 @@ from gradtool.inventory.roles import FileRole, file_role
 from gradtool.inventory.walk import Folder
 from gradtool.logs import comparing
 from gradtool.logs.candidates import Candidate, candidates_below, of_one_run
-from gradtool.logs.columns import LOSS
+from gradtool.logs.columns import LOSS, STEP
 from gradtool.logs.comparing import continues, lead, reach, shift_between, standing, stride, written_at
 from gradtool.logs.errors import MissingColumn, NotALog, SeveralRuns
 from gradtool.logs.histories import read_histories
@@ -32,6 +32,7 @@ _ROLES = [
     FileRole.TABLE,
     FileRole.TRAINER_STATE,
 ]
+_MICRO_BATCHES = 1.9  # output with other losses and this many times the data's steps counts micro-batches
 
 
 def find_log(folder: Folder, columns: Mapping[str, str]) -> Log | None:
@@ -84,9 +85,8 @@ def _best_of(
     found = [one._replace(log=_with_real_steps(one, [*found, *guides])) for one in found]
     best = max(found, key=lambda candidate: _merit(candidate, found))
     log = best.log
-    for other in sorted(found, key=lambda candidate: -_ROLES.index(candidate.role)):
-        if other is not best and other.log.unit != ROW:
-            log = comparing.completed(comparing.with_later_attempt(log, other.log), other.log)
+    for other in found:
+        log = comparing.completed(log, other.log)
     # Printed output that reaches as far shows how the run ended, whichever log has the figures.
     endings = [one.log.ending for one in found if one.log.ending and _is_as_late(one.log, log)]
     log = replace(log, ending=endings[0]) if endings else log
@@ -107,46 +107,34 @@ def _best_of(
 
 def _with_real_steps(candidate: Candidate, found: list[Candidate]) -> Log:
     """Printed output goes by the steps of the run's other logs, so that the two can be compared."""
-    printed = candidate.log
-    guides = [one.log for one in found if one.role is not FileRole.PRINTED and all(standing(one.log))]
-    for data in guides if candidate.role is FileRole.PRINTED else ():
-        if printed.unit == ROW:
-            if (
-                printed.hides_nan_loss
-                and data.hides_nan_loss
-                and (log := comparing.on_steps_of(printed, data))
-            ):
-                return log
-        elif (shift := shift_between(printed, data)) is not None:
-            return comparing.shifted(printed, shift)
-        elif (multiple := (reach(printed) + 1) / max(reach(data) + 1, 1)) > 1.5:
-            # Other losses, at a whole multiple of the steps: it counts the micro-batches of an accumulation.
-            is_whole = abs(multiple / round(multiple) - 1) < 0.05
-            if is_whole and not continues(printed, data):
-                return replace(printed, counts_batches=True)
-    return printed
+    log = candidate.log
+    if candidate.role is not FileRole.PRINTED:
+        return log
+    for data in (one.log for one in found if one.role is not FileRole.PRINTED and all(standing(one.log))):
+        is_trainer = log.unit == ROW and log.hides_nan_loss and data.hides_nan_loss
+        if is_trainer and (placed := comparing.on_steps_of(log, data)):
+            return placed
+        if log.unit == STEP and shift_between(log, data) is not None:
+            return replace(log, counts_batches=False)
+        if log.unit == STEP and reach(log) > _MICRO_BATCHES * reach(data) and not continues(log, data):
+            return replace(log, counts_batches=True)
+    return log
 
 
 def _merit(candidate: Candidate, found: list[Candidate]) -> tuple[object, ...]:
-    """Above all, that it shows how the run ended."""
+    """Above all, that it has real steps and shows how the run ended."""
     log, last = candidate.log, candidate.log.attempts[-1]
-    peers = [other.log for other in found if standing(other.log) == standing(log)]
+    furthest = max(reach(other.log) for other in found if standing(other.log) == standing(log))
     slack = max(stride(log), 2)  # counting from 0 and not from 1 is no lack
-    latest = max(
-        lead(peer.attempts[-1]).steps[-1] for peer in peers if len(peer.attempts) == len(log.attempts)
-    )
     return (
         standing(log),
         log.counts_batches,  # finer than epochs, and truer than row numbers
-        reach(log) + slack > max(map(reach, peers)),
+        reach(log) + slack > furthest,
         len(log.attempts),
-        lead(last).steps[-1] + slack > latest,
         not all(np.isfinite(signal.values[-1]) for signal in last.values()),
         LOSS in last,
-        candidate.role is not FileRole.PRINTED,
-        len(last),
-        -stride(log),
         _ROLES.index(candidate.role),
+        -stride(log),
         -len(log.paths[0]),
     )
 

@@ -102,17 +102,6 @@ def test_the_trainers_output_goes_on_past_its_last_checkpoint(tmp_path, first_pr
     assert found.log.hides_nan_loss and found.log.unit == "step" and not found.told("numbered")
 
 
-@pytest.mark.parametrize(("first_printed", "resumed_at"), [(10, ()), (30, (30,))])
-def test_newer_output_with_other_losses_is_a_later_attempt(tmp_path, first_printed, resumed_at):
-    printed = dicts(curve(range(first_printed, 51, 10), 5))
-    saved, _ = write(
-        tmp_path, {"checkpoint-90/trainer_state.json": state(curve(range(10, 91, 10))), "out.log": printed}
-    )
-    os.utime(saved, (100, 100))
-    found = find(tmp_path)
-    assert (found.spans(), found.log.resumed_at) == ([(10, 90), (first_printed, 50)], resumed_at)
-
-
 def test_printed_output_is_used_only_if_it_shows_more(tmp_path):
     rows = table([(*row, 0.5) for row in curve(range(20)).items()], "step,loss,grad_norm")
     counted_from_one = {step + 1: loss for step, loss in curve(range(20)).items()}
@@ -122,7 +111,7 @@ def test_printed_output_is_used_only_if_it_shows_more(tmp_path):
     assert found.notices == [f"{tmp_path}: the log is read from log.csv; passed over stdout.log"]
     write(tmp_path, {"stdout.log": lines(counted_from_one | {21: float("nan")})})
     found = find(tmp_path)
-    assert (found.only()[20], found.spans("grad_norm")) == (NAN, [(0, 19)])
+    assert found.only()[21] == NAN
 
 
 def test_a_bar_that_counts_micro_batches_does_not_reach_further(tmp_path):
@@ -151,11 +140,7 @@ def test_lightnings_versions_are_resumes_and_restarts(tmp_path):
     assert (found.spans(), found.log.resumed_at) == ([(0, 29), (20, 39), (0, 4)], (20,))
 
 
-def test_files_that_continue_or_complete_one_another_are_joined(tmp_path):
-    write(
-        tmp_path / "a", {"train.log": lines(curve(range(20))), "resumed.log": lines(curve(range(15, 30), 1))}
-    )
-    assert find(tmp_path / "a").spans() == [(0, 19), (15, 29)]
+def test_a_file_for_each_quantity_is_one_log(tmp_path):
     write(
         tmp_path / "b", {"loss.csv": table([(1, 3), (2, 2)]), "norms.csv": table([(1, 5)], "step,grad_norm")}
     )

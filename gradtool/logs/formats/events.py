@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import struct
 from collections.abc import Iterator
 from typing import BinaryIO
@@ -16,13 +15,12 @@ from gradtool.logs.table import Format, Table
 _HEAD = struct.Struct("<QI")  # the record's length, and that length's checksum
 _TAIL_BYTES = 4  # the record's checksum
 # Field numbers, from event.proto, summary.proto and tensor.proto.
-_TIME_AND_STEP = re.compile(rb"(?:\x09(.{8}))?(?:\x10([\x80-\xff]*[\x00-\x7f]))?", re.DOTALL)  # 1 and 2
-_SUMMARY, _SUMMARY_VALUE = 5, 1
+_WALL_TIME, _STEP, _SUMMARY = 1, 2, 5
+_SUMMARY_VALUE = 1
 _TAG, _SIMPLE_VALUE, _TENSOR = 1, 2, 8
 _DTYPE, _CONTENT, _FLOATS, _DOUBLES = 1, 4, 5, 6
 _FLOAT, _DOUBLE = struct.Struct("<f"), struct.Struct("<d")
 _DTYPES = {1: _FLOAT, 2: _DOUBLE}
-_MOST_PLACES = 8
 _BATCH_EVENTS, _LONGEST_RECORD = 20_000, 1 << 31
 _FIXED_BYTES = {1: 8, 5: 4}
 
@@ -44,20 +42,21 @@ def _masked_crc(data: bytes) -> int:
 
 def read_events(builder: TableBuilder, file: BinaryIO) -> None:
     """Scalars that follow one another at one step make a row."""
-    table, decoder = builder.table, _Decoder()
+    table = builder.table
     table.format, table.row_label = Format.EVENTS, "event {}"
     row: dict[str, float] = {}
     first = 0
     for number, record in enumerate(_records(table, file), 1):
         try:
-            wall_time, step, scalars = decoder.event_in(record)
+            event = dict(_fields(record))
+            (wall_time,) = _DOUBLE.unpack(event.get(_WALL_TIME, bytes(8)))
+            step, values = _integer(event.get(_STEP, b"")), dict(_scalars_in(event.get(_SUMMARY, b"")))
         except (IndexError, ValueError, struct.error):
             if number == 1:
                 cause = "it holds TFRecords, but the first is not a TensorBoard event"
                 raise NotALog(table.paths[0], cause) from None
             table.tell(f"event {number} cannot be decoded; the events before it were read")
             break
-        values = {tag.decode(errors="replace"): value for tag, value in scalars}
         if values and (step != row.get(STEP) or not row.keys().isdisjoint(values)):
             builder.add(first, tuple(row), row.values())
             row, first = {}, number
@@ -83,34 +82,9 @@ def _records(table: Table, file: BinaryIO) -> Iterator[bytes]:
     table.tell(f"it is cut short or damaged after event {count}; the events up to there were read")
 
 
-class _Decoder:
-    """The events of one scalar differ only in time, step and value, so the rest is decoded once."""
-
-    def __init__(self) -> None:
-        self._places: list[tuple[int, struct.Struct]] = []  # a value's distance from the end, and its type
-        self._tags: dict[tuple[bytes, bytes], bytes] = {}  # by the bytes before and after the value
-
-    def event_in(self, record: bytes) -> tuple[float, int, list[tuple[bytes, float]]]:
-        """Its time, its step, and its scalars with their tags."""
-        if not (start := _TIME_AND_STEP.match(record)) or record.startswith(b"\n"):
-            raise ValueError("a data set's `Example` has a message where an event has its time")
-        (wall_time,) = _DOUBLE.unpack(start[1] or bytes(8))
-        step, summary = _integer(start[2] or b""), record[start.end() :]
-        for distance, number in self._places:
-            at = len(summary) - distance
-            if at > 0 and (tag := self._tags.get((summary[:at], summary[at + number.size :]))):
-                return wall_time, step, [(tag, number.unpack_from(summary, at)[0])]
-        scalars = list(_scalars_in(summary))
-        for tag, number, data in scalars if len(scalars) == 1 else ():
-            if (at := summary.find(data)) == summary.rfind(data) and len(self._places) < _MOST_PLACES:
-                self._tags[summary[:at], summary[at + number.size :]] = tag
-                self._places = list(dict.fromkeys([*self._places, (len(summary) - at, number)]))
-        return wall_time, step, [(tag, number.unpack(data)[0]) for tag, number, data in scalars]
-
-
-def _scalars_in(event: bytes) -> Iterator[tuple[bytes, struct.Struct, bytes]]:
-    """Each one's tag, type and bytes. The newer style stores a scalar as a tensor."""
-    for field, content in _fields(dict(_fields(event)).get(_SUMMARY, b"")):
+def _scalars_in(summary: bytes) -> Iterator[tuple[str, float]]:
+    """Each one's tag and value. The newer style stores a scalar as a tensor."""
+    for field, content in _fields(summary):
         value = dict(_fields(content)) if field == _SUMMARY_VALUE else {}
         tensor = dict(_fields(value.get(_TENSOR, b"")))
         number = _FLOAT if _SIMPLE_VALUE in value else _DTYPES.get(_integer(tensor.get(_DTYPE, b"")))
@@ -121,7 +95,7 @@ def _scalars_in(event: bytes) -> Iterator[tuple[bytes, struct.Struct, bytes]]:
             or tensor.get(_DOUBLES, b"")
         )
         if number and len(data) == number.size:
-            yield value.get(_TAG, b""), number, data
+            yield value.get(_TAG, b"").decode(errors="replace"), number.unpack(data)[0]
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:

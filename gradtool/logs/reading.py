@@ -50,7 +50,8 @@ def _merged(tables: list[Table]) -> Table:
         )
     tables = _in_order([_one_job(streams) for streams in jobs.values()])
     # Files of one rank and the same quantities follow one another. The others were written at the same time.
-    ranks = _ranks(tables)
+    named = [_RANK_IN_NAME.findall(table.paths[0]) for table in tables]
+    ranks = [int(numbers[-1]) for numbers in named] if all(named) else [0] * len(tables)
     sequences: dict[tuple[object, ...], list[Table]] = {}
     for table, rank in zip(tables, ranks, strict=True):
         if len(set(ranks)) > 1 and not table.holding(RANK) and table.columns:
@@ -108,15 +109,3 @@ def _times(table: Table) -> list[float]:
     """When its first and last rows were written, if it says."""
     clocks = [table.columns[name] for name in table.holding(CLOCK)]
     return sorted(clocks[0].values[[0, -1]].tolist()) if clocks else []
-
-
-def _ranks(tables: list[Table]) -> list[int]:
-    """From the files' names, or else from event files that were written to at the same time."""
-    named = [_RANK_IN_NAME.findall(table.paths[0]) for table in tables]
-    if all(named):
-        return [int(numbers[-1]) for numbers in named]
-    ranks = [0]
-    for earlier, later in itertools.pairwise(tables):
-        overlap = later.format is earlier.format is Format.EVENTS and _times(later)[:1] < _times(earlier)[1:]
-        ranks.append(ranks[-1] + 1 if overlap else 0)
-    return ranks

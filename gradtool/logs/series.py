@@ -48,10 +48,6 @@ def _gaps(series: Series, restarts: list[int]) -> Iterator[tuple[int, int]]:
         for start, end in itertools.pairwise([0, *announced, len(rows)]):
             for at in [0] * bool(start) + attempt_starts(steps[start:end], is_ordered=False):
                 yield int(rows[start + at - 1]), int(rows[start + at])
-    # A job that resumes on fewer nodes prints from another rank.
-    for earlier, later in itertools.pairwise(sorted(streams, key=lambda stream: stream.rows[0])):
-        if earlier.rows[-1] < later.rows[0] and earlier.steps[0] < later.steps[0] <= earlier.steps[-1]:
-            yield int(earlier.rows[-1]), int(later.rows[0])
 
 
 def one_value_a_step(steps: Steps, values: Floats, ranks: int) -> tuple[Steps, Floats, str | None]:

@@ -63,14 +63,6 @@ def test_an_event_file_that_is_cut_or_damaged_never_crashes(tmp_path, summary_wr
             read_paths([path])
 
 
-def test_ranks_that_write_events_at_once_are_one_attempt(tmp_path, summary_writer):
-    for rank in range(2):
-        with summary_writer(tmp_path, filename_suffix=f".{rank}") as writer:
-            for step in range(9):
-                writer.add_scalar("loss", math.nan if (rank, step) == (0, 8) else 1, step, walltime=step + 1)
-    assert find(tmp_path).only() == dict.fromkeys(range(8), 1) | {8: NAN}
-
-
 class Regression(torch.nn.Module):
     def __init__(self):
         super().__init__()

@@ -165,10 +165,10 @@ def _added_up(table: Table, name: str, steps: Column, lead: Column, epochs: Colu
     epoch = _epoch_at(epochs, rows) if epochs else np.zeros(len(rows))
     at_new_epoch = changes[np.diff(epoch) > 0]
     if 2 * np.count_nonzero(at_new_epoch < 0) <= len(at_new_epoch):
-        # No epoch shows why it goes back. A resume goes back less far, and a new run takes its loss back too.
+        # No epoch shows why it goes back. A resume goes back less far than a count of batches does.
         wraps = (changes < 0) & (counts[:-1] + 2 * stride >= length) & (counts[1:] <= counts.min() + stride)
-        is_weak = meaning_of(name).preference >= WEAK
-        if len(at_new_epoch) or not wraps.any() or not (is_weak or _goes_on(lead.at(rows), wraps)):
+        counts_batches = meaning_of(name).preference >= WEAK
+        if len(at_new_epoch) or not wraps.any() or not counts_batches:
             return steps
         epoch = np.append(0.0, np.cumsum(wraps))
     table.tell(f"{name!r} starts again each epoch, so steps are added up, at {length:,.0f} an epoch")
@@ -179,13 +179,6 @@ def _added_up(table: Table, name: str, steps: Column, lead: Column, epochs: Colu
 def _epoch_at(epochs: Column, rows: Rows) -> Floats:
     """An epoch that is printed when it ends has rows before it."""
     return np.asarray(np.floor(epochs.at(rows)) - (rows < epochs.rows[0]))
-
-
-def _goes_on(values: Floats, wraps: Flags) -> bool:
-    """Whether the counter wraps several times, and the loss then stays nearer its last value than its first."""
-    at = np.flatnonzero(wraps)
-    after = values[at + 1]
-    return len(at) > 1 and bool((np.abs(after - values[at]) < np.abs(after - values[0])).mean() >= 0.5)
 
 
 def _row_numbers(table: Table, signals: Sequence[Column], epochs: Column | None) -> Column:

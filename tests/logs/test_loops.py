@@ -46,7 +46,6 @@ BY_STEP = [
     ["2024/01/02 10:00:00 [INFO] Epoch: {e}, Iter: {s}, train_loss={loss}", "", "val_loss=9.1"],
     ["epoch {e} iter {b} loss {loss}", "", "epoch {e} loss 9.1"],
     ["step {b}, loss = {loss} (120.5 examples/sec; 0.3 sec/batch)", "", "epoch {e} done"],
-    ["step {b}, loss = {loss}"],
     [
         "Epoch {e}: 25%|##  | {b}/40 [00:01<00:03, 9.1it/s, loss={loss}]",
         "",

@@ -28,6 +28,7 @@ test-gpu:
 	$(PYTHON) setup.py --quiet build_ext --inplace
 	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) -m pytest -q -m cuda tests/engines tests/cli tests/dumps tests/execution tests/formats tests/ops tests/recorder tests/runs tests/training
 	$(PYTHON) -m benchmarks.cuda
+	$(PYTHON) -m benchmarks.overhead gpt2-cuda
 
 test-slurm: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -m slurm tests/slurm

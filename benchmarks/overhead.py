@@ -13,7 +13,7 @@ from itertools import count, takewhile
 
 from benchmarks.timing import GRADTOOL
 
-FEWEST_STEPS, WARM_UP, SECONDS = 16, 5, float(os.environ.get("GRADTOOL_BENCH_SECONDS", "180"))
+FEWEST_STEPS, WARM_UP, SECONDS = 40, 5, float(os.environ.get("GRADTOOL_BENCH_SECONDS", "180"))
 
 
 def encoder():

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -29,15 +30,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
+TRITON = tuple(map(int, import_module("triton").__version__.split(".")[:2])) if find_spec("triton") else ()
 NO_TRITON = pytest.param("cuda without triton", marks=pytest.mark.cuda)
 INTERPRETER = pytest.param(
     "triton",
     marks=pytest.mark.skipif(
-        torch.cuda.is_available() or not find_spec("triton"), reason="Triton is missing, or runs on the GPU"
+        torch.cuda.is_available() or TRITON < (3, 2), reason="Triton is missing or old, or runs on the GPU"
     ),
 )
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
 # What a Slurm job, a launcher or a terminal may have set, and a test would then depend on.
 INHERITED = ("SLURM", "SBATCH_", "SALLOC_", "SRUN_", "SQUEUE_", "SCANCEL_", "SINFO_", "SUBMITIT_")
 INHERITED += ("RANK", "LOCAL_RANK", "WORLD_SIZE", "COLUMNS", "FORCE_COLOR", "NO_COLOR")

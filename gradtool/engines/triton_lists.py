@@ -18,7 +18,7 @@ from gradtool.engines.summary_table import SUMS
 from gradtool.engines.torch_lists import Launch
 
 OPTIONS = {"enable_fp_fusion": False}
-# Tuned on an H100. With a block of this many bytes, each thread loads 16 at once.
+# With a block of this many bytes, each thread loads 16 at once.
 _WARPS, _BLOCK_BYTES, _DEPTH = 4, 2048, 4
 _POWERS_WARPS, _POWERS_BLOCK = 16, 2048
 _CLIP_WARPS, _CLIP_BLOCK, _CLIP_PARTS = 4, 2048, 8

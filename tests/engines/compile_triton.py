@@ -2,35 +2,34 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 from gradtool.dtypes import DTYPES
 from gradtool.engines import triton_lists
 from gradtool.engines.base import Request
 from gradtool.engines.span_table import SpanTable
 
-TARGETS = GPUTarget("cuda", 80, 32), GPUTarget("cuda", 90, 32), GPUTarget("hip", "gfx942", 64)
-POINTERS = {torch.int64: "*i64", torch.float64: "*fp64"}
+TARGETS = [GPUTarget("cuda", 80, 32), GPUTarget("cuda", 90, 32), GPUTarget("hip", "gfx942", 64)]
 built = {}
 
 
-def build(kernel, programs, *arguments, num_warps, **constants):
-    types = {
-        name: POINTERS[value.dtype] if torch.is_tensor(value) else "i64" if "bits" in name else "i32"
-        for name, value in zip(kernel.arg_names, arguments, strict=False)
-    }
-    source = ASTSource(kernel, types | dict.fromkeys(constants, "constexpr"), constants)
-    for target in TARGETS:
-        if (key := f"{kernel.__name__} {target.arch} {constants}") not in built:
-            code = triton.compile(source, target, {"num_warps": num_warps, **triton_lists.OPTIONS}).asm
-            # The instructions, where they are NVIDIA's.
-            built[key] = sorted(
-                set(re.findall(r"^\s+(?:@\S+ )?([a-z][\w.]+)", code.get("ptx", ""), re.MULTILINE))
-            )
+def build(kernel, programs, *arguments, **options):
+    """As a launch does, up to loading the binary: Triton types and specializes the arguments itself."""
+    for index, target in enumerate(TARGETS):
+        driver = SimpleNamespace(
+            get_current_device=lambda index=index: index,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda target=target: target,
+        )
+        triton.runtime.driver.set_active(driver)
+        code = kernel.warmup(*arguments, grid=(programs,), **options, **triton_lists.OPTIONS).asm
+        # The instructions, where they are NVIDIA's.
+        instructions = re.findall(r"^\s+(?:@\S+ )?([a-z][\w.]+)", code.get("ptx", ""), re.MULTILINE)
+        built[f"{kernel.__name__} {target.arch} {options}"] = sorted(set(instructions))
 
 
 if __name__ == "__main__":

@@ -21,14 +21,14 @@ from gradtool.summary import SPAN
 from gradtool.training import live
 from gradtool.training.editing import scale_
 from gradtool.training.summaries import summarize
-from tests.conftest import CUDA, INTERPRETER, interpreted_kernels
+from tests.conftest import CUDA, INTERPRETER, TRITON, interpreted_kernels
 from tests.support import INF, NAN, ROOT, close
 from tests.training.test_clipping import with_gradients
 from tests.training.test_lists import NARROW, HostReads, exact_norm, mixed
 from tests.training.test_norms import dense
 
-triton = pytest.importorskip("triton")
-from gradtool.engines import triton_lists  # noqa: E402
+pytest.importorskip("triton")
+from gradtool.engines import triton_lists
 
 
 @pytest.fixture(params=[INTERPRETER, CUDA])
@@ -40,7 +40,7 @@ def device(request, monkeypatch):
     return "cpu"
 
 
-@pytest.mark.skipif(triton.__version__ < "3.3", reason="triton.compile took other arguments")
+@pytest.mark.skipif(TRITON < (3, 6), reason="earlier versions need the linker of ROCm")
 def test_they_compile_for_ampere_hopper_and_mi300(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.engines.compile_triton"]

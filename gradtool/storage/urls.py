@@ -26,6 +26,17 @@ _SECRETS = [  # each keeps its first group, and hides the rest
         r"(?:(?<=[='\"])|(?=[\w.~+/=-]{16}))[\w.~+/=-]{6,}",
         re.IGNORECASE,
     ),
+    re.compile(  # on a command line, which an error may quote as a list
+        r"""((?:--[\w-]*(?:token|key|password|passwd|secret)|\bwandb['",\s]+login)['",\s=]+)(?!-)[^\s'",]+""",
+        re.IGNORECASE,
+    ),
+    re.compile(r"""((?:\b(?:sig|signature)|_key)=['"]?)[\w.~+/=%-]{16,}""", re.IGNORECASE),
+    re.compile(
+        r"(?<![^\s'\"=(])([\w.-]+:)[^\s@:/]+(?=@[a-z][\w.-]*[:/])", re.IGNORECASE
+    ),  # a login with no scheme
+    re.compile(
+        r"((?<=://)[^\s/?:]+:)\d+/[^\s@/]+(?=@[\w-]+\.\w|@[a-z][\w-]*(?:[:/\s]|$))"
+    ),  # no port, by the host after it
     re.compile(r"()\b(?:hf_|gh[pousr]_|AKIA|ASIA)[A-Za-z0-9]{16,}"),
     re.compile(r"()\b(?:sk-|github_pat_|glpat-|xox[abps]-|wandb_v1_|AIza|ya29\.|eyJ)[\w.-]{20,}"),
 ]

@@ -49,3 +49,19 @@ def test_a_password_with_a_slash_is_taken_aside_whole():
     assert (
         hide_secrets('Invalid bucket name "KEY:SE%2FCRET@urls-test"') == 'Invalid bucket name "***@urls-test"'
     )
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "Command '['python', 't.py', '--hf_token', '{}']' returned non-zero exit status 1",
+        "['wandb', 'login', '{}']",
+        "train.py --password {} --lr 1",
+        "wandb_key={}",
+        "could not reach user:{}@db.example:5432",
+        "BlobEndpoint=x;SharedAccessSignature=sv=2020&sig={}",
+        "https://user:123/{}@example.org/a",
+    ],
+)
+def test_secrets_in_an_error_s_line(form):
+    assert "abcdEFGH" not in hide_secrets(form.format("abcdEFGH12345678"))

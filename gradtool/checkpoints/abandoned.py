@@ -55,8 +55,11 @@ def mark_abandoned(checkpoints: Sequence[Checkpoint], attempts: Attempts) -> Non
             checkpoint.is_abandoned = by_loss
         elif len(passing) > 1:
             by_time = _by_time(checkpoint, attempts, steps)
-            # With no evidence, an attempt saved over the checkpoints that it is known to have passed.
             checkpoint.is_abandoned = step > attempts.extents[current][1] + 1 if by_time is None else by_time
+            # One that is newer than a higher step's is the later attempt's.
+            higher = (other.saved_at for other, its_step in steps.items() if its_step > step)
+            is_later = checkpoint.saved_at - min(higher, default=math.inf) > _SHORTEST_RESTART
+            checkpoint.is_contested = by_time is None and not is_later
 
 
 def _version_in(path: str) -> int:

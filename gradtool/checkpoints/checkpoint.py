@@ -46,6 +46,7 @@ class Checkpoint:
     earlier: Checkpoint | None = field(default=None, repr=False)
     later: Checkpoint | None = field(default=None, repr=False)
     is_abandoned: bool = False  # an attempt saved it after the step from which the next attempt went on
+    is_contested: bool = False  # two attempts passed its step, and nothing shows which of them saved it
 
     @cached_property
     def figures(self) -> Figures:
@@ -82,13 +83,14 @@ class Checkpoint:
 
     @cached_property
     def names(self) -> dict[Role | None, set[str]]:
-        """Of its tensors, by its headers. Buffers count as weights."""
+        """Of its tensors, by its headers. Buffers count as weights. A model that was not gathered saves empty ones."""
         names: dict[Role | None, set[str]] = defaultdict(set)
         for source, role in self.sources.items():
             dump = self.opened(source)
             roles = dump.state.roles if dump and dump.state else {}
             for tensor in dump.tensors if dump else ():
-                names[roles.get(tensor.name) if roles else role].add(tensor.name)
+                if all(tensor.shape):
+                    names[roles.get(tensor.name) if roles else role].add(tensor.name)
         return names
 
     @cached_property

@@ -13,7 +13,7 @@ from gradtool.checkpoints.figures import Figures
 from gradtool.checkpoints.plausibility import implausible_values
 
 _MOST_UNPLACED = 3
-_UNKNOWN = ("unread", "unplaced", "doubted")
+_UNKNOWN = ("unread", "unplaced", "doubted", "contested")
 _BAD = ("damaged", "spoiled", "incomplete", "implausible")
 
 
@@ -112,7 +112,9 @@ def _ruled_out(checkpoint: Checkpoint, trouble: Trouble | None, *, are_placed: b
         return None if trouble is None else "unplaced"
     if checkpoint.is_abandoned:
         return "abandoned"
-    return None if trouble is None or step <= trouble.last_sound else _too_late(step, trouble)
+    if trouble and step > trouble.last_sound:
+        return _too_late(step, trouble)
+    return "contested" if checkpoint.is_contested else None
 
 
 def _too_late(step: int, trouble: Trouble) -> str:

@@ -70,7 +70,7 @@ def _missing_file(checkpoint: Checkpoint, other: Checkpoint) -> str | None:
     own, others = (Counter(map(series, _names(one))) for one in (checkpoint, other))
     for kind, count in sorted((others - own).items()):
         if not own[kind]:
-            return f"it lacks the file like {kind} that {os.path.basename(other.path)} has"
+            return f"it has no file like {kind}, which {os.path.basename(other.path)} has"
         if not _stated_ranks(checkpoint):  # else it was resumed on fewer ranks
             return f"it lacks {count} of the files like {kind} that {os.path.basename(other.path)} has"
     return None
@@ -83,7 +83,8 @@ def _missing_tensors(checkpoint: Checkpoint, other: Checkpoint) -> str | None:
     # An optimizer gains state as layers are unfrozen, so a later one proves nothing.
     for role in (Role.WEIGHTS,) if is_later else (Role.WEIGHTS, Role.OPTIMIZER):
         own, others = checkpoint.names[role], other.names[role]
-        if 0 < len(own) < len(others) and len(own) <= share * len(others):
+        has_part = own or (role is Role.WEIGHTS and Role.WEIGHTS.value in checkpoint.figures.read)
+        if has_part and len(own) < len(others) and len(own) <= share * len(others):
             lacking = sorted(others - own, key=natural_key)
             tensors = f"{len(lacking):,} of the {len(others):,} tensors"
             return f"it lacks {tensors} that {os.path.basename(other.path)} has: {some_of(lacking, 2)}"

@@ -12,7 +12,7 @@ from gradtool.names import some_of
 # No weight or gradient is this large, even for targets that were never normalised. Its square still fits float32.
 LARGEST = 1e12
 # The largest weight, or the largest gradient that the moments remember, changes by less between two checkpoints.
-MOST_CHANGE = 1000
+MOST_CHANGE = 100
 # A new model's largest weight is about this. A change toward it does not count: biases start at 0.
 USUAL_SIZE = 0.1
 # Training takes no entry back to exactly 0. Rounding makes a few zeros come and go, but does not double them.

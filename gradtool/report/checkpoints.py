@@ -30,6 +30,7 @@ def status_of(assessment: Assessment, trouble: Trouble | None) -> CheckpointStat
     reason = {
         "unread": "not read, since a newer one is safe",
         "unplaced": "nothing shows whether it was saved before the onset",
+        "contested": "two attempts passed its step, and nothing shows which of them saved it",
         "doubted": "saved after what may be an onset",
         "beside": "another file of its step is not sound",
         "after_onset": "saved after the onset",

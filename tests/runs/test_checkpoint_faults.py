@@ -82,6 +82,12 @@ HARMS = {
     "near 1e30": (lambda s: each(s["model"].values(), lambda t: t.mul_(1e30)), "as large as", True),
     "one bias of 1e30": (lambda s: s["model"]["2.bias"].fill_(1e30), "as large as", True),
     "one entry of 1e5": (lambda s: s["model"]["2.weight"][3, 3].fill_(1e5), "went from", False),
+    "500 times as large": (lambda s: each(s["model"].values(), lambda t: t.mul_(500)), "went from", False),
+    "not gathered": (
+        lambda s: s["model"].update({name: torch.zeros(0) for name in s["model"]}),
+        "incomplete",
+        False,
+    ),
     "all 0": (lambda s: each(s["model"].values(), torch.zero_), "all 0", True),
     "near 0": (lambda s: each(s["model"].values(), lambda t: t.mul_(1e-20)), "went from", False),
     "one matrix of 0": (lambda s: s["model"]["4.weight"].zero_(), "zeros where", False),
@@ -281,7 +287,7 @@ def resumed(folder, trained, times, first, second):
         ({80: 80, 70: 150, "log": 195}, 70),
         ({20: 20, 40: 40, 60: 140, 80: 160, "log": 195}, 80),
         ({20: 20, 40: 40, 60: 140, 80: 160, 110: 190, "log": 9999}, 80),
-        ({20: 0, 40: 0, 60: 0, 80: 0, "log": 0}, 80),  # a copy
+        ({20: 0, 40: 0, 60: 0, 80: 0, "log": 0}, 40),  # a copy
     ],
 )
 def test_mtimes_show_which_attempt_saved_it(cli, tmp_path, trained, times, right):

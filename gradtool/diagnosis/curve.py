@@ -46,16 +46,29 @@ class Curve:
     def __init__(self, signal: Signal, name: str, limits: Thresholds) -> None:
         """The signal's values are finite, and there is at least one."""
         self.signal, self.name, self._limits = signal, name, limits
-        values = -signal.values if name == "reward" else signal.values
-        if name != "reward" and (values >= 0).all() and values.any():
-            self.values: Floats = np.log(np.maximum(values, values[values > 0].min()))
+        values = signal.values
+        size = max(abs(values[0]), abs(np.quantile(values, limits.level_share)))
+        if name == "reward":
+            self.values: Floats = -values / (
+                max(abs(values[0]), np.quantile(np.abs(values), 1 - limits.level_share), values.std()) or 1
+            )
+        elif (values >= 0).all() and values.any():
+            self.values = np.log(np.maximum(values, values[values > 0].min()))
         else:
-            self.values = values / (max(abs(values[0]), abs(np.quantile(values, limits.level_share))) or 1)
+            self.values = values / (size or 1)
         self.span = max(min(int(len(values) * limits.level_share), limits.level_rows), 1)  # rows in a level
-        # A steady trend is no noise, and in a few rows a blow-up would pass for it.
-        steady = np.nan_to_num(median(np.diff(self.values))) * np.arange(len(values))
-        most = limits.most_noise if len(values) >= 2 * limits.min_history else limits.short_noise
-        self.noise = min(float(noise(self.values - steady)), most)
+        self._repeats = bool(median(np.abs(np.diff(self.values))) == 0)
+        self.noise = self._noise_in(self.values)
+
+    def _noise_in(self, values: Floats) -> float:
+        """A standard deviation, from the median change between rows. A steady trend is no noise."""
+        limits, changes = self._limits, np.diff(values)
+        spread = float(noise(values - np.nan_to_num(median(changes)) * np.arange(len(values))))
+        if len(changes) and not spread:  # most rows repeat, as sparse rewards and rounded losses do
+            spread = float(np.sqrt(np.mean(np.minimum(changes**2, 1)) / 2))
+        # In a few rows, a blow-up would pass for noise. A reward has bounds, and cannot blow up.
+        is_short = len(values) < 2 * limits.min_history and self.name != "reward"
+        return min(spread, limits.short_noise if is_short else limits.most_noise)
 
     def __len__(self) -> int:
         return len(self.values)
@@ -72,7 +85,9 @@ class Curve:
 
     def error(self, rows: Steps | int) -> Floats:
         """The standard error of the median of so many rows."""
-        return np.asarray(np.maximum(self.noise * np.minimum(_MEDIAN_ERROR / np.sqrt(rows), 1), self._wander))
+        # The median of values that mostly repeat jumps from one to another, however many there are.
+        share = np.minimum(_MEDIAN_ERROR / np.sqrt(rows) + self._repeats, 1)
+        return np.asarray(np.maximum(self.noise * share, self._wander))
 
     @cached_property
     def _wander(self) -> float:
@@ -105,17 +120,27 @@ class Curve:
         """From the level before it that is surest to be low, if it exceeds that by `noise_sigmas` standard errors."""
         levels, starts, stops = self.rolling
         errors = np.hypot(self.error(stops - starts), self.error(later.stop - later.start))
-        if self.noise and self.progress_to(later) > self._limits.large_rise:
+        if self.noise and self.values[0] - later.value > self._limits.large_rise:
             # On a log scale, a loss that nears 0 grows noisier.
-            recent = noise(self.values[: later.stop][-max(2 * self.span, self._limits.window) :])
-            errors *= max(float(recent) / self.noise, 1)
+            recent = self._noise_in(self.values[: later.stop][-max(2 * self.span, self._limits.window) :])
+            errors *= max(recent / self.noise, 1)
         bounds = np.where(stops <= later.start, levels + self._limits.noise_sigmas * errors, np.inf)
         if bounds[at := int(bounds.argmin())] >= later.value:
             return None
         return Rise(Level(float(levels[at]), int(starts[at]), int(stops[at])), later)
 
+    @cached_property
+    def highest_rise(self) -> Rise | None:
+        """To the level that is furthest above the lowest before it, if that is clear and by `loss_factor`."""
+        levels, starts, stops = self.rolling
+        at = int((levels - np.minimum.accumulate(levels)).argmax())
+        rise = self.rise_to(Level(float(levels[at]), int(starts[at]), int(stops[at])))
+        return rise if rise and rise.height >= self._limits.large_rise else None
+
     def progress_to(self, level: Level) -> float:
-        return float(self.values[0] - level.value)
+        """From a tenth of the way there, since the first fall is quick, and of any size."""
+        row = int(level.start * self._limits.level_share)
+        return min(float(self.values[0]), self.level(row, 2 * row + 1).value) - level.value
 
     def is_setback(self, rise: Rise) -> bool:
         """Whether it gives back `lost_share` of the progress, or is by `runaway_factor`, and is not slight."""
@@ -143,8 +168,11 @@ class Curve:
         votes = np.clip((self.values[start:stop] - base) / height - 1, -1, 1)
         return stop - 1 - int(np.cumsum(votes[::-1]).argmax())
 
-    def has_fallen(self, start: int = 0) -> bool:
-        """Whether the last third of the rows from `start` on is below their beginning, however short that is taken."""
+    def has_fallen(self, start: int = 0, *, at_all: bool = False) -> bool:
+        """Whether the last third of the rows from `start` on is below their beginning, however short that is taken.
+
+        It must be by `least_fall`, unless `at_all`.
+        """
         limits, third = self._limits, (len(self) - start) // 3
         if len(self) - start < limits.min_history:
             return False
@@ -152,7 +180,9 @@ class Curve:
         for rows in {min(2**power, third) for power in range(third.bit_length() + 1)} - {0}:
             fall = self._winsorized_mean(self.values[start : start + rows]) - self._winsorized_mean(late)
             error = self.noise * math.sqrt(1 / rows + 1 / len(late))
-            if fall > max(limits.learning_sigmas * max(error, self._wander), limits.least_fall):
+            if fall > max(
+                limits.learning_sigmas * max(error, self._wander), 0 if at_all else limits.least_fall
+            ):
                 return True
         return False
 

@@ -151,6 +151,8 @@ class RunFacts:
         loss = self.run.loss
         if not loss or loss.values[-1] != 0 or self.run.logging.has_rewards:
             return None
+        if self.nonfinite_norm_from is not None:  # then no 0 is a rounded loss
+            return lasting_from(loss, lambda values: values == 0)
         row = stretches(loss.values == 0)[-1].start
         recent = np.abs(loss.values[:row][-self.limits.stalled_steps :])
         is_rounded = self.has_converged(int(loss.steps[row])) and recent.min() <= self.limits.rounded_loss

@@ -18,13 +18,17 @@ _LISTED_LAYERS = 3
 
 
 def diverged_at(
-    facts: RunFacts, step: int, witness: str, *, before: float | None = None, never_learned: bool = False
+    facts: RunFacts,
+    step: int,
+    witness: str,
+    *,
+    levels: tuple[float, float] | None = None,
+    never_learned: bool = False,
 ) -> Diverged:
-    """`before` is the witness's best level."""
+    """`levels` are the witness's best and last."""
     figures: dict[str, Any] = {**_rates(facts, step), **(_tensors(facts, step) or _from_checkpoints(facts))}
     if losses := _course(facts, facts.loss, step):
-        best = before if witness == "loss" and before is not None else losses.before
-        figures |= {"first_loss": float(facts.loss.values[0]), "loss_before": best}
+        figures |= {"first_loss": float(facts.loss.values[0]), "loss_before": losses.before}
         figures |= {"peak_loss": losses.peak, "final_loss": losses.final}
     if norms := _course(facts, facts.norm, step):
         figures |= {"norm_before": norms.before, "peak_norm": norms.peak, "final_norm": norms.final}
@@ -32,8 +36,8 @@ def diverged_at(
     for name in ("reward", "kl", "entropy"):
         if course := _course(facts, getattr(facts.run, name), step):
             figures |= {f"{name}_before": course.before, f"final_{name}": course.final}
-    if witness == "reward" and before is not None:
-        figures["reward_before"] = before
+    if levels:
+        figures |= {f"{witness}_before": levels[0], f"final_{witness}": levels[1]}
     return Diverged(
         step=step,
         step_before=facts.step_before(step),

@@ -17,7 +17,7 @@ RANKING = (
     ("never_learned",),
     ("guessing", "collapsed_norm"),
     ("crashed",),
-    ("bad_checkpoint", "young_attempt", "lowest_scale", "unbounded", "unjoined"),
+    ("bad_checkpoint", "young_attempt", "unbounded", "unjoined"),
     ("nothing", "no_loss", "rewards", "rivals", "too_short", "flat"),
     ("healthy",),
 )

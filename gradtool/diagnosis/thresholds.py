@@ -25,7 +25,7 @@ class Thresholds:
     min_history: int = spikes.LEAST_HISTORY  # fewer rows show neither a baseline nor a trend
     lasting_steps: int = 5  # hard batches seldom come more in a row
     noise_sigmas: float = 4.0  # a run has thousands of chances to pass 3 standard errors
-    most_noise: float = 1.0  # of a log loss, from row to row: the most seen in a sound run
+    most_noise: float = 2.0  # of a log loss, from row to row: the most seen in a sound run
     short_noise: float = 0.3  # the same, for a run too short to show its own
     level_share: float = 0.1  # of the rows, in one level of the loss
     level_rows: int = 50  # the most in one level: neighbouring losses are alike, so more prove no more
@@ -43,7 +43,7 @@ class Thresholds:
     # Learning
     learning_sigmas: float = 2.5  # a fall is looked for in few places, so it needs less than a rise
     least_fall: float = 0.02  # a loss drifts by as much when only a bias is fitted
-    flat_share: float = 0.05  # a loss is flat only if a fall of this share would have shown
+    flat_share: float = 0.03  # a loss is flat only if a fall of this share would have shown
     flat_steps: int = 500  # a warm-up can take hundreds of steps
     flat_epochs: int = 10  # and so can a few short epochs
     guessing_margin: float = 0.05  # around log(classes): uneven classes lower the loss of guessing

@@ -29,6 +29,7 @@ def timeline_data(run: Run, diagnosis: Diagnosis) -> dict[str, Any]:
         "norm": _line(norm, is_log=True),
         "rankNorm": _line(_largest_rank_norm(gradients), is_log=True) if gradients else None,
         "loss": _line(loss),
+        "reward": _line(run.reward),
         "lr": _line(run.lr),
         "lossScale": _line(run.loss_scale),
         "bands": {

@@ -83,7 +83,7 @@ function spansDecades(points) {
 }
 
 function timelinePanels() {
-  const { norm, rankNorm, loss, lr, lossScale, bands } = timeline;
+  const { norm, rankNorm, loss, reward, lr, lossScale, bands } = timeline;
   const panels = [
     { id: "norm", title: "gradient norm", height: 240, isLog: true,
       isForced: bands.nonfinite.length + bands.zero.length + bands.partial.length > 0, lines: [
@@ -92,6 +92,7 @@ function timelinePanels() {
     ] },
     { id: "loss", title: "loss", height: 240, isLog: spansDecades(loss), isForced: bands.badLoss.length > 0,
       lines: [{ name: "loss", points: loss, color: "#1a7444" }] },
+    { id: "reward", title: "reward", height: 240, lines: [{ name: "reward", points: reward, color: "#8a5a00" }] },
     { id: "lr", title: "learning rate", height: 100, rangemode: "tozero",
       lines: [{ name: "learning rate", points: lr, color: "#5d6878" }] },
     { id: "scale", title: "loss scale", height: 100, rangemode: "tozero", isLog: spansDecades(lossScale),

@@ -150,5 +150,6 @@ def _draw_plots(screen: Screen, run: Run, steps: list[StepRow], key: str) -> Non
         norms = dict(zip(joint.steps.tolist(), joint.values.tolist(), strict=True)) if joint else {}
     if len(norms) > 1:
         draw_series(screen, f"joint norm, p={key}", list(norms), list(norms.values()))
-    if run.loss and len(run.loss) > 1 and not (run.loss.values < 0).any():
-        draw_series(screen, "loss", run.loss.steps.tolist(), run.loss.values.tolist())
+    for name, signal in (("loss", run.loss), ("reward", run.reward)):
+        if signal and len(signal) > 1 and not (signal.values < 0).any():  # the scale is logarithmic
+            draw_series(screen, name, signal.steps.tolist(), signal.values.tolist())

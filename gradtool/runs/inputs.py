@@ -60,6 +60,10 @@ def sort_inputs(paths: Sequence[str], *, shards: bool, role: Role | None) -> Inp
             inputs.dumps.append(source)
         elif found:
             inputs.saved_state[source] = found
+    # With no dump anywhere, a numbered folder that holds other things, as MLflow's do, has not lost one.
+    if not any(source.first_file for source in inputs.dumps):
+        filled = {folder.path for top in walked for folder in top.tree() if folder.files or folder.folders}
+        inputs.dumps[:] = [source for source in inputs.dumps if source.path not in filled]
     # Beside safetensors or a journal, other files of gradients are likely copies of the same steps.
     if journals or not all(source.is_named_as_pickled for source in inputs.dumps):
         inputs.dumps[:] = [

@@ -101,12 +101,12 @@ class Run:
 
     def steps(self) -> dict[str, list[Any]]:
         """Equal-length columns with a row for each step, as for `pandas.DataFrame`. None marks what is missing."""
-        return self.signals_at(self.axis)
+        return self.signals_at(self.axis, **({"reward": self.reward} if self.reward else {}))
 
-    def signals_at(self, steps: Steps) -> dict[str, list[Any]]:
+    def signals_at(self, steps: Steps, **others: Signal) -> dict[str, list[Any]]:
         """The columns of `steps()`, for a stretch of the axis."""
         columns = {"step": steps.tolist()}
-        for name, signal in self.signals.items():
+        for name, signal in (self.signals | others).items():
             column = np.full(len(steps), None)
             if signal and len(steps):
                 first = np.searchsorted(signal.steps, steps[0])

@@ -45,6 +45,11 @@ DEAD = {
     "early from scratch": (fall(10.8, 5.5, 40), [11, 9, 8], [7.3] * 60),
     "a classifier back at chance": (fall(0.69, 0.3, 60), [0.69] * 30),
     "after a huge first loss": (np.geomspace(1000, 1, 80), [50] * 40),
+    "after one huge first row": ([50, *fall(1, 0.48, 180)], [2.3] * 120),
+    "far below a first loss that fell at once": (
+        np.append(np.geomspace(40, 0.05, 10), fall(0.05, 0.02, 110)),
+        [0.25] * 180,
+    ),
     "a negative loss": (fall(-0.4, -1.5, 60), [-0.45] * 30),
     "through zero": (fall(2, -3, 60), [4] * 10),
     "with calm gradients": ([2] * 25, [9] * 15),
@@ -234,3 +239,8 @@ def test_an_excerpt_gets_no_advice_about_the_start(loss):
     for first, is_about_the_start in ((0, True), (5426, False)):
         advice = of_log(first=first, loss=loss).verdict.advice
         assert ("first batches" in advice or "Start again" in advice) == is_about_the_start
+
+
+def test_a_noisy_blow_up_that_ends_at_twice_its_first_loss():
+    loss = noisy([2.9, 4.4, 7], np.geomspace(9, 22, 18), np.geomspace(10, 6.3, 9), noise=0.22, seed=1)
+    assert verdict_of(of_log(loss=loss)) == ("diverged", 1)

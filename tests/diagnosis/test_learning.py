@@ -19,7 +19,7 @@ def of_log(**columns):
 @pytest.mark.parametrize(
     ("columns", "classes"),
     [
-        ({"every": 500, "loss": noisy(np.linspace(0.686, 0.665, 50), noise=0.007)}, 2),
+        ({"every": 500, "loss": noisy(np.linspace(0.686, 0.667, 12), [0.667] * 38, noise=0.007)}, 2),
         ({"every": 10, "loss": noisy([math.log(10)] * 80, noise=0.01)}, 10),
         ({"every": 10, "loss": noisy([4.0] * 300, noise=0.02)}, None),
         ({"loss": [4.81, 4.8354, 4.8354, 4.8354]}, None),
@@ -35,10 +35,12 @@ def test_a_loss_that_never_fell_is_stalled(columns, classes):
     "columns",
     [
         {"loss": noisy([4.0] * 60)},
+        {"every": 10, "loss": noisy(np.linspace(1015, 1000, 300), noise=1e-4)},
+        {"loss": [30, *noisy([math.log(5)] * 200, noise=0.01)]},
         {"every": 100, "loss": noisy([4.0] * 30, noise=0.3)},
         {"first": 90_000, "every": 10, "loss": noisy([4.0] * 300, noise=0.02)},
     ],
-    ids=["short", "noisy", "an excerpt"],
+    ids=["short", "a slight fall", "one leap down", "noisy", "an excerpt"],
 )
 def test_one_that_may_yet_fall_or_may_have_is_inconclusive(columns):
     verdict = of_log(**columns).verdict
@@ -114,3 +116,16 @@ def test_a_policy_that_has_solved_its_task_is_not_stalled():
 
 def test_a_flat_reward_is_inconclusive():
     assert of_policy(reward=noisy([0.5] * 600, noise=0.1)).verdict.figures["doubt"] == "flat"
+
+
+def test_a_loss_that_is_leaving_that_of_guessing_is_not_stalled():
+    assert verdict_of(of_log(every=10, loss=noisy(np.linspace(0.693, 0.64, 80), noise=0.005))) == (
+        "healthy",
+        None,
+    )
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_sparse_rewards_are_no_collapse(seed):
+    reward = np.random.default_rng(seed).random(100) < np.linspace(0.1, 0.3, 100)
+    assert of_policy(reward=reward.astype(float)).verdict.kind in ("healthy", "inconclusive")

@@ -158,7 +158,6 @@ def test_what_could_not_be_checked_is_listed():
             {"loss": noisy(2400, 310, 45, [11.9] * 40), "grad_norm": noisy(900, 80, [0.02] * 41)},
             "collapsed_norm",
         ),
-        ({"loss": FLAT, "loss_scale": [2.0 ** max(16 - row, 0) for row in range(30)]}, "lowest_scale"),
     ],
 )
 def test_signs_that_prove_nothing(columns, doubt):
@@ -202,3 +201,8 @@ def test_a_norm_that_is_logged_only_in_warnings():
         None,
     )
     assert verdict_of(of_log(loss=[None] * 8 + [50], grad_norm=[NAN] * 9)) == ("nonfinite", 0)
+
+
+def test_hidden_nans_with_one_finite_loss_among_them_are_no_fall():
+    loss, norms = [*FALLING, *[0] * 6, 7.6, *[0] * 20], [*ONES, *[NAN] * 6, 8, *[NAN] * 20]
+    assert verdict_of(of_log(loss=loss, grad_norm=norms, is_trainer=True)) == ("nonfinite", 30)

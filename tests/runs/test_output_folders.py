@@ -290,3 +290,24 @@ def test_a_run_s_folder_is_walked_once(cli, tmp_path, monkeypatch):
     document = cli.json("diagnose", tmp_path)
     assert ([one["step"] for one in document["checkpoints"]], document["errors"]) == ([20, 40], [])
     assert len(listed) == len(set(listed)) == 4
+
+
+def test_numbered_folders_of_other_things_have_lost_no_dump(cli, tmp_path):
+    metrics = tmp_path / "mlruns" / "0" / ("ab" * 16) / "metrics"
+    metrics.mkdir(parents=True)
+    (metrics / "loss").write_text(
+        "".join(f"{1700000000000 + step} {2 / (step + 1)} {step}\n" for step in range(20))
+    )
+    (tmp_path / "mlruns" / "1").mkdir()
+    (tmp_path / "mlruns" / "1" / "meta.yaml").write_text("name: other\n")
+    assert cli.json("diagnose", tmp_path / "mlruns")["verdict"]["kind"] == "healthy"
+
+
+def test_the_reward_is_in_the_steps_and_on_the_page(cli, tmp_path):
+    log = tmp_path / "log.csv"
+    log.write_text("step,loss,reward\n" + "".join(f"{step},0,{step / 8}\n" for step in range(30)))
+    assert gradtool.load_run(log).steps()["reward"] == [step / 8 for step in range(30)]
+    assert any(
+        line.startswith("reward") for line in cli.terminal("timeline", log, "--html", tmp_path / "page.html")
+    )
+    assert '"reward":{' in (tmp_path / "page.html").read_text().replace(" ", "")

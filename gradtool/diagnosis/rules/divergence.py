@@ -23,19 +23,30 @@ from gradtool.signals import Floats
 
 
 def detect(facts: RunFacts) -> Iterator[Event]:
-    curve, limits = facts.curve, facts.limits
+    curve = facts.curve
     if curve is None:
         raise CannotRun(SkipReason.PROGRESS if len(facts.loss) else SkipReason.LOSS)
     if len(curve) < 2:
         raise CannotRun(SkipReason.STEPS)
     if (row := _early_blowup(facts, curve)) is not None:
         yield diverged_at(facts, int(curve.signal.steps[row]), curve.name, never_learned=True)
-    # The shorter ends show a rise that is too recent to move the longer.
-    for rows in sorted({curve.span, min(curve.span, limits.lasting_steps), 1}, reverse=True):
-        rise = curve.rise_to(curve.last(rows))
+    for rise in _rises_to_the_end(facts, curve):
         if rise and curve.is_setback(rise) and (event := _judged(facts, curve, rise)):
             yield event
             return
+
+
+def _rises_to_the_end(facts: RunFacts, curve: Curve) -> Iterator[Rise | None]:
+    limits, end = facts.limits, curve.last(curve.span)
+    yield curve.rise_to(end)
+    # After a clear blow-up, an end that is still far up needs half the evidence.
+    peak = curve.highest_rise
+    if peak and peak.height >= math.log(limits.spike_factor) and curve.span >= limits.stalled_steps:
+        error = math.hypot(curve.error(peak.best.stop - peak.best.start), curve.error(curve.span))
+        if end.value - peak.best.value >= max(limits.large_rise, limits.noise_sigmas / 2 * error):
+            yield Rise(peak.best, end)
+    # Shorter ends show a rise that is too recent to move that level.
+    yield from (curve.rise_to(curve.last(rows)) for rows in (limits.lasting_steps, 1) if rows < curve.span)
 
 
 def _judged(facts: RunFacts, curve: Curve, rise: Rise) -> Event | None:
@@ -60,21 +71,27 @@ def _judged(facts: RunFacts, curve: Curve, rise: Rise) -> Event | None:
     elif not is_large:
         doubt = "mild_rise"
     else:
-        return diverged_at(facts, _with_norm_spike(facts, step), curve.name, before=curve.logged(rise.best))
+        return diverged_at(
+            facts,
+            _with_norm_spike(facts, step),
+            curve.name,
+            levels=(curve.logged(rise.best), curve.logged(rise.later)),
+        )
     return Doubt(doubt=doubt, step=step, before=curve.logged(rise.best), after=curve.logged(rise.later))
 
 
 def _is_large(facts: RunFacts, curve: Curve, rise: Rise, since: Floats) -> bool:
     """By `loss_factor`, at its end or in an overshoot on the way. Or by all that was learned, as in a classifier."""
     limits, best = facts.limits, rise.best
-    peak = since[: limits.window].max()
-    overshot = peak >= max(limits.large_rise, rise.height + limits.noise_sigmas * curve.noise)
+    if rise.height >= limits.large_rise or not begins_at_the_start(curve.signal.steps):
+        return rise.height >= limits.large_rise
+    if since[: limits.window].max() >= max(
+        limits.large_rise, rise.height + limits.noise_sigmas * curve.noise
+    ):
+        return True
     learned = curve.level(0, curve.span).value - best.value
-    had_learned = learned > max(
-        limits.learning_sigmas * math.sqrt(2) * float(curve.error(curve.span)), limits.least_fall
-    )
-    lost_all = had_learned and best.start >= curve.span and rise.height >= limits.all_progress_share * learned
-    return bool(rise.height >= limits.large_rise or overshot or lost_all)
+    has_learned = learned > limits.learning_sigmas * math.sqrt(2) * float(curve.error(curve.span))
+    return has_learned and best.start >= curve.span and rise.height >= limits.all_progress_share * learned
 
 
 def _has_come_through(curve: Curve, rise: Rise, row: int) -> bool:

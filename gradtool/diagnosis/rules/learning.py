@@ -28,6 +28,7 @@ def _judged(facts: RunFacts, curve: Curve) -> Event:
     first, last = float(values[0]), curve.logged(end)
     classes = _classes_guessed_among(facts, curve)
     never_left_guessing = classes is not None and abs(first / math.log(classes) - 1) < limits.guessing_margin
+    never_left_guessing = never_left_guessing and not curve.has_fallen(len(curve) // 3, at_all=True)
     if _is_frozen(facts, curve) or (
         _is_long(facts, curve) and (never_left_guessing or _is_flat(facts, curve))
     ):
@@ -38,14 +39,22 @@ def _judged(facts: RunFacts, curve: Curve) -> Event:
             final_loss=last,
             classes=classes if never_left_guessing else None,
         )
-    has_settled = curve.name == "loss" and not curve.has_fallen(len(curve) // 4)
+    has_settled = (
+        curve.name == "loss" and len(curve) >= limits.window and not curve.has_fallen(len(curve) // 4)
+    )
     if len(curve) < limits.min_history:
         return Doubt(doubt="too_short", before=first, after=last)
     if classes and (never_left_guessing or (has_settled and _is_exactly_guessing(facts, curve, classes))):
         return Doubt(doubt="guessing", step=int(steps[0]), before=classes, after=last)
-    if not curve.has_fallen():
+    # A fall that rests on the first row alone may be that of a model which was ruined at once.
+    is_one_leap = len(curve) > limits.window and first > limits.spike_factor * values[1] > 0
+    if not curve.has_fallen() or (is_one_leap and not curve.has_fallen(1, at_all=True)):
         return Doubt(doubt="flat", before=first, after=last)
-    if curve.name == "loss" and last < -limits.unbounded_factor * max(abs(first), 1) and not has_settled:
+    if (
+        curve.name == "loss"
+        and last < -limits.unbounded_factor * max(abs(first), 1)
+        and curve.has_fallen(len(curve) // 2)
+    ):
         return Doubt(doubt="unbounded", before=first, after=last)
     norms = facts.norm.values
     if (
@@ -102,6 +111,6 @@ def _is_flat(facts: RunFacts, curve: Curve) -> bool:
     limits = facts.limits
     return (
         curve.name == "loss"
-        and not curve.has_fallen()
+        and not curve.has_fallen(at_all=True)
         and bool(2 * curve.error(curve.span) < limits.flat_share)
     )

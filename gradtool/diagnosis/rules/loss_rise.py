@@ -1,13 +1,11 @@
-"""The loss rose by `loss_factor` for a stretch, giving back much of its progress, and then came down again."""
+"""The loss rose by `loss_factor` for a stretch. It came down again, or stayed far below its start."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
 
-import numpy as np
-
-from gradtool.diagnosis.curve import Curve, Level
+from gradtool.diagnosis.curve import Curve
 from gradtool.diagnosis.events import Event, LossRise
 from gradtool.diagnosis.facts import RunFacts
 
@@ -17,18 +15,15 @@ def detect(facts: RunFacts) -> Iterator[Event]:
     if whole is None or len(signal := whole.signal.before(facts.readings.until)) < limits.window:
         return
     curve = whole if len(signal) == len(whole) else Curve(signal, whole.name, limits)
-    levels, starts, stops = curve.rolling
-    at = int((levels - np.minimum.accumulate(levels)).argmax())
-    rise = curve.rise_to(Level(float(levels[at]), int(starts[at]), int(stops[at])))
-    if not (rise and rise.height >= limits.large_rise and curve.is_setback(rise)):
-        return
     # A running mean that starts low rises too, with no progress to give back.
-    if curve.progress_to(rise.best) < limits.large_rise and rise.height < math.log(limits.spike_factor):
+    if not (rise := curve.highest_rise) or (
+        curve.values[0] - rise.best.value < limits.large_rise and rise.height < math.log(limits.spike_factor)
+    ):
         return
     first, middle = curve.onset_of(rise), rise.best.value + rise.height / 2
-    high_rows = int((curve.values[first:] > middle).sum())
-    # A shorter one is a spike, and one that has not come down is the divergence rule's.
-    if high_rows >= limits.lasting_steps and levels[-1] < middle:
+    stays = curve.last(curve.span).value >= middle
+    # A shorter one is a spike.
+    if (stays or curve.is_setback(rise)) and (curve.values[first:] > middle).sum() >= limits.lasting_steps:
         yield LossRise(
             step=int(signal.steps[first]),
             witness=curve.name,

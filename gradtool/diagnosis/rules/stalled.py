@@ -50,12 +50,6 @@ def detect(facts: RunFacts) -> Iterator[Event]:
             )
         elif reason == "scaler" and not longest_survived(signal):
             yield Doubt(doubt="late_nonfinite", step=step)
-    if (
-        (scales := run.loss_scale)
-        and not run.norm
-        and scales.values[-1] <= 1 < scales.values.max() / limits.runaway_factor
-    ):
-        yield Doubt(doubt="lowest_scale", before=float(scales.values.max()), after=float(scales.values[-1]))
 
 
 def _zero_rate_from(facts: RunFacts) -> int | None:

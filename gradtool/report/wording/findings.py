@@ -36,7 +36,7 @@ def loss_rise(phrases: Phrases, event: events.LossRise) -> Words:
     moved = "rose" if event.witness == "loss" else "fell"
     return Words(
         f"From {phrases.step(event.step)}, the rolling median of the {event.witness} {moved} from {event.before:.3g} "
-        f"to {event.peak:.3g}. It came back to {event.final:.3g}.",
+        f"to {event.peak:.3g}. It ends at {event.final:.3g}.",
         "Look at the learning rate there: a lower one may have ended better.",
     )
 

@@ -24,11 +24,7 @@ def healthy(phrases: Phrases, event: events.Healthy) -> Words:
     )
     ending = run.logging.ending
     stopped = ending and f"It was stopped from outside. {ending.place} says: {ending.text}"
-    return Words(
-        joined(
-            [f"The {event.witness} {course} {final}, with no lasting setback.", _gradients(phrases), stopped]
-        )
-    )
+    return Words(joined([f"The {event.witness} {course} {final}.", _gradients(phrases), stopped]))
 
 
 def _gradients(phrases: Phrases) -> str | None:
@@ -78,7 +74,7 @@ def doubt(phrases: Phrases, event: events.Doubt) -> Words:
         "too_short": Words(f"The {what} went {rise}, in too few {phrases.unit}s to judge.", wait),
         "flat": Words(
             f"The {what} began at {before:.3g}, and its last values have a median of {after:.3g}: it has not "
-            f"{needed} by more than its noise. The record is too short or too noisy, or begins too late, to show that "
+            f"{needed} clearly. The record is too short or too noisy, or begins too late, to show that "
             "it never will.",
             "Compare an evaluation from the start with a recent one.",
         ),
@@ -135,10 +131,6 @@ def doubt(phrases: Phrases, event: events.Doubt) -> Words:
         "unbounded": Words(
             f"The loss went {rise}, and is still falling, with no bound in sight.",
             "Check its sign, and that a loss which expects log-probabilities gets them.",
-        ),
-        "lowest_scale": Words(
-            f"The loss scale fell {rise}, so the gradients overflow at any scale.",
-            "An overflow that no lower scale cures is a fault in backward, or needs bf16 in place of fp16.",
         ),
         "mild_rise": Words(
             f"The {what} {moved} {rise} after {at}, and stayed. A change of data or of the objective can do as much.",

@@ -18,6 +18,7 @@ from typing import Any
 import gradtool
 from benchmarks.verdicts import diagnosis_of, mark_dead, mark_sound, print_marks
 
+NEAR_ROWS = 2
 LABELS = Path(__file__).with_name("labels.json")
 
 
@@ -25,19 +26,23 @@ def mark_of(path: Path, label: dict[str, Any]) -> str:
     diagnosis = diagnosis_of(path)
     if label["label"] == "healthy":
         return mark_sound(diagnosis)
-    if diagnosis and label["by_row"] and diagnosis["verdict"]["step"] is not None:
-        diagnosis = _counted_in_rows(diagnosis, path)
-    return mark_dead(diagnosis, label["label"], label["onset"], is_log=True)
+    mark = mark_dead(diagnosis, label["label"], None, is_log=True)
+    if mark != "right" or not label["onset"] or label["label"] == "stalled":
+        return mark
+    return "right" if _rows_off(path, diagnosis["verdict"]["step"], label) <= NEAR_ROWS else "wrong step"
 
 
-def _counted_in_rows(diagnosis: dict[str, Any], path: Path) -> dict[str, Any]:
+def _rows_off(path: Path, step: int, label: dict[str, Any]) -> int:
     """A log with no global step is labelled by its rows, though gradtool may work out steps from its epochs."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         columns = gradtool.load_run(path).steps()
-    steps = [step for step, loss in zip(columns["step"], columns["loss"], strict=True) if loss is not None]
-    verdict = diagnosis["verdict"] | {"step": bisect.bisect_left(steps, diagnosis["verdict"]["step"]) + 1}
-    return diagnosis | {"verdict": verdict, "first_step": 1, "last_step": len(steps), "steps": len(steps)}
+    values = columns.get("reward") or columns["loss"]
+    steps = [step for step, value in zip(columns["step"], values, strict=True) if value is not None]
+    row, (first, last) = bisect.bisect_left(steps, step) + 1, label["onset"]
+    if not label["by_row"]:
+        first, last = (bisect.bisect_left(steps, edge) + 1 for edge in (first, last))
+    return max(first - row, row - last)
 
 
 def main() -> None:

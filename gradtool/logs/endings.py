@@ -35,6 +35,16 @@ _WARNING = re.compile(
 _NO_WARNING = re.compile(
     r"\b(no|if|whether|when|check\w*)\b|\(f?['\"]|[:=] ?(0|false)\s*$|^\s*#"
 )  # or is code
+_INDENTED = r"^(\[?rank\d+\]?: |\d+: )?\s"
+_TRACEBACK = "Traceback (most recent call last)"
+# The line above a traceback that the program caught.
+_CAUGHT = re.compile(r"Exception ignored|--- Logging error|(?i:\bwarn(ing)?\b.*(:\s*$|fail|could not|retry))")
+# What launchers, trackers and Python itself print while a job dies.
+_SHUTDOWN = re.compile(
+    r"(?i)error|exception|traceback|warn|exit|kill|signal|fail|abort|terminat|shut|clos(ed|ing)|clean|destroy"
+    rf"|nccl|wandb|slurm|srun|%\||^\W*$|{_INDENTED}"
+)
+_LOGGED = re.compile(r"\bINFO\b|(?i:\b(step|epoch|iter(ation)?)\W+\d)")
 _LONGEST = 300
 
 
@@ -42,6 +52,30 @@ class Ending(NamedTuple):
     kind: str  # nonfinite, error or stopped
     text: str
     place: str  # the file and line
+
+
+class EndingFinder:
+    """Notes in a table the lines that may have ended the job, and the last that shows it going on."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._has_traceback = self._is_caught = False
+
+    def read(self, row: int, line: str, previous: str) -> None:
+        if _TRACEBACK in line:
+            self._has_traceback, self._is_caught = True, bool(_CAUGHT.search(previous[:_LONGEST]))
+        elif self._is_caught:
+            self._is_caught = self._has_traceback = bool(
+                re.match(_INDENTED, line)
+            )  # until the exception's own line
+        elif kind := kind_of_ending(line):
+            self._table.endings.append((row, kind, line))
+        elif self._table.endings and self._is_routine(line):
+            self._table.last_routine_row, self._has_traceback = row, False
+
+    def _is_routine(self, line: str) -> bool:
+        # An exception's message may go on for lines, so after a traceback only a logger's line counts.
+        return not _SHUTDOWN.search(line) and (not self._has_traceback or bool(_LOGGED.search(line)))
 
 
 def kind_of_ending(line: str) -> str | None:

@@ -85,14 +85,20 @@ def _one_job(streams: list[Table]) -> Table:
     streams.sort(
         key=lambda table: -max((len(table.columns[n]) for n in table.holding(*WITNESSES)), default=0)
     )
-    tails = []
-    for table in streams[1:]:
-        figures = [table.columns[name] for name in table.holding(*WITNESSES)] + [table.columns.get(BAR)]
-        last = max((column.rows[-1] for column in figures if column), default=0)
-        tails.append(
-            Table(table.paths, table.format, endings=[end for end in table.endings if end[0] >= last])
-        )
+    tails = [Table(table.paths, table.format, endings=_last_endings(table)) for table in streams[1:]]
     return replace(in_sequence([streams[0], *tails]), is_open_ended=streams[0].is_open_ended)
+
+
+def _last_endings(table: Table) -> list[tuple[int, str, str]]:
+    """Those that the job did not outlive. A bar is drawn once more while the job dies."""
+    figures = [int(table.columns[name].rows[-1]) for name in table.holding(*WITNESSES)]
+    bars = table.columns[BAR].rows[:-1].tolist() if BAR in table.columns else []
+    trained_until = max(figures + bars, default=0)
+    return [
+        (row, kind, text)
+        for row, kind, text in table.endings
+        if row >= trained_until and (kind != "error" or row > table.last_routine_row)
+    ]
 
 
 def _in_order(tables: list[Table]) -> list[Table]:

@@ -65,6 +65,7 @@ class Table:
     restarts: list[int] = field(default_factory=list)  # rows at which the job started again
     nan_warnings: list[tuple[int, str]] = field(default_factory=list)  # each with its quantity
     endings: list[tuple[int, str, str]] = field(default_factory=list)  # a line's row, kind and text
+    last_routine_row: int = 0  # of ordinary output that follows one of those
     notices: list[str] = field(default_factory=list)
     row_label: str = "line {}"
     is_open_ended: bool = False

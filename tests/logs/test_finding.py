@@ -197,6 +197,32 @@ def test_an_earlier_job_s_error_is_no_ending(tmp_path):
     assert (found.spans(), found.log.ending) == ([(0, 8), (6, 19)], None)
 
 
+TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 3, in f\n    g()\nOSError: no disk\n'
+BAR = " 5%|  | {}/9 [00:01<00:09]\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "is_ending"),
+    [
+        ("OSError: no disk\nUsing the cached copy\n", False),
+        (TRACEBACK + "2025-01-01 10:00:00 INFO loaded the data\n", False),
+        (TRACEBACK + BAR.format(1) + BAR.format(2), False),
+        ("WARNING:root:could not save a sample\n" + TRACEBACK, False),
+        ("Exception ignored in: <function Pool.__del__>\n" + TRACEBACK, False),
+        ("OSError: no disk\nsrun: error: n1: task 0: Exited with exit code 1\n", True),
+        (TRACEBACK + "See the manual for more.\n", True),
+        (TRACEBACK + BAR.format(8) + "wandb: Synced 5 files\n[INFO] Killing subprocess 7\n", True),
+        ("WARNING:root:this option is deprecated\n" + TRACEBACK, True),
+        ("Exception ignored in: <f>\n" + TRACEBACK.replace("OSError", "queue.Empty") + TRACEBACK, True),
+        ("KeyError: 3\nUsing the default\n" + TRACEBACK, True),
+    ],
+)
+def test_an_error_that_the_job_outlived_is_no_ending(tmp_path, text, is_ending):
+    write(tmp_path, {"slurm-1.out": lines(curve(range(9))), "slurm-1.err": text})
+    ending = find(tmp_path).log.ending
+    assert (ending and ending.text) == ("OSError: no disk" if is_ending else None)
+
+
 def test_secrets_in_quoted_text_are_hidden(tmp_path):
     error = "OSError: https://me:hunter2@host/a?X-Amz-Signature=abc123 failed\n"
     write(tmp_path, {"a/out.log": lines(curve(range(9))) + error, "b/out.log": error})

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from gradtool.logs.columns import EVALUATING, EVALUATION, SIGNALS, WITNESSES, quantity_of
-from gradtool.logs.endings import kind_of_ending, nan_warning_in
+from gradtool.logs.endings import EndingFinder, kind_of_ending, nan_warning_in
 from gradtool.logs.formats.cells import TableBuilder, is_number
 from gradtool.logs.formats.fields import COUNTS, NUMBER, RANK_PREFIX, RESUMING, names_between
 
@@ -59,6 +59,7 @@ class _Reader:
         self._hint = re.compile("|".join([_HINT, *(re.escape(name.lower()) for name in builder.requested)]))
         self._templates: dict[tuple[str, ...], _Template] = {}
         self._header: tuple[str, ...] = ()
+        self._endings = EndingFinder(self.table)
 
     def read(self, row: int, line: str, previous: str) -> _Template | None:
         self.is_row = False
@@ -83,10 +84,9 @@ class _Reader:
             template.rows.append(row)
             if len(template.rows) == _COMPILED_AFTER and template.is_plain and any(template.names):
                 template.pattern = _pattern_of(texts)
-        if not (template and template.is_plain):
-            self.table.restarts += [row] * bool(RESUMING.search(line, 0, 300))
-            if kind := kind_of_ending(line):
-                self.table.endings.append((row, kind, line))
+        if RESUMING.search(line, 0, 300):
+            self.table.restarts.append(row)
+        self._endings.read(row, line, previous)
         if template and not template.names and (header := self._header_in(line)):
             self._header = header
         return template if template and template.pattern else None

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from gradtool.errors import DumpError
 from gradtool.inventory.roles import FileRole
 from gradtool.inventory.walk import File, Folder, log_files
-from gradtool.logs.columns import EPOCH, STEP, quantity_of
+from gradtool.logs.columns import EPISODE, EPOCH, EVALUATION, SIGNALS, STEP, quantity_of
 from gradtool.logs.comparing import (
     has_witness,
     lead,
@@ -20,11 +20,13 @@ from gradtool.logs.comparing import (
     standing,
 )
 from gradtool.logs.errors import MissingColumn, NotALog, SeveralRuns
+from gradtool.logs.formats.recognition import read_table
 from gradtool.logs.histories import read_histories
 from gradtool.logs.log import Log
 from gradtool.logs.reading import job_of, read_log
 from gradtool.logs.steps import ROW
 from gradtool.names import natural_key, some_of
+from gradtool.storage.stores import version
 
 # What changes in a path when the same run starts again or another rank writes it: a time, a version, a job number.
 _START_MARKS = re.compile(
@@ -46,6 +48,7 @@ _LOGGER_FOLDER = re.compile(
     re.IGNORECASE,
 )
 _OWN_REPORT = {"numel", "is_verdict", "gradtool_journal"}
+_LARGE_BYTES = 1 << 20
 _FEWEST_ROWS = 3  # of a file that has no steps to show that it is a log
 
 
@@ -65,7 +68,8 @@ def candidates_below(folder: Folder, columns: Mapping[str, str]) -> tuple[list[C
     """Also the faults of the files that are logs, but cannot be read as they are."""
     groups: dict[tuple[FileRole, str], list[str]] = {}
     for file in log_files(folder):
-        groups.setdefault((file.role, _log_name(file, folder.path)), []).append(file.path)
+        if not _is_data_set(file, columns):
+            groups.setdefault((file.role, _log_name(file, folder.path)), []).append(file.path)
     found, faults = [], list[DumpError]()
     for (role, name), paths in groups.items():
         read = read_histories if role is FileRole.TRAINER_STATE else read_log
@@ -82,6 +86,23 @@ def candidates_below(folder: Folder, columns: Mapping[str, str]) -> tuple[list[C
             ):
                 faults.append(error)
     return [one for one in found if one.log.attempts] or found[:1], faults
+
+
+def _is_data_set(file: File, columns: Mapping[str, str]) -> bool:
+    """Whether a large table's first rows show that it is no log, so that the rest need not be read."""
+    if file.role not in (FileRole.TABLE, FileRole.UNNAMED_TABLE):
+        return False
+    try:
+        if version(file.path)[1] < _LARGE_BYTES:
+            return False
+        table = read_table(file.path, frozenset(columns.values()), only_start=True)
+    except (OSError, DumpError):
+        return False  # reading it gives the same fault, as early
+    if not table.names or table.columns.keys() & columns.values():
+        return False
+    has_counter = table.holding(STEP, EPOCH, EPISODE)
+    is_mostly_known = file.role is FileRole.TABLE and 2 * len(table.columns) > len(table.names)
+    return not (table.holding(*SIGNALS, EVALUATION) and (has_counter or is_mostly_known))
 
 
 def _log_name(file: File, folder: str) -> str:

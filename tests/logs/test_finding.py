@@ -8,6 +8,7 @@ import pytest
 
 from gradtool.errors import DumpError
 from gradtool.logs.finding import log_of_files
+from gradtool.logs.formats.cells import TableBuilder
 from gradtool.logs.formats.recognition import is_log
 from tests.logs.support import NAN, find, table, write
 
@@ -56,6 +57,28 @@ def test_files_that_are_no_logs_are_passed_over_in_silence(tmp_path):
     write(tmp_path, {"logs/log.csv": table(curve(range(5)).items())})
     found = find(tmp_path)
     assert (found.only(), found.notices) == (curve(range(5)), [])
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "is_log"),
+    [
+        ("claims.csv", "id,loss", False),
+        ("train_data.csv", "id,loss", False),
+        ("prices.csv", "step,value", False),
+        ("run.csv", "step,loss", True),
+        ("metrics.csv", "lr,loss", True),
+    ],
+)
+def test_only_the_start_of_a_large_data_set_is_read(tmp_path, monkeypatch, name, header, is_log):
+    rows = table(((row, 2.5) for row in range(150_000)), header)
+    write(tmp_path, {name: rows})
+    converted = []
+    add = TableBuilder.add
+    monkeypatch.setattr(
+        TableBuilder, "add", lambda self, row, *rest: converted.append(row) or add(self, row, *rest)
+    )
+    assert bool(find(tmp_path).log) == is_log
+    assert max(converted) == (150_001 if is_log else 10_000)
 
 
 def test_checkpoints_of_one_attempt_are_one_history(tmp_path):

@@ -23,7 +23,7 @@ from gradtool.logs.formats.text import read_text
 from gradtool.logs.table import Format, Table
 from gradtool.storage import stores
 
-_BATCH_LINES = 2000
+_BATCH_LINES, _START_BATCHES = 2000, 5
 _SNIFFED_BYTES = 4096
 # A file is given up after this many characters with no training figure. A job of many ranks prints a great deal.
 _PATIENCE = {Format.TEXT: 16 << 20, Format.RECORDS: 2 << 20}
@@ -57,7 +57,7 @@ def is_log(path: str) -> bool:
     return False
 
 
-def read_table(path: str, requested: Collection[str]) -> Table:
+def read_table(path: str, requested: Collection[str], *, only_start: bool = False) -> Table:
     """`requested` are names to keep whatever they are called."""
     builder = TableBuilder(Table((path,), Format.RECORDS), requested)
     with _opened(path) as file:
@@ -67,7 +67,9 @@ def read_table(path: str, requested: Collection[str]) -> Table:
         elif _is_text(start):
             text = io.TextIOWrapper(file, "utf-8", "replace")
             try:
-                _read_lines(builder, _batches(builder, text))
+                _read_lines(
+                    builder, itertools.islice(_batches(builder, text), _START_BATCHES if only_start else None)
+                )
             finally:
                 text.detach()
         else:

@@ -52,7 +52,7 @@ def log_of(table: Table, requested: Mapping[str, str]) -> Log:
         return _without_signals(table, names)
     lead = next(iter(chosen.values()))
     columns = {quantity: choice.column for quantity, choice in chosen.items()}
-    axis = axis_of(table, given.get(STEP), list(columns.values()), run_and_key(lead.names[0])[0])
+    axis = axis_of(table, given.get(STEP), lead.column, run_and_key(lead.names[0])[0])
     _tell_faults(table, [name for choice in chosen.values() for name in choice.names] + [axis.name or ""])
     blank_from = _fill_blanks(table, axis, chosen, columns)
     series = _series_of(table, axis, columns)

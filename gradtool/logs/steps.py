@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +22,7 @@ from gradtool.logs.columns import (
     run_and_key,
 )
 from gradtool.logs.table import Column, Format, Rows, Table
-from gradtool.signals import Flags, Floats
+from gradtool.signals import Floats
 
 ROW = "row"
 NUMBERED = "it has no steps, so its rows are numbered from 1"
@@ -38,9 +37,8 @@ class Axis(NamedTuple):
     is_reversed: bool = False  # the newest row comes first
 
 
-def axis_of(table: Table, given: str | None, signals: Sequence[Column], run: str) -> Axis:
-    """The first signal leads. `run` is its run, in an export of several."""
-    lead = signals[0]
+def axis_of(table: Table, given: str | None, lead: Column, run: str) -> Axis:
+    """`lead` is the best signal, and `run` is its run in an export of several."""
     epochs = epochs_of(table, lead)
     name = given or _counter_name(table, lead, epochs, run)
     if name and (steps := _whole_numbers(table, name, lead)):
@@ -54,16 +52,12 @@ def axis_of(table: Table, given: str | None, signals: Sequence[Column], run: str
             table.tell(f"it counts only {unit}s, so each step here is an {unit}")
             return Axis(counts, unit, table.holding(unit)[0], _is_newest_first(table, counts))
     table.tell(NUMBERED)
-    return Axis(_row_numbers(table, signals, epochs), ROW)
+    return Axis(_row_numbers(table, lead.rows, epochs), ROW)
 
 
 def epochs_of(table: Table, lead: Column, unit: str = EPOCH) -> Column | None:
     columns = [table.columns[name] for name in table.holding(unit)]
     best = max(columns, key=lambda column: (column.has(lead.rows).sum(), len(column)), default=None)
-    if (
-        best and table.format is Format.TEXT and best.has(lead.rows).mean() > 0.5
-    ):  # the others are settings, or summaries
-        best = best.where(lead.has(best.rows))
     return (best.where(np.abs(best.values) < _LARGEST_STEP) or None) if best else None
 
 
@@ -75,10 +69,8 @@ def heads_rows(counter: Column, rows: Rows) -> bool:
 
 def _counter_name(table: Table, lead: Column, epochs: Column | None, run: str) -> str | None:
     names = [name for name in table.holding(STEP) if run_and_key(name)[0] in ("", run)]
-    shares = {name: table.columns[name].has(lead.rows).mean() for name in names}
-    beside = [name for name in names if shares[name] >= LEAST_SHARE]
+    beside = [name for name in names if table.columns[name].has(lead.rows).mean() >= LEAST_SHARE]
     usable = [name for name in beside if _counts_steps(table, name, lead, epochs)]
-    usable = [name for name in usable if 2 * shares[name] >= max(shares[other] for other in usable)]
     if not usable and table.format is Format.TEXT and not (epochs and epochs.has(lead.rows).mean() > 0.5):
         above = [name for name in names if name != LEADING and heads_rows(table.columns[name], lead.rows)]
         usable = [name for name in above if _counts_steps(table, name, lead, epochs)]
@@ -181,17 +173,11 @@ def _epoch_at(epochs: Column, rows: Rows) -> Floats:
     return np.asarray(np.floor(epochs.at(rows)) - (rows < epochs.rows[0]))
 
 
-def _row_numbers(table: Table, signals: Sequence[Column], epochs: Column | None) -> Column:
+def _row_numbers(table: Table, rows: Rows, epochs: Column | None) -> Column:
     """From 1. Where the epoch goes back, so do the numbers."""
-    rows = signals[0].rows
-    if table.format is Format.TEXT and epochs and (has_epoch := epochs.has(rows)).mean() > 0.5:
-        rows = rows[has_epoch]
     numbers = np.zeros(len(rows))
     for of_rank in _rows_of_each_rank(table, rows):
-        is_new = ~_copies(rows[of_rank], signals) | (table.format is not Format.TEXT)
-        distinct = rows[of_rank[is_new]]
-        counted = _counted(epochs.at(distinct) if epochs else np.zeros(len(distinct)))
-        numbers[of_rank] = counted[np.cumsum(is_new) - 1]
+        numbers[of_rank] = _counted(epochs.at(rows[of_rank]) if epochs else np.zeros(len(of_rank)))
     return Column(rows, numbers)
 
 
@@ -207,16 +193,6 @@ def ranks_at(table: Table, rows: Rows) -> Floats:
         if table.columns[name].has(rows).all():
             return np.nan_to_num(table.columns[name].at(rows))
     return np.zeros(len(rows))
-
-
-def _copies(rows: Rows, signals: Sequence[Column]) -> Flags:
-    """Rows that only repeat the one before, where every row comes several times: each node prints its copy."""
-    is_same = np.all([np.diff(column.at(rows).view(np.int64)) == 0 for column in signals], axis=0)
-    starts = np.flatnonzero(np.append(True, ~is_same))
-    lengths = np.diff(starts, append=len(rows))
-    copies = int(lengths[:5].min()) if len(starts) > 2 else 1
-    is_copy: Flags = (np.arange(len(rows)) - np.repeat(starts, lengths)) % copies > 0
-    return is_copy
 
 
 def _counted(epochs: Floats) -> Floats:

@@ -88,13 +88,6 @@ def test_the_trainers_rows_go_back_with_the_epoch(tmp_path):
     assert found.log.hides_nan_loss and found.log.unit == "row" and found.log.resumed_at == (3,)
 
 
-def test_each_nodes_copy_of_a_dict_is_one_row_but_a_dead_runs_equal_rows_are_not(tmp_path):
-    rows = [(4, 0.1), (3, 0.1), (2, 0.1), (0.0, 0.1), (0.0, 0.1)]
-    for copies in (1, 2):
-        found = read_text(tmp_path, "".join(trainer_dict(*row) * copies for row in rows))
-        assert found.only() == {1: 4, 2: 3, 3: 2, 4: 0, 5: 0}
-
-
 @pytest.mark.parametrize(
     "line", ["step 3 | lr 3.0e-04 | loss 1.25E+01\n", trainer_dict(12.5, 0.75), megatron(3, 12.5, 1)]
 )

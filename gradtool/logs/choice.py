@@ -88,17 +88,13 @@ def option(quantity: str, name: str) -> str:
 
 
 def _listed(names: tuple[str, ...]) -> str:
-    return (
-        some_of(names, _MOST_NAMES)
-        if len(names) > _MOST_NAMES
-        else f"{', '.join(names[:-1])} and {names[-1]}"
-    )
+    return f"{some_of(names[:-1], _MOST_NAMES)} and {names[-1]}"
 
 
 def _measured(table: Table, names: list[str], lead_rows: int) -> list[str]:
     """Leaves out settings and closing summaries that are named like a figure of each step."""
     if len({run_and_key(name)[0] for name in names}) > 1:
-        return names
+        return names  # a short run of an export is a run too
     most = max([lead_rows * (table.format is Format.TEXT), *(len(table.columns[name]) for name in names)])
     names = [name for name in names if len(table.columns[name]) > min(2, most // 3)]
     names = [
@@ -135,8 +131,7 @@ def _best(table: Table, quantity: str, names: list[str]) -> Choice | None:
     def rank(name: str) -> tuple[object, ...]:
         meaning, column = meaning_of(name), table.columns[name]
         is_at_evaluations = any(one.has(column.rows).all() for one in evaluations)
-        is_vague = table.format is Format.TEXT and "train" not in name.lower()  # a plain `loss` may be any
-        return meaning.is_part, meaning.is_mean, 2 * sizes[name] <= most, meaning, is_at_evaluations, is_vague
+        return meaning.is_part, meaning.is_mean, meaning, is_at_evaluations
 
     best = min(dense, key=rank)
     meaning = meaning_of(best)
@@ -161,24 +156,15 @@ def _best(table: Table, quantity: str, names: list[str]) -> Choice | None:
 
 def _loss(table: Table, names: list[str]) -> Choice | None:
     wholes = [name for name in names if not meaning_of(name).is_part]
-    # A generator may train at every fifth step, and is no lesser for that.
-    parts = [
-        name for name in names if len(table.columns[name]) * 10 > max(len(table.columns[n]) for n in names)
-    ]
-    named = [name for name in parts if meaning_of(name).preference <= GUESS]
-    parts = named or (
-        parts if _rival_sides(parts) else parts[:1]
-    )  # `mse` and `nll` are seldom terms of one sum
-    parts = [name for name in parts if not meaning_of(name).is_mean] or parts
-    sides = _rival_sides(parts)
+    sides = _rival_sides(names)
     if sides and not any(meaning_of(name).preference < GUESS for name in wholes):
-        parts = [
-            name for side in sides for name in [n for n in side if n in wholes] or _total_or_all(table, side)
-        ]
+        parts = [name for side in sides for name in _total_or_all(table, side)]
     elif wholes:
         return _best(table, LOSS, wholes)
     else:
-        parts = _total_or_all(table, parts)
+        # `mse` and `nll` are seldom terms of one sum, and an epoch's mean repeats its steps.
+        terms = [name for name in names if meaning_of(name).preference <= GUESS] or names[:1]
+        parts = _total_or_all(table, [name for name in terms if not meaning_of(name).is_mean] or terms)
     if len(parts) == 1:
         return _best(table, LOSS, parts)
     columns = [table.columns[name] for name in parts]

@@ -12,12 +12,10 @@ from typing import NamedTuple
 from gradtool.errors import DumpError
 from gradtool.logs.columns import SIGNALS, STEP, VALUE, quantity_of
 from gradtool.logs.formats.cells import TableBuilder, is_number
-from gradtool.logs.formats.fields import RESUMING
 from gradtool.names import some_of
 
 # A line of MLflow's file store: milliseconds, the value, the step, and maybe a data set's name and digest.
 _MLFLOW_LINE = re.compile(r"[0-9]{12,14} \S+ -?[0-9]+( \S+ \S+)?\s*")
-_BARE_LINE = re.compile(r"(?:[0-9]+([,\t ]))?(-?[0-9]+\.[0-9]+(e[+-]?[0-9]+)?|nan|inf)\s*")
 _PRINTED_VALUE = re.compile(r"[a-zA-Z] *[:=] *[-\d]|(?i:loss) +-?\d+\.\d|^\W*[{\[]")
 _DECIMAL = {mark: re.compile(rf" *-?\d*[{mark}]\d+([eE][-+]?\d+)? *") for mark in ".,"}
 _EITHER_WAY = re.compile(r" *-?[1-9]\d{0,2}[.,]\d{3} *")
@@ -37,9 +35,6 @@ def find_header(lines: list[str], requested: Collection[str]) -> Header | None:
     """The first line with a known name that has rows of numbers below it. Else the first line, if that has."""
     if _MLFLOW_LINE.fullmatch(lines[0]):
         return Header(("timestamp", VALUE, STEP, "", ""), " ", 0)
-    if len(lines) > 2 and all(map(_BARE_LINE.fullmatch, lines[:3])):
-        delimiter = _BARE_LINE.findall(lines[0])[0][0]
-        return Header((STEP, VALUE) if delimiter else (VALUE,), delimiter or ",", 0)
     filled = [(number, line[:_LONGEST_LINE]) for number, line in enumerate(lines, 1) if line.strip(",; \t\n")]
     unknown = None
     for at, (number, line) in enumerate(filled):
@@ -119,7 +114,6 @@ def read_delimited(builder: TableBuilder, lines: Iterator[str], header: Header) 
                     continue
                 if len(cells) < 2 or any(cells[len(names) :]):
                     odd += [row] * any(map(str.strip, cells))
-                    table.restarts += [row] * bool(RESUMING.search(" ".join(cells)))
                     continue
                 cells = (cells + [""] * len(names))[: len(names)]
             builder.add(

@@ -12,11 +12,10 @@ from typing import Any
 from gradtool.logs.columns import STEP, VALUE, names_evaluation, quantity_of
 from gradtool.logs.errors import NotALog
 from gradtool.logs.formats.cells import TableBuilder
-from gradtool.logs.formats.fields import RESUMING
 from gradtool.names import some_of
 
 _DECODER = json.JSONDecoder(strict=False)
-_START = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|\[[0-9]|$|-?[0-9]+\.[0-9]+, ?-?[0-9]+\.))')
+_START = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|\[[0-9]|$))')
 _ROW = re.compile(r'\s*\{\s*"')
 _IN_JSON = re.compile(r'[\s{\[]*"')
 _PRINTED_ROW = re.compile(r"(?i)(loss|reward).{0,20}?([0-9]|nan)")
@@ -55,7 +54,6 @@ def _read_rows(builder: TableBuilder, lines: Iterator[str]) -> None:
             builder.add(row, tuple(record), record.values())
             continue
         if not re.search(r'^\s*\{|\{\s*"', line):
-            builder.table.restarts += [row] * bool(RESUMING.search(line))
             continue
         records, is_whole = _values_in(line, line.index("{"))
         if records and isinstance(records[-1], dict):  # of two that share a line, only one can be its row
@@ -95,8 +93,6 @@ def _read_document(builder: TableBuilder, lines: Iterator[str], opening: list[st
 
 def _add_lists(builder: TableBuilder, name: str, value: Any, firsts: dict[object, int], depth: int) -> None:
     """Adds the lists of rows and of numbers in a value. Lists of numbers that are equally long share their rows."""
-    if isinstance(value, dict) and value and all(key.isdigit() for key in value):  # as pandas saves a table
-        value = [{STEP: key} | row if isinstance(row, dict) else row for key, row in value.items()]
     if isinstance(value, dict):
         tables = [
             one[0].keys()
@@ -116,10 +112,6 @@ def _add_lists(builder: TableBuilder, name: str, value: Any, firsts: dict[object
         firsts[None] = max(firsts.get(None, 1), first + len(value))
         if is_flat:
             builder.add_column(name or VALUE, range(first, first + len(value)), value)
-        names = {
-            2: (STEP, name or VALUE),
-            3: ("wall_time", STEP, name or VALUE),
-        }  # TensorBoard exports triples
         for row, entry in enumerate(() if is_flat or names_evaluation(name) else value, first):
             if isinstance(entry, dict):
                 builder.add(
@@ -127,6 +119,6 @@ def _add_lists(builder: TableBuilder, name: str, value: Any, firsts: dict[object
                     tuple(f"{name}{key}" for key in entry) if " - " in name else tuple(entry),
                     entry.values(),
                 )
-            elif isinstance(entry, list) and len(entry) in names:
-                builder.add(row, names[len(entry)], entry)
+            elif isinstance(entry, list) and len(entry) == 3:  # as TensorBoard exports them
+                builder.add(row, ("wall_time", STEP, name or VALUE), entry)
         builder.flush()

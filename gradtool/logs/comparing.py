@@ -119,9 +119,11 @@ def _rows_before(printed: Log, state: Log, saved: Signal) -> int | None:
         overlap = saved.values[at : at + len(start)]
         if (at == 0 or len(overlap) > 1) and _close(overlap, start[: len(overlap)]) == 1:
             return int(at)
-    # A job that resumed from the last checkpoint has no row in common with it.
-    is_later = printed.epochs and state.epochs and printed.epochs[0] >= round(state.epochs[1], 2)
-    return len(saved) if is_later else None
+    if not (printed.epochs and state.epochs and state.epochs[1] > 0):
+        return None
+    # A job that resumed from the last checkpoint has no row in common with it, so its epoch has to place it.
+    before = round(printed.epochs[0] / state.epochs[1] * len(saved)) - 1
+    return len(saved) if abs(before - len(saved)) <= 1 else None
 
 
 def written_at(log: Log) -> float:

@@ -125,6 +125,13 @@ def test_the_trainers_output_goes_on_past_its_last_checkpoint(tmp_path, first_pr
     assert found.log.hides_nan_loss and found.log.unit == "step" and not found.told("numbered")
 
 
+def test_output_from_long_after_the_last_checkpoint_is_not_given_its_next_steps(tmp_path):
+    saved, printed = curve(range(10, 41, 10)), curve(range(200, 250, 10), 5)
+    write(tmp_path, {"checkpoint-40/trainer_state.json": state(saved), "out.log": dicts(printed)})
+    found = find(tmp_path)
+    assert found.only() == saved and found.told("passed over out.log")
+
+
 def test_printed_output_is_used_only_if_it_shows_more(tmp_path):
     rows = table([(*row, 0.5) for row in curve(range(20)).items()], "step,loss,grad_norm")
     counted_from_one = {step + 1: loss for step, loss in curve(range(20)).items()}

@@ -38,7 +38,7 @@ _NO_WARNING = re.compile(
 _INDENTED = r"^(\[?rank\d+\]?: |\d+: )?\s"
 _TRACEBACK = "Traceback (most recent call last)"
 # The line above a traceback that the program caught.
-_CAUGHT = re.compile(r"Exception ignored|--- Logging error|(?i:\bwarn(ing)?\b.*(:\s*$|fail|could not|retry))")
+_CAUGHT = re.compile(r"Exception ignored|--- Logging error|(?i:warn(ing)?\b.*(:\s*$|fail|could not|retry))")
 # What launchers, trackers and Python itself print while a job dies.
 _SHUTDOWN = re.compile(
     r"(?i)error|exception|traceback|warn|exit|kill|signal|fail|abort|terminat|shut|clos(ed|ing)|clean|destroy"
@@ -62,14 +62,15 @@ class EndingFinder:
         self._has_traceback = self._is_caught = False
 
     def read(self, row: int, line: str, previous: str) -> None:
+        kind = kind_of_ending(line)
         if _TRACEBACK in line:
             self._has_traceback, self._is_caught = True, bool(_CAUGHT.search(previous[:_LONGEST]))
-        elif self._is_caught:
-            self._is_caught = self._has_traceback = bool(
-                re.match(_INDENTED, line)
-            )  # until the exception's own line
-        elif kind := kind_of_ending(line):
+        elif self._is_caught and kind != "nonfinite":
+            if not re.match(_INDENTED, line):  # the exception's own line ends it
+                self._is_caught = self._has_traceback = False
+        elif kind:
             self._table.endings.append((row, kind, line))
+            self._is_caught = False
         elif self._table.endings and self._is_routine(line):
             self._table.last_routine_row, self._has_traceback = row, False
 

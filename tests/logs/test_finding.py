@@ -253,6 +253,12 @@ def test_an_error_that_the_job_outlived_is_no_ending(tmp_path, text, is_ending):
     assert (ending and ending.text) == ("OSError: no disk" if is_ending else None)
 
 
+def test_a_nan_is_an_ending_whatever_surrounds_it(tmp_path):
+    text = "WARNING: upload failed\n" + TRACEBACK.replace("no disk", "NaN loss") + "Saving the batch\n"
+    write(tmp_path, {"slurm-1.out": lines(curve(range(9))), "slurm-1.err": text})
+    assert find(tmp_path).log.ending.kind == "nonfinite"
+
+
 def test_secrets_in_quoted_text_are_hidden(tmp_path):
     error = "OSError: https://me:hunter2@host/a?X-Amz-Signature=abc123 failed\n"
     write(tmp_path, {"a/out.log": lines(curve(range(9))) + error, "b/out.log": error})

@@ -20,7 +20,7 @@ _EVERY_LINE_UNTIL = 2000  # later ones are read only if they have a hint of a fi
 _MOST_TEMPLATES = 50_000
 _COMPILED_AFTER = 200  # lines of one template
 _EVALUATION_HEADING = re.compile(rf"(?i)\W*(\w+ )?({EVALUATING})( [a-z]+)?\W*")
-_FINITE = r"(-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?)"
+_FINITE = r"(-?\d+(?:\.\d+|)(?:[eE][-+]?\d+|))"  # an empty branch matches faster than `?`
 
 
 @dataclass

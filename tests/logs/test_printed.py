@@ -32,6 +32,8 @@ LINES = {
     "\r 10%|\N{FULL BLOCK}   | {step}/90 [00:01<00:09, 1.0it/s, loss={loss}]",
     "a dict": "{{'step': {step}, 'loss': tensor({loss}, device='cuda:0', grad_fn=<Mean>), 'grad_norm': '1.5'}}",
     "json after a prefix": '12:00:01 INFO {{"step": {step}, "train": {{"loss": {loss}}}, "eval": {{"loss": 9}}}}',
+    "a sentence": "Training loss after {step} steps: {loss}",
+    "another": "Loss at step {step} is {loss}",
     "a bare count": "{step}: loss {loss}",
     "wide punctuation": "step\N{FULLWIDTH COLON}{step}\N{FULLWIDTH COMMA}loss\N{NO-BREAK SPACE}{loss}",
     "cells like a header": "step {step} | loss {loss}",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import unicodedata
 from collections.abc import Collection, Sequence
 
 from gradtool.logs.columns import (
@@ -47,11 +46,15 @@ _NAME = _pattern(
     r"(?P<phrase>[a-z_][\w./@-]*(?: [a-z_][\w./@-]*)*)(?: ?[(\[](?P<note>[a-z/ ]+)[)\]])?['\"\]]?"
     r"(?:\s*(?:[:=]+|-+>?)\s*|\s*)(?:(?:tf\.tensor|tensor|array|np\.float\d+)\(|[\[('\"#] *)*$"
 )
+_CELL = _pattern(r"^\| *([\w/ ]+?) *\| *$")  # `| loss | 2.5 |`
 _OUT_OF = _pattern(r"\]? ?/ *\[?| of | out of ")
 _BAR_BEFORE = _pattern(r"%\s*\|[^|]*\| *$|[\u2500-\u259f] +$")
 _BAR_AFTER = _pattern(r" \[[=>.]+\]| +[\u2500-\u259f]| \[$")
 _COUNTER_BEFORE = _pattern(r"(?:[\[(|]|\] |^[:,]? |train(?:ing)?:? | - |^) *$")
 _COUNT_AFTER = _pattern(r"(?:-?th)? ?(epoch|step|iter(?:ation)?|batch|episode)(?:e?s)?\b")
+# `Loss at step 5: 2.5`
+_SUBJECT = _pattern(r"((?:\w+ )?loss) (?:at|after|for|in|on|over|of|@) (?:the )?(?:[a-z-]+[ :#]*){0,2}$")
+_PREDICATE = _pattern(r"(?: ?[a-z]+)? *(?:[:=]|is|was) *(?:tensor\()?")
 _PHASE = _pattern(
     rf"(train)|(?<![\w./=-])({EVALUATING}|best (?:model|checkpoint)|saving|saved)(?![\w/=-]|\.\w| ?(?:set )?size)"
 )
@@ -66,14 +69,24 @@ _QUALIFIER = _pattern(
     r"|params?|parameters?|weights?|update|layer|act|activation|clip|optimization|remaining|attempted|of|num"
     r"|cross|from|to"
 )
+_TRANSLATED = {
+    "\N{NO-BREAK SPACE}": " ",
+    "\N{FULLWIDTH COLON}": ":",
+    "\N{FULLWIDTH COMMA}": ",",
+    "train/val ": "train ",  # `train/val loss: 0.5/0.6`
+    " (Train/Val)": "",
+    "\u635f\u5931": " loss",  # in Chinese
+}
 _LONGEST_NAME = 80
 
 
 def names_between(texts: Sequence[str], requested: Collection[str]) -> tuple[str, ...]:
     """A name for the number after each text but the last. It is empty for none, and for a name that repeats."""
-    texts = [unicodedata.normalize("NFKC", text) for text in texts]  # wide colons, no-break spaces
+    for old, new in _TRANSLATED.items():
+        texts = [text.replace(old, new) for text in texts]
+    texts = [_CELL.sub(r"\1: ", texts[0]), *texts[1:]]
     names: list[str] = []
-    phase = ""
+    phase, subject = "", None
     for at, before in enumerate(texts[:-1]):
         for training, other in _PHASE.findall(before):
             phase = "" if training else other if names_evaluation(other) else "eval"
@@ -81,8 +94,13 @@ def names_between(texts: Sequence[str], requested: Collection[str]) -> tuple[str
         name = _name_after(before, requested)
         if at and _OUT_OF.fullmatch(before):
             name = TOTAL if quantity_of(names[-1]) == STEP else ""
+        elif subject and _PREDICATE.fullmatch(before):
+            name, subject = _name_in(subject[1], requested), None
         elif name not in requested:
             name = _count_name(name, texts, at, names)
+        if found := _SUBJECT.search(before):
+            last = before.strip(" :#").rpartition(" ")[2]
+            subject, name = found, last if quantity_of(last) in COUNTS else _count_name("", texts, at, names)
         if phase and quantity_of(name) in WITNESSES and "train" not in name.lower():
             name = f"{phase} {name}"
         names.append(name)

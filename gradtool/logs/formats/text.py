@@ -12,7 +12,7 @@ from gradtool.logs.formats.cells import TableBuilder, is_number
 from gradtool.logs.formats.fields import COUNTS, NUMBER, RANK_PREFIX, RESUMING, names_between
 
 _HINT = (
-    r"loss|train|norm|step|iter|epoch|episode|lr|learning|scale|batch|nll|mse|xent|entropy|cost|err|trl|l_"
+    r"loss|train|norm|step|iter|epoch|episode|lr|learning|scale|batch|nll|mse|xent|entropy|cost|err|trl|l_|\u635f"
     r"|rew|return|\d/ *\d"
 )
 _LONGEST_LINE = 20_000

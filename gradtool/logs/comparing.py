@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -126,8 +127,8 @@ def _rows_before(printed: Log, state: Log, saved: Signal) -> int | None:
     return len(saved) if abs(before - len(saved)) <= 1 else None
 
 
-def written_at(log: Log) -> float:
-    return max(version(path)[2] for path in log.paths) / 1e9
+def written_at(paths: Iterable[str]) -> float:
+    return max(version(path)[2] for path in paths) / 1e9
 
 
 def completed(log: Log, other: Log) -> Log:

@@ -11,7 +11,7 @@ import numpy as np
 
 from gradtool.errors import DumpError
 from gradtool.inventory.roles import FileRole, file_role
-from gradtool.inventory.walk import Folder
+from gradtool.inventory.walk import Folder, log_files
 from gradtool.logs import comparing
 from gradtool.logs.candidates import Candidate, candidates_below, of_one_run
 from gradtool.logs.columns import LOSS, STEP
@@ -19,9 +19,9 @@ from gradtool.logs.comparing import continues, lead, reach, shift_between, stand
 from gradtool.logs.errors import MissingColumn, NotALog, SeveralRuns
 from gradtool.logs.histories import read_histories
 from gradtool.logs.log import Log
-from gradtool.logs.reading import read_log
+from gradtool.logs.reading import ending_of, is_stream, job_of, read_log
 from gradtool.logs.steps import ROW
-from gradtool.names import some_of
+from gradtool.names import natural_key, some_of
 
 # Of two logs that tell as much, the later in this list is used.
 _ROLES = [
@@ -40,7 +40,26 @@ def find_log(folder: Folder, columns: Mapping[str, str]) -> Log | None:
     found, faults = candidates_below(folder, columns)
     if faults and not any(comparing.has_witness(candidate.log) for candidate in found):
         raise faults[0]
-    return _best_of(of_one_run(folder.path, found), folder.path, faults) if found else None
+    if not found:
+        return None
+    printed = [
+        file.path for file in log_files(folder) if file.role is FileRole.PRINTED and is_stream(file.path)
+    ]
+    return _with_ending(_best_of(of_one_run(folder.path, found), folder.path, faults), printed, found)
+
+
+def _with_ending(log: Log, printed: Sequence[str], found: Sequence[Candidate]) -> Log:
+    """From the last job's output, if that has no figures and was written to after the log."""
+    if log.ending or not (printed and log.attempts):
+        return log
+    last_job = job_of(
+        max(printed, key=lambda path: (written_at([path]) // comparing.SAME_TIME, natural_key(job_of(path))))
+    )
+    streams = [path for path in printed if job_of(path) == last_job]
+    has_figures = any(path in one.log.paths for one in found if one.log.attempts for path in streams)
+    if has_figures or written_at(streams) + comparing.SAME_TIME < written_at(log.paths):
+        return log
+    return replace(log, ending=ending_of(streams))
 
 
 def log_of_folders(folders: Sequence[Folder], columns: Mapping[str, str]) -> Log | None:
@@ -61,7 +80,10 @@ def log_of_folders(folders: Sequence[Folder], columns: Mapping[str, str]) -> Log
 
 
 def log_of_files(paths: Sequence[str], folders: Sequence[Folder], columns: Mapping[str, str]) -> Log:
-    """Printed output and data are weighed as in a folder. Logs in the folders only lend their steps."""
+    """Printed output and data are weighed as in a folder. Logs in the folders lend their steps.
+
+    They lend their figures too, if the files have none.
+    """
     printed = [path for path in paths if file_role(path)[0] is FileRole.PRINTED]
     groups = {FileRole.PRINTED: printed, FileRole.TABLE: [path for path in paths if path not in printed]}
     found, faults = [], list[DumpError]()
@@ -70,11 +92,14 @@ def log_of_files(paths: Sequence[str], folders: Sequence[Folder], columns: Mappi
             found += [Candidate(read_log(group, columns), role)] if group else []
         except (NotALog, MissingColumn) as error:
             faults.append(error)
+    if not any(one.log.attempts for one in found) and printed and (log := log_of_folders(folders, columns)):
+        return _with_ending(log, printed, found)
     if not found:
         raise faults[-1]
     needs_steps = any(candidate.log.unit == ROW for candidate in found)
     guides = [one for folder in folders if needs_steps for one in candidates_below(folder, {})[0]]
-    return _best_of([one for one in found if one.log.attempts] or found[:1], None, faults, guides)
+    log = _best_of([one for one in found if one.log.attempts] or found[:1], None, faults, guides)
+    return _with_ending(log, printed, found)
 
 
 def _best_of(
@@ -93,7 +118,7 @@ def _best_of(
 
     def shown(*paths: str) -> str:
         more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
-        return (paths[-1] if folder is None else os.path.relpath(paths[-1], folder)) + more
+        return (paths[0] if folder is None else os.path.relpath(paths[0], folder)) + more
 
     unused = [shown(*other.log.paths) for other in found if other.log.paths[0] not in log.paths]
     unused += [
@@ -141,5 +166,5 @@ def _merit(candidate: Candidate, found: list[Candidate]) -> tuple[object, ...]:
 
 def _is_as_late(printed: Log, log: Log) -> bool:
     if standing(printed) != standing(log):
-        return written_at(printed) + comparing.SAME_TIME >= written_at(log)
+        return written_at(printed.paths) + comparing.SAME_TIME >= written_at(log.paths)
     return bool(lead(printed.attempts[-1]).steps[-1] + stride(printed) >= lead(log.attempts[-1]).steps[-1])

@@ -33,8 +33,8 @@ def read_histories(paths: Sequence[str], columns: Mapping[str, str]) -> Log:
     ):
         if all(_parting(log, end) is not None for end in ends):
             ends.append(log)
-    ends.sort(key=written_at)
-    if len(ends) > 1 and min(np.diff([written_at(end) for end in ends])) < SAME_TIME:
+    ends.sort(key=lambda log: written_at(log.paths))
+    if len(ends) > 1 and min(np.diff([written_at(end.paths) for end in ends])) < SAME_TIME:
         # An attempt overwrites the checkpoints that it passes, so one that is left lower down came later.
         ends.sort(key=lambda end: (_is_final(end), -reach(end)))
         doubt = "though the files' times do not show their order"

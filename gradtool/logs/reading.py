@@ -6,6 +6,7 @@ import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from gradtool.attempts import attempt_starts
 from gradtool.errors import DumpError
 from gradtool.logs.columns import BAR, CLOCK, RANK, SIGNALS, STEP, WITNESSES, meaning_of
+from gradtool.logs.endings import Ending, ending_after
 from gradtool.logs.errors import EmptyLog
 from gradtool.logs.formats.recognition import read_table
 from gradtool.logs.interpretation import log_of
@@ -35,6 +37,21 @@ def read_log(paths: Sequence[str], columns: Mapping[str, str]) -> Log:
     if not tables:
         raise empty[0]
     return log_of(_merged(tables) if len(tables) > 1 else tables[0], columns)
+
+
+def ending_of(paths: Sequence[str]) -> Ending | None:
+    """Of a job's output that has no figures of its own."""
+    tails = []
+    for path in paths:
+        with suppress(DumpError):
+            table = read_table(path, frozenset())
+            tails.append(Table(table.paths, table.format, endings=_last_endings(table)))
+    return ending_after(in_sequence(tails), 0) if tails else None
+
+
+def is_stream(path: str) -> bool:
+    """Whether it is named as a job's standard output or standard error."""
+    return _STREAM.search(path) is not None
 
 
 def job_of(path: str) -> str:
@@ -90,9 +107,9 @@ def _one_job(streams: list[Table]) -> Table:
 
 
 def _last_endings(table: Table) -> list[tuple[int, str, str]]:
-    """Those that the job did not outlive. A bar is drawn once more while the job dies."""
+    """Those that the job did not outlive."""
     figures = [int(table.columns[name].rows[-1]) for name in table.holding(*WITNESSES)]
-    bars = table.columns[BAR].rows[:-1].tolist() if BAR in table.columns else []
+    bars = table.columns[BAR].rows[-1:].tolist() if BAR in table.columns else []
     trained_until = max(figures + bars, default=0)
     return [
         (row, kind, text)

@@ -1,6 +1,7 @@
 """What a job printed, beyond its figures, and how it is weighed beside the run's other files."""
 
 import json
+import os
 
 import numpy as np
 import pandas
@@ -154,3 +155,31 @@ def test_a_recorder_warns_of_steps_that_start_again_each_epoch(tmp_path):
 def test_only_paths_are_taken():
     with pytest.raises(ValueError, match="not a list"):
         gradtool.diagnose(noisy([1, 2]))
+
+
+def test_the_bar_that_tqdm_draws_after_a_traceback_is_no_progress(cli, tmp_path):
+    bar = "\r{0:3}%|##  | {0}/100 [00:01<00:01, 50it/s, loss={1:.4f}]"
+    drawn = "".join(bar.format(step, loss) for step, loss in enumerate(SOUND[:40], 1))
+    error = "\nTraceback (most recent call last):\nRuntimeError: Loss is nan, stopping training\n"
+    (tmp_path / "slurm-1.err").write_text(drawn + error + bar.format(41, SOUND[39]) + "\n")
+    assert verdict_in(cli.json("diagnose", tmp_path, code=1)) == ("nonfinite", 41)
+
+
+@pytest.mark.parametrize(
+    "given", [["."], ["logs", "slurm-2.out", "slurm-2.err"], ["logs/metrics.csv", "slurm-2.err"]]
+)
+def test_output_with_no_figures_tells_how_the_run_ended(cli, tmp_path, given):
+    (tmp_path / "logs").mkdir()
+    printed(tmp_path / "logs" / "metrics.csv", SOUND, line="{step},{loss}\n")
+    (tmp_path / "logs" / "metrics.csv").write_text(
+        "step,loss\n" + (tmp_path / "logs" / "metrics.csv").read_text()
+    )
+    (tmp_path / "slurm-2.out").write_text("starting\n")
+    (tmp_path / "slurm-2.err").write_text(
+        "Traceback (most recent call last):\nIndexError: index out of range\n"
+    )
+    paths = [tmp_path / name for name in given]
+    assert "IndexError" in cli.json("diagnose", *paths)["verdict"]["evidence"]
+    os.utime(tmp_path / "slurm-2.out", (0, 0))
+    os.utime(tmp_path / "slurm-2.err", (0, 0))  # of an earlier job
+    assert cli.json("diagnose", *paths)["verdict"]["kind"] == "healthy"

@@ -60,9 +60,14 @@ class _Reader:
         self._templates: dict[tuple[str, ...], _Template] = {}
         self._header: tuple[str, ...] = ()
         self._endings = EndingFinder(self.table)
+        self._endings_before_bar = 0
 
     def read(self, row: int, line: str, previous: str) -> _Template | None:
         self.is_row = False
+        # tqdm draws its bar once more while the job dies.
+        if "%|" in line and len(self.table.endings) > self._endings_before_bar:
+            self._endings_before_bar = len(self.table.endings)
+            return None
         if self._header and self._read_cells(row, line):
             return None
         lowered, template = line.lower(), None

@@ -98,16 +98,17 @@ class RunFacts:
     @cached_property
     def loss_shows_progress(self) -> bool:
         """The loss of reinforcement learning does not. It often begins at 0, and rises as the policy moves."""
-        first, logging = self.loss.values[: self.limits.window], self.run.logging
+        logging, limits, first = self.run.logging, self.limits, self.loss.values[: self.limits.window]
+        if logging.has_rewards or logging.has_rival_losses or len(first) < 2:
+            return not (logging.has_rewards or logging.has_rival_losses)
+        if first.min() < 0 < first.max() and abs(first[0]) < limits.rounded_loss * median(np.abs(first)):
+            return False
         # A loss that is merely tiny is steadier than rounding is.
-        begins_at_0 = len(first) > 1 and np.abs(first[:2]).max() <= min(
-            self.limits.cancelled_loss, np.ptp(first)
-        )
+        if np.abs(first[:2]).max() > min(limits.cancelled_loss, np.ptp(first)):
+            return True
         # Two meters that had not been filled are followed by a loss of an ordinary size, which falls.
-        rest = self.loss.where(slice(2, None))
-        if begins_at_0 and len(rest) and rest.values.min() > 0 and rest.values[0] > self.limits.rounded_loss:
-            begins_at_0 = rest.values[0] < median(first[2:])
-        return not (logging.has_rewards or logging.has_rival_losses or begins_at_0)
+        rest = first[2:]
+        return bool(len(rest) and rest.min() > limits.rounded_loss and rest[0] >= median(rest))
 
     @cached_property
     def curve(self) -> Curve | None:

@@ -18,6 +18,7 @@ from gradtool.logs.columns import (
     LOSS,
     LR,
     RANK,
+    REWARD,
     STEP,
     TOTAL,
     VALUE,
@@ -180,11 +181,15 @@ def _series_of(table: Table, axis: Axis, columns: dict[str, Column]) -> dict[str
 
 
 def _with_step(table: Table, axis: Axis, quantity: str, column: Column) -> Column:
-    """The rows that have a step beside them, or in printed output above them."""
+    """The rows that have a step beside them, or for printed output and rewards above them."""
     has_step, is_below = axis.steps.has(column.rows), column.rows > axis.steps.rows[0]
     if table.format is Format.TEXT:
         if has_step.mean() < LEAST_SHARE and heads_rows(axis.steps, column.rows[is_below]):
             has_step |= is_below
+    elif (
+        quantity == REWARD and has_step.mean() < LEAST_SHARE
+    ):  # rollouts have rows and a counter of their own
+        has_step |= is_below
     elif len(lost := column.rows[~has_step & is_below]) and axis.unit != ROW:
         first = table.place_of(row := int(lost[0]))
         table.tell(

@@ -54,6 +54,7 @@ DEAD = {
     "through zero": (fall(2, -3, 60), [4] * 10),
     "with calm gradients": ([2] * 25, [9] * 15),
     "stopped after three rows": (fall(3, 2, 30), [6, 9, 14]),
+    "late, and level again after its peak": (fall(3, 0.8, 7000), [30, 9], [2.1] * 300),
     "late in a long run": (fall(10, 2, 50_000), [7] * 40),
 }
 
@@ -84,6 +85,7 @@ SOUND = {
     "a running mean that starts low": (np.linspace(1.3, 2.5, 12), fall(2.5, 1.37, 48)),
     "a spike at the second row": ([12, 22, 12.5, 9.7], np.linspace(8.4, 7.4, 15)),
     "passing the loss of guessing on its way down": (np.linspace(4, 2.3, 100), np.linspace(2.4, 2.2, 300)),
+    "a first mean that was not yet full": ([0.098], np.geomspace(4.9, 0.1, 300)),
     "five epochs": ([1.2, 0.7, 0.53, 0.45, 0.4],),
     "a fall of 4% over a long run": (np.linspace(1.42, 1.36, 900),),
     "a negative loss that falls": (fall(1, -2, 60),),
@@ -117,6 +119,7 @@ def test_a_norm_that_rises_twentyfold_while_the_loss_falls():
     [
         (([3, 2.5, 2],), "too_short"),
         (([2] * 60,), "flat"),
+        (([6e-7], np.tile([-0.01, 0.02, -0.03], 9), np.linspace(-0.01, -1e-4, 60)), "rewards"),
         ((fall(3, 2, 60), [9]), "late_rise"),
         ((fall(10, 2, 500), [110, 60, 30, 12, 9, 7, 6, 5]), "late_rise"),
         (([2] * 40, [2.6] * 40), "mild_rise"),

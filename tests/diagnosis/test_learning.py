@@ -22,9 +22,10 @@ def of_log(**columns):
         ({"every": 500, "loss": noisy(np.linspace(0.686, 0.667, 12), [0.667] * 38, noise=0.007)}, 2),
         ({"every": 10, "loss": noisy([math.log(10)] * 80, noise=0.01)}, 10),
         ({"every": 10, "loss": noisy([4.0] * 300, noise=0.02)}, None),
+        ({"every": 50, "loss": noisy(np.linspace(0.252, 0.25, 120), noise=1e-3)}, None),
         ({"loss": [4.81, 4.8354, 4.8354, 4.8354]}, None),
     ],
-    ids=["the classes' prior", "guessing", "flat", "the same to the last digit"],
+    ids=["the classes' prior", "guessing", "flat", "next to flat", "the same to the last digit"],
 )
 def test_a_loss_that_never_fell_is_stalled(columns, classes):
     verdict = of_log(**columns).verdict

@@ -1,7 +1,10 @@
 """The lines that hand-written training loops print. Each run has 3 epochs of 40 batches."""
 
+import json
+
 import pytest
 
+import gradtool
 from tests.logs.support import NAN, read_text
 
 
@@ -153,3 +156,27 @@ def test_other_mentions_of_a_nan_are_none(tmp_path, line):
     found = read_text(tmp_path, f"step 10 loss 2.5\n{line}\nstep 20 loss 1.5\n{line}\n")
     assert (found.attempts(), found.attempts("grad_norm")) == ([{10: 2.5, 20: 1.5}], [])
     assert found.log.ending is None
+
+
+def test_the_summary_that_wandb_prints_is_no_row(tmp_path):
+    rows = "".join(f"step: {step} loss: {3 - step / 10:.4f} grad_norm: 1.0 tps: 5\n" for step in range(1, 9))
+    (tmp_path / "out.log").write_text(
+        rows + "wandb: loss_metrics/global_avg_loss 0.2\n[rank3]:wandb:  loss 9.9\n"
+    )
+    assert gradtool.load_run(tmp_path / "out.log").steps()["loss"] == [
+        round(3 - step / 10, 4) for step in range(1, 9)
+    ]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_rewards_on_rows_of_their_own_take_the_step_before_them(tmp_path):
+    rows = [
+        row
+        for step in range(1, 9)
+        for row in (
+            {"optimizer_step": step, "loss": 0.01 * (-1) ** step},
+            {"rollout": step, "reward": step / 8},
+        )
+    ]
+    (tmp_path / "log.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    assert gradtool.load_run(tmp_path / "log.jsonl").steps()["reward"] == [step / 8 for step in range(1, 9)]

@@ -63,7 +63,8 @@ def _judged(facts: RunFacts, curve: Curve, rise: Rise) -> Event | None:
     if not is_large and rise.best.stop - rise.best.start < curve.span:  # the first rows may have been easy
         return None
     is_recent = len(since) < max(limits.level_share * len(curve), 2 * limits.lasting_steps)
-    is_coming_down = is_recent and since[-1] < since.max() / 2 and not ends_in_nan
+    has_levelled_off = len(since) > limits.window and not curve.has_fallen(row + len(since) // 2)
+    is_coming_down = is_recent and since[-1] < since.max() / 2 and not (ends_in_nan or has_levelled_off)
     if is_familiar or is_coming_down or not is_lasting:
         doubt = "late_rise"
     elif _is_new_cycle(facts, step):
@@ -140,5 +141,9 @@ def _early_blowup(facts: RunFacts, curve: Curve) -> int | None:
     if len(high) < limits.stalled_steps or not begins_at_the_start(curve.signal.steps):
         return None
     if curve.values[0] - curve.rolling[0].min() > limits.large_rise / 2 or len(curve) < 2 * limits.window:
+        return None
+    if curve.has_fallen(
+        len(curve) // 2
+    ):  # it is learning, and its first row was a mean that was not yet full
         return None
     return int(np.argmax(curve.values > curve.values[0] + bar / 2))

@@ -107,10 +107,9 @@ def _is_long(facts: RunFacts, curve: Curve) -> bool:
 
 
 def _is_flat(facts: RunFacts, curve: Curve) -> bool:
-    """Whether it has not fallen, and even its first rows are calm enough to have shown a fall."""
+    """Whether it has fallen by next to nothing, though even its first rows are calm enough to have shown a fall."""
     limits = facts.limits
-    return (
-        curve.name == "loss"
-        and not curve.has_fallen(at_all=True)
-        and bool(2 * curve.error(curve.span) < limits.flat_share)
-    )
+    if curve.name != "loss" or curve.has_fallen() or 2 * curve.error(curve.span) >= limits.flat_share:
+        return False
+    fall = curve.level(0, curve.span).value - curve.last(curve.span).value
+    return fall < limits.least_fall / 2 or not curve.has_fallen(at_all=True)

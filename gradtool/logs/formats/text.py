@@ -71,7 +71,8 @@ class _Reader:
         if self._header and self._read_cells(row, line):
             return None
         lowered, template = line.lower(), None
-        if row < _EVERY_LINE_UNTIL or self._hint.search(lowered):
+        # W&B ends a job with a summary of every metric's last value.
+        if (row < _EVERY_LINE_UNTIL or self._hint.search(lowered)) and "wandb: " not in line:
             parts = NUMBER.split(RANK_PREFIX.sub(r"\1 ", line) if "rank" in lowered or "[d" in line else line)
             texts, numbers = tuple(parts[::2]), parts[1::2]
             template = self._templates.get(texts) or self._new_template(texts, line)

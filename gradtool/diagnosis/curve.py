@@ -79,6 +79,11 @@ class Curve:
     def last(self, rows: int) -> Level:
         return self.level(max(len(self) - rows, 0), len(self))
 
+    @property
+    def end(self) -> Level:
+        """The level that a report quotes as the last."""
+        return self.last(max(self.span, len(self) // self._limits.window))
+
     def logged(self, level: Level) -> float:
         """In the signal's own unit."""
         return logged_median(self.signal.values[level.start : level.stop])
@@ -185,6 +190,10 @@ class Curve:
             ):
                 return True
         return False
+
+    def has_settled(self) -> bool:
+        """Whether it has stopped falling after its first quarter."""
+        return len(self) >= self._limits.window and not self.has_fallen(len(self) // 4)
 
     def _winsorized_mean(self, values: Floats) -> float:
         """It shows a small fall sooner than the median does."""

@@ -22,7 +22,15 @@ RANKING = (
     ("healthy",),
 )
 _PLACES = {name: (row, at) for row, names in enumerate(RANKING) for at, name in enumerate(names)}
-_OF_THE_WEIGHTS = {*RANKING[1], *RANKING[3]} - {"new_cycle", "norm_rise"}
+_OF_THE_WEIGHTS = (
+    "late_nonfinite",
+    "zero_loss",
+    "loss_ends",
+    "late_rise",
+    "mild_rise",
+    "guessing",
+    "collapsed_norm",
+)
 
 
 class Answers(NamedTuple):

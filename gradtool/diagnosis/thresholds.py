@@ -48,6 +48,7 @@ class Thresholds:
     flat_epochs: int = 10  # and so can a few short epochs
     guessing_margin: float = 0.05  # around log(classes): uneven classes lower the loss of guessing
     converged_share: float = 0.02  # of the first loss: from there, a loss or a gradient can round to 0
+    unconverged_loss: float = 0.4  # a cross-entropy this high leaves a sound model a gradient
     rounded_loss: float = 2e-3  # logs seldom have more than four decimals
     cancelled_loss: float = 2.0**-22  # what float32 leaves of terms near 1 that cancel, as GRPO's do
     collapse_factor: float = 1e4  # a norm that falls so far, under a loss that does not, is of dead units

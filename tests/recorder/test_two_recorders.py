@@ -102,9 +102,9 @@ def test_the_second_run_s_nan_is_kept_and_pointed_to(cli, rivals, model, tmp_pat
     ):
         record(second, model, range(3), NAN)
     (apart,) = apart_in(tmp_path)
-    assert cli("diagnose", apart).code == 1
+    assert "NaN" in cli("diagnose", apart).out
     first = cli("diagnose", tmp_path)
-    assert first.code == 0
+    assert "NaN" not in first.out
     assert str(apart) in first.err
 
 

@@ -17,6 +17,7 @@ from gradtool.diagnosis.rules import (
     incidents,
     learning,
     loss_rise,
+    never_learned,
     nonfinite_gradients,
     nonfinite_signals,
     rate_jump,
@@ -42,6 +43,7 @@ VERDICT_RULES: Rules = {
     "spoiled_weights": spoiled_weights.detect,
     "stalled": stalled.detect,
     "coverage": coverage.detect,
+    "never_learned": never_learned.detect,
     "learning": learning.detect,
 }
 # These are asked once the first cause is known, since what follows it is a symptom.

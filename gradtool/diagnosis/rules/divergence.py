@@ -142,8 +142,7 @@ def _early_blowup(facts: RunFacts, curve: Curve) -> int | None:
         return None
     if curve.values[0] - curve.rolling[0].min() > limits.large_rise / 2 or len(curve) < 2 * limits.window:
         return None
-    if curve.has_fallen(
-        len(curve) // 2
-    ):  # it is learning, and its first row was a mean that was not yet full
+    # If it is learning, its first row was a mean that was not yet full.
+    if curve.has_fallen(len(curve) // 2):
         return None
     return int(np.argmax(curve.values > curve.values[0] + bar / 2))

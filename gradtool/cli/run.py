@@ -67,6 +67,7 @@ def run(
     """
     from gradtool.recorder.launch.environment import environment_for, read_notes
     from gradtool.recorder.launch.process import die_by, run_command
+    from gradtool.storage.urls import hide_secrets
 
     folder = _usable(output or _new_folder())
     settings = {
@@ -81,7 +82,7 @@ def run(
             code = run_command(command, environment_for(settings, file.name))
         except OSError as error:
             hint = "; for a script, give `python SCRIPT`" * command[0].endswith(".py")
-            say(f"error: cannot run {command[0]}: {os_cause(error)}{hint}")
+            say(f"error: cannot run {hide_secrets(command[0])}: {os_cause(error)}{hint}")
             sys.exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN)
         # Whatever goes wrong from here on, the ending stays the command's.
         with suppress(OSError, SystemExit):

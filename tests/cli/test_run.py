@@ -225,6 +225,11 @@ def test_what_cannot_be_run_or_written(cli, tmp_path):
     assert "COMMAND" in cli.error("run")
 
 
+@pytest.mark.parametrize("command", ["HF_TOKEN=a1b2c3d4e5", "python train.py --token a1b2c3d4e5"])
+def test_a_command_that_cannot_be_run_is_named_without_its_secret(tmp_path, command):
+    assert f"cannot run {command.replace('a1b2c3d4e5', '***')}:" in run(tmp_path, command).stderr
+
+
 COUNTER = """
 import os, signal, time
 count = []

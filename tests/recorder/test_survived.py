@@ -243,6 +243,22 @@ def test_a_replay_that_waits_on_an_empty_queue_gives_up(tmp_path, monkeypatch):
     assert origin_in(tmp_path).obstacle == "raised" and "no progress" in origin_in(tmp_path).error
 
 
+def test_the_error_of_a_replay_is_kept_without_its_secret(tmp_path, capsys):
+    calls = iter(range(STEPS))
+
+    def fetching(hidden, is_bad):
+        if next(calls, None) is None:
+            raise ConnectionError("no answer from https://user:a1b2c3d4e5@store.example/scale")
+        return log_of_zero(hidden, is_bad)
+
+    model = Net(fetching)
+    optimizer = adam(model)
+    with recording(tmp_path, optimizer):
+        surviving(model, optimizer, checks_its_loss)
+    assert origin_in(tmp_path).error == "ConnectionError: no answer from https://***@store.example/scale"
+    assert "a1b2c3d4e5" not in capsys.readouterr().err
+
+
 def test_a_scaler_s_overflows_are_never_replayed(tmp_path, capsys):
     model = Net(counted := Counted(lambda hidden, _: hidden))
     optimizer, scaler = adam(model), torch.amp.GradScaler(DEVICE, init_scale=2.0**20, growth_interval=5)

@@ -25,6 +25,7 @@ from gradtool.recorder.trace.taped_step import TapedStep, may_be_received
 from gradtool.recorder.trace.trace import Trace
 from gradtool.recorder.trace.tracer import Source
 from gradtool.runs.incidents import Origin
+from gradtool.storage.urls import hide_secrets
 from gradtool.training.gradients import named_parameters
 from gradtool.training.modules import named_buffers
 
@@ -46,7 +47,8 @@ def replayed_origin(step: TapedStep, limit: Limit) -> Origin:
     except Obstacle as obstacle:
         return inspected_origin(step, obstacle.args[0])
     except (Exception, Stalled, SystemExit) as error:
-        words = None if replay.gap else shorten(f"{type(error).__name__}: {error}", _ERROR_LENGTH)
+        text = hide_secrets(f"{type(error).__name__}: {error}")  # it goes into the journal and the page
+        words = None if replay.gap else shorten(text, _ERROR_LENGTH)
         return replace(inspected_origin(step, replay.gap or "raised"), error=words)
     if origin and (has_bad_loss or not step.losses or not replay.in_loss):
         return origin

@@ -7,8 +7,9 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gradtool.checkpoints.checkpoint import Checkpoint, last_modified
+from gradtool.checkpoints.checkpoint import Checkpoint
 from gradtool.signals import Signal
+from gradtool.storage.freshness import last_modified
 
 _SAME_LOSS = 1e-3  # logs round it to four digits
 _SHORTEST_RESTART = 1.0  # seconds; files that are closer in time than this were copied

@@ -6,7 +6,7 @@ import json
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Set
+from collections.abc import Set
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -28,7 +28,7 @@ from gradtool.inventory.roles import FileRole, file_role
 from gradtool.storage import stores
 from gradtool.storage.file_cache import FileCache
 from gradtool.storage.files import reading
-from gradtool.storage.freshness import Fingerprint, fingerprint, is_settled
+from gradtool.storage.freshness import Fingerprint, is_settled, last_modified
 from gradtool.summary import Summary, merge
 
 _MOST_COUNTERS = 8  # of Adam's, which has one for each parameter
@@ -220,8 +220,3 @@ class Checkpoint:
         )
         self._remember(key, files, opened_ns, (updates,))
         return updates
-
-
-def last_modified(paths: Iterable[str]) -> float:
-    """The latest mtime, in seconds. 0 if a file is gone."""
-    return max((modified / 1e9 for *_, modified, _ in fingerprint(paths) or ()), default=0.0)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +12,6 @@ from gradtool.logs.columns import LOSS, SIGNALS, STEP, WITNESSES
 from gradtool.logs.log import Log
 from gradtool.logs.steps import NUMBERED, ROW
 from gradtool.signals import Floats, Signal
-from gradtool.storage.stores import version
 
 _RELATIVE, _ABSOLUTE = 5e-3, 1e-4  # printed with as few as three digits, or four decimals
 SAME_TIME = 2.0  # seconds: a copy or a checkout stamps its files this close together
@@ -125,10 +123,6 @@ def _rows_before(printed: Log, state: Log, saved: Signal) -> int | None:
     # A job that resumed from the last checkpoint has no row in common with it, so its epoch has to place it.
     before = round(printed.epochs[0] / state.epochs[1] * len(saved)) - 1
     return len(saved) if abs(before - len(saved)) <= 1 else None
-
-
-def written_at(paths: Iterable[str]) -> float:
-    return max(version(path)[2] for path in paths) / 1e9
 
 
 def completed(log: Log, other: Log) -> Log:

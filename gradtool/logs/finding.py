@@ -15,13 +15,14 @@ from gradtool.inventory.walk import Folder, log_files
 from gradtool.logs import comparing
 from gradtool.logs.candidates import Candidate, candidates_below, of_one_run
 from gradtool.logs.columns import LOSS, STEP
-from gradtool.logs.comparing import continues, lead, reach, shift_between, standing, stride, written_at
+from gradtool.logs.comparing import continues, lead, reach, shift_between, standing, stride
 from gradtool.logs.errors import MissingColumn, NotALog, SeveralRuns
 from gradtool.logs.histories import read_histories
 from gradtool.logs.log import Log
 from gradtool.logs.reading import ending_of, is_stream, job_of, read_log
 from gradtool.logs.steps import ROW
 from gradtool.names import natural_key, some_of
+from gradtool.storage.freshness import last_modified
 
 # Of two logs that tell as much, the later in this list is used.
 _ROLES = [
@@ -53,11 +54,14 @@ def _with_ending(log: Log, printed: Sequence[str], found: Sequence[Candidate]) -
     if log.ending or not (printed and log.attempts):
         return log
     last_job = job_of(
-        max(printed, key=lambda path: (written_at([path]) // comparing.SAME_TIME, natural_key(job_of(path))))
+        max(
+            printed,
+            key=lambda path: (last_modified([path]) // comparing.SAME_TIME, natural_key(job_of(path))),
+        )
     )
     streams = [path for path in printed if job_of(path) == last_job]
     has_figures = any(path in one.log.paths for one in found if one.log.attempts for path in streams)
-    if has_figures or written_at(streams) + comparing.SAME_TIME < written_at(log.paths):
+    if has_figures or last_modified(streams) + comparing.SAME_TIME < last_modified(log.paths):
         return log
     return replace(log, ending=ending_of(streams))
 
@@ -166,5 +170,5 @@ def _merit(candidate: Candidate, found: list[Candidate]) -> tuple[object, ...]:
 
 def _is_as_late(printed: Log, log: Log) -> bool:
     if standing(printed) != standing(log):
-        return written_at(printed.paths) + comparing.SAME_TIME >= written_at(log.paths)
+        return last_modified(printed.paths) + comparing.SAME_TIME >= last_modified(log.paths)
     return bool(lead(printed.attempts[-1]).steps[-1] + stride(printed) >= lead(log.attempts[-1]).steps[-1])

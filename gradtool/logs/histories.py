@@ -10,10 +10,11 @@ from dataclasses import replace
 import numpy as np
 
 from gradtool.errors import DumpError
-from gradtool.logs.comparing import SAME_TIME, lead, reach, written_at
+from gradtool.logs.comparing import SAME_TIME, lead, reach
 from gradtool.logs.errors import NotALog
 from gradtool.logs.log import Log
 from gradtool.logs.reading import read_log
+from gradtool.storage.freshness import last_modified
 
 
 def read_histories(paths: Sequence[str], columns: Mapping[str, str]) -> Log:
@@ -33,8 +34,8 @@ def read_histories(paths: Sequence[str], columns: Mapping[str, str]) -> Log:
     ):
         if all(_parting(log, end) is not None for end in ends):
             ends.append(log)
-    ends.sort(key=lambda log: written_at(log.paths))
-    if len(ends) > 1 and min(np.diff([written_at(end.paths) for end in ends])) < SAME_TIME:
+    ends.sort(key=lambda log: last_modified(log.paths))
+    if len(ends) > 1 and min(np.diff([last_modified(end.paths) for end in ends])) < SAME_TIME:
         # An attempt overwrites the checkpoints that it passes, so one that is left lower down came later.
         ends.sort(key=lambda end: (_is_final(end), -reach(end)))
         doubt = "though the files' times do not show their order"

@@ -21,6 +21,11 @@ def fingerprint(paths: Iterable[str]) -> Fingerprint | None:
         return None
 
 
+def last_modified(paths: Iterable[str]) -> float:
+    """The latest mtime, in seconds. 0 if a file is gone, or is standard input."""
+    return max((modified / 1e9 for *_, modified, _ in fingerprint(paths) or ()), default=0.0)
+
+
 def fingerprint_as_opened(files: Sequence[DumpFile]) -> Fingerprint | None:
     """None if one is a pipe, which has no identity."""
     known = tuple((file.path, *file.version) for file in files if file.version)

@@ -13,7 +13,7 @@ from gradtool.execution.context import Context
 from gradtool.runs.reading import RunReader, RunSettings
 from tests.diagnosis.made_up import noisy
 from tests.runs.test_output_folders import RUINED, SOUND, record, trainer_folder, verdict_in
-from tests.support import NAN, write
+from tests.support import NAN, run_process, write
 
 
 def printed(path, losses, ending="", line="step {step} loss {loss:.4f}\n"):
@@ -183,3 +183,10 @@ def test_output_with_no_figures_tells_how_the_run_ended(cli, tmp_path, given):
     os.utime(tmp_path / "slurm-2.out", (0, 0))
     os.utime(tmp_path / "slurm-2.err", (0, 0))  # of an earlier job
     assert cli.json("diagnose", *paths)["verdict"]["kind"] == "healthy"
+
+
+def test_a_piped_log_takes_its_ending_from_the_job_s_output(tmp_path):
+    (tmp_path / "slurm-2.err").write_text("Traceback (most recent call last):\nIndexError: out of range\n")
+    rows = "step,loss\n" + "".join(f"{step},{loss}\n" for step, loss in enumerate(SOUND))
+    done = run_process("diagnose", tmp_path / "slurm-2.err", "--log", "-", input=rows.encode())
+    assert (done.returncode, b"says: IndexError" in done.stdout) == (0, True), done.stderr

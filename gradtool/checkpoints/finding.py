@@ -89,11 +89,11 @@ def _link(alike: list[Checkpoint]) -> None:
 
 def _home_of(source: Source) -> str:
     """The folder that it shares with the rest of its checkpoint, or else the file itself."""
-    if not (files := (*source.indexes, *source.files)):
+    if not (file := source.first_file):
         return stores.normal(source.path)
-    if _is_named_for_a_step(files[0]):
+    if _is_named_for_a_step(file):
         return source.path
-    folders = [stores.normal(os.path.dirname(files[0]) or os.curdir)]
+    folders = [stores.normal(os.path.dirname(file) or os.curdir)]
     root = stores.normal(source.root or folders[0])
     while folders[-1] != root and (above := os.path.dirname(folders[-1]) or os.curdir) != folders[-1]:
         folders.append(above)
@@ -101,9 +101,7 @@ def _home_of(source: Source) -> str:
     for folder in reversed(folders):
         if folder_role(folder)[0] in (FolderRole.CHECKPOINT, FolderRole.STEP):
             return folder
-    is_part = _PART_OF_FOLDER.fullmatch(file_names.title(files[0])) or files[0].endswith(
-        file_names.DISTCP_METADATA
-    )
+    is_part = _PART_OF_FOLDER.fullmatch(file_names.title(file)) or file.endswith(file_names.DISTCP_METADATA)
     return folders[0] if is_part else source.path
 
 

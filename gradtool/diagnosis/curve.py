@@ -47,7 +47,6 @@ class Curve:
         """The signal's values are finite, and there is at least one."""
         self.signal, self.name, self._limits = signal, name, limits
         values = signal.values
-        size = max(abs(values[0]), abs(np.quantile(values, limits.level_share)))
         if name == "reward":
             self.values: Floats = -values / (
                 max(abs(values[0]), np.quantile(np.abs(values), 1 - limits.level_share), values.std()) or 1
@@ -55,7 +54,7 @@ class Curve:
         elif (values >= 0).all() and values.any():
             self.values = np.log(np.maximum(values, values[values > 0].min()))
         else:
-            self.values = values / (size or 1)
+            self.values = values / (max(abs(values[0]), abs(np.quantile(values, limits.level_share))) or 1)
         self.span = max(min(int(len(values) * limits.level_share), limits.level_rows), 1)  # rows in a level
         self._repeats = bool(median(np.abs(np.diff(self.values))) == 0)
         self.noise = self._noise_in(self.values)

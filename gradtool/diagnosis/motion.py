@@ -54,7 +54,7 @@ class Motion:
         last, change = self._last, snapshot.change
         if not (last and change and change.since == last.checksum and snapshot.layout is last.layout):
             return self._compared(snapshot)
-        self._last, self._last_norms, self._spoiled = snapshot, None, None
+        self.pass_over(snapshot)
         _, position, before, after = change
         return Move(snapshot.layout.names[position], before, after) if position >= 0 else None
 

@@ -49,13 +49,9 @@ def ask(rules: Rules, facts: RunFacts) -> Answers:
 
 
 def _name(event: Event) -> str:
-    return (
-        event.doubt
-        if isinstance(event, Doubt)
-        else "never_learned"
-        if isinstance(event, NeverLearned)
-        else event.kind
-    )
+    if isinstance(event, Doubt):
+        return event.doubt
+    return "never_learned" if isinstance(event, NeverLearned) else event.kind
 
 
 def is_finding(event: Event) -> bool:

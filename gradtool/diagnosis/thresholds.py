@@ -1,4 +1,4 @@
-"""Every number that decides a verdict or a finding, with its reason. `--set NAME=VALUE` changes one."""
+"""The rules' thresholds, each with its reason. `--set NAME=VALUE` changes one."""
 
 from __future__ import annotations
 

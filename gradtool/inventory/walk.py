@@ -61,10 +61,11 @@ def walk(path: str) -> Folder:
         folder, parent, depth = (waiting or links).popleft()
         if parent and folder.role in (FolderRole.SKIPPED, FolderRole.SECOND_RUN):
             continue
-        if parent and stores.real(folder.path) in seen:
+        real = stores.real(folder.path)
+        if parent and real in seen:
             parent.folders.remove(folder)
             continue
-        seen.add(stores.real(folder.path))
+        seen.add(real)
         entries = _entries_of(folder, depth)
         folder.is_listed = folder.error is None
         names = [entry.name for entry in entries]

@@ -14,10 +14,10 @@ from gradtool.inventory.roles import FileRole
 from gradtool.inventory.walk import File, Folder, log_files
 from gradtool.logs.columns import EPISODE, EPOCH, EVALUATION, SIGNALS, STEP, quantity_of
 from gradtool.logs.comparing import (
+    has_signal_and_steps,
     has_witness,
-    lead,
+    main_signal,
     shift_between,
-    standing,
 )
 from gradtool.logs.errors import MissingColumn, NotALog, SeveralRuns
 from gradtool.logs.formats.recognition import read_table
@@ -119,7 +119,7 @@ def _is_plausible(candidate: Candidate) -> bool:
         return False
     if not log.attempts:
         return is_named and any(quantity_of(name) in (STEP, EPOCH) for name in log.columns)
-    rows = sum(len(lead(attempt)) for attempt in log.attempts)
+    rows = sum(len(main_signal(attempt)) for attempt in log.attempts)
     return log.unit == STEP or log.hides_nan_loss or (rows >= _FEWEST_ROWS and (is_named or log.unit != ROW))
 
 
@@ -130,7 +130,8 @@ def of_one_run(folder: str, found: list[Candidate]) -> list[Candidate]:
     others = [one for one, flag in zip(found, is_rival, strict=True) if not flag]
     # A run's own data at the top settles it, whatever else was kept beside it.
     if not rivals or any(
-        not one.home and one.role is not FileRole.PRINTED and all(standing(one.log)) for one in others
+        not one.home and one.role is not FileRole.PRINTED and all(has_signal_and_steps(one.log))
+        for one in others
     ):
         return others
     paths = [Path(os.path.relpath(rival.log.paths[0], folder)) for rival in rivals]
@@ -141,7 +142,7 @@ def of_one_run(folder: str, found: list[Candidate]) -> list[Candidate]:
 
 
 def _are_rivals(one: Candidate, other: Candidate) -> bool:
-    if not has_witness(one.log) or standing(one.log) != standing(other.log):
+    if not has_witness(one.log) or has_signal_and_steps(one.log) != has_signal_and_steps(other.log):
         return False
     if one.home == other.home and one.log.attempts[0].keys().isdisjoint(other.log.attempts[0]):
         return False  # a file for each quantity

@@ -20,7 +20,7 @@ _MATCHED_ROWS = 3
 _MOST_STRIDES_BETWEEN = 3
 
 
-def lead(attempt: dict[str, Signal]) -> Signal:
+def main_signal(attempt: dict[str, Signal]) -> Signal:
     return next(attempt[quantity] for quantity in SIGNALS if quantity in attempt)
 
 
@@ -28,21 +28,21 @@ def has_witness(log: Log) -> bool:
     return any(quantity in attempt for attempt in log.attempts for quantity in WITNESSES)
 
 
-def standing(log: Log) -> tuple[bool, bool]:
+def has_signal_and_steps(log: Log) -> tuple[bool, bool]:
     """Whether it has a loss, a reward or a norm, and whether it has real steps."""
     return has_witness(log), log.unit == STEP and not log.counts_batches
 
 
 def first_step(log: Log) -> int:
-    return min(int(lead(attempt).steps[0]) for attempt in log.attempts)
+    return min(int(main_signal(attempt).steps[0]) for attempt in log.attempts)
 
 
-def reach(log: Log) -> int:
-    return max(int(lead(attempt).steps[-1]) for attempt in log.attempts)
+def last_step(log: Log) -> int:
+    return max(int(main_signal(attempt).steps[-1]) for attempt in log.attempts)
 
 
 def stride(log: Log) -> int:
-    steps = max((lead(attempt).steps for attempt in log.attempts), key=len)
+    steps = max((main_signal(attempt).steps for attempt in log.attempts), key=len)
     return int(np.median(np.diff(steps))) if len(steps) > 1 else max(int(steps[0]), 1)
 
 
@@ -51,7 +51,7 @@ def continues(later: Log, earlier: Log) -> bool:
     step = min(stride(later), stride(earlier))
     if later.unit == ROW or later.unit != earlier.unit:
         return False
-    return first_step(earlier) + step < first_step(later) <= reach(earlier) + _MOST_STRIDES_BETWEEN * step
+    return first_step(earlier) + step < first_step(later) <= last_step(earlier) + _MOST_STRIDES_BETWEEN * step
 
 
 def shift_between(one: Log, other: Log) -> int | None:
@@ -89,7 +89,7 @@ def on_steps_of(printed: Log, state: Log) -> Log | None:
         return None
     step = stride(state)
     # A first step that is logged out of turn is followed by the regular ones.
-    beyond = saved.steps[-1] // step * step + step * np.arange(1, reach(printed) + 1)
+    beyond = saved.steps[-1] // step * step + step * np.arange(1, last_step(printed) + 1)
     steps = np.append(saved.steps, beyond)[skipped:]
     attempts = [
         {

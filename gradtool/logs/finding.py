@@ -15,7 +15,14 @@ from gradtool.inventory.walk import Folder, log_files
 from gradtool.logs import comparing
 from gradtool.logs.candidates import Candidate, candidates_below, of_one_run
 from gradtool.logs.columns import LOSS, STEP
-from gradtool.logs.comparing import continues, lead, reach, shift_between, standing, stride
+from gradtool.logs.comparing import (
+    continues,
+    has_signal_and_steps,
+    last_step,
+    main_signal,
+    shift_between,
+    stride,
+)
 from gradtool.logs.errors import MissingColumn, NotALog, SeveralRuns
 from gradtool.logs.histories import read_histories
 from gradtool.logs.log import Log
@@ -70,7 +77,7 @@ def log_of_folders(folders: Sequence[Folder], columns: Mapping[str, str]) -> Log
     """Several folders are one run only if each takes over from another, as after a resume into a new one."""
     found = [log for folder in folders if (log := find_log(folder, columns))]
     logs = sorted(
-        (log for log in found if log.attempts), key=lambda log: (comparing.first_step(log), reach(log))
+        (log for log in found if log.attempts), key=lambda log: (comparing.first_step(log), last_step(log))
     )
     if len(logs) < 2:
         return next(iter(logs or found), None)
@@ -112,7 +119,7 @@ def _best_of(
     if not found[0].log.attempts:
         return found[0].log
     found = [one._replace(log=_with_real_steps(one, [*found, *guides])) for one in found]
-    best = max(found, key=lambda candidate: _merit(candidate, found))
+    best = max(found, key=lambda candidate: _preference(candidate, found))
     log = best.log
     for other in found:
         log = comparing.completed(log, other.log)
@@ -139,26 +146,36 @@ def _with_real_steps(candidate: Candidate, found: list[Candidate]) -> Log:
     log = candidate.log
     if candidate.role is not FileRole.PRINTED:
         return log
-    for data in (one.log for one in found if one.role is not FileRole.PRINTED and all(standing(one.log))):
+    for data in (
+        one.log for one in found if one.role is not FileRole.PRINTED and all(has_signal_and_steps(one.log))
+    ):
         is_trainer = log.unit == ROW and log.hides_nan_loss and data.hides_nan_loss
         if is_trainer and (placed := comparing.on_steps_of(log, data)):
             return placed
         if log.unit == STEP and shift_between(log, data) is not None:
             return replace(log, counts_batches=False)
-        if log.unit == STEP and reach(log) > _MICRO_BATCHES * reach(data) and not continues(log, data):
+        if (
+            log.unit == STEP
+            and last_step(log) > _MICRO_BATCHES * last_step(data)
+            and not continues(log, data)
+        ):
             return replace(log, counts_batches=True)
     return log
 
 
-def _merit(candidate: Candidate, found: list[Candidate]) -> tuple[object, ...]:
+def _preference(candidate: Candidate, found: list[Candidate]) -> tuple[object, ...]:
     """Above all, that it has real steps and shows how the run ended."""
     log, last = candidate.log, candidate.log.attempts[-1]
-    furthest = max(reach(other.log) for other in found if standing(other.log) == standing(log))
+    furthest = max(
+        last_step(other.log)
+        for other in found
+        if has_signal_and_steps(other.log) == has_signal_and_steps(log)
+    )
     slack = max(stride(log), 2)  # counting from 0 and not from 1 is no lack
     return (
-        standing(log),
+        has_signal_and_steps(log),
         log.counts_batches,  # finer than epochs, and truer than row numbers
-        reach(log) + slack > furthest,
+        last_step(log) + slack > furthest,
         len(log.attempts),
         not all(np.isfinite(signal.values[-1]) for signal in last.values()),
         LOSS in last,
@@ -169,6 +186,9 @@ def _merit(candidate: Candidate, found: list[Candidate]) -> tuple[object, ...]:
 
 
 def _is_as_late(printed: Log, log: Log) -> bool:
-    if standing(printed) != standing(log):
+    if has_signal_and_steps(printed) != has_signal_and_steps(log):
         return last_modified(printed.paths) + comparing.SAME_TIME >= last_modified(log.paths)
-    return bool(lead(printed.attempts[-1]).steps[-1] + stride(printed) >= lead(log.attempts[-1]).steps[-1])
+    return bool(
+        main_signal(printed.attempts[-1]).steps[-1] + stride(printed)
+        >= main_signal(log.attempts[-1]).steps[-1]
+    )

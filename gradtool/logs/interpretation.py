@@ -60,14 +60,12 @@ def log_of(table: Table, requested: Mapping[str, str]) -> Log:
     if not series:
         return _without_signals(table, names)
     first = next(iter(series.values()))
-    attempts = _attempts(table, series, axis)
+    attempts, loss_is_mean = _attempts(table, series, axis), _is_mean(reading, axis, first)
 
     def signal(quantity: str, part: Series) -> Signal:
         steps, values, mean = one_value_a_step(part.steps, part.values, len(np.unique(part.ranks)))
         choice = chosen.get(quantity, lead._replace(names=("",)))
-        is_averaged = meaning_of(choice.names[0]).is_mean or (
-            quantity == LOSS and _is_mean(reading, axis, first)
-        )
+        is_averaged = meaning_of(choice.names[0]).is_mean or (quantity == LOSS and loss_is_mean)
         derivation = ", as ".join(filter(None, [choice.derivation, mean])) or None
         return Signal(
             steps, values, table.path_of(abs(int(part.rows[-1]))), is_averaged, derivation=derivation

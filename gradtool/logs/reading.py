@@ -44,8 +44,7 @@ def ending_of(paths: Sequence[str]) -> Ending | None:
     tails = []
     for path in paths:
         with suppress(DumpError):
-            table = read_table(path, frozenset())
-            tails.append(Table(table.paths, table.format, endings=_last_endings(table)))
+            tails.append(_last_endings(read_table(path, frozenset())))
     return ending_after(in_sequence(tails), 0) if tails else None
 
 
@@ -102,20 +101,21 @@ def _one_job(streams: list[Table]) -> Table:
     streams.sort(
         key=lambda table: -max((len(table.columns[n]) for n in table.holding(*WITNESSES)), default=0)
     )
-    tails = [Table(table.paths, table.format, endings=_last_endings(table)) for table in streams[1:]]
+    tails = map(_last_endings, streams[1:])
     return replace(in_sequence([streams[0], *tails]), is_open_ended=streams[0].is_open_ended)
 
 
-def _last_endings(table: Table) -> list[tuple[int, str, str]]:
-    """Those that the job did not outlive."""
+def _last_endings(table: Table) -> Table:
+    """A table of only the errors and stops after which the job did not go on."""
     figures = [int(table.columns[name].rows[-1]) for name in table.holding(*WITNESSES)]
     bars = table.columns[BAR].rows[-1:].tolist() if BAR in table.columns else []
     trained_until = max(figures + bars, default=0)
-    return [
+    endings = [
         (row, kind, text)
         for row, kind, text in table.endings
         if row >= trained_until and (kind != "error" or row > table.last_routine_row)
     ]
+    return Table(table.paths, table.format, endings=endings)
 
 
 def _in_order(tables: list[Table]) -> list[Table]:

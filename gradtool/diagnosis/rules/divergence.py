@@ -54,7 +54,7 @@ def _judged(facts: RunFacts, curve: Curve, rise: Rise) -> Event | None:
     limits, row = facts.limits, curve.onset_of(rise)
     step, since = int(curve.signal.steps[row]), curve.values[row:] - rise.best.value
     ends_in_nan, is_steep = facts.nonfinite_from is not None, rise.height >= math.log(limits.spike_factor)
-    is_large, is_familiar = _is_large(facts, curve, rise, since), _has_come_through(curve, rise, row)
+    is_large, is_familiar = _is_large(facts, curve, rise, since), _has_recovered_before(curve, rise, row)
     is_lasting = len(since) >= (1 if ends_in_nan else 2 if is_steep else limits.lasting_steps)
     if not is_steep and (
         is_familiar or len(since) < (limits.stalled_steps if is_large else limits.lasting_steps)
@@ -95,7 +95,7 @@ def _is_large(facts: RunFacts, curve: Curve, rise: Rise, since: Floats) -> bool:
     return has_learned and best.start >= curve.span and rise.height >= limits.all_progress_share * learned
 
 
-def _has_come_through(curve: Curve, rise: Rise, row: int) -> bool:
+def _has_recovered_before(curve: Curve, rise: Rise, row: int) -> bool:
     """Whether an earlier rise, as high and as long, has passed."""
     earlier = curve.values[:row]
     arrived = int(np.argmax(earlier <= rise.best.value + rise.height / 2))

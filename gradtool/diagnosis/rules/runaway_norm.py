@@ -31,7 +31,7 @@ def detect(facts: RunFacts) -> Iterator[Event]:
     doubt = None
     for row, factor in zip(rows[largest].tolist(), factors[largest].tolist(), strict=True):
         since, baseline = norm.values[row:], norm.values[row] / factor
-        dying = _dying(facts, norm, row)
+        dying = _has_dead_units(facts, norm, row)
         disturbed = (since > limits.spike_factor * baseline) | dying
         # The next row counts too, unless it is a leap of its own.
         leap = since[:2][since[:2] < limits.runaway_factor * since[0]].max(initial=since[0])
@@ -44,7 +44,7 @@ def detect(facts: RunFacts) -> Iterator[Event]:
             or not disturbed[-needed:].any()
         ):
             continue
-        step = _foot(facts, norm, row, baseline)
+        step = _start_of_rise(facts, norm, row, baseline)
         # The first steps of a run are often far from the later ones, and one high step before a NaN is a hard batch.
         is_trusted = row >= limits.min_history and len(since) > 1
         if (is_huge and (end is not None or row >= limits.min_history)) or (
@@ -78,7 +78,7 @@ def _first_without_loss(facts: RunFacts, norm: Signal) -> int:
     return norm.row_at(loss.steps[-1] + np.diff(loss.steps).max(initial=0) + 1)
 
 
-def _dying(facts: RunFacts, norm: Signal, row: int) -> Flags:
+def _has_dead_units(facts: RunFacts, norm: Signal, row: int) -> Flags:
     """For the rows from this one on, whether the share of zero gradients is `zeros_rise` above what it was."""
     gradients = facts.run.gradients
     if not (gradients and gradients.tensors.names and np.isin(norm.steps, gradients.steps).all()):
@@ -87,7 +87,7 @@ def _dying(facts: RunFacts, norm: Signal, row: int) -> Flags:
     return np.asarray(zeros[row:] > median(zeros[:row][-facts.limits.window :]) + facts.limits.zeros_rise)
 
 
-def _foot(facts: RunFacts, norm: Signal, row: int, baseline: float) -> int:
+def _start_of_rise(facts: RunFacts, norm: Signal, row: int, baseline: float) -> int:
     """The step, taken back over norms that were on their way up, and over those that overflowed."""
     earliest = max(row - facts.limits.lasting_steps, 1)
     is_sheer = norm.values[row] > facts.limits.runaway_factor * norm.values[row - 1]

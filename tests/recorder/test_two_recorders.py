@@ -102,9 +102,10 @@ def test_the_second_run_s_nan_is_kept_and_pointed_to(cli, rivals, model, tmp_pat
     ):
         record(second, model, range(3), NAN)
     (apart,) = apart_in(tmp_path)
-    assert "NaN" in cli("diagnose", apart).out
+    assert "NaN" in cli.json("diagnose", apart, code=1)["verdict"]["evidence"]
     first = cli("diagnose", tmp_path)
-    assert "NaN" not in first.out
+    assert (first.code, "NaN" in first.out) == (1, False)
+    assert first.out.startswith("Verdict: stalled")  # its loss is constant
     assert str(apart) in first.err
 
 

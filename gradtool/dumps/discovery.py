@@ -203,13 +203,15 @@ def _fit_together(paths: list[str]) -> bool:
     for path in paths:
         try:
             file, slices = read_header(path, salvage=True) if stores.is_file(path) else (None, [])
-            steps.add(read_provenance(file).step if file else None)
+            record = read_provenance(file) if file else None
         except DumpError:
             continue  # reported when it is opened
-        if file is None:
+        if file is None or record is None:
             continue
-        sliced += OFFSETS_KEY in file.metadata
-        unsliced += OFFSETS_KEY not in file.metadata
+        steps.add(record.step)
+        is_placed = OFFSETS_KEY in file.metadata or record.boxes is not None
+        sliced += is_placed
+        unsliced += not is_placed
         repeats |= any(piece.name in seen for piece in slices)
         seen.update(piece.name for piece in slices)
         if (repeats and unsliced) or len(steps - {None}) > 1:

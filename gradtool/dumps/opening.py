@@ -18,7 +18,7 @@ from gradtool.errors import DumpError
 from gradtool.formats.contents import Contents, read_contents
 from gradtool.formats.header import Slice
 from gradtool.formats.hf_index import read_index
-from gradtool.formats.provenance import Provenance, read_offsets, read_provenance
+from gradtool.formats.provenance import Provenance, read_offsets, read_provenance, split_into_boxes
 from gradtool.inventory import file_names
 from gradtool.names import counted, natural_key, shortened, some_of
 from gradtool.storage import stores
@@ -137,6 +137,9 @@ class _Assembly:
         if self.losses.whole_file and self.sliced and not any(record.shapes for record in self.records):
             only_first = {file_names.writer_of(file.path) for file in self.files} <= {1}
             lost.update(tensor.name for tensor in tensors if only_first or len(tensor.slices) > 1)
+        # A flat run leaves most tensors to one rank, so only the shapes tell of them.
+        known = {name for record in self.records if record.boxes is not None for name in record.shapes or ()}
+        lost.update(known - {tensor.name for tensor in tensors})
         whole = [tensor for tensor in tensors if tensor.name not in lost]
         if not whole:
             raise DumpError(
@@ -203,13 +206,18 @@ class _Assembly:
                 (piece.name for piece in slices if piece.numel and piece.stop > file.size),
             )
         record, offsets = read_provenance(file), read_offsets(file)
-        if self.alone and _is_piece(path, record, offsets is not None):
+        boxes = None
+        if record.boxes is not None:
+            boxes = [box for piece in slices for box in split_into_boxes(piece, record)]
+        if self.alone and _is_piece(path, record, offsets is not None or boxes is not None):
             self.notify("this is one shard of a larger dump; give its folder to measure the whole")
-            offsets = None
+            offsets = boxes = None
             record = Provenance(record.order, record.step, record.rank, None, record.loss_scale)
         elif self.alone and offsets is not None and record.world_size is None:
             self.notify("holds one rank's slices; if other ranks saved too, give their folder")
-        if offsets is not None:
+        if boxes is not None:
+            self.sliced, slices = True, boxes
+        elif offsets is not None:
             self.sliced = True
             slices = [piece._replace(offsets=offsets.get(piece.name)) for piece in slices]
         self.files.append(file)

@@ -16,8 +16,10 @@ def warn_of_zero_tails(dump: Dump, notify: Callable[[str], None]) -> None:
     zeros_from = {file: file.zeros_from() for file in dump.files}
     tails: dict[str, list[Slice]] = {}
     for tensor in dump.tensors:
-        for piece in tensor.slices:
-            if piece.start >= zeros_from[piece.file] and piece.numel and piece.dtype.kind != "integer":
+        # A file may hold several boxes of it, and the first decides.
+        firsts = {piece.file: piece for piece in reversed(tensor.slices) if piece.numel}
+        for piece in firsts.values():
+            if piece.start >= zeros_from[piece.file] and piece.dtype.kind != "integer":
                 tails.setdefault(piece.file.path, []).append(piece)
     for path, slices in tails.items():
         names = [piece.name for piece in sorted(slices, key=lambda piece: piece.start)]

@@ -9,7 +9,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from gradtool.errors import DumpError
-from gradtool.formats.header import Shape
+from gradtool.formats.header import Shape, Slice
+from gradtool.names import shortened
 from gradtool.storage.files import OFFSETS_KEY, DumpFile
 
 RECORD_KEY = "gradtool"
@@ -28,6 +29,8 @@ class Provenance:
     ranks: tuple[int, ...] | None = (
         None  # that hold this model's slices, if the job has others, as in a pipeline
     )
+    # The offsets and shape of each box of a whole tensor that its stored, flat tensor holds, one after another.
+    boxes: Mapping[str, tuple[tuple[Shape, Shape], ...]] | None = None
 
     def as_metadata(self) -> dict[str, str]:
         known = {key: value for key, value in asdict(self).items() if value is not None}
@@ -56,6 +59,7 @@ def read_provenance(file: DumpFile) -> Provenance:
             "ranks": _sizes,
             "loss_scale": _positive,
             "shapes": lambda shapes: {name: _sizes(shape) for name, shape in shapes.items()},
+            "boxes": lambda boxes: {name: tuple(map(_box, parts)) for name, parts in boxes.items()},
         }
         return Provenance(
             **{key: read(record[key]) for key, read in readers.items() if record.get(key) is not None}
@@ -77,6 +81,31 @@ def read_offsets(file: DumpFile) -> dict[str, Shape] | None:
         ) from error
 
 
+def split_into_boxes(stored: Slice, record: Provenance) -> list[Slice]:
+    boxes, whole = (record.boxes or {}).get(stored.name), (record.shapes or {}).get(stored.name)
+
+    def damaged(cause: str) -> DumpError:
+        what = f"its '{RECORD_KEY}' metadata is damaged: '{shortened(stored.name)}'"
+        return DumpError(stored.file.path, f"{what} {cause}")
+
+    if boxes is None or whole is None:
+        raise damaged("has no boxes or no whole shape, so it cannot be placed")
+    if stored.shape != (held := sum(math.prod(shape) for _, shape in boxes),):
+        raise damaged(f"has boxes of {held:,} elements, but is stored with shape {list(stored.shape)}")
+    slices, start = [], stored.start
+    # An empty tensor needs no box, but is still listed.
+    for offsets, shape in boxes or [((0,) * len(whole), whole)] * (0 in whole):
+        if len(shape) != len(whole) or (
+            all(shape) and any(at + size > end for at, size, end in zip(offsets, shape, whole, strict=True))
+        ):
+            raise damaged(f"has a box that lies outside its shape {list(whole)}")
+        if math.prod(shape) * stored.dtype.bits % 8:
+            raise damaged("has a box that ends within a byte")
+        slices.append(stored._replace(shape=shape, start=start, offsets=offsets))
+        start = slices[-1].stop
+    return slices
+
+
 _MALFORMED = (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError)
 
 
@@ -90,6 +119,13 @@ def _positive(value: Any) -> float:
     if not 0 < value < math.inf:
         raise ValueError(value)
     return float(value)
+
+
+def _box(box: list[list[object]]) -> tuple[Shape, Shape]:
+    offsets, shape = map(_sizes, box)
+    if len(offsets) != len(shape):
+        raise ValueError(box)
+    return offsets, shape
 
 
 def _sizes(values: list[object]) -> Shape:

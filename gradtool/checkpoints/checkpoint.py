@@ -18,6 +18,7 @@ from gradtool.dumps.dump import Dump
 from gradtool.dumps.roles import Role
 from gradtool.dumps.slots import parameters_in
 from gradtool.dumps.source import Source
+from gradtool.dumps.zero import MASTER, with_ranks_joined
 from gradtool.engines.base import Request
 from gradtool.errors import FileError, UnreadableError
 from gradtool.execution.context import Context
@@ -49,10 +50,17 @@ class Checkpoint:
     is_contested: bool = False  # two attempts passed its step, and nothing shows which of them saved it
 
     @cached_property
+    def joined(self) -> dict[Source, Role]:
+        """Its sources, with ZeRO's ranks as one."""
+        return {
+            source: self.sources.get(source, Role.OPTIMIZER) for source in with_ranks_joined(self.sources)
+        }
+
+    @cached_property
     def figures(self) -> Figures:
         parts: list[Figures] = []
         # The weights first: they are the smaller, and if they are bad the rest need not be read.
-        for source in sorted(self.sources, key=lambda source: self.sources[source] is not Role.WEIGHTS):
+        for source in sorted(self.joined, key=lambda source: self.joined[source] is not Role.WEIGHTS):
             if not any(part.damage or part.weights for part in parts):
                 parts.append(self._figures_of(source))
         return together(parts)
@@ -146,7 +154,7 @@ class Checkpoint:
     def summaries(self, names: Set[str]) -> dict[str, Summary]:
         """Of those of these tensors that it holds, and that are finite."""
         parts: dict[str, list[Summary]] = defaultdict(list)
-        for source in self.sources if names else ():
+        for source in self.joined if names else ():
             with suppress(FileError):
                 dump = self.context.open_named(source)
                 tensors = [without_padding(one) or one for one in dump.tensors if one.name in names]
@@ -163,10 +171,10 @@ class Checkpoint:
             return None
 
     def _figures_of(self, source: Source) -> Figures:
-        key, opened_ns = (Figures._fields, *source[:3], self.sources[source].value), time.time_ns()
+        key, opened_ns = (Figures._fields, *source[:3], self.joined[source].value), time.time_ns()
         if self._cache and (known := self._cache.get(key)):
             return Figures(*known[1:])
-        figures, files = measured(self.context, source, self.sources[source])
+        figures, files = measured(self.context, source, self.joined[source])
         self._remember(key, files, opened_ns, tuple(figures))
         return figures
 
@@ -178,6 +186,12 @@ class Checkpoint:
             self._cache.save()
 
     def _weights(self) -> tuple[Source, Dump] | None:
+        # ZeRO's master weights are the more precise, and in stage 3 the only ones.
+        partitioned = [source for source in self.joined if source.is_partitioned]
+        if len(partitioned) == 1 and (dump := self.opened(partitioned[0])):
+            masters = (one for one in dump.tensors if one.name.endswith(f".{MASTER}"))
+            renamed = [one._replace(name=one.name.removesuffix(f".{MASTER}")) for one in masters]
+            return partitioned[0], replace(dump, tensors=renamed)
         found = [
             (source, dump)
             for source, role in self.sources.items()

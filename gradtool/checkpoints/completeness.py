@@ -28,6 +28,8 @@ def missing_part(checkpoint: Checkpoint) -> str | None:
     for other in checkpoint.predecessors or filter(None, [checkpoint.later]):
         if lacking := _missing_file(checkpoint, other) or _missing_tensors(checkpoint, other):
             return lacking
+    if any(source.is_partitioned for source in checkpoint.joined):  # which hold a copy of each trained weight
+        return None
     names = checkpoint.names[Role.WEIGHTS]
     if 0 < len(names) < _LEAST_SHARE * (trained := len(checkpoint.figures.moments)):
         return f"its optimizer has state for {trained:,} weights, but it holds only {len(names):,}"

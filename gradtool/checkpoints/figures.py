@@ -68,7 +68,7 @@ class Figures(NamedTuple):
 def together(parts: Sequence[Figures]) -> Figures:
     lists = [field for field, default in Figures._field_defaults.items() if default == ()]
     joined: dict[str, Any] = {field: sum((getattr(part, field) for part in parts), ()) for field in lists}
-    # Each of ZeRO's ranks numbers its own pieces from 0.
+    # Ranks that were not joined each number or name their own pieces alike.
     moments = [part.moments for part in parts if part.moments]
     return Figures(
         next((part.damage for part in parts if part.damage), None),

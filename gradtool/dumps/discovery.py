@@ -30,18 +30,24 @@ def discover(
     everything: bool = False,
     notify: Callable[[str], None] | None = None,
     walked: Sequence[Folder] = (),
+    by_rank: bool = False,
 ) -> list[Source]:
     """In natural order. What cannot be listed comes as a Source too, so that the rest are still done.
 
     Of a folder that has safetensors, only those are taken, unless `everything` is asked for.
-    `walked` are the folders that the caller has listed already.
+    `walked` are the folders that the caller has listed already. `by_rank` leaves ZeRO's files apart, and so unopened.
     """
     everything = everything and not shards
     folders = {folder.path: folder for folder in walked}
-    sources = []
+    sources: list[Source] = []
     for path in sorted(paths, key=_path_order):
         if path != STDIN and stores.is_folder(path):
-            sources += _in_folder(folders.get(path) or walk(path), everything, notify)
+            found = _in_folder(folders.get(path) or walk(path), everything, notify)
+            if not (by_rank or shards) and any(source.is_named_as_pickled for source in found):
+                from gradtool.dumps.zero import with_ranks_joined
+
+                found = sorted(with_ranks_joined(found), key=lambda source: natural_key(source.path))
+            sources += found
         else:
             sources.append(_named(path))
     if not shards or not sources:

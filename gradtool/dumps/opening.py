@@ -65,6 +65,10 @@ class _Assembly:
                     self.source.path, "a distributed checkpoint is whole, and cannot be joined to more"
                 )
             self.files, tensors, state = open_distributed(indexes, self.losses)
+        elif self.source.is_partitioned:
+            from gradtool.dumps.zero import open_partitions
+
+            self.files, tensors, state = open_partitions(self.source)
         else:
             tensors, state = self._of_files(), self._state()
         if state and state.objects:

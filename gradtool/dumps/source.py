@@ -26,6 +26,11 @@ class Source(NamedTuple):
         return (self.first_file or "").lower().endswith(file_names.PICKLED_SUFFIXES)
 
     @property
+    def is_partitioned(self) -> bool:
+        """Whether its files are ZeRO's ranks, and its index their model states file."""
+        return bool(self.files and self.indexes) and self.indexes[0].endswith("_model_states.pt")
+
+    @property
     def first_file(self) -> str | None:
         """Its index, if it has one."""
         return next(iter((*self.indexes, *self.files)), None)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from gradtool.formats import limits
+from gradtool.formats.header import Shape
 from gradtool.formats.pickled_tensors import (
     Pickled,
     Storage,
@@ -17,6 +19,7 @@ from gradtool.formats.pickled_tensors import (
     function_of,
     is_array,
     is_trained,
+    sizes_in,
     storage_in,
     tensor_attributes,
     tensor_in,
@@ -57,6 +60,7 @@ class Tree:
     values: dict[str, Value] = field(default_factory=dict)
     objects: dict[str, str] = field(default_factory=dict)  # what each is that may hold tensors, and is unread
     weights: set[str] = field(default_factory=set)  # Parameters, and what is in a model or its `state_dict()`
+    sizes: dict[str, Shape] = field(default_factory=dict)  # the values that are a torch.Size
 
     @property
     def tied(self) -> list[str]:
@@ -182,6 +186,9 @@ class _Walk:
             tree.objects[name] = "storage" if storage_in(value) else "NumPy array"
         elif id(value) not in self._holders:
             tree.values[name] = None
+            if value.name == "torch.Size":
+                with suppress(PickleError):
+                    tree.sizes[name] = sizes_in(value)
         elif id(value) not in self._queued:
             self._queued.add(id(value))
             self._objects.append((path, _parts_of(value)))

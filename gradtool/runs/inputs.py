@@ -50,9 +50,8 @@ def sort_inputs(paths: Sequence[str], *, shards: bool, role: Role | None) -> Inp
     logs = [path for path in texts if path not in journals]
     journals += [journal for folder in walked for journal in _journals_in(folder)]
     inputs = Inputs(journals, logs, [], {}, [], walked)
-    sources = discover(
-        [path for path in paths if path not in texts], shards=shards, everything=True, walked=walked
-    )
+    others = [path for path in paths if path not in texts]
+    sources = discover(others, shards=shards, everything=True, walked=walked, by_rank=True)
     for source, found in _roles_of(sources, walked, role).items():
         if not source.first_file and any(source.path == folder.path for folder in walked):
             inputs.empty_folders.append(source)

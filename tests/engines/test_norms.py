@@ -194,6 +194,15 @@ def test_any_order_of_long_spans_of_floats(engine, kind):
         assert found == summary(NativeEngine(1, "baseline"), values, orders)
 
 
+@pytest.mark.parametrize("p", [1 / 16, 0.5, 2.5, 8])
+def test_the_edges_and_middle_of_every_bin(p):
+    """Each span repeats one value, so that no errors cancel."""
+    codes = 0x3F80_0000 + (np.arange(128)[:, None] << 16) + [0, 0x2800, 0x8000, 0xE800, 0xFFFF]
+    values, count = codes.astype(np.uint32).view("f4").ravel(), 1 << 13
+    found = summaries(NativeEngine(1), np.repeat(values, count), [p], [count] * len(values))
+    np.testing.assert_allclose([one.norm(p) for one in found], wide(values) * count ** (1 / p), rtol=1e-12)
+
+
 @with_and_without_triton
 def test_a_lone_value_in_a_long_span_is_its_norm(engine):
     values = array([*[0] * 20_000, 12345.678])

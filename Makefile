@@ -6,7 +6,7 @@ OLDEST_PYTHON ?= python3.10
 OLDEST_VENV ?= build/oldest
 KERNELS = setup.py $(wildcard gradtool/engines/c/*)
 
-.PHONY: demo test lint test-gpu test-slurm test-oldest fuzz bench clean
+.PHONY: demo test lint test-gpu test-slurm test-stacks test-oldest fuzz bench clean
 
 # diagnose exits 1 on a dead run.
 demo: $(VENV)/.installed
@@ -32,6 +32,9 @@ test-gpu:
 
 test-slurm: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -m slurm tests/slurm
+
+test-stacks: build/stacks/.installed
+	PYTHONPATH="$(CURDIR)/build/stacks" $(BIN)/python -m pytest -q -m stacks tests/recorder tests/runs
 
 test-oldest: $(OLDEST_VENV)/.dev
 	$(OLDEST_VENV)/bin/python -m pytest -q $(TESTS)
@@ -69,6 +72,12 @@ $(VENV)/.installed: pyproject.toml $(KERNELS)
 
 $(VENV)/.dev: $(VENV)/.installed
 	$(PIP) --editable ".[dev]"
+	touch $@
+
+# Kept out of the environment, where the Trainer would import DeepSpeed in every other test.
+build/stacks/.installed: $(VENV)/.dev
+	DS_ACCELERATOR=cpu $(PIP) --upgrade --no-deps --target $(@D) deepspeed==0.20.4 megatron-core==0.16.1 \
+		einops hjson msgpack ninja psutil py-cpuinfo
 	touch $@
 
 # Each "name>=version" of pyproject.toml becomes a pin. Of two for one name, the higher counts.

@@ -46,6 +46,14 @@ def is_labelled(label, file, line):
     return any(known["file"] == Path(file).name and known["code"] in codes for known in label["lines"])
 
 
+def names_its_line(label, origin):
+    places = [
+        place for place in (origin, origin.get("library"), origin.get("backward")) if place and place["file"]
+    ]
+    is_named = bool(label["name"]) and label["name"] in re.findall(r"[\w.]+", origin.get("name") or "")
+    return is_named or any(is_labelled(label, place["file"], place["line"]) for place in places)
+
+
 def by_gradtool(script, label):
     with tempfile.TemporaryDirectory() as folder:
         done = run(*GRADTOOL, "run", "-o", folder, "--", sys.executable, script)
@@ -60,13 +68,9 @@ def by_gradtool(script, label):
         is_healthy = bool(reports) and all(report["verdict"]["kind"] == "healthy" for report in reports)
         return marks | {"no blame": not is_blamed, "no verdict of death": is_healthy}
     origin = next((one["origin"] for one in findings if one["origin"]), None) or {}
-    places = [
-        place for place in (origin, origin.get("library"), origin.get("backward")) if place and place["file"]
-    ]
-    is_named = bool(label["name"]) and label["name"] in re.findall(r"[\w.]+", origin.get("name") or "")
     step = re.search(r"gradtool: step (\d+)", done.stderr)
     return marks | {
-        "line": is_named or any(is_labelled(label, place["file"], place["line"]) for place in places),
+        "line": names_its_line(label, origin),
         "phase": origin.get("phase") == label["phase"],
         "step": bool(step) and int(step[1]) == label["step"],
     }

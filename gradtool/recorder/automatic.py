@@ -16,12 +16,15 @@ from torch.optim import Optimizer
 
 from gradtool.recorder.backup import copies_of_buffers
 from gradtool.recorder.hooks import events
+from gradtool.recorder.hooks.in_backward import backward_optimizers
 from gradtool.recorder.hooks.steps import inner_optimizer
 from gradtool.recorder.messages import WarnOnce
 from gradtool.recorder.models import FoundModel, find_models, known_modules, wrapper_of
 from gradtool.recorder.process import process_hooks
 from gradtool.recorder.recording import Recording
 from gradtool.recorder.settings import Settings
+from gradtool.recorder.stacks import ready_among
+from gradtool.recorder.stacks.unknown import GradientWatch
 from gradtool.recorder.step_count import StepCount
 from gradtool.training.modules import weights_of
 
@@ -93,6 +96,8 @@ class AutomaticRecorder:
         self._early_buffers: dict[int, Tensor] = {}
         self._early_weights: dict[int, set[int]] = {}
         self._fit: Fit | None = None
+        self._watch: GradientWatch | None = None  # of a backward pass after which a recording may begin
+        backward_optimizers().skips_nonfinite = settings.intervenes
         self._models = self._missed = self._earlier_steps = 0
         process_hooks().subscribe(self, self._warn)
 
@@ -123,6 +128,8 @@ class AutomaticRecorder:
     def handle(self, event: events.Event) -> None:
         with self._warn.on_errors():
             self._prepare_for(event)
+        if isinstance(event, events.BackwardFinished):
+            self._watch = None
         if isinstance(event, events.TrainingEnded):
             for training in self._trainings:
                 self._end(training, event)
@@ -144,11 +151,21 @@ class AutomaticRecorder:
                     self._early_buffers = copies_of_buffers(
                         one for part in modules for one in part.buffers(False)
                     )
-            case events.BackwardFinished() if not (self._trainings or self._seen):
-                self._begin_without_optimizer()
+            case events.BackwardStarted(roots) if self._unplaced:
+                self._watch = GradientWatch(roots)
             case events.BackwardFinished():
-                self._note_changes()
-                self._arrange()
+                if self._watch:
+                    self._watch.close()
+                self._note_backward_optimizers()
+                if self._trainings or self._seen:
+                    self._note_changes()
+                    self._arrange()
+                else:
+                    self._begin_without_optimizer()
+            case events.OptimizerDestroyed(optimizer):
+                for training in self._trainings:
+                    if optimizer in training.optimizers:
+                        self._end(training, events.TrainingEnded())
             case events.NonfiniteLossRead():
                 self._arrange()
             case events.TrainingEnded(error) if error and not self._trainings:  # it died in its first step
@@ -160,6 +177,13 @@ class AutomaticRecorder:
                 self._warn("several threads are training, so nothing more is recorded")
                 self._trainings = []
 
+    def _note_backward_optimizers(self) -> None:
+        """One stands for them all."""
+        if (stepped := backward_optimizers()).gradients:
+            for key in [key for key in self._unplaced if key in stepped.members]:
+                del self._unplaced[key]
+            self.note_optimizer(stepped)
+
     def _end(self, training: _Training, ending: events.TrainingEnded) -> None:
         with self._warn.on_errors():
             training.end(ending)
@@ -168,9 +192,12 @@ class AutomaticRecorder:
 
     def _arrange(self) -> None:
         """Optimizers that were made at one time train one model, or an ensemble such as a GAN."""
-        optimizers = [one for one in self._unplaced.values() if hasattr(one, "param_groups")]
-        self._unplaced.clear()
-        if not optimizers:
+        optimizers = ready_among(self._unplaced.values()) if self._unplaced else []
+        for optimizer in optimizers:
+            del self._unplaced[id(optimizer)]
+        if not (
+            optimizers := [one for one in optimizers if hasattr(one, "param_groups") and weights_of([one])]
+        ):
             return
         weights = weights_of(optimizers)
         training = next(
@@ -235,7 +262,7 @@ class AutomaticRecorder:
         steps = StepCount(training.next_step, self._fit.step if self._fit else None)
         buffers, self._early_buffers = self._early_buffers, {}
         training.recording = Recording(
-            found, settings, self._warn, steps, optimizers, buffers, self._on_write
+            found, settings, self._warn, steps, optimizers, buffers, self._on_write, self._watch
         )
 
     def _on_collected(self, training: _Training, process: int) -> None:

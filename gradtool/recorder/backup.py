@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradtool.recorder.hooks.in_backward import BackwardOptimizers
 from gradtool.recorder.stacks.plain import PlainStack
 from gradtool.recorder.trace.operands import has_numbers
 from gradtool.recorder.trace.taped_step import nbytes_of
-from gradtool.training.modules import weights_of
+from gradtool.training.modules import tensors_of
 
 _MOST_BYTES = 256 << 20
 
@@ -58,7 +59,9 @@ class Backup:
         )
 
     def keep_update(self, optimizer: Optimizer) -> None:
-        weights = [weight for weight in weights_of([optimizer]).values() if weight.grad is not None]
+        if self._stack.owns_update or isinstance(optimizer, BackwardOptimizers):
+            return  # the library has copies of its own, or the update is over
+        weights = [weight for weight in tensors_of(optimizer) if weight.grad is not None]
         self._states = {weight: dict(optimizer.state.get(weight, {})) for weight in weights}
         moments = [
             value for state in self._states.values() for value in state.values() if isinstance(value, Tensor)
@@ -66,7 +69,7 @@ class Backup:
         self._update = _copies([*weights, *moments])
 
     def restore_update(self, optimizer: Optimizer) -> bool:
-        """False if the weights were too large to copy."""
+        """False if the weights were not copied, as when they are too large."""
         if self._update is not None:
             _put_back(self._update)
             optimizer.state.update(self._states)

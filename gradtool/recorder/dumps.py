@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import shutil
 from collections import defaultdict
@@ -25,7 +26,6 @@ from gradtool.recorder.messages import WarnOnce
 from gradtool.recorder.ranks import Patience, RankSync
 from gradtool.recorder.settings import Settings
 from gradtool.recorder.stacks.plain import PlainStack
-from gradtool.recorder.trace.taped_step import nbytes_of
 from gradtool.recorder.triggers import OVERFLOW, SPIKE, Triggers
 from gradtool.training.figures import Figures, combined
 from gradtool.training.saving import rank_file, write_gradients
@@ -39,6 +39,7 @@ class _Plan(NamedTuple):
     trigger: str | None
     admission: Admission | None = None
     holders: Mapping[str, int] = {}
+    is_bad: bool = False  # on some rank
 
 
 class DumpWriter:
@@ -57,6 +58,8 @@ class DumpWriter:
 
     def handle(self, event: hooks.Event) -> None:
         match event:
+            case events.Observed(hooks.BackwardStarted(), step) if self._settings.every:
+                self._stack.will_be_dumped(step % self._settings.every == 0)
             case events.Measured() if self._reads_alone and not event.is_on_every_rank:
                 self._postponed = event, self._stack.stamps()
             case events.Measured():
@@ -78,14 +81,16 @@ class DumpWriter:
             awaited = None if self._team.is_first else [leader]
             heard = shards.collect(patience, awaited, are_due=event.is_on_every_rank)
             if self._team.is_first and shards.is_complete and is_intact:
-                proposal = self._plan(measurement, combined(list(heard.values())), gradients)
+                measurement.whole = combined([shard.figures for shard in heard.values()])
+                proposal = self._plan(measurement, measurement.whole, gradients)
+                proposal = proposal._replace(is_bad=any(shard.is_bad for shard in heard.values()))
             # A rank that gives up proposes no plan, so that either all write their slices or none does.
             waits = is_intact and leader in heard and not self._team.is_first
             plan = self._ranks.decide((shards.topic, leader), proposal, patience * waits)
             self._reads_alone |= plan is None and not event.is_on_every_rank
         if plan is None or not is_intact:
             return
-        measurement.is_spike = plan.trigger == SPIKE
+        measurement.is_spike, measurement.is_bad_elsewhere = plan.trigger == SPIKE, plan.is_bad
         if plan.trigger and plan.admission and self._may_start_collectives(event):
             self._write(measurement, gradients, plan, plan.admission)
 
@@ -108,17 +113,21 @@ class DumpWriter:
         if trigger and self._team.is_first:
             with self._folder.writing():
                 holders = dict(zip(whole.layout.names, whole.holders, strict=True))
-                return _Plan(trigger, self._admission(step, trigger, gradients), holders)
+                shapes = zip(gradients.items(), measurement.figures.layout.shapes, strict=True)
+                size = sum(
+                    math.prod(shape) * gradient.element_size() + _HEADER_BYTES + 2 * len(name)
+                    for (name, gradient), shape in shapes
+                )
+                return _Plan(trigger, self._admission(step, trigger, size), holders)
         return _Plan(trigger)
 
-    def _admission(self, step: int, trigger: str, gradients: Mapping[str, Tensor]) -> Admission | None:
+    def _admission(self, step: int, trigger: str, size: int) -> Admission | None:
         retention, path = self._retention(), self._path(step)
         if step not in retention.triggers and os.path.lexists(path):
             raise WriteError(path, "exists and is not the recorder's, so it is left as it is")
         if retention.is_protected(step, trigger):
             self._warn("an earlier attempt's dump of the same step is kept, in place of a new one")
             return None
-        size = nbytes_of(list(gradients.values())) + sum(_HEADER_BYTES + 2 * len(name) for name in gradients)
         budget = max(self._settings.budget_bytes - batch_bytes(self._folder.path), 0)
         admission = retention.admit(step, trigger, budget / size)
         if admission == "budget":

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradtool.recorder.hooks.events import Event
-from gradtool.recorder.ranks import AllRanksResult, Posted, StepReport
+from gradtool.recorder.ranks import AllRanksResult, Posted, Shard, StepReport
 from gradtool.training.figures import Figures
 
 
@@ -21,19 +21,22 @@ class Measurement:
     step: int
     turn: int  # how many updates the step has had, if several optimizers take turns
     figures: Figures
-    shards: Posted[Figures] | None  # of a sharded model: the figures of all its ranks
+    shards: Posted[Shard] | None  # of a sharded model: the figures of all its ranks
     unreduced: Figures | None  # with `per_rank`
     losses: list[Tensor]  # as they went into backward
     loss: float | None
     loss_scale: float | None  # that the figures carry
     scaler_scale: float | None  # None with no scaler
     was_edited: bool  # the script had read the gradients before it called `record`
-    is_spike: bool = False  # the dump writer sets it
+    # The dump writer sets these three, once it has heard the other ranks of a sharded model.
+    is_spike: bool = False
+    is_bad_elsewhere: bool = False
+    whole: Figures | None = None  # of all the shards, on the rank that combines them
     batch: str | None = None  # its fingerprint, which the auditor sets
 
     @property
     def is_bad(self) -> bool:
-        return not math.isfinite(self.loss or 0) or self.figures.total.nonfinite > 0
+        return not math.isfinite(self.loss or 0) or self.figures.total.nonfinite > 0 or self.is_bad_elsewhere
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ class Committed(Event):
 
 @dataclass(frozen=True)
 class WeightsWillChange(Event):
-    optimizer: Optimizer
+    optimizer: Optimizer  # that is about to run; a library's holds master weights
     commit: Committed | None  # None for a step that was not recorded
 
 

@@ -26,11 +26,8 @@ def hold(step: TapedStep, replay: Callable[[Limit], object], *, is_last: bool = 
     """False if there is no place for it. `is_last` says that the script is ending, so nothing is kept for long."""
     if len(_held) >= _MOST_STEPS and not is_last:
         return False
-    if (
-        nbytes_of([copy for one in (step, *_held) for _, copy in one.copies.values()]) > MOST_BYTES
-        and not is_last
-    ):
-        step.copies = {}
+    if sum(one.copied_bytes for one in (step, *_held)) > MOST_BYTES and not is_last:
+        step.drop_copies()
     if nbytes_of(step.tensors()) > MOST_BYTES:
         _large.append(step)
         _watch_new_models()

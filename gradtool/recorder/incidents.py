@@ -18,8 +18,10 @@ from gradtool.recorder.folder import OutputFolder
 from gradtool.recorder.hooks import private
 from gradtool.recorder.journal import Journal
 from gradtool.recorder.messages import WarnOnce, say
-from gradtool.recorder.ranks import RankSync
+from gradtool.recorder.ranks import Patience, RankSync
 from gradtool.recorder.settings import Settings
+from gradtool.recorder.sharded_replay import ShardedReplay
+from gradtool.recorder.stacks.plain import PlainStack
 from gradtool.recorder.trace.origins import Limit, inspected_origin, replayed_origin
 from gradtool.recorder.trace.taped_step import TapedStep
 from gradtool.recorder.triggers import NONFINITE
@@ -59,6 +61,7 @@ class BadStep:
 class IncidentReporter:
     def __init__(
         self,
+        stack: PlainStack,
         journal: Journal,
         batches: BatchWriter,
         folder: OutputFolder,
@@ -67,6 +70,7 @@ class IncidentReporter:
         warn: WarnOnce,
     ) -> None:
         self._journal, self._folder, self._ranks, self._warn = journal, folder, ranks, warn
+        self._stack = stack
         self.batches, self.budget = batches, ReplayBudget()
         self.harmless_buffers: Collection[str] = ()  # that were nonfinite during a sound step
         self._may_replay, self._has_said_enough = settings.replay != "never", False
@@ -76,7 +80,20 @@ class IncidentReporter:
         """To every replay."""
         if not self._may_replay:
             return "never"
-        return "old_torch" if private.lacking else "sharded" if self._ranks.team.is_sharded else None
+        return "old_torch" if private.lacking else None if self._stack.can_replay else "sharded"
+
+    def prepare(self, bad: BadStep, topic: Hashable) -> None:
+        """Gives it what its stack needs for a replay. Each rank gives the same `topic` for the same step."""
+        stack, taped = self._stack, bad.taped
+        if not self.obstacle and stack.takes_gradients:
+            taped.team = ShardedReplay(stack, self._ranks, topic)
+        earlier = stack.earlier_weights()
+        taped.copies, taped.obstacle = earlier or {}, "in_backward" if earlier is None else None
+        taped.has_later_weights = earlier is None or bool(earlier)
+
+    def any_rank(self, topic: Hashable, is_so: bool) -> bool:
+        """Of those that hold the model."""
+        return any(self._ranks.post(topic, is_so, self._stack.team.ranks).collect(Patience.to_dump).values())
 
     @property
     def rank(self) -> int | None:
@@ -147,7 +164,10 @@ class IncidentReporter:
         if best.origin and is_clean and best.kind == BAD_GRADIENTS and len(heard) < self._ranks.team.world:
             best = replace(best, origin=replace(best.origin, reproduced=None, obstacle="unheard"))
         # Nobody need wait: a rank that finds the origin reports it, and else the last to finish does.
-        if best.is_located or (posted.is_complete and not bad.may_be_harmless):
+        # With the store gone, the first speaks for all if its loss was bad, or if none could replay.
+        is_for_all = best.kind == BAD_LOSS or bool(best.origin and best.origin.obstacle == "absent")
+        is_alone = self._ranks.is_cut_off and is_for_all and rank == bad.replayers[0]
+        if best.is_located or ((posted.is_complete or is_alone) and not bad.may_be_harmless):
             self.report(best, bad.topic, bad)
         elif posted.is_complete and is_clean and bad.taped.losses is not None:
             self.report(Incident(OVERFLOW, best.step), bad.topic)
@@ -155,8 +175,8 @@ class IncidentReporter:
 
     def _own_incident(self, bad: BadStep, limit: Limit) -> Incident:
         taped = bad.taped
-        if self.obstacle:
-            origin = inspected_origin(taped, self.obstacle, self.harmless_buffers)
+        if obstacle := self.obstacle or taped.obstacle:
+            origin = inspected_origin(taped, obstacle, self.harmless_buffers)
         else:
             origin = taped.shared.get("origin") or taped.shared.setdefault(
                 "origin", replayed_origin(taped, limit)

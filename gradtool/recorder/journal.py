@@ -205,7 +205,7 @@ class Journal:
         for commit in turns:
             figures = commit.measurement.figures
             if shards := commit.measurement.shards:
-                figures = combined(list(shards.collect(patience).values()))
+                figures = combined([shard.figures for shard in shards.collect(patience).values()])
                 if not (shards.is_complete or figures.total.nonfinite):
                     return None
             merged = (

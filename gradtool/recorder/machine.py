@@ -21,11 +21,12 @@ from torch.optim import Optimizer
 from gradtool.recorder import events
 from gradtool.recorder.hooks import events as hooks
 from gradtool.recorder.messages import WarnOnce
-from gradtool.recorder.ranks import Patience, RankSync, StepReport
+from gradtool.recorder.ranks import Patience, RankSync, Shard, StepReport
 from gradtool.recorder.stacks.plain import PlainStack
 from gradtool.recorder.stage_names import fingerprint_of
 from gradtool.recorder.step_count import StepCount
 from gradtool.recorder.trace.operands import numbers_of
+from gradtool.training.gradients import with_scale
 from gradtool.training.live import host_copy
 from gradtool.training.loss_scale import scale_of
 from gradtool.training.modules import weights_of
@@ -89,14 +90,15 @@ class StepMachine:
                 self._differentiated = losses
             case hooks.GradientsRead() if self._is_manual:
                 self._was_read = True
-            case hooks.GradientsRead():
+            case hooks.GradientsRead() if not self.stack.owns_update:
                 self._on_read(event)
             case RecordCalled():
                 self._on_record(event)
             case hooks.UpdateStarted(optimizer) if not self._is_manual:
                 self._before_update(optimizer)
-            case hooks.OptimizerRuns(optimizer) if self._trains(optimizer):
-                self._emit(events.WeightsWillChange(optimizer, self._commit_for(optimizer)))
+            case hooks.OptimizerRuns(optimizer, running) if self._trains(optimizer):
+                running = running if self.stack.owns_update else optimizer
+                self._emit(events.WeightsWillChange(running, self._commit_for(optimizer)))
             case hooks.UpdateFinished(optimizer):
                 self._losses, self._differentiated = [], None
                 if self._trains(optimizer):
@@ -107,8 +109,10 @@ class StepMachine:
                 self._at_end(0)
                 self.stack.close()
             case hooks.ForwardStarted() | hooks.NonfiniteLossRead() | hooks.LossSkipped():
-                self.count.follow(self.optimizers)
+                self.count.follow(self.optimizers, self.stack.updates_of)
         self._emit(events.Observed(event, self.count.step))
+        if isinstance(event, hooks.UpdateStarted | RecordCalled):
+            self.stack.release_gradients()
 
     def _emit(self, event: hooks.Event) -> None:
         for listener in self.listeners:
@@ -129,12 +133,11 @@ class StepMachine:
                 self._losses, self._commit = [], None
         elif self._measurement and (self.state is State.UPDATING or not self._has_gradients()):
             self._discard()
-        if self._stamps is None and (self._turn or self.has_rivals):
+        if self._stamps is None and (self._turn or self.has_rivals) and not self.stack.owns_update:
             self._stamps = self.stack.stamps()
 
     def _has_gradients(self) -> bool:
-        gradients = (weight.grad for weight in self.stack.weights.values())
-        return any(gradient is not None and bool(numbers_of(gradient).any()) for gradient in gradients)
+        return any(bool(numbers_of(gradient).any()) for gradient in self.stack.gradients().values())
 
     def _discard(self) -> None:
         """Gradients that were cleared with no update are a step if they were bad, or if the loop updates by hand."""
@@ -147,7 +150,7 @@ class StepMachine:
             self._emit(events.GradientsDiscarded())
 
     def _after_backward(self, event: hooks.BackwardFinished) -> None:
-        self.count.follow(self.optimizers)
+        self.count.follow(self.optimizers, self.stack.updates_of)
         self.count.look_up_weights()
         self._losses += event.losses
         self._scaler, self._differentiated, self._stepped = event.scaler, None, set()
@@ -206,8 +209,9 @@ class StepMachine:
         if self.count.has_moved():
             self.steps += bool(self._turn)
             self._end_turns()
-        scaler, stack, step = self._scaler, self.stack, self.count.step
-        gradients, scale = stack.gradients(scaler)
+        stack, step = self.stack, self.count.step
+        scaler = stack.scaler(self._scaler)
+        gradients, scale = with_scale(stack.gradients(), stack.weights, scaler)
         if not gradients:
             return
         has_scaler = scaler.is_enabled() if hasattr(scaler, "is_enabled") else scale not in (None, 1)
@@ -216,12 +220,11 @@ class StepMachine:
         copies = [host_copy(numbers_of(loss)) for loss in losses]
         figures = stack.measure(gradients)  # it waits for a GPU
         loss = sum(float(copy().sum()) for copy in copies) / (scaler_scale or 1) if losses else None
-        topic = "shards", step, self._commits, self._passes
         self._measurement = measurement = events.Measurement(
             step,
             self._turn,
             figures,
-            self._ranks.post(topic, figures, stack.team.ranks) if stack.is_sharded else None,
+            None,
             stack.own_figures(gradients, figures),
             list(losses),
             record.loss if record else loss,
@@ -229,6 +232,9 @@ class StepMachine:
             scaler_scale,
             self._was_read,
         )
+        if stack.is_sharded:
+            topic = "shards", step, self._commits, self._passes
+            measurement.shards = self._ranks.post(topic, Shard(figures, measurement.is_bad), stack.team.ranks)
         self.state = State.MEASURED
         self._emit(events.Measured(measurement, gradients, is_on_every_rank))
 
@@ -247,7 +253,7 @@ class StepMachine:
         self._emit(events.EveryRankReads())
         is_spoiled, fingerprint = measurement.figures.total.nonfinite > 0, None
         if team.world > 1 and not self._has_posted:
-            fingerprint = fingerprint_of(self.stack.weights, measurement.figures)
+            fingerprint = fingerprint_of(self.stack, measurement.figures)
         is_copy = is_spoiled and not (team.is_first or self.stack.is_sharded)
         report = StepReport(
             team.first, measurement.loss, is_spoiled, measurement.figures if is_copy else None, fingerprint
@@ -268,7 +274,7 @@ class StepMachine:
         return True
 
     def _before_update(self, optimizer: Optimizer) -> None:
-        if self.state is State.ACCUMULATING:
+        if self.state is State.ACCUMULATING and (optimizer in self.optimizers or not self.stack.owns_update):
             self._on_read(hooks.GradientsRead("update"))
         if optimizer not in self.optimizers or self.state is State.UPDATING:
             return
@@ -279,7 +285,7 @@ class StepMachine:
         # With no backward pass since it last ran: the loop assigns its gradients, or replays a CUDA graph.
         # A checkpoint's loader runs an optimizer on zeros, only to make its state.
         if self.state is State.IDLE and is_new and (self._has_posted or self._has_gradients()):
-            self.count.follow(self.optimizers)
+            self.count.follow(self.optimizers, self.stack.updates_of)
             if has_had_turn:
                 self._end_step()
             self._stepped, self._lacks_backward = set(), self._differentiated is None

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradtool.recorder import events, exit_replays
@@ -26,7 +26,7 @@ from gradtool.recorder.trace.taped_step import TapedStep
 from gradtool.recorder.triggers import SPIKE
 from gradtool.recorder.updates import UpdateCheck, stop_error
 from gradtool.runs.incidents import BAD_GRADIENTS, BAD_LOSS, Incident
-from gradtool.training.modules import weights_of
+from gradtool.training.modules import tensors_of
 
 _LOST_AFTER = 50  # nonfinite steps in a row
 _OVERFLOW_REPLAYS = 12
@@ -54,6 +54,10 @@ class NonfinitePolicy:
         self._symptom: object = None  # of the last step
         self._first_step: int | None = None  # that had it
         self._skipped: events.Committed | None = None
+        self._withheld: list[
+            tuple[Tensor, Tensor | None]
+        ] = []  # a library's master weights, and their gradients
+        self._polls = 0  # of the other ranks, since the last commit
         self._in_a_row = 0
         self._has_reached_optimizer = False  # one of the bad steps in a row, with its gradients as they were
 
@@ -66,7 +70,9 @@ class NonfinitePolicy:
                 self._on_commit(event)
             case events.WeightsWillChange(optimizer, commit):
                 self._before_update(optimizer, commit)
-            case events.Updated() | events.Observed(hooks.BackwardStarted()):
+            case events.Updated(_, commit):
+                self._after_update(commit)
+            case events.Observed(hooks.BackwardStarted()):
                 self._tested = None
                 self._settle()
             case events.Observed(hooks.ForwardStarted()):
@@ -94,7 +100,7 @@ class NonfinitePolicy:
     def _on_commit(self, commit: events.Committed) -> None:
         measurement, settings, reporter = commit.measurement, self._settings, self._reporter
         self._settle()
-        reporter.budget.steps += 1
+        reporter.budget.steps, self._polls = reporter.budget.steps + 1, 0
         intervenes = settings.intervenes and not commit.is_last
         result = None
         if intervenes or measurement.is_bad:
@@ -121,6 +127,7 @@ class NonfinitePolicy:
             self._symptom = symptom
             return incident
         bad = BadStep(incident, self._taped(measurement), self._replayers(result), commit.reports.topic)
+        self._reporter.prepare(bad, (commit.reports.topic, self._has_reached_optimizer))
         self._first_step = measurement.step
         found = self._on_first_bad(bad, measurement, symptom)
         self._symptom = symptom if found else self._symptom
@@ -128,6 +135,10 @@ class NonfinitePolicy:
 
     def _replayers(self, result: AllRanksResult) -> list[int]:
         """A bad loss shows the rank, unless that is a pipeline's last stage. Bad gradients have been shared."""
+        if self._stack.is_sharded:  # all take part
+            return list(
+                dict.fromkeys([*result.bad_loss_ranks, *result.bad_gradient_ranks, *self._stack.team.ranks])
+            )
         if result.bad_loss_ranks and self._stack.team.label is None:
             return result.bad_loss_ranks[:1]
         return list(dict.fromkeys([*result.bad_loss_ranks, *result.bad_gradient_ranks]))
@@ -177,11 +188,19 @@ class NonfinitePolicy:
 
     def _before_update(self, optimizer: Optimizer, commit: events.Committed | None) -> None:
         if commit and commit is self._skipped:
-            for weight in weights_of([optimizer]).values():
+            for weight in tensors_of(optimizer):
+                self._withheld += [
+                    (weight, weight.grad)
+                ] * self._stack.owns_update  # it may use the buffer again
                 weight.grad = None  # a gradient of 0 would still move it, by momentum and decay
         elif self._backup:
             self._backup.keep_update(optimizer)
-        elif commit and self._symptom and not self._has_reached_optimizer and _is_given_nonfinite(optimizer):
+        elif (
+            commit
+            and self._symptom
+            and not self._has_reached_optimizer
+            and self._on_any_rank(commit, _is_given_nonfinite(optimizer))
+        ):
             self._has_reached_optimizer = True
             if self._first_step != commit.measurement.step:  # the earlier ones may have had another cause
                 self._symptom = None
@@ -190,6 +209,22 @@ class NonfinitePolicy:
             if self._bad and not self._bad.taped.copies:
                 self._bad.is_fatal = True
                 self._explain()
+
+    def _on_any_rank(self, commit: events.Committed, is_so: bool) -> bool:
+        """The ranks of a sharded model must come to a replay together, though each sees only its own part."""
+        if not self._stack.is_sharded:
+            return is_so
+        self._polls += 1
+        return self._reporter.any_rank(("poll", commit.reports.topic, self._polls), is_so)
+
+    def _after_update(self, commit: events.Committed | None) -> None:
+        while self._withheld:
+            weight, gradient = self._withheld.pop()
+            weight.grad = gradient
+        if commit and self._bad and self._on_any_rank(commit, self._updates.accept_spoiled_weights()):
+            self._updates.has_spoiled_weights = True
+        self._tested = None
+        self._settle()
 
     def _settle(self, *, may_replay: bool = True) -> None:
         """Replays the bad step if the run is lost by now, and else announces it."""
@@ -211,7 +246,9 @@ class NonfinitePolicy:
     def _own_bad_step(self, step: int) -> BadStep:
         """No other rank knows of it."""
         incident = Incident(BAD_LOSS, step, rank=self._reporter.rank, action="exit")
-        return BadStep(incident, self._taped(None), [self._stack.team.rank or 0])
+        bad = BadStep(incident, self._taped(None), [self._stack.team.rank or 0])
+        self._reporter.prepare(bad, ("unfinished", step))
+        return bad
 
     def _on_test(self, step: int) -> None:
         self._settle()
@@ -268,7 +305,7 @@ class NonfinitePolicy:
 
 def _is_given_nonfinite(optimizer: Optimizer) -> bool:
     """A fused optimizer that a scaler has given `found_inf` skips such gradients itself."""
-    gradients = (weight.grad for weight in weights_of([optimizer]).values())
+    gradients = (weight.grad for weight in tensors_of(optimizer))
     return getattr(optimizer, "found_inf", None) is None and any(map(flaws_of, gradients))
 
 

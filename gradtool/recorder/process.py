@@ -15,6 +15,7 @@ from gradtool.recorder.hooks import events, private
 from gradtool.recorder.hooks.exits import before_threads_end
 from gradtool.recorder.hooks.steps import StepHooks
 from gradtool.recorder.messages import WarnOnce
+from gradtool.recorder.stacks import patch_libraries
 from gradtool.recorder.trace.tape import Tape
 
 # A forked child must not free its parent's batches: for pinned memory that calls CUDA, which aborts it.
@@ -36,6 +37,7 @@ class ProcessHooks:
             return
         self._listeners.add(listener)
         self.steps.install(patches=patches)
+        patch_libraries(self.steps)
         for part, name in private.lacking.items() if patches else ():
             warn(f"this torch lacks {name}, so {part}")
         for patch in self.steps.patches:
@@ -58,6 +60,8 @@ class ProcessHooks:
         self.steps.emit(event)
 
     def _deliver(self, event: events.Event) -> None:
+        if isinstance(event, events.ForwardStarted | events.BackwardFinished):
+            patch_libraries(self.steps)
         self.tape.handle(event)
         for listener in list(self._listeners):
             listener.handle(event)

@@ -34,6 +34,11 @@ class StepReport(NamedTuple):
     fingerprint: Fingerprint | None  # at the first step
 
 
+class Shard(NamedTuple):
+    figures: Figures
+    is_bad: bool  # these, or the rank's loss
+
+
 class AllRanksResult(NamedTuple):
     reports: dict[int, StepReport]  # of the ranks that were heard
 
@@ -105,6 +110,10 @@ class RankSync:
     def decide(self, topic: Hashable, proposal: Value, patience: float = 0) -> Value:
         """Gives every rank the first proposal that was made. It makes its own after `patience` seconds."""
         return self._store.decide(topic, proposal, patience) if self._store else proposal
+
+    def agree(self, topic: Hashable, ranks: Collection[int], patience: float | None) -> bool:
+        """Whether they have all come in time. Each gets the same answer. With None, this one refuses."""
+        return self._store.agree(topic, len(ranks), patience) if self._store else patience is not None
 
     def decision_on(self, topic: Hashable) -> Any:
         """What `decide` has given any rank, or None. It does not wait."""

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from gradtool.recorder.audits.auditor import Auditor
@@ -30,6 +30,7 @@ from gradtool.recorder.ranks import RankSync
 from gradtool.recorder.settings import Settings
 from gradtool.recorder.stacks import stack_of
 from gradtool.recorder.stacks.plain import PlainStack
+from gradtool.recorder.stacks.unknown import GradientWatch
 from gradtool.recorder.step_count import StepCount
 from gradtool.recorder.trace.taped_step import nbytes_of
 from gradtool.recorder.updates import UpdateCheck
@@ -45,9 +46,12 @@ class Recording:
         optimizers: Iterable[Optimizer] | None = None,
         earlier_buffers: Mapping[int, Tensor] = {},
         on_write: Callable[[str], None] = lambda folder: None,
+        watch: GradientWatch | None = None,
     ) -> None:
         """Raises UsageError for a model that cannot be recorded. Without `optimizers`, it waits for `record`."""
         stack, asked = stack_of(found.whole), os.fspath(settings.folder)
+        if watch and not stack.takes_gradients:
+            watch.refuse_if_taken(found)
         if settings.per_rank and stack.team.label is not None and len(stack.team.ranks) > 1:
             warn("per_rank is ignored, since this DDP does not span the whole job")
         elif settings.per_rank:
@@ -59,7 +63,7 @@ class Recording:
             folder, ranks, warn, curves, on_write, is_new_attempt=count.is_fresh, command=settings.command
         )
         batches = BatchWriter(folder, settings, stack.team.rank, warn)
-        reporter = IncidentReporter(self._journal, batches, folder, ranks, settings, warn)
+        reporter = IncidentReporter(stack, self._journal, batches, folder, ranks, settings, warn)
         backup = Backup(stack, earlier_buffers) if settings.intervenes else None
         updates = UpdateCheck(stack, found.models, settings, reporter, backup)
         policy = FaultPolicy(self._journal, ranks, settings)
@@ -103,8 +107,9 @@ class Recording:
 
 def _checkpoint_bytes(stack: PlainStack) -> int:
     """An estimate, of the whole model with its optimizer."""
-    weights = list(stack.weights.values())
-    trained = [weight for weight in weights if weight.requires_grad and not is_lazy(weight)]
-    # Adam's two moments, and beside 16-bit weights a master copy, in float32.
-    state = sum(weight.numel() * {4: 8, 8: 16}.get(weight.element_size(), 12) for weight in trained)
-    return nbytes_of([*weights, *stack.buffers().values()]) + state
+    size = nbytes_of(list(stack.buffers().values()))
+    for weight, shape in zip(stack.weights.values(), stack.whole_shapes().values(), strict=True):
+        # Adam's two moments, and beside 16-bit weights a master copy, in float32.
+        state = {4: 8, 8: 16}.get(weight.element_size(), 12) * weight.requires_grad
+        size += math.prod(shape) * (weight.element_size() + state)
+    return size

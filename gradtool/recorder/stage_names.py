@@ -9,10 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gradtool.recorder.stacks.plain import PlainStack
 from gradtool.training import live
 from gradtool.training.figures import Figures
-from gradtool.training.gradients import as_distributed
-from gradtool.training.slices import indices_of, is_held
 
 _SAMPLE = 64  # of each weight's first values: enough to tell a copy from another tensor
 
@@ -24,16 +23,12 @@ class Fingerprint(NamedTuple):
     gradients: int
 
 
-def place_of(weight: Tensor) -> object:
-    """Its whole shape, and where this rank's slice lies in that."""
-    return weight.shape, [(dim, at[:1].tolist(), len(at)) for dim, at in indices_of(weight).items()]
-
-
-def fingerprint_of(weights: Mapping[str, Tensor], figures: Figures) -> Fingerprint:
-    checksums = {}
-    for name in figures.layout.names:
-        if is_held(weight := as_distributed(weights[name], weights[name])):
-            checksums[name] = zlib.crc32(repr(place_of(weight)).encode()), zlib.crc32(_first_values(weight))
+def fingerprint_of(stack: PlainStack, figures: Figures) -> Fingerprint:
+    checksums = {
+        name: (zlib.crc32(repr(place).encode()), zlib.crc32(_first_values(values)))
+        for name, values in stack.values(figures.layout.names).items()
+        if (place := stack.place_of(name))
+    }
     return Fingerprint(checksums, zlib.crc32(figures.table.rows.tobytes()))
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -71,19 +70,10 @@ class StepCount:
         if step_after and (read := self.new_weights()) and (weights := read()) and not self.is_given:
             self._own = step_after(weights) or self._own
 
-    def follow(self, optimizers: Iterable[Optimizer]) -> None:
+    def follow(self, optimizers: Iterable[Optimizer], updates_of: Callable[[Optimizer], int]) -> None:
         """Takes up the count of an optimizer whose state has been loaded, which makes that a new object."""
         for optimizer in () if self.is_given else optimizers:
             if self._states.get(optimizer) != id(optimizer.state):
                 self._states[optimizer] = id(optimizer.state)
-                if (count := _count_in(optimizer)) > self._idle_updates:
+                if (count := updates_of(optimizer)) > self._idle_updates:
                     self._own = max(self._own, count)
-
-
-def _count_in(optimizer: Optimizer) -> int:
-    """torch's optimizers count for each weight; Apex's and others for each group."""
-    with suppress(TypeError, ValueError, RuntimeError, AttributeError):
-        return max(
-            int(state.get("step", 0)) for state in (*optimizer.state.values(), *optimizer.param_groups)
-        )
-    return 0

@@ -100,7 +100,7 @@ class UpdateCheck:
             case events.Committed(measurement):
                 self._read_check()
                 if self._known is None:
-                    spoiled = _spoiled({**self._stack.weights, **self._stack.buffers()})
+                    spoiled = _spoiled({**self._stack.values(), **self._stack.buffers()})
                     self._known = {name for name in spoiled if ".running_" not in f".{name}"}
                 if not measurement.is_bad:
                     if self.has_spoiled_weights:
@@ -122,13 +122,13 @@ class UpdateCheck:
 
     def accept_spoiled_weights(self) -> bool:
         """Whether any weight has turned nonfinite, of a cause that is known. Its effects are then no news."""
-        if not self.has_spoiled_weights and (names := self._news(self._stack.weights)):
+        if not self.has_spoiled_weights and (names := self._news(self._stack.values())):
             self._known, self.has_spoiled_weights = {*(self._known or ()), *names}, True
         return self.has_spoiled_weights
 
     def _forget_restored_weights(self, known: set[str]) -> None:
         """A script may go back to a checkpoint after a NaN."""
-        known -= self._stack.weights.keys() - set(_spoiled(self._stack.weights))
+        known -= self._stack.weights.keys() - set(_spoiled(self._stack.values()))
         if (incident := self._spoiling) and incident.origin and incident.origin.name not in known:
             self._reporter.amend(replace(incident, action="undone"))
         self._spoiling = None
@@ -137,7 +137,7 @@ class UpdateCheck:
         """Reports it, if it is what spoiled this step. A weight that was finite after it had another cause."""
         if self._read_check():
             return True
-        last, names = self._last, self._news(self._stack.weights) if self._last else []
+        last, names = self._last, self._news(self._stack.values()) if self._last else []
         if not last or not names or any(name in last.seen_finite for name in names):
             return False
         self._report_update(last, names, has_its_gradient=False)
@@ -150,7 +150,7 @@ class UpdateCheck:
         self._updates += 1
         weights = self._stack.weights
         is_thorough = measurement.is_spike or self._backup is not None or self._updates <= _THOROUGH_UPDATES
-        share = weights if is_thorough else self._share_of(weights, measurement)
+        share = self._stack.values(None if is_thorough else self._share_of(measurement))
         self._last = update = _Update(measurement, weakref.ref(optimizer), site_of_caller(), share.keys())
         buffers = {} if "buffer" in self._reported else self._stack.buffers()
         found = _find_spoiled({**share, **buffers})
@@ -188,7 +188,7 @@ class UpdateCheck:
     ) -> bool:
         names = [name for name in found() if name not in (self._known or ())]
         is_news = not self.has_spoiled_weights and any(name in update.seen_finite for name in names)
-        if is_news and (weights := self._news(self._stack.weights)):
+        if is_news and (weights := self._news(self._stack.values())):
             self._report_update(update, weights, has_its_gradient=not is_late)
             return True
         self._report_state(
@@ -196,11 +196,11 @@ class UpdateCheck:
         )
         return False
 
-    def _share_of(self, weights: Mapping[str, Tensor], measurement: events.Measurement) -> dict[str, Tensor]:
+    def _share_of(self, measurement: events.Measurement) -> Sequence[str]:
         """Every nth of the weights that have gradients."""
         names = measurement.figures.layout.names
         shares = min(_SHARES, (measurement.figures.total.numel + _TENSOR_COST * len(names)) // _ALWAYS + 1)
-        return {name: weights[name] for name in names[self._updates % shares :: shares] if name in weights}
+        return names[self._updates % shares :: shares]
 
     def _report_update(self, update: _Update, names: list[str], *, has_its_gradient: bool) -> None:
         optimizer, action = update.optimizer(), self._settings.on_nonfinite
@@ -227,7 +227,8 @@ class UpdateCheck:
         lines, within = lines_of(update.site), None
         # torch's own optimizers have no line of the user's to show.
         is_custom = not type(optimizer).__module__.startswith("torch.")
-        if optimizer and group and is_custom and gradient is not None and not self._reporter.obstacle:
+        may_run = not (self._reporter.obstacle or self._stack.is_sharded)
+        if optimizer and group and is_custom and gradient is not None and may_run:
             within = origin_within_update(optimizer, group, weight, gradient, update.site)
         if within:
             lines = {key: getattr(within, key) for key in lines}
@@ -236,7 +237,7 @@ class UpdateCheck:
             cause = "edited"
         elif was_zero and (within or cause is None):
             cause = "zero_gradient"
-        origin = _origin_in("optimizer", name, weight, len(names), cause)
+        origin = _origin_in("optimizer", name, self._stack.values([name])[name], len(names), cause)
         return replace(origin, op=f"{type(optimizer).__name__}.step" if group else None, **lines)
 
     def _report_state(

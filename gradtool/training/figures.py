@@ -57,7 +57,8 @@ def _dtype_name(dtype: torch.dtype) -> str:
     return STORED_TYPES[dtype].name if dtype in STORED_TYPES else str(dtype)
 
 
-def local_figures(gradients: Mapping[str, Tensor], rank: int) -> Figures:
+def local_figures(gradients: Mapping[str, Tensor], rank: int, table: SummaryTable | None = None) -> Figures:
+    """With a `table`, they have been measured, and only say how they are laid out."""
     layout, parts = layout_of(gradients), list[Any](gradients.values())
     holders, terms = [rank] * len(parts), {}
     for at in live.distributed_among(parts):
@@ -68,7 +69,7 @@ def local_figures(gradients: Mapping[str, Tensor], rank: int) -> Figures:
             count = int(np.prod([size for one, size in sizes if getattr(one, "reduce_op", None) == "avg"]))
             first = _first_rank(tensor, [one.is_partial() for one in tensor.placements])
             terms[layout.names[at]] = first, parts[at].cpu() / count
-    return Figures(layout, summarize(parts, REQUEST), tuple(holders), terms)
+    return Figures(layout, table or summarize(parts, REQUEST), tuple(holders), terms)
 
 
 def _first_rank(tensor: Any, axes: Sequence[bool]) -> int:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, cast
 
 from torch import Tensor, nn
 
-from gradtool.errors import UsageError
 from gradtool.training import live
 from gradtool.training.loss_scale import already_unscaled, scale_of
 from gradtool.training.modules import dotted, named_modules
@@ -22,10 +21,8 @@ def named_parameters(model: nn.Module) -> dict[str, Tensor]:
     sharded: dict[int, Tensor] = {}
     may_hide = _HIDES_SHARDS in sys.modules
     for owner, module in named_modules(model):
-        if "_fsdp_wrapped_module" in module._modules:
-            raise UsageError("FSDP1 keeps flat pieces of gradients with no offsets; use FSDP2's fully_shard")
         if hasattr(type(module), "_get_fsdp_state"):
-            sharded |= _sharded_by_gathered(module)
+            sharded |= sharded_by_gathered(fsdp_weights(cast(Any, module)._get_fsdp_state()))
         own = module._parameters.items()
         for name, parameter in (*own, *_hidden_shards(module)) if may_hide else own:
             parameter = sharded.get(id(parameter), parameter)
@@ -34,11 +31,14 @@ def named_parameters(model: nn.Module) -> dict[str, Tensor]:
     return dict(found.values())
 
 
-def _sharded_by_gathered(module: Any) -> dict[int, Tensor]:
-    """Until it reshards, FSDP2 leaves gathered copies in the module. The gradients go to the shards."""
-    state = module._get_fsdp_state()
+def fsdp_weights(state: Any) -> list[Any]:
+    """FSDP2's record of each weight of a module that it wraps."""
     groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
-    weights = (one for group in groups for one in group.fsdp_params)
+    return [one for group in groups for one in group.fsdp_params]
+
+
+def sharded_by_gathered(weights: Iterable[Any]) -> dict[int, Tensor]:
+    """Until it reshards, FSDP2 leaves gathered copies in the module. The gradients go to the shards."""
     return {
         id(one._unsharded_param): one.sharded_param for one in weights if hasattr(one, "_unsharded_param")
     }
@@ -63,8 +63,7 @@ def as_distributed(values: Any, parameter: Tensor) -> Any:
     )
 
 
-def named_gradients(parameters: Mapping[str, Tensor], scaler: Any) -> tuple[dict[str, Tensor], float | None]:
-    """Also the loss scale that they all carry: 1 once `scaler.unscale_` has been called for them."""
+def named_gradients(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
     gradients = {name: gradient for name, one in parameters.items() if (gradient := one.grad) is not None}
     if _HIDES_SHARDS in sys.modules:
         gradients |= {
@@ -72,6 +71,13 @@ def named_gradients(parameters: Mapping[str, Tensor], scaler: Any) -> tuple[dict
             for name, one in parameters.items()
             if name in gradients and "_st_info" in vars(one)
         }
+    return gradients
+
+
+def with_scale(
+    gradients: dict[str, Tensor], parameters: Mapping[str, Tensor], scaler: Any
+) -> tuple[dict[str, Tensor], float | None]:
+    """Adds the loss scale that they all carry: 1 once `scaler.unscale_` has been called for them."""
     scale = scale_of(scaler)
     if scale is None or not (unscaled := already_unscaled(scaler, parameters.values())):
         return gradients, scale

@@ -10,6 +10,7 @@ from functools import cache, lru_cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 TensorOrTensors = Tensor | Iterable[Tensor | None]
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+SAMPLE_ENTRIES, _GOLDEN_RATIO = 256, 0.6180339887498949
 _DEVICE_MEMORY = 256 << 20  # for temporaries, beside the model
 
 
@@ -126,6 +128,22 @@ def blocks(tensor: Tensor, most: int) -> Iterator[Tensor]:
     else:
         for part in tensor.split(max(1, most * len(tensor) // tensor.numel())):
             yield from blocks(part, most)
+
+
+@lru_cache(maxsize=256)
+def _positions(numel: int, entries: int, device: torch.device) -> Tensor:
+    """Spread by the golden ratio, since a fixed stride may meet only one column. It draws no random number."""
+    spread = np.unique((np.arange(entries) * _GOLDEN_RATIO % 1 * numel).astype(np.int64))
+    with torch.inference_mode(False):
+        return torch.from_numpy(np.arange(numel) if numel <= entries else spread).to(device)
+
+
+def sample(tensor: Tensor, entries: int = SAMPLE_ENTRIES) -> Tensor:
+    """A copy of the same few entries of any tensor of one shape. A sample's sample is all of it."""
+    positions = _positions(tensor.numel(), entries, tensor.device)
+    if tensor.is_contiguous():
+        return tensor.view(-1).index_select(0, positions)
+    return tensor[torch.unravel_index(positions, tensor.shape)]
 
 
 def measurable(block: Tensor) -> Tensor:

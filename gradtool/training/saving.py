@@ -27,7 +27,7 @@ from gradtool.training import live
 from gradtool.training.callers import depth_of_caller
 from gradtool.training.eager import eager
 from gradtool.training.figures import combined, local_figures
-from gradtool.training.gradients import named_gradients, named_parameters
+from gradtool.training.gradients import named_gradients, named_parameters, with_scale
 from gradtool.training.ranks import rank_and_world
 from gradtool.training.slices import in_boxes, is_held, is_in_copy_of, offsets_of
 from gradtool.training.store_all_gather import StoreAllGather
@@ -35,6 +35,7 @@ from gradtool.training.team import Team, team_of
 
 PathLike = str | os.PathLike[str]
 _PATIENCE = 1800  # seconds, as for torch's own collectives
+_LIBRARY_MARKS = {"_fsdp_flattened", "_is_flat_param", "_hp_mapping", "ds_id", "main_grad"}
 
 
 def rank_file(folder: str, team: Team) -> str:
@@ -51,14 +52,8 @@ def own_slices(
     boxed = {
         name: in_boxes(live.reduced(gradient)) for name, gradient in gradients.items() if is_held(gradient)
     }
-    record = replace(
-        record,
-        order=tuple(holders),
-        rank=team.rank,
-        world_size=team.world,
-        ranks=None if team.label is None else team.ranks,
-        shapes={name: stored_shape(gradient) for name, gradient in boxed.items()},
-    )
+    shapes = {name: stored_shape(gradient) for name, gradient in boxed.items()}
+    record = team.slices_record(record, tuple(holders), shapes)
     rank = team.rank or 0
     return {
         name: gradient for name, gradient in boxed.items() if is_in_copy_of(gradient, rank, holders[name])
@@ -68,7 +63,7 @@ def own_slices(
 def write_gradients(gradients: Mapping[str, Tensor], path: str, record: Provenance) -> None:
     """As slices, if the record has the whole shapes."""
     metadata = replace(record, order=record.order or tuple(gradients)).as_metadata()
-    if record.shapes is not None:
+    if record.shapes is not None and record.boxes is None:
         metadata |= offsets_metadata({name: offsets_of(gradient) for name, gradient in gradients.items()})
     tensors = []
     for name, gradient in gradients.items():
@@ -94,7 +89,10 @@ def save_grads(model: nn.Module, path: PathLike, step: int | None = None, scaler
     its slices. Given the same file's path, they gather the gradients to the first rank's host memory.
     """
     path = os.fspath(path)
-    gradients, scale = named_gradients(named_parameters(model), scaler)
+    parameters = named_parameters(model)
+    if any(not _LIBRARY_MARKS.isdisjoint(vars(parameter)) for parameter in parameters.values()):
+        raise UsageError("FSDP1, DeepSpeed and Megatron keep no whole `.grad`; use a Recorder, with every=N")
+    gradients, scale = with_scale(named_gradients(parameters), parameters, scaler)
     gradients = {name: live.reduced(gradient) for name, gradient in gradients.items()}
     if not gradients:
         warnings.warn(

@@ -105,5 +105,12 @@ class StoreAllGather:
         self._expire(key)
         return decision
 
+    def agree(self, topic: Hashable, ranks: int, patience: float | None) -> bool:
+        """Whether so many ranks have all come in time. Each gets the same answer. With None, this one refuses."""
+        key = self._key(("came", topic), None)
+        is_last = patience is not None and self._use(lambda store: store.add(key, 1), 0) == ranks
+        self._expire(key)
+        return self.decide(topic, is_last, 0 if is_last else patience or 0) and not self.has_failed
+
     def decision_on(self, topic: Hashable) -> Any:
         return self.decide(topic, None) if self._has(self._key(topic, None)) else None

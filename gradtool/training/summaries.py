@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from gradtool.training.eager import eager
 from gradtool.training.lists import lists_of
 from gradtool.training.ranks import merged_over_mesh
 
+Key = TypeVar("Key")
 _COPIED = 4 * SPAN  # elements: the most that is copied at once from a tensor that is not contiguous
 _VIEWED = 16 * SPAN  # and the most that one CPU thread takes from one that is
 
@@ -138,29 +139,25 @@ def _gpu_engine(tensor: Tensor) -> TorchEngine:
     return engine
 
 
-class DeferredSummaries:
+class DeferredSummaries(Generic[Key]):
     """Measures tensors as they are now, for a backward hook, which must not wait for the GPU."""
 
     def __init__(self, request: Request) -> None:
         self._request = request._replace(portable=True)
-        self._done: dict[str, Summary] = {}
-        self._launched: dict[str, tuple[TorchEngine, list[Batch]]] = {}
+        self._done: dict[Key, Summary] = {}
+        self._launched: dict[Key, tuple[TorchEngine, list[Batch]]] = {}
 
-    def hook(self, name: str) -> Callable[[Any], None]:
-        @eager
-        def measure(parameter: Any) -> None:
-            gradient = parameter.grad
-            if gradient.is_cuda and gradient.layout == torch.strided and gradient.numel():
-                engine = _gpu_engine(gradient)
-                typed = _typed(live.in_memory_order(gradient.detach()))
-                self._launched[name] = engine, engine.launch([typed], self._request)
-            else:
-                (self._done[name],) = summarize([gradient], self._request._replace(portable=False))
+    @eager
+    def add(self, key: Key, values: Tensor) -> None:
+        if values.is_cuda and values.layout == torch.strided and values.numel():
+            engine = _gpu_engine(values)
+            typed = _typed(live.in_memory_order(values.detach()))
+            self._launched[key] = engine, engine.launch([typed], self._request)
+        else:
+            (self._done[key],) = summarize([values], self._request._replace(portable=False))
 
-        return measure
-
-    def take(self) -> dict[str, Summary]:
-        """The latest for each name since the last call."""
+    def take(self) -> dict[Key, Summary]:
+        """The latest for each key since the last call."""
         done, launched, self._done, self._launched = self._done, self._launched, {}, {}
         for engine in {engine for engine, _ in launched.values()}:
             queued = {name: batches for name, (owner, batches) in launched.items() if owner is engine}

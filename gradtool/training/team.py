@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 
 from gradtool.errors import UsageError
+from gradtool.formats.header import Shape
+from gradtool.formats.provenance import Provenance
 from gradtool.names import some_of
 from gradtool.training import live
 from gradtool.training.gradients import as_distributed, named_parameters
@@ -39,6 +41,20 @@ class Team:
         """The rank that its files are named after, if the job has other teams."""
         return None if len(self.ranks) == self.world else self.first
 
+    def spanning(self, groups: Iterable[frozenset[int]], *, is_sharded: bool) -> Team:
+        """With the ranks of these groups, each of which has this rank."""
+        ranks = frozenset(self.ranks)
+        for group in sorted(groups, key=lambda group: (-len(group), sorted(group))):
+            ranks = _spanned(ranks, group, self.rank or 0, self.world)
+        return replace(self, ranks=tuple(sorted(ranks)), is_sharded=is_sharded and len(ranks) > 1)
+
+    def slices_record(
+        self, record: Provenance, order: tuple[str, ...], shapes: Mapping[str, Shape]
+    ) -> Provenance:
+        """For the file of this rank's slices."""
+        ranks = None if self.label is None else self.ranks
+        return replace(record, order=order, rank=self.rank, world_size=self.world, ranks=ranks, shapes=shapes)
+
 
 def team_of(model: nn.Module, wrapper: nn.Module | None = None) -> Team:
     """Asks no other rank. It refuses a model whose slices it cannot place."""
@@ -56,10 +72,9 @@ def team_of(model: nn.Module, wrapper: nn.Module | None = None) -> Team:
     groups = meshes | {
         frozenset(dist.get_process_group_ranks(group)) for group in _ddp_groups(wrapper or model)
     }
-    ranks = frozenset([rank])
-    for group in sorted(groups, key=lambda group: (-len(group), sorted(group))):
-        ranks = _spanned(ranks, group, rank, world)
-    return Team(rank, world, tuple(sorted(ranks)), any(len(mesh) > 1 for mesh in meshes))
+    return Team(rank, world, (rank,), False).spanning(
+        groups, is_sharded=any(len(mesh) > 1 for mesh in meshes)
+    )
 
 
 def _spanned(ranks: frozenset[int], group: frozenset[int], rank: int, world: int) -> frozenset[int]:

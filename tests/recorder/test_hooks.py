@@ -26,9 +26,11 @@ with gradtool.Recorder(model := Net(log_of_zero), sys.argv[1]) as recorder:
 """
 
 
-def test_patches_and_private_names_are_only_in_hooks():
+def test_patches_and_private_names_are_only_in_hooks_and_in_their_library_s_stack():
     trees = {
-        path: ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py") if path.parent.name != "hooks"
+        path: ast.parse(path.read_text())
+        for path in PACKAGE.rglob("*.py")
+        if path.parent.name not in ("hooks", "stacks")
     }
     nodes = [(path.name, node) for path, tree in trees.items() for node in ast.walk(tree)]
     attributes = [(file, node) for file, node in nodes if isinstance(node, ast.Attribute)]

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from tests.gloo import on_ranks
 from tests.support import NAN
 
+pytestmark = pytest.mark.stacks
 RANKS = 3
 
 
@@ -21,7 +22,6 @@ def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("zero")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DS_ACCELERATOR", "cpu")
-        pytest.importorskip("deepspeed")
         from tests.runs import zero_training
 
         on_ranks(RANKS, zero_training.train, folder)

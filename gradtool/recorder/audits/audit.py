@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradtool.names import abridged, counted
-from gradtool.recorder.audits.graph import LossGraph
 from gradtool.recorder.audits.model import AuditedModel
 from gradtool.recorder.audits.samples import Sample, samples_of
 from gradtool.recorder.events import Measurement
 from gradtool.recorder.hooks import events
 from gradtool.recorder.hooks.frames import Site
+from gradtool.recorder.stacks.plain import PlainStack
+from gradtool.recorder.trace.graph import LossGraph
 from gradtool.report.origin import shown_path
 from gradtool.training.modules import weights_of
 
@@ -39,8 +40,8 @@ class Report:
 class Update:
     """An optimizer that is about to run on finite gradients. Its tables are by weight id, and made when asked for."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = optimizer
+    def __init__(self, optimizer: Optimizer, stack: PlainStack) -> None:
+        self.optimizer, self._stack = optimizer, stack
 
     @cached_property
     def weights(self) -> dict[int, Tensor]:
@@ -48,15 +49,17 @@ class Update:
 
     @cached_property
     def trained(self) -> dict[int, Tensor]:
-        return {key: weight for key, weight in self.weights.items() if weight.grad is not None}
+        return {
+            key: weight for key, weight in self.weights.items() if self._stack.gradient_of(weight) is not None
+        }
 
     @cached_property
     def values(self) -> dict[int, Sample]:
-        return samples_of(self.trained)
+        return samples_of({key: self._stack.values_of(weight) for key, weight in self.trained.items()})
 
     @cached_property
     def gradients(self) -> dict[int, Sample]:
-        return samples_of({key: weight.grad for key, weight in self.trained.items()})
+        return samples_of({key: self._stack.gradient_of(weight) for key, weight in self.trained.items()})
 
     @property
     def rates(self) -> list[float]:

@@ -18,12 +18,12 @@ from gradtool.engines.summary_table import NUMEL, ZEROS
 from gradtool.recorder import events
 from gradtool.recorder.audits import AUDITS
 from gradtool.recorder.audits.audit import Audit, Report, Update
-from gradtool.recorder.audits.graph import LossGraph
 from gradtool.recorder.audits.model import AuditedModel
 from gradtool.recorder.audits.samples import fingerprint_of
 from gradtool.recorder.hooks import events as hooks
 from gradtool.recorder.messages import WarnOnce
 from gradtool.recorder.process import process_hooks
+from gradtool.recorder.trace.graph import LossGraph
 from gradtool.recorder.trace.trace import code_at
 from gradtool.runs.faults import Fault
 
@@ -37,7 +37,7 @@ _ALLOWANCE, _STEPS_FOR_ONE_MORE = 5, 500  # values of each trait that begin a st
 class Auditor:
     def __init__(self, model: AuditedModel, report: Callable[[Fault], None], warn: WarnOnce) -> None:
         self.model, self._report, self._warn = model, report, warn
-        self._audits = {kind: kind(model) for kind in AUDITS}
+        self._audits = {kind: kind(model) for kind in AUDITS if kind.cause not in model.stack.unaudited}
         self._handlers: dict[str, list[Audit]] = {}  # the audits that are on and have each method
         self._reported: set[str] = set()
         self._begin, self._end, self._due = 0, _FIRST, 2 * _FIRST
@@ -90,13 +90,10 @@ class Auditor:
                 self._call("on_read", event)
             case hooks.Clipping() if not self._is_bad:
                 self._call("on_clip", event)
-            case hooks.OptimizerRuns(optimizer) if self._is_own(optimizer) and not (
-                self._is_bad or self._has_run
-            ):
-                self._has_run = True
-                if self._measurement:
-                    self._note_form(self._measurement)
-                self._call("before_update", Update(optimizer))
+            case hooks.UpdateStarted(optimizer) if model.stack.owns_update:
+                self._before_update(optimizer)  # by the time that its optimizer runs, the gradients are gone
+            case hooks.OptimizerRuns(optimizer):
+                self._before_update(optimizer)
             case hooks.UpdateFinished(optimizer):
                 self._after_update(optimizer)
             case hooks.SchedulerStepped(scheduler):
@@ -110,6 +107,13 @@ class Auditor:
     def _is_own(self, optimizer: Optimizer) -> bool:
         """A `Recorder` knows of none that holds only other tensors than its model's."""
         return optimizer in self.model.optimizers or not self.model.optimizers
+
+    def _before_update(self, optimizer: Optimizer) -> None:
+        if self._is_own(optimizer) and not (self._is_bad or self._has_run):
+            self._has_run = True
+            if self._measurement:
+                self._note_form(self._measurement)
+            self._call("before_update", Update(optimizer, self.model.stack))
 
     def _after_update(self, optimizer: Optimizer) -> None:
         model, has_run, self._has_run = self.model, self._has_run, False

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from gradtool.recorder.audits.audit import Audit, Report, Update
 from gradtool.recorder.audits.model import AuditedModel
-from gradtool.recorder.audits.samples import has_gradient, sample_of
+from gradtool.recorder.audits.samples import sample_of
 from gradtool.recorder.hooks import events
 from gradtool.recorder.hooks.frames import Site, site_of_caller
 from gradtool.training.modules import weights_of
@@ -32,16 +32,23 @@ class ClearedEarly(Audit):
         self._backward = self._clearing = Site()
 
     def _weights(self) -> bytes:
-        trained = (weight for weight in self.model.stack.weights.values() if weight.requires_grad)
+        stack = self.model.stack
+        trained = (stack.values_of(weight) for weight in stack.weights.values() if weight.requires_grad)
         return b"" if (sample := sample_of(next(trained, None))) is None else sample.tobytes()
 
     def before_backward(self) -> None:
         pending, self._pending = None if self.model.was_read else self._pending, None
-        if pending and not has_gradient(self.model.stack.weights.values()) and pending[1] == self._weights():
+        if (
+            pending
+            and not self.model.has_gradient(self.model.stack.weights.values())
+            and pending[1] == self._weights()
+        ):
             self._lost.append(pending[0])
 
     def after_backward(self, event: events.BackwardFinished) -> None:
-        given = {id(one) for one in self.model.optimizers if has_gradient(weights_of([one]).values())}
+        given = {
+            id(one) for one in self.model.optimizers if self.model.has_gradient(weights_of([one]).values())
+        }
         self._given = given
         self._backward = site_of_caller()
         self._pending = (self._backward, self._weights()) if given else None
@@ -52,7 +59,7 @@ class ClearedEarly(Audit):
 
     def before_update(self, update: Update) -> Report | None:
         key, lost = id(update.optimizer), self._lost
-        is_empty = key in self._given and not has_gradient(update.weights.values())
+        is_empty = key in self._given and not self.model.has_gradient(update.weights.values())
         self._empty[key] = (self._empty[key] + 1) * is_empty
         self._lossy_updates = (self._lossy_updates + 1) * bool(lost and not is_empty)
         self._given.discard(key)

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from gradtool.recorder.audits.audit import Audit, Report, Update
 from gradtool.recorder.audits.model import AuditedModel
-from gradtool.recorder.audits.samples import has_gradient
+from gradtool.recorder.audits.samples import has_nonzero
 from gradtool.recorder.events import Measurement
 from gradtool.recorder.hooks import events
 from gradtool.recorder.hooks.frames import Site, site_of_caller
@@ -42,10 +42,10 @@ class ClipMisplaced(Audit):
         if (limit := float(event.limit)) >= _NO_LIMIT:
             return None
         fresh = [weight for weight in event.weights if id(weight) not in self._updated]
-        if not (self._has_backward or self._updated) or not has_gradient(fresh):
+        if not (self._has_backward or self._updated) or not has_nonzero(weight.grad for weight in fresh):
             if not event.weights:
                 why = "It is given no weights: a generator such as model.parameters() can be used only once."
-            elif has_gradient(event.weights):
+            elif has_nonzero(weight.grad for weight in event.weights):
                 why = "It comes after the optimizer's step, when the gradients have been used."
             else:
                 why = "The weights that it is given have no gradients then."
@@ -65,7 +65,7 @@ class ClipMisplaced(Audit):
         return None
 
     def before_update(self, update: Update) -> Report | None:
-        if not (self._has_backward and has_gradient(update.trained.values())):
+        if not (self._has_backward and self.model.has_gradient(update.trained.values())):
             return None
         self._idle_updates = (self._idle_updates + 1) * bool(self._idle and not self._is_clipped)
         if not self._idle or self._idle_updates < _UPDATES:

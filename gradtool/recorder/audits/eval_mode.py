@@ -28,11 +28,6 @@ def _has_dropout(module: nn.Module) -> bool:
     return any(type(rate) is float and rate > 0 for rate in rates)
 
 
-def _is_trained(module: nn.Module, update: Update, ndim: int) -> bool:
-    """Whether it has a trained weight of its own, of at least so many dimensions."""
-    return any(id(weight) in update.trained and weight.ndim >= ndim for weight in module.parameters(False))
-
-
 class EvalMode(Audit):
     cause = "eval_mode"
 
@@ -58,11 +53,13 @@ class EvalMode(Audit):
     def _judge(self, part: nn.Module, model: nn.Module, update: Update) -> Report | None:
         sites = (setup.evals.site_of(module) for module in (part, *model.modules()) if module in setup.evals)
         site = next(sites, Site())
-        layers = list(dropwhile(lambda module: not _is_trained(module, update, ndim=2), part.modules()))
+        weights = {id(one): set(map(id, self.model.stack.weights_in(one))) for one in model.modules()}
+        matrices = self.model.matrices() & update.trained.keys()
+        layers = list(dropwhile(lambda module: matrices.isdisjoint(weights[id(module)]), part.modules()))
         dropouts = [module for module in layers if _has_dropout(module)]
         norms = [one for one in layers if isinstance(one, BatchNorm) and one.track_running_stats]
-        norms = [one for one in norms if not one.affine or _is_trained(one, update, ndim=1)]
-        is_whole = not any(module.training for module in model.modules() if list(module.parameters(False)))
+        norms = [one for one in norms if not one.affine or weights[id(one)] & update.trained.keys()]
+        is_whole = not any(module.training for module in model.modules() if weights[id(module)])
         if not (is_whole or (part in setup.evals and site.library)):
             norms = []
         if any(module.training for module in (*dropouts, *norms)) or not (dropouts or norms):

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from gradtool.layers.parts import is_table
 from gradtool.recorder.audits.audit import Audit, Report, Update, tensors_that
-from gradtool.recorder.audits.graph import LossGraph
 from gradtool.recorder.audits.model import AuditedModel
-from gradtool.recorder.audits.samples import Sample, has_gradient, samples_of
+from gradtool.recorder.audits.samples import Sample, samples_of
 from gradtool.recorder.hooks import events, private, setup
+from gradtool.recorder.trace.graph import LossGraph
 from gradtool.signals import Flags
 
 _UPDATES = 4
@@ -55,7 +55,9 @@ class FrozenMoves(Audit):
     def on_graph(self, graph: LossGraph) -> None:
         """A hook on a weight may zero entries before its gradient can be read, so it is taken from the node before."""
         self._is_unread = True
-        for key, weight in graph.leaves.items():
+        for key, weight in (
+            () if self.model.stack.is_sharded else graph.leaves.items()
+        ):  # a part has other entries
             for node in graph.users_of(key)[:1] if private.gradient_hooks(weight) else ():
                 sources = (getattr(source, "variable", None) for source, _ in node.next_functions)
                 position = next(at for at, source in enumerate(sources) if source is weight)
@@ -69,7 +71,7 @@ class FrozenMoves(Audit):
             self._is_unread = False
             for key, weight in self.model.held.items():
                 if not private.gradient_hooks(weight):
-                    self._note_gradient(key, weight.grad)
+                    self._note_gradient(key, self.model.stack.gradient_of(weight))
 
     def before_update(self, update: Update) -> Report | None:
         self._is_unread = False
@@ -94,7 +96,12 @@ class FrozenMoves(Audit):
                 names,
             )
         marked = [one for _, one in self.model.stack.modules if vars(one).get("requires_grad") is False]
-        keys = {id(weight) for module in marked for weight in module.parameters() if weight.requires_grad}
+        keys = {
+            id(weight)
+            for module in marked
+            for weight in self.model.weights_under(module)
+            if weight.requires_grad
+        }
         if (names := self.model.names_by_id(keys & update.trained.keys())) and any(update.rates):
             return Report(
                 tensors_that(
@@ -111,10 +118,13 @@ class FrozenMoves(Audit):
         """The same entries must be zeroed each time: a mask that changes is gradient dropout, or the like."""
         moved = []
         given = {key: self._given.pop(key) for key in update.trained if key in self._given}
-        for key in given if given and has_gradient(update.trained.values()) else ():
-            weight = update.trained[key]
-            values, gradient = self._sample(key, weight), self._sample(key, weight.grad)
-            if values is None or gradient is None or values.shape != given[key].shape:
+        for key in given if given and self.model.has_gradient(update.trained.values()) else ():
+            weight, stack = update.trained[key], self.model.stack
+            values, gradient = (
+                self._sample(key, stack.values_of(weight)),
+                self._sample(key, stack.gradient_of(weight)),
+            )
+            if values is None or gradient is None or not values.shape == gradient.shape == given[key].shape:
                 continue
             masked = self._masked.setdefault(key, _Masked(values, values != values, values != values))
             masked.was_zeroed |= given[key] & (gradient == 0)

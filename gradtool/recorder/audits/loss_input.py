@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from gradtool.recorder.audits.audit import Audit, Report, Update
-from gradtool.recorder.audits.graph import LossGraph, is_view, operation_of, source_of
 from gradtool.recorder.audits.model import AuditedModel
 from gradtool.recorder.hooks import private
 from gradtool.recorder.hooks.frames import Site
 from gradtool.recorder.hooks.private import node_number, saved_by, shape_of
+from gradtool.recorder.trace.graph import LossGraph, is_view, operation_of, source_of
 from gradtool.recorder.trace.nests import tensors_in
 
 _UPDATES = 3

@@ -19,12 +19,12 @@ from torch import Tensor, nn
 from gradtool.engines.summary_table import NUMEL, ZEROS
 from gradtool.layers.grouping import is_in_an_expert
 from gradtool.recorder.audits.audit import Audit, Report, Update, tensors_that
-from gradtool.recorder.audits.graph import LossGraph, leaves_under, operation_of
 from gradtool.recorder.audits.model import AuditedModel
-from gradtool.recorder.audits.samples import Sample, samples_of
+from gradtool.recorder.audits.samples import Sample
 from gradtool.recorder.events import Measurement
 from gradtool.recorder.hooks import events, private
 from gradtool.recorder.hooks.frames import Site, is_in_cut_checkpoint, site_of_caller
+from gradtool.recorder.trace.graph import LossGraph, leaves_under, operation_of
 from gradtool.recorder.trace.nests import tensors_in
 
 # In a row. A gradient of 0 needs more, since it passes a layer that starts at 0 only once that has moved.
@@ -63,13 +63,14 @@ class NoGradient(Audit):
         self._runs: dict[int, tuple[str, Site]] = {}  # how and where each that missed was last run
         self._cut_nodes: set[Any] = set()  # of this forward pass
         self._unfollowed: set[int] = set()  # those of them after which no trained module has run
+        self._reached: set[int] = set()  # by a graph, where a library gives the others zeros
         self._first_values: dict[int, Sample] = {}
         self._got: set[int] = set()  # a gradient, since their last update
         self._backward: Site | None = None  # the last, if it left no weight at all a gradient
         self._empty_updates = 0
 
     def after_module(self, module: nn.Module, args: Any, result: Any) -> None:
-        keys = list(map(id, private.parameters_of(module).values()))
+        keys = list(map(id, self.model.stack.weights_in(module)))
         if self._cut_nodes and not self._live.isdisjoint(keys):
             self._unfollowed = set()
         own = [key for key in keys if key in self._misses]
@@ -81,14 +82,19 @@ class NoGradient(Audit):
         else:
             seen = set(self._cut_nodes)
             leaves = (leaf for output in outputs for leaf in leaves_under(output.grad_fn, seen))
-            how = "beside" if any(id(leaf) in self._live for leaf in leaves) else "cut"
+            weights = (weight for leaf in leaves for weight in self.model.stack.weights_in(leaf))
+            how = "beside" if any(id(weight) in self._live for weight in weights) else "cut"
             self._cut_nodes = seen if how == "cut" else self._cut_nodes
             self._unfollowed.update(own)
         self._runs |= dict.fromkeys(own, (how, site_of_caller()))
 
     def on_graph(self, graph: LossGraph) -> None:
         """Of a compiled function, only the weights that it takes are known. They are cut off if they come first."""
-        self._cut_nodes = set()
+        self._cut_nodes, stack = set(), self.model.stack
+        if stack.takes_gradients:
+            self._reached |= {
+                id(weight) for leaf in graph.leaves.values() for weight in stack.weights_in(leaf)
+            }
         if self._misses and (roundings := {node for node in graph.nodes if operation_of(node) in _ROUNDINGS}):
             reached = {id(leaf) for root in graph.roots for leaf in leaves_under(root, roundings)}
             for key in graph.leaves.keys() & self._misses.keys() - reached:
@@ -103,20 +109,21 @@ class NoGradient(Audit):
                 self._runs[key] = "cut", self.model.site_of_forward()
 
     def after_backward(self, event: events.BackwardFinished) -> None:
-        is_empty = all(weight.grad is None for weight in self.model.stack.weights.values())
-        is_empty = is_empty and all(weight.grad is None for weight in self.model.called_weights().values())
+        model = self.model
+        is_empty = not (
+            model.with_gradient(model.stack.weights.values())
+            or model.with_gradient(model.called_weights().values())
+        )
         self._backward = site_of_caller() if is_empty else None
 
     def on_measurement(self, measurement: Measurement) -> None:
-        rows, stack = measurement.figures.table.rows, self.model.stack
+        figures, stack = measurement.whole or measurement.figures, self.model.stack
+        zeros, sizes = figures.table.rows[:, ZEROS], figures.table.rows[:, NUMEL]
         # With no gradient anywhere there may be nothing to learn from the batch, and one shard says little.
-        is_zero = (
-            (rows[:, ZEROS] == rows[:, NUMEL])
-            & (rows[:, ZEROS] < rows[:, NUMEL]).any()
-            & (not stack.is_sharded)
-        )
-        for name, flag in zip(measurement.figures.layout.names, is_zero, strict=True):
-            weight = stack.weights[name]
+        is_zero = (zeros == sizes) & (zeros < sizes).any() & bool(measurement.whole or not stack.is_sharded)
+        for name, flag in zip(figures.layout.names, is_zero, strict=True):
+            if (weight := stack.weights.get(name)) is None:
+                continue
             is_dead = flag and not (is_in_an_expert(name) or private.gradient_hooks(weight))
             (self._zero if is_dead else self._got).add(id(weight))
 
@@ -128,11 +135,11 @@ class NoGradient(Audit):
         for key, weight in weights.items():
             if key in got:
                 self._misses.pop(key, None)
-            elif weight.grad is None or all(update.rates):
+            elif self._has_none(weight) or all(update.rates):
                 self._live.discard(key)
                 self._misses[key] += 1
         if new := {key: weight for key, weight in weights.items() if key not in self._first_values}:
-            self._first_values |= dict.fromkeys(new, np.zeros(0)) | samples_of(new)
+            self._first_values |= dict.fromkeys(new, np.zeros(0)) | self.model.samples_of(new)
         self._empty_updates = (self._empty_updates + 1) * bool(
             self._backward and weights and not update.trained
         )
@@ -142,9 +149,16 @@ class NoGradient(Audit):
         dead = {
             key: weight
             for key, weight in weights.items()
-            if key in self._runs and self._misses[key] == (_UPDATES if weight.grad is None else _ZERO_UPDATES)
+            if key in self._runs
+            and self._misses[key] == (_UPDATES if self._has_none(weight) else _ZERO_UPDATES)
         }
         return self._judge(dead) if dead else None
+
+    def _has_none(self, weight: Tensor) -> bool:
+        """Of one that got no gradient, or one of 0."""
+        return self.model.stack.gradient_of(weight) is None or bool(
+            self._reached and id(weight) not in self._reached
+        )
 
     def _runs_in_checkpoint(self) -> bool:
         return any(how == "checkpoint" for how, _ in self._runs.values())
@@ -152,19 +166,19 @@ class NoGradient(Audit):
     def _judge(self, dead: dict[int, Tensor]) -> Report | None:
         owners, first = self.model.owners(), self._first_values
         is_training = any(owners[key].training for key in self._live if key in owners) or not self._live
-        copies = self.model.copies_among(dead)
+        copies, matrices = self.model.copies_among(dead), self.model.matrices()
         names = {id(weight): name for name, weight in self.model.stack.weights.items()}
         kept = [
             key
-            for key, values in samples_of(dead).items()
-            if np.array_equal(values, first[key]) or dead[key].grad is not None
+            for key, values in self.model.samples_of(dead).items()
+            if np.array_equal(values, first[key]) or self.model.stack.gradient_of(dead[key]) is not None
             if key in owners and (owners[key].training or not is_training)
             if not (_USUAL.search(names.get(key, "")) or is_in_an_expert(names.get(key, "")))
         ]
         for how, words in _WORDS.items():
             keys = [key for key in kept if self._runs[key][0] == how]
-            if any(dead[key].ndim > 1 and key not in copies for key in keys):
-                is_zero = all(dead[key].grad is not None for key in keys)
+            if any(key in matrices and key not in copies for key in keys):
+                is_zero = not any(self._has_none(dead[key]) for key in keys)
                 if is_zero and how != "rounded" and self.model.updates > _ZERO_UPDATES:
                     return None  # their units have died
                 is_followed = not self._live or not self._unfollowed.issuperset(keys)

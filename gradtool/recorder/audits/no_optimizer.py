@@ -16,11 +16,11 @@ from torch.optim import Optimizer
 
 from gradtool.names import counted
 from gradtool.recorder.audits.audit import Audit, Report, Update, at, tensors_that
-from gradtool.recorder.audits.graph import LossGraph
 from gradtool.recorder.audits.model import AuditedModel
-from gradtool.recorder.audits.samples import Sample, has_gradient, samples_of
+from gradtool.recorder.audits.samples import Sample, samples_of
 from gradtool.recorder.hooks import events, setup
 from gradtool.recorder.hooks.frames import Site, site_of_caller
+from gradtool.recorder.trace.graph import LossGraph
 from gradtool.training.modules import weights_of
 
 _FEW_UPDATES, _UPDATES, _ROUNDS, _LATE = 2, 8, 16, 128
@@ -70,7 +70,7 @@ class NoOptimizer(Audit):
         ):
             return None
         weights = weights_of([optimizer])
-        if not (self._stepped.isdisjoint(weights) and has_gradient(weights.values())):
+        if not (self._stepped.isdisjoint(weights) and self.model.has_gradient(weights.values())):
             return None
         self._rounds[id(optimizer)] += 1
         if self._rounds[id(optimizer)] == _ROUNDS:
@@ -111,17 +111,18 @@ class NoOptimizer(Audit):
         if self._idle_updates > _UPDATES // 2:  # the script may want their memory back
             self._leaves = {}
         self._was_frozen |= {key for key, weight in candidates.items() if not weight.requires_grad}
+        gradient_of = self.model.stack.gradient_of
         left_out = {
             key: weight
             for key, weight in candidates.items()
-            if key not in self._was_held and weight.requires_grad and weight.grad is not None
+            if key not in self._was_held and weight.requires_grad and gradient_of(weight) is not None
         }
         self._updates.update(left_out.keys())
         due = {key: one for key, one in left_out.items() if self._updates[key] in (1, _FEW_UPDATES, _UPDATES)}
-        samples = samples_of(due)
+        samples = self.model.samples_of(due)
         self._first = samples | self._first
         still = {key: due[key] for key, now in samples.items() if np.array_equal(now, self._first[key])}
-        gradients = samples_of({key: weight.grad for key, weight in still.items()})
+        gradients = samples_of({key: gradient_of(weight) for key, weight in still.items()})
         self._first_gradients = gradients | self._first_gradients
         count = max((self._updates[key] for key in still), default=0)
         # Weights that are no longer used keep their last gradient.
@@ -159,7 +160,7 @@ class NoOptimizer(Audit):
             for key, weight in still.items()
             if key in downstream and not (is_training and key in owners and not owners[key].training)
         }
-        trained = sum(weight.numel() for weight in model.held.values() if weight.grad is not None)
+        trained = sum(weight.numel() for weight in model.with_gradient(model.held.values()))
         is_small = sum(weight.numel() for weight in late.values()) <= _MOST_LEFT_OUT * trained
         if not (late and is_small) or model.copies_among(late):
             return None
@@ -172,7 +173,11 @@ class NoOptimizer(Audit):
     def _unused(self, *, is_long: bool) -> int:
         """How many weights the optimizers hold that are in no model, or in one that gets no gradient."""
         model, owners = self.model, self.model.owners()
-        idle = {key for key, weight in model.held.items() if weight.requires_grad and weight.grad is None}
+        idle = {
+            key
+            for key, weight in model.held.items()
+            if weight.requires_grad and model.stack.gradient_of(weight) is None
+        }
         if len(idle) == sum(weight.requires_grad for weight in model.held.values()):
             return len(idle)
         unused = {key for key in idle if key not in owners}

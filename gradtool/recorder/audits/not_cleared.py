@@ -10,10 +10,9 @@ from torch.optim import Optimizer
 
 from gradtool.recorder.audits.audit import Audit, Report, Update, tensors_that
 from gradtool.recorder.audits.model import AuditedModel
-from gradtool.recorder.audits.samples import has_gradient, seems_nonzero
+from gradtool.recorder.audits.samples import seems_nonzero
 from gradtool.recorder.hooks import events
 from gradtool.recorder.hooks.frames import Site, site_of_caller
-from gradtool.recorder.stacks.plain import stamp_of
 from gradtool.training.modules import weights_of
 
 
@@ -39,17 +38,18 @@ class NotCleared(Audit):
             self._used = {key: weight for key, weight in self._used.items() if key not in weights}
 
     def before_backward(self) -> None:
-        kept = {key: weight for key, weight in self._used.items() if weight.grad is not None}
+        gradient_of = self.model.stack.gradient_of
+        kept = {key: weight for key, weight in self._used.items() if gradient_of(weight) is not None}
         if kept and not self.model.is_audited:  # a look at each would cost too much, so two stand for all
             first, *_, last = *kept.items(), next(reversed(kept.items()))
             kept = dict((first, last))
-        self._used = {key: weight for key, weight in kept.items() if seems_nonzero(weight.grad)}
-        self._stamps = {key: stamp_of(weight) for key, weight in self._used.items()}
+        self._used = {key: weight for key, weight in kept.items() if seems_nonzero(gradient_of(weight))}
+        self._stamps = {key: self.model.stack.stamp_of(weight) for key, weight in self._used.items()}
         self._added &= self._used.keys()
 
     def after_backward(self, event: events.BackwardFinished) -> None:
         if self._used:
-            stamps = {key: stamp_of(self._used[key]) for key in self._stamps}
+            stamps = {key: self.model.stack.stamp_of(self._used[key]) for key in self._stamps}
             self._added |= {key for key, stamp in stamps.items() if stamp != self._stamps[key]}
             self._stamps, self._site = stamps, site_of_caller()
 
@@ -60,9 +60,10 @@ class NotCleared(Audit):
         summed = [
             self._used[key]
             for key in self._added
-            if key in update.trained and id(self._used[key].grad) == (self._stamps[key] or [0])[0]
+            if key in update.trained
+            and id(self.model.stack.gradient_of(self._used[key])) == (self._stamps[key] or [0])[0]
         ]
-        if not has_gradient(summed):
+        if not self.model.has_gradient(summed):
             return None
         names = self.model.names_of(summed if self.model.is_audited else update.trained.values())
         return Report(

@@ -21,7 +21,6 @@ from gradtool.recorder.audits.peers import Peer
 from gradtool.recorder.audits.samples import Sample, is_random_like
 from gradtool.recorder.events import Measurement
 from gradtool.recorder.models import known_modules
-from gradtool.recorder.stage_names import place_of
 from gradtool.training import live
 from gradtool.training.gradients import as_distributed
 from gradtool.training.modules import PARALLEL
@@ -38,11 +37,9 @@ class _Part(NamedTuple):
     gradient: Sample
 
 
-def _part_of(weight: Tensor, update: Update) -> _Part:
+def _part_of(weight: Tensor, place: object, update: Update) -> _Part:
     tensor, key = as_distributed(weight, weight), id(weight)
-    return _Part(
-        place_of(tensor), live.is_distributed(tensor), _few(update.values[key]), _few(update.gradients[key])
-    )
+    return _Part(place, live.is_distributed(tensor), _few(update.values[key]), _few(update.gradients[key]))
 
 
 def _few(sample: Sample) -> Sample:
@@ -70,7 +67,7 @@ class ReplicasDiffer(Audit):
         if self.model.stack.team.world == 1:
             return None
         parts = {
-            name: _part_of(weight, update)
+            name: _part_of(weight, self.model.stack.place_of(name), update)
             for name, weight in self.model.stack.weights.items()
             if (key := id(weight)) in update.values and key in update.gradients and not is_in_an_expert(name)
         }
@@ -83,7 +80,7 @@ class ReplicasDiffer(Audit):
     def _compare(self, *, is_last: bool) -> Report | None:
         for (has_loss, own), (has_theirs, theirs) in self._peer.pairs(is_last=is_last):
             pairs = {name: (one, theirs[name]) for name, one in own.items() if name in theirs}
-            pairs = {name: pair for name, pair in pairs.items() if pair[0].place == pair[1].place}
+            pairs = {name: pair for name, pair in pairs.items() if pair[0].place == pair[1].place is not None}
             alike = {name for name, (one, other) in pairs.items() if np.array_equal(one.values, other.values)}
             if not self._first and has_loss and has_theirs:
                 random = {name for name, (one, _) in pairs.items() if is_random_like(one.values)}

@@ -1,7 +1,7 @@
 """Ranks, a loader's workers, epochs or steps are given the same batch.
 
 A batch that the loop keeps and uses again is meant so: for several epochs over a rollout, or to overfit it. Ranks
-that split a model between them, other than by FSDP, share their batch by design.
+that split a model between them, other than by FSDP or ZeRO, share their batch by design.
 """
 
 from __future__ import annotations
@@ -17,8 +17,6 @@ from gradtool.recorder.audits.model import AuditedModel
 from gradtool.recorder.audits.peers import Peer
 from gradtool.recorder.audits.samples import fingerprint_of
 from gradtool.recorder.events import Measurement
-from gradtool.recorder.hooks.private import is_fsdp
-from gradtool.training import live
 
 _UPDATES = 8
 
@@ -85,11 +83,10 @@ class SameBatches(Audit):
 
     def _replica(self, update: Update) -> str | None:
         """What is the same on two ranks only if they are data parallel."""
-        weights = list(update.trained.values())
-        if not (split := [weight for weight in weights if live.is_distributed(weight)]):
-            return None if self.model.stack.is_sharded else fingerprint_of(weights[:: len(weights) // 8 + 1])
-        is_one_axis = all(weight.device_mesh.ndim == 1 for weight in split)  # type: ignore[attr-defined]
-        return "fsdp" if is_one_axis and any(is_fsdp(one) for _, one in self.model.stack.modules) else None
+        stack, weights = self.model.stack, list(update.trained.values())
+        if stack.is_sharded:
+            return "sharded" if stack.is_data_parallel else None
+        return fingerprint_of(weights[:: len(weights) // 8 + 1])
 
     def _of_ranks(self, *, is_last: bool) -> Report | None:
         for own, theirs in self._peer.pairs(is_last=is_last):

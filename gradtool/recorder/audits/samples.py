@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import zlib
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,15 +17,6 @@ from gradtool.training import live
 
 Sample = NDArray[np.float64]
 _SMALL_BYTES = 1 << 15
-_ENTRIES, _GOLDEN_RATIO = 256, 0.6180339887498949
-
-
-@lru_cache(maxsize=256)
-def _positions(numel: int, entries: int, device: torch.device) -> Tensor:
-    """Spread by the golden ratio, since a fixed stride may meet only one column. It draws no random number."""
-    spread = np.unique((np.arange(entries) * _GOLDEN_RATIO % 1 * numel).astype(np.int64))
-    with torch.inference_mode(False):
-        return torch.from_numpy(np.arange(numel) if numel <= entries else spread).to(device)
 
 
 def _picked(tensor: Any, entries: int) -> Tensor | None:
@@ -36,13 +26,10 @@ def _picked(tensor: Any, entries: int) -> Tensor | None:
     part = live.local(tensor)
     if not (is_plain(part) and part.numel() and part.data_ptr() and part.untyped_storage().nbytes()):
         return None
-    positions = _positions(part.numel(), entries, part.device)
-    if part.is_contiguous():
-        return part.view(-1).index_select(0, positions)
-    return part[torch.unravel_index(positions, part.shape)]
+    return live.sample(part, entries)
 
 
-def samples_of(tensors: Mapping[int, Tensor | None], entries: int = _ENTRIES) -> dict[int, Sample]:
+def samples_of(tensors: Mapping[int, Tensor | None], entries: int = live.SAMPLE_ENTRIES) -> dict[int, Sample]:
     """The same entries of any tensor of one shape. It waits for a device once for each dtype."""
     alike: dict[object, dict[int, Tensor]] = {}
     for key, tensor in tensors.items():
@@ -61,9 +48,9 @@ def sample_of(tensor: Tensor | None) -> Sample | None:
     return samples_of({0: tensor}).get(0)
 
 
-def has_gradient(weights: Iterable[Tensor]) -> bool:
-    """Whether any has one that is not 0. A sample mostly shows that, and spares a pass over all of it."""
-    gradients = [weight.grad for weight in weights if weight.grad is not None]
+def has_nonzero(tensors: Iterable[Tensor | None]) -> bool:
+    """A sample mostly shows that, and spares a pass over all of it."""
+    gradients = [tensor for tensor in tensors if tensor is not None]
     return any(map(seems_nonzero, gradients)) or any(bool(numbers_of(one).any()) for one in gradients)
 
 

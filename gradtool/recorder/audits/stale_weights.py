@@ -8,11 +8,11 @@ import numpy as np
 from torch import Tensor
 
 from gradtool.recorder.audits.audit import Audit, Report, Update, tensors_that
-from gradtool.recorder.audits.graph import LossGraph, is_view, operation_of
 from gradtool.recorder.audits.model import AuditedModel
 from gradtool.recorder.audits.samples import Sample, samples_of
 from gradtool.recorder.hooks import setup
 from gradtool.recorder.hooks.private import node_number
+from gradtool.recorder.trace.graph import LossGraph, is_view, operation_of
 
 _UPDATES, _UPDATES_OF_A_COPY = 2, 8
 _MOVED, _MOVED_SHARE = 2.0**-6, 0.05  # so many of the entries have moved by more than bfloat16 could hide

@@ -46,7 +46,8 @@ class Untied(Audit):
         for (one, other), why, site, is_certain in self._ties():
             if one is None or other is None or not (id(one) in update.trained or id(other) in update.trained):
                 continue
-            is_apart = one is not other and live.local(one).data_ptr() != live.local(other).data_ptr()
+            parts = (live.local(self.model.stack.values_of(weight)) for weight in (one, other))
+            is_apart = one is not other and len({part.data_ptr() for part in parts}) > 1
             if (
                 is_apart
                 and id(one) in held

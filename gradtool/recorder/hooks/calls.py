@@ -174,7 +174,9 @@ class CallHooks(TorchFunctionMode):
         """Called with the mode taken off, and puts it back on."""
         self.calls += 1
         # torch.compile must find torch unpatched, but patching a class takes as long as a small cell runs.
-        unpatches = (self.calls <= _UNPATCHED_CALLS and not self.watchers) or any(self._backends.values())
+        unpatches = self.calls <= _UNPATCHED_CALLS or any(self._backends.values())
+        if self.watchers:  # a library may only have decorated a function, as DeepSpeed does
+            unpatches = private.has_compiled()
         try:
             if unpatches:
                 self._switch(False)

@@ -86,9 +86,10 @@ class UpdateStarted(Event):
 
 @dataclass(frozen=True)
 class OptimizerRuns(Event):
-    """Follows UpdateStarted, unless a scaler skips the update."""
+    """Follows UpdateStarted, unless a scaler skips the update. A library may run it several times, for parts."""
 
     optimizer: Optimizer
+    running: Optimizer  # the same, or one that it calls
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,11 @@ class UpdateFinished(Event):
 @dataclass(frozen=True)
 class SchedulerStepped(Event):
     scheduler: Any
+
+
+@dataclass(frozen=True)
+class OptimizerDestroyed(Event):
+    optimizer: Any
 
 
 class ProcessGroupEnding(Event):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, MutableMapping
 from contextlib import suppress
 from functools import cache
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 TAPE, REPLAY = "no batch is saved and no step is replayed", "no step is replayed"
+_SHARDING = ("torch.distributed.fsdp.", "torch.distributed._composable.fsdp.", "deepspeed.")
 lacking: dict[str, str] = {}
 BatchNorm, Dropout = nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd
 
@@ -48,6 +50,11 @@ def load_dynamo() -> tuple[Callable[[Any], None], dict[int, Any]]:
         _find("torch._dynamo.eval_frame:skip_code", TAPE),
         _find("torch._dynamo.eval_frame:cached_backends", TAPE, {}),
     )
+
+
+def has_compiled() -> bool:
+    """Whether dynamo has compiled any frame yet."""
+    return bool(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", True))
 
 
 def accelerators() -> dict[str, Any]:
@@ -121,8 +128,38 @@ def uncompile(module: nn.Module) -> None:
     vars(module).pop("_compiled_call_impl", None)
 
 
-def is_fsdp(module: nn.Module) -> bool:
-    return hasattr(module, "_fsdp_wrapped_module") or hasattr(module, "reshard")
+def is_fsdp1(module: nn.Module) -> bool:
+    return "_fsdp_wrapped_module" in module._modules
+
+
+def sharding_hooks(module: nn.Module) -> list[tuple[dict[int, Any], int]]:
+    """The forward hooks of FSDP2 and DeepSpeed, which gather weights and keep state: each one's table and key."""
+    return [
+        (table, key)
+        for table in (module._forward_pre_hooks, module._forward_hooks)
+        for key, hook in table.items()
+        if str(getattr(hook, "__module__", None)).startswith(_SHARDING)
+    ]
+
+
+def local_part(tensor: Any) -> Tensor:
+    """Of a DTensor or a collective's pending result. Unlike `to_local`, it applies no autograd Function."""
+    part = getattr(tensor, "_local_tensor", tensor)
+    return part.wait() if type(part).__name__ == "AsyncCollectiveTensor" else part  # type: ignore[no-any-return]
+
+
+def wait_for(result: Any) -> None:
+    """Until a collective has written its result."""
+    for member in result if isinstance(result, list | tuple) else [result]:
+        if isinstance(member, torch.ScriptObject):
+            torch.distributed.Work.unbox(member).wait()
+        elif isinstance(member, Tensor):
+            torch.ops._c10d_functional.wait_tensor(member)
+
+
+def is_faking() -> bool:
+    """Whether fake tensors are being made, as when DTensor works out a result's shape."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def lightning_step(trainer: Any) -> int:

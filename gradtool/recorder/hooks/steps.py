@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
+from itertools import chain
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from gradtool.recorder.hooks import events, private, setup
 from gradtool.recorder.hooks.calls import CallHooks, CallListener, Kind
 from gradtool.recorder.hooks.frames import Site
+from gradtool.recorder.hooks.in_backward import BackwardOptimizers, backward_optimizers
 from gradtool.recorder.hooks.patches import BACKWARD, SCALE, Patch
 from gradtool.training import clipping
 from gradtool.training.loss_scale import know_optimizer
@@ -28,7 +30,9 @@ class StepHooks:
         self._deliver = deliver
         self.calls = CallHooks(listener, self._on_gradient)
         self.patches: list[Patch] = []
+        self._libraries: dict[str, list[Patch]] = {}
         self._handles: list[Any] = []
+        self._is_in_backward = self._is_wrapped_update = False
         self._updating: list[tuple[Optimizer, bool]] = []  # outermost first, with whether the mode was on
         self._scaler: Any = None  # that scaled the latest loss
         self._mutes = 0  # of all threads, since a GPU's backward pass runs on one of its own
@@ -47,8 +51,8 @@ class StepHooks:
             self.calls.install()
             self.patches = [
                 Patch(BACKWARD, self.on_backward, breaks_graph=True),
-                Patch(SCALE, self._on_scale),
-                Patch("torch.amp:GradScaler.unscale_", self._on_unscale),
+                Patch(SCALE, self.on_scale),
+                Patch("torch.amp:GradScaler.unscale_", self.on_unscale),
                 Patch("torch.amp:GradScaler.step", self._on_scaler_step),
                 Patch("torch.optim:Optimizer.zero_grad", self._on_zero_grad),
                 Patch("torch.nn:Module.zero_grad", self._on_zero_grad),
@@ -59,7 +63,7 @@ class StepHooks:
             ]
             if hasattr(torch.nn.utils, "get_total_norm"):  # since torch 2.6
                 self.patches += [
-                    Patch("torch.nn.utils.clip_grad:_get_total_norm", partial(self._on_reader, _CLIP)),
+                    Patch("torch.nn.utils.clip_grad:_get_total_norm", partial(self.on_reader, _CLIP)),
                     Patch(
                         "torch.nn.utils.clip_grad:_clip_grads_with_norm_", partial(self._on_clip, "max_norm")
                     ),
@@ -70,8 +74,17 @@ class StepHooks:
         if patches:
             self.calls.put_on()
 
+    def add_patches(self, library: str, patches: Callable[[StepHooks], list[Patch]]) -> None:
+        if self.patches and library not in self._libraries:
+            self._libraries[library] = patches(self)
+            for patch in self._libraries[library]:
+                patch.switch(True)
+
     def uninstall(self) -> None:
         self.calls.uninstall()
+        self.patches += chain(*self._libraries.values())
+        self._libraries = {}
+        backward_optimizers.cache_clear()
         clipping.observers.clear()
         while self.patches:
             self.patches.pop().switch(False)
@@ -100,14 +113,14 @@ class StepHooks:
             self.calls.has_unread_gradients = False
             self.emit(events.GradientsRead("script"))
 
-    def _on_reader(self, event: events.Event, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def on_reader(self, event: events.Event, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         with self.calls.paused() as was_on:
             if was_on:
                 self.emit(event)
             return original(*args, **kwargs)
 
     def _on_zero_grad(self, original: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self._on_reader(events.GradientsRead("zero_grad", owner), original, owner, *args, **kwargs)
+        return self.on_reader(events.GradientsRead("zero_grad", owner), original, owner, *args, **kwargs)
 
     def _on_clip(self, limit_name: str, original: Any, /, parameters: Any, *args: Any, **kwargs: Any) -> Any:
         weights = [parameters] if isinstance(parameters, Tensor) else list(parameters)
@@ -127,14 +140,18 @@ class StepHooks:
         if context.o.last_epoch <= 0 and context.o not in setup.schedulers:
             setup.schedulers.note(context.o)
         else:
+            if (
+                self._is_wrapped_update and len(self._updating) == 1
+            ):  # DeepSpeed's step ends with its scheduler's
+                self._after_step()
             self.emit(events.SchedulerStepped(context.o))
         return original(context)
 
-    def _on_unscale(self, original: Any, scaler: Any, optimizer: Optimizer) -> Any:
+    def on_unscale(self, original: Any, scaler: Any, optimizer: Optimizer) -> Any:
         know_optimizer(optimizer)
-        return self._on_reader(events.GradientsRead("unscale"), original, scaler, optimizer)
+        return self.on_reader(events.GradientsRead("unscale"), original, scaler, optimizer)
 
-    def _on_scale(self, original: Any, scaler: Any, outputs: Any) -> Any:
+    def on_scale(self, original: Any, scaler: Any, outputs: Any) -> Any:
         self._scaler = scaler if scaler.is_enabled() else None
         return original(scaler, outputs)
 
@@ -164,15 +181,28 @@ class StepHooks:
             self.emit(events.BackwardStarted(tensors))
             losses = losses_in(tensors)
             with self.muted():
-                if is_reported:
-                    calls.listener.run_call(Kind.BACKWARD, original, original, (tensors, *args), kwargs)
-                else:
-                    original(tensors, *args, **kwargs)
+                self._is_in_backward = True
+                try:
+                    if is_reported:
+                        calls.listener.run_call(Kind.BACKWARD, original, original, (tensors, *args), kwargs)
+                    else:
+                        original(tensors, *args, **kwargs)
+                finally:
+                    self._is_in_backward = False
             self.emit(events.BackwardFinished(losses, self._scaler))
+            if (stepped := backward_optimizers()).gradients:
+                self._report_update(stepped)
         self.calls.has_unread_gradients = True
         if not is_reported:  # then no read of `.grad` would be seen
             self._on_gradient()
         return None
+
+    def _report_update(self, stepped: BackwardOptimizers) -> None:
+        try:
+            self._start_update(stepped, stepped)
+        finally:
+            stepped.release()
+        self.emit(events.UpdateFinished(stepped))
 
     def _check_thread(self) -> None:
         """To read a gradient while another thread clears it would crash the process."""
@@ -184,26 +214,36 @@ class StepHooks:
                 self.training_thread = thread
 
     def _on_scaler_step(self, original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        if not scaler.is_enabled() or self._mutes:
-            return original(scaler, optimizer, *args, **kwargs)
+        step = partial(original, scaler, optimizer, *args, **kwargs)
+        if not scaler.is_enabled():
+            return step()
         know_optimizer(optimizer)
-        inner = inner_optimizer(optimizer)
-        self.emit(events.UpdateStarted(inner))
-        self._updating.append((inner, self.calls.take_off()))
+        return self.as_update(inner_optimizer(optimizer), step)
+
+    def as_update(self, optimizer: Optimizer, step: Callable[[], Any]) -> Any:
+        """Reports a scaler's or a library's step, which may run the optimizer or skip it, as one update."""
+        if self._mutes or self._updating:
+            return step()
+        self.emit(events.UpdateStarted(optimizer))
+        self._updating.append((optimizer, self.calls.take_off()))
+        self._is_wrapped_update = True
         try:
-            return original(scaler, optimizer, *args, **kwargs)
+            return step()
         finally:
+            self._is_wrapped_update = False
             self._after_step()
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        if self._mutes:  # an optimizer for each parameter, run by a hook within backward
+        if self._is_in_backward:
+            backward_optimizers().before_step(optimizer)
+        if self._mutes:
             return None
         if optimizer not in setup.optimizers:  # it was made before recording began
             setup.optimizers.note(optimizer, Site())
         outermost = self._updating[0][0] if self._updating else optimizer
         closure = kwargs.get("closure") or next(iter(args[1:]), None)
         if not callable(closure):
-            self._start_update(outermost)
+            self._start_update(outermost, optimizer)
         self._updating.append((optimizer, self.calls.take_off()))
         if not callable(closure):
             return None
@@ -214,10 +254,10 @@ class StepHooks:
             else ((args[0], closure, *args[2:]), kwargs)
         )
 
-    def _start_update(self, optimizer: Optimizer) -> None:
+    def _start_update(self, optimizer: Optimizer, running: Optimizer) -> None:
         self.calls.has_unread_gradients = False
         self.emit(events.UpdateStarted(optimizer))
-        self.emit(events.OptimizerRuns(optimizer))
+        self.emit(events.OptimizerRuns(optimizer, running))
 
     def _reported(self, closure: Any, optimizer: Optimizer) -> Any:
         """A closure holds the step's forward and backward passes, so the update starts when it returns."""
@@ -229,7 +269,7 @@ class StepHooks:
                 self.calls.put_on()
             try:
                 loss = closure(*args, **kwargs)
-                self._start_update(optimizer)
+                self._start_update(optimizer, optimizer)
                 return loss
             except BaseException:
                 updating = []  # the update ends here
@@ -256,8 +296,8 @@ class StepHooks:
 
 
 def inner_optimizer(optimizer: Any) -> Any:
-    """Without the wrappers of Accelerate and Lightning."""
-    while isinstance(getattr(optimizer, "optimizer", None), Optimizer) and "param_groups" not in vars(
+    """Without the wrappers of Accelerate, Lightning and DeepSpeed."""
+    while hasattr(getattr(optimizer, "optimizer", None), "param_groups") and "param_groups" not in vars(
         optimizer
     ):
         optimizer = optimizer.optimizer

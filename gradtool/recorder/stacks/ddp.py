@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
@@ -17,7 +19,7 @@ from gradtool.training.team import Team
 class DDPStack(PlainStack):
     def __init__(self, model: nn.Module, team: Team) -> None:
         super().__init__(model, team)
-        self._own = DeferredSummaries(REQUEST)
+        self._own = DeferredSummaries[str](REQUEST)
         self._hooks: list[RemovableHandle] = []
 
     @staticmethod
@@ -27,10 +29,13 @@ class DDPStack(PlainStack):
     def watch_own_gradients(self) -> None:
         # These run once the gradient is accumulated, and before DDP's own hook hands it to the all-reduce.
         self._hooks = [
-            weight.register_post_accumulate_grad_hook(self._own.hook(name))
+            weight.register_post_accumulate_grad_hook(partial(self._measure_own, name))
             for name, weight in self.weights.items()
             if weight.requires_grad
         ]
+
+    def _measure_own(self, name: str, weight: Any) -> None:
+        self._own.add(name, weight.grad)
 
     def own_figures(self, gradients: Mapping[str, Tensor], reduced: Figures) -> Figures | None:
         summaries = self._own.take()

@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
 
 from torch import Tensor, nn
 
 from gradtool.errors import UsageError
 from gradtool.formats.provenance import Provenance
 from gradtool.recorder.stacks.plain import PlainStack
+from gradtool.recorder.trace.unsharded import Cast, WholeWeight
 from gradtool.training import live
+from gradtool.training.gradients import fsdp_weights, sharded_by_gathered
 from gradtool.training.saving import own_slices
-from gradtool.training.slices import is_strided
+from gradtool.training.slices import in_boxes, is_strided
 from gradtool.training.team import Team
 
 
 class DTensorStack(PlainStack):
-    is_sharded = True
+    is_sharded = takes_gradients = True
+
+    def __init__(self, model: nn.Module, team: Team) -> None:
+        super().__init__(model, team)
+        meshes = (getattr(weight, "device_mesh", None) for weight in self.weights.values())
+        self.is_data_parallel = bool(self._states()) and all(mesh.ndim == 1 for mesh in filter(None, meshes))
 
     @staticmethod
     def fits(model: nn.Module, team: Team) -> bool:
@@ -30,5 +39,57 @@ class DTensorStack(PlainStack):
 
     def dumped_part(
         self, gradients: Mapping[str, Tensor], record: Provenance, holders: Mapping[str, int]
-    ) -> tuple[Mapping[str, Tensor], Provenance]:
+    ) -> tuple[Mapping[str, Tensor], Provenance] | None:
         return own_slices(gradients, record, self.team, holders)
+
+    def _states(self) -> dict[int, Any]:
+        """FSDP2's, by the id of each module that it wraps."""
+        return {
+            id(one): one._get_fsdp_state()
+            for _, one in list[Any](self.modules)
+            if hasattr(type(one), "_get_fsdp_state")
+        }
+
+    def _gathered(self) -> list[Any]:
+        """FSDP2's record of each of its weights. Modules that were sharded together share a state."""
+        return [one for state in dict.fromkeys(self._states().values()) for one in fsdp_weights(state)]
+
+    def weights_in(self, holder: nn.Module | Tensor) -> Iterable[Tensor]:
+        """Within a step, FSDP2's gathered copies take the place of its shards."""
+        return (self._shards.get(id(weight), weight) for weight in super().weights_in(holder))
+
+    @cached_property
+    def _shards(self) -> dict[int, Tensor]:
+        return sharded_by_gathered(self._gathered())
+
+    def gathered_bytes(self) -> int:
+        return sum(
+            one._orig_size.numel() * (one.param_dtype or one.sharded_param.dtype).itemsize
+            for one in self._gathered()
+        )
+
+    def whole_weights(self) -> Iterator[WholeWeight]:
+        for one in self._gathered():
+            weight, info = one.sharded_param, one._module_info
+            values = in_boxes(weight.detach().to(one.device, one.param_dtype)).full_tensor()
+            values = live.local(values).clone()
+            # Tensor parallel's slices stay, since the forward pass works on those.
+            if spec := getattr(one, "_unsharded_dtensor_spec", None) or getattr(one, "_tp_spec", None):
+                values = live.dtensor_package().distribute_tensor(
+                    values, spec.mesh, spec.placements, src_data_rank=None
+                )
+            slots = [
+                (info.module, info.param_name),
+                *zip(info.shared_modules, info.shared_param_names, strict=True),
+            ]
+            yield WholeWeight(slots, values, weight.requires_grad, one.device)
+
+    def input_casts(self) -> dict[int, Cast]:
+        return {
+            key: Cast(
+                state._device if state._is_root else None,
+                policy.param_dtype if policy.cast_forward_inputs else None,
+            )
+            for key, state in self._states().items()
+            for policy in [state._mp_policy]
+        }

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradtool.recorder.hooks.private import local_part
 from gradtool.runs.incidents import Operand
 
 # Operations with a pole or an edge, whose inputs are worth keeping until their backward.
@@ -65,9 +66,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 def numbers_of(tensor: Tensor) -> Tensor:
     """Its stored entries as a plain real tensor that torch can do arithmetic on."""
-    values = tensor.detach()
-    if hasattr(values, "to_local"):
-        values = values.to_local()
+    values = (tensor if type(tensor) is Tensor else local_part(tensor)).detach()
     if values.is_nested or values.layout != torch.strided:
         values = (values.coalesce() if values.is_sparse else values).values()
     if values.is_complex():

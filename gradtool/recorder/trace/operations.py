@@ -98,15 +98,18 @@ def operation_of(function: Any) -> Operation:
     )
     name = "scaled_dot_product_attention" if name.startswith("scaled_dot_product") else _NAMES.get(name, name)
     arguments = tuple(argument.name for argument in schema.arguments)
-    # Batch norm's schemas do not say that they update the statistics.
+    # Batch norm's schemas do not say that they update the statistics, nor c10d's what they write.
     writes = tuple(
         at
         for at, argument in enumerate(schema.arguments)
-        if (argument.alias_info and argument.alias_info.is_write) or argument.name in _STATISTICS
+        if (argument.alias_info and argument.alias_info.is_write)
+        or argument.name in _STATISTICS
+        or (namespace == "c10d" and at == 0)
     )
     is_blind = name in (*_OVERWRITES, "tensor") or name.endswith("_like") or name.startswith("new_")
     unread = tuple(
         at for at, argument in enumerate(schema.arguments) if argument.is_out or (is_blind and not at)
     )
     is_view = function.is_view and name != "tensor"
-    return Operation(name.removeprefix("new_"), arguments, writes, unread, is_view, "c10d" in namespace)
+    is_collective = "c10d" in namespace and not name.startswith(("wait_tensor", "wrap_tensor"))
+    return Operation(name.removeprefix("new_"), arguments, writes, unread, is_view, is_collective)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -40,7 +41,13 @@ def replayed_origin(step: TapedStep, limit: Limit) -> Origin:
     has_bad_loss = step.losses is None or any(map(flaws_of, step.losses))
     replay = Replay(step)
     try:
-        with limit(lambda: (replay, replay.tracer.operations)):
+        with limit(
+            lambda: (
+                replay,
+                replay.tracer.operations,
+                step.team and step.team.is_waiting and time.monotonic(),
+            )
+        ):
             origin = replay.run()
             if origin is None and replay.tracer.has_unwritten_memory:
                 origin = (replay := Replay(step, math.nan)).run()
@@ -50,6 +57,9 @@ def replayed_origin(step: TapedStep, limit: Limit) -> Origin:
         text = hide_secrets(f"{type(error).__name__}: {error}")  # it goes into the journal and the page
         words = None if replay.gap else shorten(text, _ERROR_LENGTH)
         return replace(inspected_origin(step, replay.gap or "raised"), error=words)
+    finally:
+        if step.team:
+            step.team.leave()
     if origin and (has_bad_loss or not step.losses or not replay.in_loss):
         return origin
     doubt = replay.gap or ("later_weights" if step.has_later_weights else replay.sandbox.doubt)

@@ -29,8 +29,9 @@ from gradtool.recorder.trace.silence import silenced
 from gradtool.recorder.trace.taped_step import TapedStep, may_be_received
 from gradtool.recorder.trace.trace import Trace, named_arguments
 from gradtool.recorder.trace.tracer import Birth, Source
+from gradtool.recorder.trace.unsharded import Cast, Unsharded
 from gradtool.runs.incidents import Origin
-from gradtool.training.modules import PARALLEL
+from gradtool.training.modules import is_wrapper
 
 
 class _CallDone(BaseException):
@@ -47,7 +48,10 @@ class Replay(Trace):
         super().__init__(step.models)
         self.gap = step.gap
         self.losses: list[Tensor] = []  # as they went into backward
-        self.sandbox = Sandbox(self.tracer.has_made, step.copies)
+        self.sandbox = Sandbox(
+            self.tracer.has_made, step.copies, step.team.before_collective if step.team else None
+        )
+        self._unsharded = Unsharded((), (), {})
         self._step = step
         self._results: dict[Call, list[Tensor]] = {}
         self._inputs: dict[ExternalTensor, Tensor] = {}
@@ -74,8 +78,13 @@ class Replay(Trace):
         last_uses = {maker: call for call in calls for maker in call.makers()}
         self._lookalikes = {leaf: [] for call in calls for leaf in call.externals() if leaf.node}
         self._first_node = private.next_node_number()
-        with self.sandbox.entered(self._step.variables), register_optimizer_step_pre_hook(_end_call):
+        self._unsharded = self._step.team.gather() if self._step.team else self._unsharded
+        with (
+            self.sandbox.entered(self._step.variables, self._unsharded.installed()),
+            register_optimizer_step_pre_hook(_end_call),
+        ):
             for model in self._step.models:
+                self._refuse_shards(model)
                 self.sandbox.adopt(model)
                 self.introduce_state(model)
             try:
@@ -93,7 +102,8 @@ class Replay(Trace):
                 if not (self.in_loss or (is_unfinished and self.tracer.last_read)):
                     raise
         birth = self.in_loss or self.in_gradients or (self.tracer.last_read if is_unfinished else None)
-        if birth and birth.tensor is not None and any(map(birth.tensor.is_set_to, self._received)):
+        is_given = birth and birth.tensor is not None and any(map(birth.tensor.is_set_to, self._received))
+        if birth and (is_given or birth.source is Source.RECEIVED):
             raise Obstacle("received")
         return self._followed_back(birth) if birth else None
 
@@ -178,16 +188,29 @@ class Replay(Trace):
         for leaf, found in self._lookalikes.items():
             found += [tensor for tensor in results if _looks_like(tensor, leaf.tensor)]
 
+    def _refuse_shards(self, model: nn.Module) -> None:
+        """Such as a frozen reference model's, whose weights have not been gathered."""
+        for module in model.modules():
+            if private.sharding_hooks(module) or (
+                private.is_fsdp1(module) and id(module) not in self._unsharded.casts
+            ):
+                raise Obstacle("sharded")
+
     def unwrap(self, module: nn.Module, arguments: Any) -> tuple[nn.Module, Any]:
-        if private.is_fsdp(module):
-            raise Obstacle("sharded")
+        if not self.context.modules:
+            self._refuse_shards(module)
         self.sandbox.adopt(module)
-        if not isinstance(module, PARALLEL):
-            return super().unwrap(module, arguments)
-        if module.device_ids:  # then the wrapper moves the inputs
-            device = next(module.parameters()).device
-            arguments = mapped(arguments, lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf)
-        return module.module, arguments
+        if getattr(module, "device_ids", None) and is_wrapper(module):  # then it moves the inputs
+            arguments = Cast(next(module.parameters()).device)(arguments)
+        elif cast := self._unsharded.casts.get(id(module)):
+            with self.aside(is_listening=True):
+                arguments = cast(arguments)
+        inner: Any = getattr(module, "module", None)
+        return (
+            (inner, arguments)
+            if is_wrapper(module) or private.is_fsdp1(module)
+            else super().unwrap(module, arguments)
+        )
 
     def backward(self, original: Any, tensors: Any, args: Any, kwargs: Any) -> None:
         roots = self._unscaled(tensors)

@@ -7,7 +7,7 @@ Older tensors that the step writes to, the RNGs and the variables that it reache
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -29,9 +29,16 @@ class Obstacle(Exception):
 
 class Sandbox:
     def __init__(
-        self, has_made: Callable[[Tensor], bool], earlier: Mapping[int, tuple[Tensor, Tensor]]
+        self,
+        has_made: Callable[[Tensor], bool],
+        earlier: Mapping[int, tuple[Tensor, Tensor]],
+        before_collective: Callable[[str], None] | None = None,
     ) -> None:
-        """`earlier` has tensors by their ids, each with the values that it had at the step."""
+        """`earlier` has tensors by their ids, each with the values that it had at the step.
+
+        Without `before_collective`, a step that talks to other ranks cannot be run.
+        """
+        self._before_collective = before_collective
         self.doubt: str | None = None  # why the replay may differ from the step
         self.shares_rngs = not others_stop_drawing()  # Python's and numpy's, with another thread
         self.variables = Variables()
@@ -41,7 +48,8 @@ class Sandbox:
         self._adopted: set[int] = set()
 
     @contextmanager
-    def entered(self, earlier: Variables | None) -> Iterator[None]:
+    def entered(self, earlier: Variables | None, *changes: AbstractContextManager[None]) -> Iterator[None]:
+        """`changes` are entered once the variables are as they were."""
         with self._undo as undo:
             undo.callback(RngState.now().restore, only_torch=self.shares_rngs)
             undo.enter_context(silenced())
@@ -49,6 +57,8 @@ class Sandbox:
             if earlier:
                 undo.callback(earlier.as_they_are_now().restore)
                 earlier.restore()
+            for change in changes:
+                undo.enter_context(change)
             undo.callback(self.variables.restore)
             yield
             if self.shares_rngs or self.variables.has_generator:
@@ -58,7 +68,7 @@ class Sandbox:
 
     def alias(self, tensor: Tensor, *, is_copied: bool = False) -> Tensor:
         """With a version and a gradient of its own, and as a rule on the same memory."""
-        if hasattr(tensor, "device_mesh"):
+        if hasattr(tensor, "device_mesh") and not self._before_collective:
             raise Obstacle("sharded")
         if id(tensor) not in self._aliases:
             alias = self._earlier[id(tensor)][1].to(tensor.device) if id(tensor) in self._earlier else tensor
@@ -107,7 +117,9 @@ class Sandbox:
 
     def before_op(self, operation: Operation, values: Sequence[Any]) -> None:
         if operation.is_collective:
-            raise Obstacle("collective")
+            if not self._before_collective:
+                raise Obstacle("collective")
+            self._before_collective(operation.name)
         for tensor in tensors_in(operation.written(values)):
             if tensor.layout == torch.strided and not self._has_made(tensor):
                 self._undo.callback(tensor.data.copy_, tensor.detach().clone())

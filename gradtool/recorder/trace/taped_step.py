@@ -3,17 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import InitVar, dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from gradtool.recorder.hooks.calls import Kind
 from gradtool.recorder.trace.calls import Call, ExternalTensor, Segment, with_ancestors
 from gradtool.recorder.trace.nests import tensors_in
+from gradtool.recorder.trace.sandbox import Obstacle
 from gradtool.recorder.trace.trace import named_arguments
+from gradtool.recorder.trace.unsharded import Unsharded
 from gradtool.recorder.trace.variables import Variables
 from gradtool.training.ranks import rank_and_world
+
+
+class ReplayTeam(Protocol):
+    """The ranks that replay a step together. `gather` and `before_collective` raise Obstacle if one is missing."""
+
+    unsharded: Unsharded | None
+    is_waiting: bool
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def gather(self, *, to_host: bool = False) -> Unsharded: ...
+
+    def before_collective(self, name: str) -> None: ...
+
+    def leave(self) -> None: ...
 
 
 @dataclass(eq=False)
@@ -26,6 +45,8 @@ class TapedStep:
     variables: Variables | None = None
     copies: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # by id, each tensor and its copy
     has_later_weights: bool = False  # the script has gone on, and there are no copies
+    team: ReplayTeam | None = None  # of a sharded model
+    obstacle: str | None = None  # to its replay
 
     def __post_init__(self, segment: Segment) -> None:
         self.calls = with_ancestors(segment.calls)
@@ -55,11 +76,26 @@ class TapedStep:
     def save_tensors(self, most_bytes: int) -> None:
         """Copies them to the host, if they fit. Frozen weights stay as they are, so they need no copy."""
         changing = [one for one in self.tensors() if one.requires_grad or not isinstance(one, nn.Parameter)]
-        if nbytes_of(changing) <= most_bytes:
-            self.copies = {id(one): (one, one.detach().to("cpu", copy=True)) for one in changing}
+        if max(nbytes_of(changing), self.team.nbytes if self.team else 0) <= most_bytes:
+            if self.team:
+                with suppress(Obstacle):
+                    self.team.gather(to_host=True)
+            self.copies = {
+                id(one): (one, one.detach().to("cpu", copy=True)) for one in changing
+            } | self.copies
             for leaf in (leaf for call in self.calls for leaf in call.externals()):
                 if leaf.copy is None and id(leaf.tensor) in self.copies and leaf.as_it_was() is not None:
                     leaf.copy = None if leaf.tensor.requires_grad else self.copies[id(leaf.tensor)][1]
+
+    @property
+    def copied_bytes(self) -> int:
+        gathered = self.team.nbytes if self.team and self.team.unsharded else 0
+        return gathered + nbytes_of([copy for _, copy in self.copies.values()])
+
+    def drop_copies(self) -> None:
+        self.copies = {}
+        if self.team:
+            self.team.unsharded = None
 
     def inputs(self) -> Iterator[tuple[str, Call, Tensor]]:
         """The data that came from outside, as it was, by the name of its argument."""

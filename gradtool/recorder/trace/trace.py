@@ -46,9 +46,9 @@ class Trace:
             yield
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
+    def aside(self, *, is_listening: bool = False) -> Iterator[None]:
         """For gradtool's own arithmetic."""
-        was, self.tracer.is_listening = self.tracer.is_listening, False
+        was, self.tracer.is_listening = self.tracer.is_listening, is_listening
         try:
             yield
         finally:

@@ -35,8 +35,10 @@ from gradtool.recorder.trace.operands import (
 )
 from gradtool.recorder.trace.operations import Operation, operation_of
 from gradtool.runs.incidents import Operand
+from gradtool.training.live import PLAIN_TYPES
 
 _MOST_SAMPLES = 8
+_WRAPPERS = ("DTensor", "AsyncCollectiveTensor")
 
 
 class Source(IntEnum):
@@ -46,7 +48,8 @@ class Source(IntEnum):
     INPUT = 1
     COMPUTED = 2
     BUFFER = 3  # the step itself may have spoiled it, before the replay
-    MASK = 4
+    RECEIVED = 4  # from another rank, which names its birth
+    MASK = 5
 
 
 class Place(NamedTuple):
@@ -105,8 +108,8 @@ class TraceContext:
 def _storage(tensor: Tensor) -> Any:
     """Views share it, and so their marks."""
     return (
-        numbers_of(tensor).untyped_storage() if tensor.layout != torch.strided else tensor.untyped_storage()
-    )
+        private.local_part(tensor) if tensor.layout == torch.strided else numbers_of(tensor)
+    ).untyped_storage()
 
 
 class Tracer(private.TorchDispatchMode):  # type: ignore[misc]
@@ -131,7 +134,11 @@ class Tracer(private.TorchDispatchMode):  # type: ignore[misc]
 
     def introduce(self, tensor: Tensor, source: Source, name: str | None) -> None:
         """Names a tensor from outside, in case it turns out to be nonfinite."""
-        if tensor.layout == torch.strided and type(tensor) in (Tensor, nn.Parameter) and flaws_of(tensor):
+        if (
+            tensor.layout == torch.strided
+            and type(private.local_part(tensor)) in PLAIN_TYPES
+            and flaws_of(tensor)
+        ):
             self._externals.setdefault(_storage(tensor), _External(source, name, tensor))
 
     def has_made(self, tensor: Tensor) -> bool:
@@ -143,14 +150,17 @@ class Tracer(private.TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not self.is_listening:
+        if not self.is_listening or private.is_faking():
             return func(*args, **kwargs)
         self.operations += 1
         operation = operation_of(func)
         values = operation.values(args, kwargs)
-        self.context.before_op(operation, values)
         read = operation.read(values)
         self.leaves.update((id(one), one) for one in tensors_in(values) if one.is_leaf and one.requires_grad)
+        if any(kind.__name__ in _WRAPPERS for kind in types):
+            self._note_node(operation, read, {})
+            return NotImplemented  # its class takes over, and calls operations on the local tensors
+        self.context.before_op(operation, values)
         written = tensors_in(operation.written(values))
         # What an operation overwrites is gone by the time that its result is known.
         before = {id(tensor): tensor.clone() for tensor in written if any(tensor is one for one in read)}
@@ -162,6 +172,8 @@ class Tracer(private.TorchDispatchMode):  # type: ignore[misc]
         except Exception:
             self._note_test(read)
             raise
+        if operation.is_collective:
+            private.wait_for(result)
         returned = tensors_in(result)
         self.context.after_op(returned or written)
         if not operation.is_view:
@@ -340,6 +352,8 @@ class Tracer(private.TorchDispatchMode):  # type: ignore[misc]
         self._order += 1
         if not flaws.nan and (is_filled or is_carried):
             return Birth(Source.MASK, "forward", place, flaws.value, self._order)
+        if operation.is_collective:
+            return Birth(Source.RECEIVED, "forward", place, flaws.value, self._order)
         birth = self._born(place, operands, result, flaws)
         return replace(birth, cause="all_masked", count=rows) if rows else birth
 

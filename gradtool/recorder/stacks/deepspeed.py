@@ -1,0 +1,203 @@
+"""A model in a DeepSpeed engine, whose optimizer holds flat master weights. ZeRO gives each rank a run of them.
+
+The engine reduces the gradients after backward, and unscales, clips and frees them within its step. So they are
+measured as that step begins.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradtool.errors import UsageError
+from gradtool.recorder.hooks import events
+from gradtool.recorder.hooks.patches import Patch
+from gradtool.recorder.hooks.private import parameters_of
+from gradtool.recorder.hooks.steps import StepHooks
+from gradtool.recorder.stacks.pieces import Piece, PieceStack, boxes_of_run, instances_of, ranks_in
+from gradtool.recorder.trace.unsharded import Cast, Slot, WholeWeight
+from gradtool.training.modules import MODEL_WEIGHTS, link_weights, weights_of
+from gradtool.training.team import Team
+
+_ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
+_MODEL_GROUPS = ("bit16_groups", "bf16_groups", "fp16_groups")  # as each of its optimizers calls them
+
+
+def _link(engine: Any) -> Optimizer:
+    optimizer: Optimizer = engine.basic_optimizer
+    if id(optimizer) not in MODEL_WEIGHTS:
+        groups = next(filter(None, map(vars(engine.optimizer).get, _MODEL_GROUPS)), None)
+        weights = [one for group in groups for one in group] if groups else weights_of([optimizer]).values()
+        link_weights(optimizer, weights)
+    return optimizer
+
+
+def _engines() -> list[Any]:
+    """Those that train. One may only run a frozen model."""
+    found = (engine for engine in instances_of(_ENGINE) if not vars(engine).get("_destroyed"))
+    return [engine for engine in found if isinstance(vars(engine).get("basic_optimizer"), Optimizer)]
+
+
+def _engine_of(model: nn.Module) -> Any:
+    own = set(map(id, model.parameters()))
+    engines = (engine for engine in _engines() if engine.optimizer is not None)
+    return next((engine for engine in engines if not own.isdisjoint(weights_of([_link(engine)]))), None)
+
+
+class DeepSpeedStack(PieceStack):
+    library, owns_update = "deepspeed.runtime.engine", True
+
+    def __init__(self, model: nn.Module, team: Team) -> None:
+        engine = _engine_of(model)
+        self._engine, self._zero = weakref.ref(engine), engine.optimizer
+        self._held = weights_of([engine.basic_optimizer])
+        self._measured: dict[int, Tensor] = {}  # by weight, from the measurement until the update
+        self._lists: dict[int, list[Tensor] | None] = {}  # by group, the gradients of this rank's partition
+        if getattr(self._zero, "swap_optimizer", False):
+            raise UsageError("DeepSpeed keeps these gradients on NVMe, so this model is not recorded")
+        group = engine.seq_data_parallel_group
+        is_sharded = hasattr(self._zero, "averaged_gradients")
+        super().__init__(model, team.spanning([ranks_in(group)], is_sharded=is_sharded))
+        self.is_data_parallel = len(self.team.ranks) == team.world and engine.sequence_parallel_size == 1
+        self.can_replay = not engine.pipeline_parallelism
+
+    @staticmethod
+    def fits(model: nn.Module, team: Team) -> bool:
+        return DeepSpeedStack.is_imported() and _engine_of(model) is not None
+
+    @staticmethod
+    def link_master_weights() -> Iterator[Optimizer]:
+        for engine in _engines():
+            if engine.optimizer is None:
+                yield engine.basic_optimizer
+            else:
+                _link(engine)
+
+    @staticmethod
+    def patches(hooks: StepHooks) -> list[Patch]:
+        def on_step(original: Any, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return hooks.as_update(_link(engine), partial(original, engine, *args, **kwargs))
+
+        def on_destroy(original: Any, engine: Any) -> Any:
+            """The weights keep their optimizer alive, so it is never collected while they are recorded."""
+            if id(optimizer := vars(engine).get("basic_optimizer")) in MODEL_WEIGHTS:
+                hooks.emit(events.OptimizerDestroyed(optimizer))
+                del MODEL_WEIGHTS[id(optimizer)]
+            return original(engine)
+
+        return [Patch(f"{_ENGINE}._take_model_step", on_step), Patch(f"{_ENGINE}.destroy", on_destroy)]
+
+    def _find_pieces(self) -> dict[str, Piece]:
+        zero = self._zero
+        found = {id(one): self._of_stage_3(one) for one in self.weights.values() if hasattr(one, "ds_id")}
+        for group in range(len(getattr(zero, "bit16_groups", ()))):
+            found |= self._of_stage_1_or_2(group)
+        # BF16_Optimizer sums whole gradients in float32.
+        sums = zip(getattr(zero, "bf16_groups", ()), getattr(zero, "fp32_groups_gradients", ()), strict=True)
+        for weight, gradient in (pair for groups in sums for pair in zip(*groups, strict=True)):
+            found[id(weight)] = self._whole(weight)._replace(gradient=gradient.detach)
+        return {name: found[id(weight)] for name, weight in self.weights.items() if id(weight) in found}
+
+    def _of_stage_1_or_2(self, group: int) -> dict[int, Piece]:
+        """Not from `_hp_mapping`, which is wrong with `round_robin_gradients`."""
+
+        def gradient(index: int | None) -> Tensor | None:
+            if group not in self._lists:
+                listed = (zero.offload_gradient_dict if zero.cpu_offload else zero.averaged_gradients).get(
+                    group
+                )
+                self._lists[group] = (
+                    listed and [one for one in listed if not hasattr(one, "_zero_padding")]
+                ) or listed
+            if not (parts := self._lists[group]):  # within an accumulation
+                return None
+            return parts[0].new_empty(0) if index is None else parts[index]
+
+        zero, ranks = self._zero, self._zero.real_dp_process_group[group]
+        holder, own = min(ranks_in(ranks)), dist.get_rank(ranks)
+        found = {
+            id(one): Piece(tuple(one.shape), (), holder, partial(gradient, None))
+            for one in zero.bit16_groups[group]
+        }
+        for index, weight in enumerate(zero.params_in_partition[group]):
+            start = 0 if index else int(zero.first_offset[group])
+            room = (
+                zero.partition_size[group]
+                - zero.grad_partition_insertion_offset[group][own][zero.get_param_id(weight)]
+            )
+            boxes = boxes_of_run(weight.shape, start, min(weight.numel(), start + int(room)))
+            found[id(weight)] = Piece(tuple(weight.shape), tuple(boxes), holder, partial(gradient, index))
+        return found
+
+    def _of_stage_3(self, weight: Any) -> Piece:
+        def gradient() -> Tensor | None:
+            if id(weight) not in self._held:
+                return None
+            values: Tensor = self._zero._get_fp32_grad_state_partition(weight, False)[0]
+            return values[: stop - start]
+
+        start, stop = _run_of(weight)
+        boxes = tuple(boxes_of_run(weight.ds_shape, start, stop))
+        return Piece(tuple(weight.ds_shape), boxes, min(ranks_in(weight.ds_process_group)), gradient)
+
+    def updates_of(self, optimizer: Optimizer) -> int:
+        return int(getattr(self._engine(), "global_steps", 0))
+
+    def scaler(self, seen: Any) -> Any:
+        zero, engine = self._zero, self._engine()
+        config = getattr(zero, "loss_scale_config", zero)
+        is_own = engine and engine.fp16_enabled()
+        return getattr(zero, "external_loss_scale", None) or config.cur_scale if is_own else seen
+
+    def gradients(self) -> dict[str, Tensor]:
+        self._lists = {}
+        gradients = super().gradients()
+        self._measured = {id(self.weights[name]): gradient for name, gradient in gradients.items()}
+        return gradients
+
+    def gradient_of(self, weight: Tensor) -> Tensor | None:
+        return self._measured.get(id(weight)) if id(weight) in self._held else weight.grad
+
+    def release_gradients(self) -> None:
+        self._measured, self._lists = {}, {}
+
+    def values_of(self, weight: Any) -> Tensor:
+        if not hasattr(weight, "ds_id"):
+            return super().values_of(weight)
+        start, stop = _run_of(weight)
+        values: Tensor = weight.ds_tensor[: stop - start]
+        return values
+
+    def whole_weights(self) -> Iterator[WholeWeight]:
+        slots: dict[int, list[Slot]] = {}
+        for _, module in self.modules:
+            for name, one in parameters_of(module).items():
+                slots.setdefault(id(one), []).append((module, name))
+        for weight in list[Any](self.weights.values()):
+            if hasattr(weight, "ds_id"):
+                part, group = weight.ds_tensor.detach().to(weight.device), weight.ds_process_group
+                whole = part.new_empty(len(part) * dist.get_world_size(group))
+                dist.all_gather_into_tensor(whole, part, group)
+                values = whole[: weight.ds_numel].view(weight.ds_shape)
+                yield WholeWeight(slots[id(weight)], values, weight.requires_grad, weight.device)
+
+    def input_casts(self) -> dict[int, Cast]:
+        engine = self._engine()
+        return {id(engine.module): Cast(None, torch.float16)} if engine and engine.fp16_auto_cast() else {}
+
+    def gathered_bytes(self) -> int:
+        return sum(getattr(one, "ds_numel", 0) * one.element_size() for one in self.weights.values())
+
+
+def _run_of(weight: Any) -> tuple[int, int]:
+    """Under ZeRO 3. The last ranks' partitions end in padding."""
+    size = weight.ds_tensor.ds_numel
+    start = min(size * dist.get_rank(weight.ds_process_group), weight.ds_numel)
+    return start, min(start + size, weight.ds_numel)

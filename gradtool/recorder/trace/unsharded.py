@@ -1,0 +1,65 @@
+"""Turns a sharded model into a plain one for a replay, so that none of its library's state is touched."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gradtool.recorder.hooks import private
+from gradtool.recorder.trace.nests import mapped
+
+Slot = tuple[nn.Module, str]
+
+
+class WholeWeight(NamedTuple):
+    slots: Sequence[Slot]  # several, if it is tied
+    values: Tensor  # in the dtype of the forward pass
+    requires_grad: bool
+    device: torch.device  # of the forward pass
+
+
+class Cast(NamedTuple):
+    """What a wrapper does to the inputs of its module."""
+
+    device: torch.device | None
+    dtype: torch.dtype | None = None
+
+    def __call__(self, arguments: Any) -> Any:
+        def cast(leaf: Any) -> Any:
+            is_tensor = isinstance(leaf, Tensor)
+            return (
+                leaf.to(self.device, self.dtype if leaf.is_floating_point() else None) if is_tensor else leaf
+            )
+
+        return mapped(arguments, cast) if any(self) else arguments
+
+
+class Unsharded(NamedTuple):
+    modules: Sequence[nn.Module]
+    weights: Sequence[WholeWeight]
+    casts: Mapping[int, Cast]  # by module
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Within it the modules hold the whole weights, and have none of the library's hooks."""
+        with ExitStack() as undo:
+
+            def change(table: MutableMapping[Any, Any]) -> MutableMapping[Any, Any]:
+                undo.callback(table.update, list(table.items()))
+                undo.callback(table.clear)
+                return table
+
+            for whole in self.weights:
+                weight = nn.Parameter(whole.values.to(whole.device), whole.requires_grad)
+                for module, name in whole.slots:
+                    if name in vars(module):  # FSDP1 leaves a view there, whose memory it has freed
+                        undo.callback(vars(module).__setitem__, name, vars(module).pop(name))
+                    change(private.parameters_of(module))[name] = weight
+            for module in self.modules:
+                for table, key in private.sharding_hooks(module):
+                    del change(table)[key]
+            yield

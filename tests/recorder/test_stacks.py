@@ -1,0 +1,220 @@
+"""Each stack gets the journal, the dumps, the audits and the line of a NaN, as an unsharded run of its model does."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+from functools import cache
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import gradtool
+from gradtool.recorder.stacks.pieces import boxes_of_run
+from tests.recorder import stacked
+from tests.recorder.loops import lines_in
+from tests.recorder.stacked import BAD_RANK, BAD_STEP, STACKS, STEPS, WORLD, WORLDS
+from tests.support import ROOT
+from tests.training.layouts import FSDP_RUNS
+
+pytestmark = pytest.mark.skipif(not FSDP_RUNS, reason="this torch's FSDP needs a GPU")
+
+DUMPS = [f"{stack}/dumps" for stack in STACKS if stack not in ("plain", "unknown") and "fp16" not in stack]
+DUMPS += [
+    f"{stack}/dumps+accumulated" for stack in ("fsdp1", "fsdp1_orig", "zero0", "zero1", "zero2", "zero3")
+]
+DUMPS += ["in_backward/dumps+large"]
+SCALED = [f"zero{stage}_fp16/dumps" for stage in (1, 2, 3)]
+REPLAYED = ("fsdp1", "fsdp1_orig", "fsdp2", "tensor", "zero2", "zero3")
+NANS = [
+    f"{stack}/nan_{phase}"
+    for stack in (*REPLAYED, "in_backward", "main_grad")
+    for phase in ("forward", "backward")
+]
+NANS += [f"{stack}/nan_backward+large" for stack in ("fsdp1", "fsdp2", "tensor")]
+NANS += [f"{stack}/nan_forward" for stack in ("fsdp1_no_shard", "fsdp1_bf16", "fsdp2_bf16", "fsdp2_tensor")]
+NANS += ["zero0/nan_forward", "zero3_bf16/nan_forward", "zero2_fp16/nan_forward", "tensor/nan_on_one_shard"]
+SKIPS = [f"{stack}/nan_backward+skip" for stack in (*REPLAYED, "zero2_offload", "in_backward")]
+SURVIVED = ["fsdp1_scaler/nan_forward+always", "zero2/nan_backward+always", "zero3/nan_backward+always"]
+AUDITED = ("fsdp1_orig", "fsdp2", "zero2", "zero3")
+FAULTS = [
+    f"{stack}/{cause}" for stack in (*AUDITED, "fsdp1") for cause in ("eval_mode", "same_batches", "schedule")
+]
+FAULTS += [f"{stack}/no_gradient" for stack in ("fsdp2", "zero2", "zero3", "main_grad")]
+FAULTS += ["zero2/clip_misplaced", "in_backward/clip_misplaced", "in_backward/eval_mode"]
+OTHERS = [
+    "unknown/dumps",
+    "fsdp2/nan_forward+absent",
+    "zero3/nan_backward+large",
+    "zero2/trainer",
+    "zero3/trainer",
+]
+BARE = [job.replace("always", "bare") for job in SURVIVED]
+
+
+def each(jobs):
+    marked = [pytest.param(job, marks=[pytest.mark.stacks] * job.startswith("zero")) for job in jobs]
+    return pytest.mark.parametrize("job", marked)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """Gives a job's folder. The jobs of one library run together, so that it is imported once."""
+
+    @cache
+    def folder_of(is_deepspeed):
+        folder, jobs = (
+            tmp_path_factory.mktemp("stacks"),
+            DUMPS + SCALED + NANS + SKIPS + SURVIVED + BARE + FAULTS + OTHERS,
+        )
+        command = [sys.executable, "-W", "ignore", "-m", "tests.recorder.stacked", folder]
+        command += [job for job in jobs if job.startswith("zero") == is_deepspeed]
+        subprocess.run(
+            command,
+            cwd=ROOT,
+            env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
+            check=True,
+        )
+        return folder
+
+    return lambda job: folder_of(job.startswith("zero")) / job
+
+
+def said(folder):
+    """gradtool's own lines, of all ranks."""
+    lines = (line for file in sorted(folder.glob("stderr*")) for line in file.read_text().splitlines())
+    return [line for line in lines if line.startswith(("gradtool", "Traceback", "Timeout"))]
+
+
+def weights_in(folder):
+    return [weight for file in sorted(folder.glob("weights*.pt")) for weight in torch.load(file)]
+
+
+def unsharded(stack, case):
+    """The mean loss and the gradients of each step, on one process."""
+    kind, micros = getattr(STACKS[stack], "func", STACKS[stack]), 2 if "accumulated" in case else 1
+    world = WORLDS.get(stack, WORLD) // (WORLD if getattr(kind, "shares_batch", False) else 1)
+    plain = stacked.Plain(stacked.Model(case), world * micros)
+    plain.clips = getattr(kind, "clips", True)
+    for step in range(5):
+        losses = [
+            stacked.loss_of(plain.model, step, rank, micro)
+            for rank in range(world)
+            for micro in range(micros)
+        ]
+        (loss := sum(losses) / len(losses)).backward()
+        yield loss.item(), {name: weight.grad.clone() for name, weight in plain.model.named_parameters()}
+        plain.step()
+
+
+@each(DUMPS)
+def test_the_journal_and_the_dumps_are_those_of_an_unsharded_run(run, job):
+    folder, is_rough = run(job), "bf16" in job
+    lines = lines_in(folder / "grads", "norm")
+    assert [line["step"] for line in lines] == list(range(STEPS))
+    assert (said(folder) == []) != ("large" in job)  # its first step is over before `every` is known
+    for line, (loss, gradients) in zip(
+        lines[: 1 if is_rough else 5], unsharded(*job.split("/")), strict=False
+    ):
+        norm = math.hypot(*(gradient.double().norm() for gradient in gradients.values()))
+        assert (line["loss"], line["norm"]) == pytest.approx((loss, norm), rel=0.01 if is_rough else 1e-4)
+        if line["step"] % 2 == 0 and not ("large" in job and line["step"] == 0):
+            (path,) = [one for one in (folder / "grads").iterdir() if one.stem == f"step_{line['step']}"]
+            dumped = {
+                name: one.float() / (line["loss_scale"] or 1)
+                for name, one in gradtool.load_grads(path).items()
+            }
+            assert list(dumped) == list(gradients)
+            assert_close(dumped, gradients, rtol=0, atol=0.02 if is_rough else 1e-4)
+    diagnosis = gradtool.diagnose(folder / "grads")
+    assert (diagnosis.verdict.kind, lines_in(folder / "grads", "fault")) == ("healthy", [])
+
+
+@each(SCALED)
+def test_the_overflows_of_deepspeed_s_scaler_are_no_fault(run, job):
+    folder = run(job)
+    lines = lines_in(folder / "grads", "norm")
+    assert (lines[0]["loss_scale"], lines[0]["norm"]) == (2**18, "NaN")
+    first = next(line for line in lines if line["norm"] not in ("NaN", "Infinity"))
+    model = stacked.Model("")  # no update has been made yet
+    (sum(stacked.loss_of(model, first["step"], rank) for rank in range(WORLD)) / WORLD).backward()
+    assert first["norm"] == pytest.approx(
+        torch.nn.utils.get_total_norm([one.grad for one in model.parameters()]).item(), rel=0.01
+    )
+    assert (said(folder), gradtool.diagnose(folder / "grads").verdict.kind) == ([], "healthy")
+
+
+@each(["zero2/trainer", "zero3/trainer"])
+def test_under_the_trainer_the_figures_are_those_of_its_log(run, job):
+    folder = run(job)
+    logged = gradtool.diagnose(folder / "out")
+    history = json.loads((folder / "out" / f"checkpoint-{STEPS}" / "trainer_state.json").read_text())[
+        "log_history"
+    ]
+    lines = lines_in(folder / "grads", "norm")
+    assert [line["step"] for line in lines] == [entry["step"] for entry in history]
+    for ours, theirs in (("norm", "grad_norm"), ("loss", "loss")):
+        assert [line[ours] for line in lines] == pytest.approx([entry[theirs] for entry in history], rel=1e-3)
+    assert (said(folder), logged.verdict.kind) == ([], "healthy")
+
+
+@each(NANS + SKIPS + SURVIVED)
+def test_the_rank_where_a_nan_was_born_names_its_line(run, job):
+    folder, (stack, case) = run(job), job.split("/")
+    diagnosis = gradtool.diagnose(folder / "grads")
+    origin = next(one.origin for one in (diagnosis.verdict, *diagnosis.findings) if one.origin)
+    assert origin.code.endswith("# born " + case.split("+")[0].removeprefix("nan_").replace("_", " ")), said(
+        folder
+    )
+    assert origin.module == "blocks.1"
+    (line,) = [line for line in said(folder) if " born " in line]
+    is_of_one_rank = WORLDS.get(stack) != 1 and ("tensor" not in stack or "one_shard" in case)
+    assert f"step {BAD_STEP}, rank {BAD_RANK}:" in line or not is_of_one_rank
+    assert len(said(folder)) <= 2  # a step that is survived is announced first
+
+
+@each(SKIPS)
+def test_a_skipped_step_leaves_the_weights_finite(run, job):
+    assert all(weight.isfinite().all() for weight in weights_in(run(job)))
+    assert lines_in(run(job) / "grads", "norm")[-1]["loss"] < lines_in(run(job) / "grads", "norm")[0]["loss"]
+
+
+@each(SURVIVED)
+def test_a_replay_leaves_the_training_as_it_was(run, job):
+    weights = weights_in(run(job))
+    assert weights
+    assert_close(weights, weights_in(run(job.replace("always", "bare"))), rtol=0, atol=0)
+
+
+@each(["fsdp2/nan_forward+absent", "zero3/nan_backward+large"])
+def test_if_a_rank_does_not_come_none_replays(run, job):
+    verdict = gradtool.diagnose(run(job) / "grads").verdict
+    assert (verdict.step, verdict.origin.obstacle) == (BAD_STEP, "absent")
+    assert len(list(run(job).glob("weights*.pt"))) == WORLD
+
+
+@each(FAULTS)
+def test_a_fault_is_named(run, job):
+    verdict = gradtool.diagnose(run(job) / "grads").verdict
+    assert (verdict.kind, verdict.figures.get("cause")) == ("miswired", job.split("/")[1])
+    assert len(said(run(job))) == 1
+
+
+def test_an_unknown_stack_is_not_recorded(run):
+    (line,) = said(run("unknown/dumps"))
+    assert line.startswith("gradtool: this model is not recorded")
+    assert not list(run("unknown/dumps").rglob("*.jsonl"))
+
+
+@pytest.mark.parametrize("shape", [(), (7,), (3, 4), (2, 3, 4), (2, 1, 3, 2)])
+def test_the_boxes_of_a_run_hold_its_entries_in_order(shape):
+    whole = torch.arange(math.prod(shape)).view(shape)
+    for start in range(whole.numel() + 1):
+        for stop in range(start, whole.numel() + 1):
+            boxes = (
+                whole[tuple(slice(at, at + size) for at, size in zip(*box, strict=True))]
+                for box in boxes_of_run(shape, start, stop)
+            )
+            assert [entry for box in boxes for entry in box.flatten().tolist()] == list(range(start, stop))

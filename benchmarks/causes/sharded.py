@@ -33,7 +33,7 @@ from benchmarks.causes.score import HERE, LABELS, names_its_line
 from gradtool.recorder.launch import start
 
 SECONDS = 100
-NAN_SEEN = "a NaN was seen"
+NAN_SEEN, SHARDED = "a NaN was seen", "a layer was sharded"
 modules, engines = {}, []
 
 
@@ -61,6 +61,8 @@ def shard_layers(layout, groups):
         elif layer.out_features % 2 == 0:
             parallel.parallelize_module(layer, mesh, parallel.ColwiseParallel(output_layouts=Replicate()))
         swapped |= {id(old): new for old, new in zip(before, layer.parameters(), strict=True)}
+    if any(isinstance(weight, DTensor) for weight in swapped.values()):
+        print(SHARDED, flush=True)
     for group in groups:
         group["params"] = [swapped.get(id(weight), weight) for weight in group["params"]]
 
@@ -103,8 +105,8 @@ def give_to_deepspeed(layout, optimizer, rank):
         deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0],
         torch.Tensor.backward,
     )
-    del os.environ["LOCAL_RANK"]
     engines.append(engine)
+    print(SHARDED, flush=True)
     optimizer.__class__, torch.Tensor.backward = Stepped, backward
 
 
@@ -195,6 +197,8 @@ def run(layout, script, folder, is_recorded):
 def marks_of(layout, script, folder):
     label = LABELS[script.name] if script.parent.name == "faulty" else None
     (printed, codes), origins = run(layout, script, folder / "recorded", True), []
+    if SHARDED not in printed:
+        return {}, "does not count: it has no layer to shard"
     for journal in sorted(folder.rglob("gradtool-journal.jsonl")) or sorted(folder.rglob("*.jsonl"))[:1]:
         with suppress(gradtool.errors.GradtoolError):
             report = gradtool.diagnose(journal.parent)

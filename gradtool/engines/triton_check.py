@@ -96,6 +96,12 @@ def _try_known_input(device: torch.device, dtype: DType, request: Request) -> No
         raise ArithmeticError("the norm of a known input is wrong")
     if not torch.equal(first.cpu(), torch_codec.truncated(finite.double() * 0.1 / norm.item(), kind)):
         raise ArithmeticError("a known input is clipped wrongly")
+    if dtype.name == "BF16" and request.is_plain:
+        copies = torch.zeros(2, len(first), dtype=kind, pin_memory=device.type == "cuda")
+        for copy, limit in zip(copies, (0.0, math.inf), strict=True):
+            kernels.copy_if_over([copy.data_ptr()], limit, norm)
+        if not torch.equal(first.cpu(), copies[0]) or copies[1].any():  # `cpu` waits for the kernels
+            raise ArithmeticError("a known input is copied wrongly")
 
 
 def _row_of(tensor: Tensor, request: Request) -> list[float]:

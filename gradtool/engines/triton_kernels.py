@@ -342,3 +342,17 @@ def clip(
             scaled = _encoded(_decoded(magnitudes, BITS, MANTISSA) * limit / divisor, BITS, MANTISSA, NEAREST)
             _store(address, size, at, codes - magnitudes + scaled, BITS, BLOCK)
             at += PARTS * BLOCK
+
+
+@triton.jit(do_not_specialize=["limit_bits"])
+def copy_if_over(
+    spans: tl.tensor, targets: tl.tensor, limit_bits: tl.int64, norm: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    """Copies each span of 16-bit codes to its target, if the norm is NaN or over the limit."""
+    if (tl.load(norm) <= _from_bits(limit_bits)) == 0:
+        span = tl.program_id(0).to(tl.int64)
+        address, size = tl.load(spans + 2 * span), tl.load(spans + 2 * span + 1).to(tl.int32)
+        target, at = tl.load(targets + 2 * span), 0
+        while at < size:
+            _store(target, size, at, _load(address, size, at, tl.arange(0, BLOCK), 16), 16, BLOCK)
+            at += BLOCK

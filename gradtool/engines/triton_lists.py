@@ -60,12 +60,24 @@ class TritonList:
     @staticmethod
     def joint_norm(lists: Sequence[TritonList], p: float) -> Tensor:
         """On the first one's device. Their request is for p, which is 1 or more."""
-        parts = [one.launch().rows for one in lists]
+        return TritonList.norm_of([one.launch().rows for one in lists], p)
+
+    @staticmethod
+    def norm_of(parts: Sequence[Tensor], p: float) -> Tensor:
+        """From the rows of launches whose first order is p."""
         rows = torch.cat([part.to(parts[0].device) for part in parts]) if parts[1:] else parts[0]
         norm = rows.new_empty(())
         options = {"BLOCK": _JOINT_BLOCK, "num_warps": _JOINT_WARPS}
         _launch(triton_kernels.joint_norm, 1, rows, *rows.shape, _bits(p), norm, **options)
         return norm
+
+    def copy_if_over(self, targets: Sequence[int], limit: float, norm: Tensor) -> None:
+        """Copies each run of 16-bit values to its address, if the norm is NaN or over the limit."""
+        _, spans, lengths = self._table
+        moved = spans.copy()
+        moved[:, 0] += (np.array(targets) - spans[lengths.cumsum() - lengths, 0]).repeat(lengths)
+        arguments = self._spans, self._uploaded(moved), _bits(limit), norm
+        _launch(triton_kernels.copy_if_over, len(spans), *arguments, BLOCK=_CLIP_BLOCK, num_warps=_CLIP_WARPS)
 
     def clip_(self, limit: float, norm: Tensor, *, nearest: bool = False) -> None:
         """Scales each value once by limit / norm, if the norm is finite and over the limit."""

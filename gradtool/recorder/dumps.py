@@ -60,6 +60,9 @@ class DumpWriter:
         match event:
             case events.Observed(hooks.BackwardStarted(), step) if self._settings.every:
                 self._stack.will_be_dumped(step % self._settings.every == 0)
+            case events.WillMeasure(step):
+                event.is_needed_now |= bool(self._settings.every and step % self._settings.every == 0)
+                event.spike_above = self._triggers[0].spike_above(step)
             case events.Measured() if self._reads_alone and not event.is_on_every_rank:
                 self._postponed = event, self._stack.stamps()
             case events.Measured():
@@ -110,7 +113,7 @@ class DumpWriter:
         trigger = self._triggers[measurement.turn].reason(
             step, whole.total, measurement.loss_scale, measurement.scaler_scale is not None
         )
-        if trigger and self._team.is_first:
+        if trigger and gradients and self._team.is_first:
             with self._folder.writing():
                 holders = dict(zip(whole.layout.names, whole.holders, strict=True))
                 shapes = zip(gradients.items(), measurement.figures.layout.shapes, strict=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -15,8 +15,21 @@ from gradtool.training.figures import Figures
 
 
 @dataclass(eq=False)
+class WillMeasure(Event):
+    """Asks the listeners whether a GPU's figures can be read late.
+
+    If none objects, the step's Measured, Committed and StepEnded come only when the next step is measured, or the
+    script looks at a nonfinite loss or ends. Until then its measurement has the figures of the step before.
+    """
+
+    step: int
+    is_needed_now: bool = False
+    spike_above: float = math.inf  # the norm from which the gradients are wanted
+
+
+@dataclass(eq=False)
 class Measurement:
-    """This rank's gradients, before any clipping. Its losses are the only tensors that it holds."""
+    """This rank's gradients, before any clipping. It holds no gradient."""
 
     step: int
     turn: int  # how many updates the step has had, if several optimizers take turns
@@ -33,6 +46,11 @@ class Measurement:
     is_bad_elsewhere: bool = False
     whole: Figures | None = None  # of all the shards, on the rank that combines them
     batch: str | None = None  # its fingerprint, which the auditor sets
+    is_late: bool = False  # it is read after its update
+    is_pending: bool = False  # and has not been yet
+    earlier_weights: dict[int, tuple[Tensor, Tensor]] = field(
+        default_factory=dict
+    )  # of a late one that is bad
 
     @property
     def is_bad(self) -> bool:
@@ -58,10 +76,14 @@ class Committed(Event):
 
     measurement: Measurement
     lr: float | None
-    reports: Posted[StepReport]
+    post: Callable[[], Posted[StepReport]]  # it posts this rank's report the first time
     updated: frozenset[str]  # the weights that have had their turn in the step
     is_open: bool  # the step's update, or another optimizer's turn, may yet add to its line
     is_last: bool  # the script is ending
+
+    @property
+    def reports(self) -> Posted[StepReport]:
+        return self.post()
 
     def result(self, patience: float) -> AllRanksResult:
         return AllRanksResult(self.reports.collect(patience))

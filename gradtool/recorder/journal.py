@@ -63,6 +63,8 @@ class Journal:
 
     def handle(self, event: hooks.Event) -> None:
         match event:
+            case events.WillMeasure():
+                event.is_needed_now |= self._curves is not None  # a logger takes each step in its turn
             case events.Committed(measurement):
                 self._flush(0)  # for a loop with no backward pass
                 self._begin(measurement.step)

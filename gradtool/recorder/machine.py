@@ -9,9 +9,10 @@ that are cleared with no update lead to IDLE. The updates of several optimizers,
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import cache, partial
 from typing import Any
 from weakref import WeakSet
 
@@ -20,16 +21,20 @@ from torch.optim import Optimizer
 
 from gradtool.recorder import events
 from gradtool.recorder.hooks import events as hooks
+from gradtool.recorder.late_figures import LateFigures, LateReader
 from gradtool.recorder.messages import WarnOnce
-from gradtool.recorder.ranks import Patience, RankSync, Shard, StepReport
+from gradtool.recorder.ranks import Patience, Posted, RankSync, Shard, StepReport
 from gradtool.recorder.stacks.plain import PlainStack
-from gradtool.recorder.stage_names import fingerprint_of
+from gradtool.recorder.stage_names import Fingerprint, fingerprint_of
 from gradtool.recorder.step_count import StepCount
 from gradtool.recorder.trace.operands import numbers_of
+from gradtool.training import live
+from gradtool.training.figures import Figures, layout_of
 from gradtool.training.gradients import with_scale
-from gradtool.training.live import host_copy
 from gradtool.training.loss_scale import scale_of
 from gradtool.training.modules import weights_of
+
+_NEED_FIGURES = hooks.NonfiniteLossRead, hooks.ProcessGroupEnding, hooks.TrainingEnded
 
 
 class State(Enum):
@@ -75,12 +80,20 @@ class StepMachine:
         self._updated: set[int] = set()  # the weights that have had their turn in this step
         self._turn = self._passes = self._commits = 0  # in this step
         self._was_read = self._has_posted = self._lacks_backward = False
+        self._late = LateReader()
+        self._figures: Figures | None = None  # the latest, if the next ones may be read late
+        self._pending: (
+            tuple[events.Measurement, Callable[[], LateFigures], Callable[[], float | None]] | None
+        ) = None
+        self._held: list[hooks.Event] = []  # until the pending figures are read
 
     @property
     def next_step(self) -> int:
         return self.count.step + bool(self._turn)
 
     def handle(self, event: hooks.Event) -> None:
+        if self._pending and isinstance(event, _NEED_FIGURES):
+            self._read_late()
         match event:
             case hooks.BackwardStarted():
                 self._before_backward()
@@ -115,6 +128,11 @@ class StepMachine:
             self.stack.release_gradients()
 
     def _emit(self, event: hooks.Event) -> None:
+        if self._pending and isinstance(event, events.Committed | events.StepEnded):
+            self._held.append(event)
+            return
+        if isinstance(event, events.Committed):
+            event.post()
         for listener in self.listeners:
             with self._warn.on_errors():
                 listener.handle(event)
@@ -141,6 +159,7 @@ class StepMachine:
 
     def _discard(self) -> None:
         """Gradients that were cleared with no update are a step if they were bad, or if the loop updates by hand."""
+        self._read_late()
         if self.state is not State.UPDATING and (
             self._commit or self._finalise(only_if_bad=bool(self.optimizers))
         ):
@@ -205,6 +224,7 @@ class StepMachine:
         self.count.advance()
 
     def _measure(self, *, is_on_every_rank: bool, record: RecordCalled | None = None) -> None:
+        self._read_late()
         self.state, self._measurement = State.IDLE, None
         if self.count.has_moved():
             self.steps += bool(self._turn)
@@ -216,27 +236,58 @@ class StepMachine:
             return
         has_scaler = scaler.is_enabled() if hasattr(scaler, "is_enabled") else scale not in (None, 1)
         scaler_scale = (scale_of(scaler) or 0.0) if has_scaler else None
-        losses = self._losses or self._differentiated or []
-        copies = [host_copy(numbers_of(loss)) for loss in losses]
-        figures = stack.measure(gradients)  # it waits for a GPU
-        loss = sum(float(copy().sum()) for copy in copies) / (scaler_scale or 1) if losses else None
-        self._measurement = measurement = events.Measurement(
-            step,
-            self._turn,
-            figures,
-            None,
-            stack.own_figures(gradients, figures),
-            list(losses),
-            record.loss if record else loss,
-            scale,
-            scaler_scale,
-            self._was_read,
+        losses = list(self._losses or self._differentiated or [])
+        copies = [live.host_copy(numbers_of(loss)) for loss in losses]
+
+        def read_loss() -> float | None:
+            return sum(float(copy().sum()) for copy in copies) / (scaler_scale or 1) if losses else None
+
+        late = None if has_scaler else self._launch_late(gradients, losses)  # a scaler waits for a GPU anyway
+        figures = self._figures if late and self._figures else stack.measure(gradients)
+        own = None if late else stack.own_figures(gradients, figures)
+        loss = record.loss if record else None if late else read_loss()
+        measurement = events.Measurement(
+            step, self._turn, figures, None, own, losses, loss, scale, scaler_scale, self._was_read
         )
+        self.state, self._measurement, self._figures = State.MEASURED, measurement, None if own else figures
+        if late:
+            measurement.is_late = measurement.is_pending = True
+            self._pending = measurement, late, read_loss
+            return
         if stack.is_sharded:
             topic = "shards", step, self._commits, self._passes
             measurement.shards = self._ranks.post(topic, Shard(figures, measurement.is_bad), stack.team.ranks)
-        self.state = State.MEASURED
         self._emit(events.Measured(measurement, gradients, is_on_every_rank))
+
+    def _launch_late(
+        self, gradients: Mapping[str, Tensor], losses: list[Tensor]
+    ) -> Callable[[], LateFigures] | None:
+        """For the plain steps of one optimizer, with the gradients that the last one had."""
+        last, stack = self._figures, self.stack
+        if not (last and live.is_queued(next(iter(gradients.values())).device)) or last.total.nonfinite:
+            return None
+        if self._is_manual or self.has_rivals or len(self.optimizers) != 1 or stack.takes_gradients:
+            return None
+        if layout_of(gradients) != last.layout:
+            return None
+        self._emit(question := events.WillMeasure(self.count.step))
+        weights = [stack.weights[name] for name in gradients]
+        return (
+            None
+            if question.is_needed_now
+            else self._late.launch(gradients, weights, losses, question.spike_above)
+        )
+
+    def _read_late(self) -> None:
+        if not self._pending:
+            return
+        (measurement, read, read_loss), held, self._pending, self._held = self._pending, self._held, None, []
+        late = read()
+        measurement.figures = self._figures = replace(measurement.figures, table=late.table)
+        measurement.loss, measurement.is_pending = read_loss(), False
+        measurement.earlier_weights = late.weights if measurement.is_bad else {}
+        for event in (events.Measured(measurement, late.gradients, True), *held):
+            self._emit(event)
 
     def _finalise(
         self,
@@ -251,19 +302,15 @@ class StepMachine:
         if measurement is None:
             return False
         self._emit(events.EveryRankReads())
-        is_spoiled, fingerprint = measurement.figures.total.nonfinite > 0, None
+        fingerprint, topic = None, ("step", measurement.step, self._commits)
         if team.world > 1 and not self._has_posted:
             fingerprint = fingerprint_of(self.stack, measurement.figures)
-        is_copy = is_spoiled and not (team.is_first or self.stack.is_sharded)
-        report = StepReport(
-            team.first, measurement.loss, is_spoiled, measurement.figures if is_copy else None, fingerprint
-        )
-        reports = self._ranks.post(("step", measurement.step, self._commits), report)
+        post = cache(partial(_post_report, self._ranks, topic, measurement, fingerprint))
         self._commits += 1
         lr = _rate(next(iter(self.optimizers), None)) if lr is None and not self._is_manual else lr
         names = (name for name, one in self.stack.weights.items() if id(one) in self._updated)
         commit = events.Committed(
-            measurement, lr, reports, frozenset(names if self._turn else ()), not self._is_manual, is_last
+            measurement, lr, post, frozenset(names if self._turn else ()), not self._is_manual, is_last
         )
         if only_if_bad:  # all ranks must count the step, or none
             result = commit.result(patience)
@@ -328,6 +375,14 @@ class StepMachine:
     def _at_end(self, patience: float) -> None:
         if self._measurement and not (self._commit or self._is_manual):
             self._finalise(only_if_bad=bool(self.optimizers), patience=patience, is_last=True)
+
+
+def _post_report(
+    ranks: RankSync, topic: Hashable, measurement: events.Measurement, fingerprint: Fingerprint | None
+) -> Posted[StepReport]:
+    is_spoiled, team = measurement.figures.total.nonfinite > 0, ranks.team
+    copy = measurement.figures if is_spoiled and not (team.is_first or measurement.shards) else None
+    return ranks.post(topic, StepReport(team.first, measurement.loss, is_spoiled, copy, fingerprint))
 
 
 def _rate(optimizer: Optimizer | None) -> float | None:

@@ -21,6 +21,7 @@ from gradtool.recorder.process import process_hooks
 from gradtool.recorder.ranks import AllRanksResult, Patience
 from gradtool.recorder.settings import Settings
 from gradtool.recorder.stacks.plain import PlainStack
+from gradtool.recorder.trace.calls import Segment
 from gradtool.recorder.trace.operands import flaws_of
 from gradtool.recorder.trace.taped_step import TapedStep
 from gradtool.recorder.triggers import SPIKE
@@ -57,6 +58,7 @@ class NonfinitePolicy:
         self._withheld: list[
             tuple[Tensor, Tensor | None]
         ] = []  # a library's master weights, and their gradients
+        self._segment = Segment()  # of the step whose figures are read late
         self._polls = 0  # of the other ranks, since the last commit
         self._in_a_row = 0
         self._has_reached_optimizer = False  # one of the bad steps in a row, with its gradients as they were
@@ -66,6 +68,14 @@ class NonfinitePolicy:
             case events.Committed() | events.WeightsWillChange() if self._tested:
                 self._on_skipped_loss()  # this update is without it
                 self.handle(event)
+            case events.WillMeasure():
+                event.is_needed_now |= bool(
+                    self._settings.replays_at_once
+                    or self._settings.intervenes
+                    or self._in_a_row
+                    or self._tested
+                )
+                self._segment = process_hooks().tape.segment
             case events.Committed():
                 self._on_commit(event)
             case events.WeightsWillChange(optimizer, commit):
@@ -88,7 +98,7 @@ class NonfinitePolicy:
                 self._at_end(step, ending)
 
     def _taped(self, measurement: events.Measurement | None) -> TapedStep:
-        segment = process_hooks().tape.segment
+        segment = self._segment if measurement and measurement.is_late else process_hooks().tape.segment
         if measurement is None:
             return TapedStep(segment, self._models, None)
         losses = measurement.losses
@@ -128,6 +138,7 @@ class NonfinitePolicy:
             return incident
         bad = BadStep(incident, self._taped(measurement), self._replayers(result), commit.reports.topic)
         self._reporter.prepare(bad, (commit.reports.topic, self._has_reached_optimizer))
+        bad.taped.copies |= measurement.earlier_weights
         self._first_step = measurement.step
         found = self._on_first_bad(bad, measurement, symptom)
         self._symptom = symptom if found else self._symptom

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
+from statistics import median_low
 
 import numpy as np
 
 from gradtool.recorder.settings import Settings
-from gradtool.runs.spikes import WINDOW, is_spike
+from gradtool.runs.spikes import LEAST_HISTORY, WINDOW, is_spike
 from gradtool.summary import Summary
 
 PERIODIC, SPIKE, OVERFLOW, NONFINITE = "periodic", "spike", "overflow", "nonfinite"
@@ -32,11 +34,19 @@ class Triggers:
             alarm = SPIKE if is_spike(norm, np.array(self._norms), settings.spike_factor) else None
             self._norms.append(norm)
             self._dumped.clear()
-        cooling = alarm in self._last and 0 <= step - self._last[alarm] <= settings.cooldown
-        if alarm and not cooling and alarm not in self._dumped:
+        if alarm and not self._is_cooling(alarm, step) and alarm not in self._dumped:
             self._last[alarm] = step
             return alarm
         return PERIODIC if settings.every and step % settings.every == 0 else None
+
+    def _is_cooling(self, alarm: str, step: int) -> bool:
+        return alarm in self._last and 0 <= step - self._last[alarm] <= self._settings.cooldown
+
+    def spike_above(self, step: int) -> float:
+        """No norm up to this is a spike at that step."""
+        if len(self._norms) < LEAST_HISTORY or self._is_cooling(SPIKE, step):
+            return math.inf
+        return (1 - 1e-6) * self._settings.spike_factor * median_low(self._norms) or math.inf
 
     def dumped(self, trigger: str) -> None:
         """Further nonfinite steps in a row show nothing new. Until this is called, they are tried again."""

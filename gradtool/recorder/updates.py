@@ -97,6 +97,15 @@ class UpdateCheck:
                 hooks.BackwardStarted() | hooks.ProcessGroupEnding() | hooks.TrainingEnded()
             ):
                 self._read_check()
+            case events.StepEnded():  # a late one's, which comes before the next update
+                self._read_check()
+            case events.WillMeasure():
+                event.is_needed_now |= self._updates % _MOMENTS_EVERY == 0 or self.has_spoiled_weights
+            case events.Committed(measurement) if (
+                measurement.is_late and self._last and self._last.measurement is measurement
+            ):
+                if measurement.is_bad:  # so its update is not to blame
+                    self._last = self._unread = None
             case events.Committed(measurement):
                 self._read_check()
                 if self._known is None:
@@ -175,6 +184,8 @@ class UpdateCheck:
 
     def _read_check(self, *, is_late: bool = True) -> bool:
         """Whether it has reported the last update. By the next backward pass, waiting leaves the GPU with work."""
+        if self._last and self._last.measurement.is_pending:
+            return False
         unread, self._unread = self._unread, None
         return bool(unread and unread(is_late))
 

@@ -53,14 +53,17 @@ class Alike(NamedTuple):
             return None
         return Memory(engine, SpanTable.of(STORED_TYPES[self.dtype], self.addresses, self.sizes))
 
+    def fused(self, request: Request) -> TritonList | None:
+        kernels = live.triton_kernels(self.device)
+        dtype = STORED_TYPES[self.dtype]
+        return kernels.list_of(dtype, self.addresses, self.sizes, request) if kernels else None
+
     def queued(self, request: Request) -> TritonList | TorchList | None:
         """If their device takes them in one go, with no wait."""
         if self.dtype not in torch_lists.DTYPES or not live.is_queued(self.device):
             return None
-        kernels = live.triton_kernels(self.device)
-        fused = kernels and kernels.list_of(STORED_TYPES[self.dtype], self.addresses, self.sizes, request)
         # For other orders, torch's CUDA kernel gives way to a float64 copy.
-        return fused or (TorchList(self.values, request) if request.is_plain else None)
+        return self.fused(request) or (TorchList(self.values, request) if request.is_plain else None)
 
 
 class Lists(NamedTuple):

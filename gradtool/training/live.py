@@ -135,7 +135,9 @@ def _positions(numel: int, entries: int, device: torch.device) -> Tensor:
     """Spread by the golden ratio, since a fixed stride may meet only one column. It draws no random number."""
     spread = np.unique((np.arange(entries) * _GOLDEN_RATIO % 1 * numel).astype(np.int64))
     with torch.inference_mode(False):
-        return torch.from_numpy(np.arange(numel) if numel <= entries else spread).to(device)
+        return torch.from_numpy(np.arange(numel) if numel <= entries else spread).to(
+            device, non_blocking=True
+        )
 
 
 def sample(tensor: Tensor, entries: int = SAMPLE_ENTRIES) -> Tensor:

@@ -40,4 +40,5 @@ if __name__ == "__main__":
                 torch.device("cpu"), SpanTable.of(DTYPES[name], [16], [1]), Request((p,))
             )
             kernels.clip_(1.0, kernels.joint_norm([kernels], p), nearest=p != 2)
+    kernels.copy_if_over([32], 1.0, kernels.joint_norm([kernels], 2.0))
     print(json.dumps(built))

@@ -45,7 +45,7 @@ def test_they_compile_for_ampere_hopper_and_mi300(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.engines.compile_triton"]
     built = json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
-    assert Counter(key.split()[1] for key in built) == {"80": 13, "90": 13, "gfx942": 13}
+    assert Counter(key.split()[1] for key in built) == {"80": 14, "90": 14, "gfx942": 14}
     for key, instructions in built.items():
         if instructions and not key.startswith("joint_norm"):
             assert not [

@@ -299,6 +299,8 @@ def train(stack, case, rank):
             scheduler.step()
         if "schedule" in case and not stack.startswith("zero"):
             scheduler.step()
+    if stack == "tensor":
+        run.model.cpu()  # as Lightning does at the end; it swaps each DTensor for a new one
     return run.weights()
 
 

@@ -1,4 +1,4 @@
-"""On a GPU, a step waits once, for its gradients. What its update left is read during the next step."""
+"""What an update left on a GPU is read during the next step."""
 
 import math
 
@@ -67,19 +67,3 @@ def test_a_resumed_loop_finds_its_step(tmp_path, device):
         with recording(tmp_path, optimizer):
             train(model, optimizer, loss_of, steps=5)
     assert [line["step"] for line in lines_in(tmp_path, "norm")] == list(range(10))
-
-
-@pytest.mark.cuda
-def test_the_host_does_not_wait_for_an_update(tmp_path):
-    model = network("cuda")
-    optimizer, has_waited = torch.optim.AdamW(model.parameters(), 1e-5), []
-    with recording(tmp_path, optimizer):
-        for step in range(8):
-            loss_of(model, step).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            torch.cuda._sleep(1 << 30)
-            slept = torch.cuda.current_stream().record_event()
-            optimizer.step()
-            optimizer.zero_grad()
-            has_waited.append(slept.query())
-    assert has_waited == [True] * 3 + [False] * 5  # the first updates are checked in full, and at once

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,19 +29,33 @@ def _picked(tensor: Any, entries: int) -> Tensor | None:
     return live.sample(part, entries)
 
 
-def samples_of(tensors: Mapping[int, Tensor | None], entries: int = live.SAMPLE_ENTRIES) -> dict[int, Sample]:
-    """The same entries of any tensor of one shape. It waits for a device once for each dtype."""
+def launch_samples(
+    tensors: Mapping[int, Tensor | None], entries: int = live.SAMPLE_ENTRIES
+) -> Callable[[], dict[int, Sample]]:
+    """The same entries of any tensor of one shape. The result waits for a device."""
     alike: dict[object, dict[int, Tensor]] = {}
     for key, tensor in tensors.items():
         if (picked := _picked(tensor, entries)) is not None:
             picked = picked.real if picked.is_complex() else picked
             alike.setdefault((picked.device, picked.dtype), {})[key] = picked
-    found = {}
-    for picks in alike.values():
-        values, start = torch.cat(list(picks.values())).cpu().double().numpy(), 0
-        for key, picked in picks.items():
-            found[key], start = values[start : start + len(picked)], start + len(picked)
-    return {key: found[key] for key in tensors if key in found}
+    keys, copies = (
+        list(tensors),
+        [(picks, live.host_copy(torch.cat(list(picks.values())))) for picks in alike.values()],
+    )
+
+    def read() -> dict[int, Sample]:
+        found = {}
+        for picks, copy in copies:
+            values, start = copy().double().numpy(), 0
+            for key, picked in picks.items():
+                found[key], start = values[start : start + len(picked)], start + len(picked)
+        return {key: found[key] for key in keys if key in found}
+
+    return read
+
+
+def samples_of(tensors: Mapping[int, Tensor | None], entries: int = live.SAMPLE_ENTRIES) -> dict[int, Sample]:
+    return launch_samples(tensors, entries)()
 
 
 def sample_of(tensor: Tensor | None) -> Sample | None:
@@ -65,6 +79,10 @@ def is_random_like(sample: Sample) -> bool:
 
 def fingerprint_of(tensors: Iterable[Tensor]) -> str | None:
     """A hash of a batch, too short to give it away."""
+    return launch_fingerprint(tensors)()
+
+
+def launch_fingerprint(tensors: Iterable[Tensor]) -> Callable[[], str | None]:
     parts, others = [], dict[int, Tensor]()
     for tensor in tensors:
         # Each step takes one, and reading a small tensor whole is quicker than any torch call.
@@ -73,5 +91,10 @@ def fingerprint_of(tensors: Iterable[Tensor]) -> str | None:
             parts.append(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
         else:
             others[len(others)] = tensor
-    parts += [sample.tobytes() for sample in samples_of(others).values()]
-    return f"{zlib.crc32(b''.join(parts)):08x}" if parts else None
+    samples = launch_samples(others)
+
+    def read() -> str | None:
+        data = b"".join([*parts, *(sample.tobytes() for sample in samples().values())])
+        return f"{zlib.crc32(data):08x}" if data else None
+
+    return read

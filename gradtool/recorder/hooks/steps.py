@@ -56,6 +56,7 @@ class StepHooks:
                 Patch("torch.amp:GradScaler.step", self._on_scaler_step),
                 Patch("torch.optim:Optimizer.zero_grad", self._on_zero_grad),
                 Patch("torch.nn:Module.zero_grad", self._on_zero_grad),
+                Patch("torch.nn:Module._apply", self._on_conversion),
                 Patch("torch.nn.utils:clip_grad_value_", partial(self._on_clip, "clip_value")),
                 Patch("torch.optim.lr_scheduler:_enable_get_lr_call.__enter__", self._on_scheduler),
                 Patch("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", self._on_loading),
@@ -117,6 +118,11 @@ class StepHooks:
         with self.calls.paused() as was_on:
             if was_on:
                 self.emit(event)
+            return original(*args, **kwargs)
+
+    def _on_conversion(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`to` swaps a DTensor for its converted copy, and refuses if the tape has a weak reference to that."""
+        with self.calls.paused():
             return original(*args, **kwargs)
 
     def _on_zero_grad(self, original: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -34,7 +34,7 @@ test-slurm: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -m slurm tests/slurm
 
 test-stacks: build/stacks/.installed
-	PYTHONPATH="$(CURDIR)/build/stacks" $(BIN)/python -m pytest -q -m stacks tests/recorder tests/runs
+	PYTHONPATH="$(CURDIR)/build/stacks/site-packages" $(BIN)/python -m pytest -q -m stacks tests/recorder tests/runs
 
 test-oldest: $(OLDEST_VENV)/.dev
 	$(OLDEST_VENV)/bin/python -m pytest -q $(TESTS)
@@ -76,7 +76,7 @@ $(VENV)/.dev: $(VENV)/.installed
 
 # Kept out of the environment, where the Trainer would import DeepSpeed in every other test.
 build/stacks/.installed: $(VENV)/.dev
-	DS_ACCELERATOR=cpu $(PIP) --upgrade --no-deps --target $(@D) deepspeed==0.20.4 megatron-core==0.16.1 \
+	DS_ACCELERATOR=cpu $(PIP) --upgrade --no-deps --target $(@D)/site-packages deepspeed==0.20.4 megatron-core==0.16.1 \
 		einops hjson msgpack ninja psutil py-cpuinfo
 	touch $@
 

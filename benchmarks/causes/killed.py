@@ -1,7 +1,7 @@
 """`python -m benchmarks.causes.killed [RUNS]`: kills one of two ranks at a random moment, and times the other's end.
 
 Each run trains the tests' model with `--replay always`, and has a NaN, so that its ranks replay a step together. Rank 0
-hosts the store, and no launcher ends the survivor. ZeRO needs `make test-stacks` and PYTHONPATH=build/stacks.
+hosts the store, and no launcher ends the survivor. ZeRO needs `make test-stacks`, and its libraries on PYTHONPATH.
 """
 
 import multiprocessing

@@ -4,7 +4,7 @@
 
 The scripts know nothing of this: the layers that an optimizer is given are sharded as it is made, and both ranks
 train on the same data. A script counts if, so sharded and with no gradtool, it still meets a NaN, or if it is sound,
-still ends well. ZeRO needs `make test-stacks` and PYTHONPATH=build/stacks.
+still ends well. ZeRO needs `make test-stacks`, and its libraries on PYTHONPATH.
 """
 
 import json

@@ -18,8 +18,8 @@ from gradtool.training.figures import Figures
 class WillMeasure(Event):
     """Asks the listeners whether a GPU's figures can be read late.
 
-    If none objects, the step's Measured, Committed and StepEnded come only when the next step is measured, or the
-    script looks at a nonfinite loss or ends. Until then its measurement has the figures of the step before.
+    If none objects, the step's Measured, Committed and StepEnded come only when the next forward pass starts,
+    or the script ends. Until then its measurement has the figures of the step before.
     """
 
     step: int

@@ -56,6 +56,7 @@ class BadStep:
     blames_inputs: bool = True  # else a NaN in the batch is taken for one that the script masks
     is_announced: bool = False
     is_fatal: bool = False  # its NaN enters the weights
+    was_late: bool = False  # it was seen only after its update
 
 
 class IncidentReporter:

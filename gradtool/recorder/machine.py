@@ -34,7 +34,8 @@ from gradtool.training.gradients import with_scale
 from gradtool.training.loss_scale import scale_of
 from gradtool.training.modules import weights_of
 
-_NEED_FIGURES = hooks.NonfiniteLossRead, hooks.ProcessGroupEnding, hooks.TrainingEnded
+# By the next forward pass a GPU has the update queued, so that waiting for the figures leaves it with work.
+_NEED_FIGURES = hooks.ForwardStarted, hooks.NonfiniteLossRead, hooks.ProcessGroupEnding, hooks.TrainingEnded
 
 
 class State(Enum):

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from gradtool.recorder import events, exit_replays
 from gradtool.recorder.backup import Backup
 from gradtool.recorder.hooks import events as hooks
+from gradtool.recorder.hooks.frames import is_in_checkpoint
 from gradtool.recorder.incidents import BadStep, IncidentReporter
 from gradtool.recorder.messages import say
 from gradtool.recorder.process import process_hooks
@@ -86,8 +87,9 @@ class NonfinitePolicy:
                 self._tested = None
                 self._settle()
             case events.Observed(hooks.ForwardStarted()):
-                # The call may lie within a checkpoint, which would see a replay.
-                self._settle(may_replay=False)
+                # On a GPU, spoiled weights may end this pass in an assertion. A checkpoint would see a replay.
+                is_urgent = bool(self._bad and self._bad.was_late) and not is_in_checkpoint()
+                self._settle(may_replay=is_urgent)
             case events.Observed(hooks.NonfiniteLossRead(), step):
                 self._on_test(step)
             case events.Observed(hooks.LossSkipped()):
@@ -138,7 +140,7 @@ class NonfinitePolicy:
             return incident
         bad = BadStep(incident, self._taped(measurement), self._replayers(result), commit.reports.topic)
         self._reporter.prepare(bad, (commit.reports.topic, self._has_reached_optimizer))
-        bad.taped.copies |= measurement.earlier_weights
+        bad.taped.copies, bad.was_late = bad.taped.copies | measurement.earlier_weights, measurement.is_late
         self._first_step = measurement.step
         found = self._on_first_bad(bad, measurement, symptom)
         self._symptom = symptom if found else self._symptom

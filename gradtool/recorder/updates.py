@@ -97,8 +97,6 @@ class UpdateCheck:
                 hooks.BackwardStarted() | hooks.ProcessGroupEnding() | hooks.TrainingEnded()
             ):
                 self._read_check()
-            case events.StepEnded():  # a late one's, which comes before the next update
-                self._read_check()
             case events.WillMeasure():
                 event.is_needed_now |= self._updates % _MOMENTS_EVERY == 0 or self.has_spoiled_weights
             case events.Committed(measurement) if (

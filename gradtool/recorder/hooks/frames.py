@@ -45,8 +45,8 @@ def site_of_caller(until: FrameType | None = None, *, in_backward: bool = False)
     return Site(None, library)
 
 
-def is_recomputing() -> bool:
-    """Whether the backward pass has called a checkpoint, which runs part of the forward pass again."""
+def is_in_checkpoint() -> bool:
+    """Within a backward pass, only a checkpoint that it has called counts, which runs a forward pass again."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_name != _ENGINE:
         if os.path.basename(frame.f_code.co_filename).startswith("checkpoint"):

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from gradtool.recorder.hooks import private
-from gradtool.recorder.hooks.frames import Site, is_recomputing, site_of_caller
+from gradtool.recorder.hooks.frames import Site, is_in_checkpoint, site_of_caller
 from gradtool.recorder.trace.nests import tensors_in
 from gradtool.recorder.trace.operands import (
     SINGULAR,
@@ -237,7 +237,7 @@ class Tracer(private.TorchDispatchMode):  # type: ignore[misc]
     def _node(self) -> Any:
         """That of the backward pass which is running, unless it only runs a checkpointed forward again."""
         node = private.current_node()
-        return None if node is None or (torch.is_grad_enabled() and is_recomputing()) else node
+        return None if node is None or (torch.is_grad_enabled() and is_in_checkpoint()) else node
 
     def _note_node(self, operation: Operation, read: Sequence[Any], before: dict[int, Tensor]) -> None:
         """Autograd makes an operation's node just before the operation, so the latest number is this one's."""

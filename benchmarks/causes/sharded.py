@@ -198,7 +198,7 @@ def marks_of(layout, script, folder):
     label = LABELS[script.name] if script.parent.name == "faulty" else None
     (printed, codes), origins = run(layout, script, folder / "recorded", True), []
     if SHARDED not in printed:
-        return {}, "does not count: it has no layer to shard"
+        return {}, "does not count: it could not be sharded"
     for journal in sorted(folder.rglob("gradtool-journal.jsonl")) or sorted(folder.rglob("*.jsonl"))[:1]:
         with suppress(gradtool.errors.GradtoolError):
             report = gradtool.diagnose(journal.parent)

@@ -25,6 +25,7 @@ class WillMeasure(Event):
     step: int
     is_needed_now: bool = False
     spike_above: float = math.inf  # the norm from which the gradients are wanted
+    weights: dict[int, Tensor] = field(default_factory=dict)  # by id, those that a replay would need
 
 
 @dataclass(eq=False)

@@ -72,6 +72,7 @@ class IncidentReporter:
     ) -> None:
         self._journal, self._folder, self._ranks, self._warn = journal, folder, ranks, warn
         self._stack = stack
+        self._last_own: ShardedReplay | None = None
         self.batches, self.budget = batches, ReplayBudget()
         self.harmless_buffers: Collection[str] = ()  # that were nonfinite during a sound step
         self._may_replay, self._has_said_enough = settings.replay != "never", False
@@ -87,7 +88,13 @@ class IncidentReporter:
         """Gives it what its stack needs for a replay. Each rank gives the same `topic` for the same step."""
         stack, taped = self._stack, bad.taped
         if not self.obstacle and stack.takes_gradients:
-            taped.team = ShardedReplay(stack, self._ranks, topic)
+            taped.team = team = ShardedReplay(
+                stack, self._ranks, topic, "alone" if bad.topic is None else "absent"
+            )
+            if (
+                bad.topic is None
+            ):  # only a rank with a bad loss knows of it; the others are awaited in vain once
+                team.obstacle, self._last_own = self._last_own.obstacle if self._last_own else None, team
         earlier = stack.earlier_weights()
         taped.copies, taped.obstacle = earlier or {}, "in_backward" if earlier is None else None
         taped.has_later_weights = earlier is None or bool(earlier)
@@ -124,7 +131,8 @@ class IncidentReporter:
             if bad.replayers[0] == self._ranks.rank:
                 self.report(bad.incident, bad=bad)
         else:
-            obstacle = self.obstacle or ("untaped" if not bad.taped.calls else None)
+            obstacle = self.obstacle or (bad.taped.team.obstacle if bad.taped.team else None)
+            obstacle = obstacle or ("untaped" if not bad.taped.calls else None)
             obstacle = obstacle or ("deferred" if self.hold(bad) else "not_replayed")
             if bad.replayers[0] == self._ranks.rank:
                 origin = inspected_origin(bad.taped, obstacle, self.harmless_buffers)

@@ -28,14 +28,33 @@ _ALIGNMENT = 16
 class LateFigures(NamedTuple):
     table: SummaryTable
     gradients: Mapping[str, Tensor]  # these two are empty unless the device copied them
-    weights: dict[
-        int, tuple[Tensor, Tensor]
-    ]  # by id, each trained weight and its copy from before the update
+    weights: dict[int, tuple[Tensor, Tensor]]  # by id, each weight and its copy from before the update
+
+
+def _are_plain(tensors: Sequence[Tensor], losses: Sequence[Tensor]) -> bool:
+    """Whether each is the bytes at its address, and all are on one device."""
+    is_of_no_subclass = set(map(type, (*tensors, *losses))).issubset(live.PLAIN_TYPES)
+    return (
+        is_of_no_subclass
+        and len(set(map(Tensor.get_device, (*tensors, *losses)))) == 1
+        and not lists_of(tensors).rest
+    )
 
 
 class LateReader:
     def __init__(self) -> None:
         self._pinned = torch.empty(0, dtype=torch.uint8)
+        self._can_pin = True
+
+    def _pin(self, size: int, device: torch.device) -> bool:
+        if self._can_pin and len(self._pinned) < size:
+            try:
+                self._pinned = torch.empty(
+                    size, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda"
+                )
+            except RuntimeError:
+                self._can_pin = False
+        return self._can_pin
 
     @live.unwatched()
     def launch(
@@ -47,28 +66,21 @@ class LateReader:
     ) -> Callable[[], LateFigures] | None:
         """None if it cannot. Read the result before the next launch, which may overwrite the copies."""
         tensors, device = [*gradients.values(), *weights], weights[0].device
-        kernels, (alike, rest) = live.triton_kernels(device), lists_of(tensors)
         sizes = [tensor.numel() * tensor.element_size() for tensor in tensors]
         starts = [*accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)]
-        if (
-            not kernels
-            or rest
-            or starts[-1] > MOST_BYTES
-            or {one.device for one in (*(members.values[0] for members in alike), *losses)} != {device}
+        kernels = live.triton_kernels(device)
+        if not (
+            kernels
+            and starts[-1] <= MOST_BYTES
+            and _are_plain(tensors, losses)
+            and self._pin(starts[-1], device)
         ):
             return None
         alike = lists_of(tensors[: len(gradients)]).alike
         lists = [members.fused(REQUEST) for members in alike]
-        copier = kernels.list_of(
-            DTYPES["BF16"], [*map(Tensor.data_ptr, tensors)], [size // 2 for size in sizes], REQUEST
-        )
-        if not (copier and all(lists)):
+        addresses, halves = [*map(Tensor.data_ptr, tensors)], [size // 2 for size in sizes]
+        if not ((copier := kernels.list_of(DTYPES["BF16"], addresses, halves, REQUEST)) and all(lists)):
             return None
-        if len(self._pinned) < starts[-1]:
-            with torch.inference_mode(False):
-                self._pinned = torch.empty(
-                    starts[-1], dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda"
-                )
         launches = [one.launch() for one in filter(None, lists)]
         norm = copier.norm_of([launch.rows for launch in launches], 2.0)
         for loss in losses:

@@ -82,7 +82,7 @@ class StepMachine:
         self._turn = self._passes = self._commits = 0  # in this step
         self._was_read = self._has_posted = self._lacks_backward = False
         self._late = LateReader()
-        self._figures: Figures | None = None  # the latest, if the next ones may be read late
+        self._figures: Figures | None = None  # the latest
         self._pending: (
             tuple[events.Measurement, Callable[[], LateFigures], Callable[[], float | None]] | None
         ) = None
@@ -245,12 +245,12 @@ class StepMachine:
 
         late = None if has_scaler else self._launch_late(gradients, losses)  # a scaler waits for a GPU anyway
         figures = self._figures if late and self._figures else stack.measure(gradients)
-        own = None if late else stack.own_figures(gradients, figures)
+        own = stack.own_figures(gradients, figures)
         loss = record.loss if record else None if late else read_loss()
         measurement = events.Measurement(
             step, self._turn, figures, None, own, losses, loss, scale, scaler_scale, self._was_read
         )
-        self.state, self._measurement, self._figures = State.MEASURED, measurement, None if own else figures
+        self.state, self._measurement, self._figures = State.MEASURED, measurement, figures
         if late:
             measurement.is_late = measurement.is_pending = True
             self._pending = measurement, late, read_loss
@@ -269,10 +269,12 @@ class StepMachine:
             return None
         if self._is_manual or self.has_rivals or len(self.optimizers) != 1 or stack.takes_gradients:
             return None
-        if layout_of(gradients) != last.layout:
+        # Other ranks could not know how long to wait for this one's report, which would follow any evaluation.
+        if stack.team.world > 1 or layout_of(gradients) != last.layout:
             return None
-        self._emit(question := events.WillMeasure(self.count.step))
-        weights = [stack.weights[name] for name in gradients]
+        trained = {id(weight): weight for weight in map(stack.weights.__getitem__, gradients)}
+        self._emit(question := events.WillMeasure(self.count.step, weights=trained))
+        weights = list(question.weights.values())
         return (
             None
             if question.is_needed_now

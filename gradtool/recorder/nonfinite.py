@@ -77,6 +77,15 @@ class NonfinitePolicy:
                     or self._tested
                 )
                 self._segment = process_hooks().tape.segment
+                # Frozen ones too, since a moving average passes a NaN on to a teacher.
+                modules = {
+                    id(one): one
+                    for call in self._segment.calls
+                    if isinstance(one := call.function, nn.Module)
+                }
+                event.weights |= {
+                    id(weight): weight for module in modules.values() for weight in module.parameters()
+                }
             case events.Committed():
                 self._on_commit(event)
             case events.WeightsWillChange(optimizer, commit):

@@ -36,6 +36,7 @@ class ProcessHooks:
         if self._rivals and all(thread.is_alive() for thread in self._rivals):
             return
         self._listeners.add(listener)
+        self.steps.warn = warn
         self.steps.install(patches=patches)
         patch_libraries(self.steps)
         for part, name in private.lacking.items() if patches else ():

@@ -19,9 +19,10 @@ from gradtool.recorder.trace.unsharded import Unsharded
 
 
 class ShardedReplay:
-    def __init__(self, stack: PlainStack, ranks: RankSync, topic: Hashable) -> None:
-        """Each rank gives the same `topic` for the same step."""
-        self._stack, self._ranks, self._topic = stack, ranks, topic
+    def __init__(self, stack: PlainStack, ranks: RankSync, topic: Hashable, absence: str) -> None:
+        """Each rank gives the same `topic` for the same step. `absence` is the obstacle if one does not come."""
+        self._stack, self._ranks, self._topic, self._absence = stack, ranks, topic, absence
+        self.obstacle: str | None = None  # that it has met
         self._meetings = count()
         self.unsharded: Unsharded | None = None
         self.is_waiting = False
@@ -48,8 +49,9 @@ class ShardedReplay:
         if self.unsharded is None:
             if self.nbytes:
                 fits = 2 * self.nbytes < _free_bytes()
-                if not self._meet(Patience.to_dump, is_able=fits):
-                    raise Obstacle("absent" if fits else "too_large")
+                if self.obstacle or not self._meet(Patience.to_dump, is_able=fits):
+                    self.obstacle = self.obstacle or (self._absence if fits else "too_large")
+                    raise Obstacle(self.obstacle)
             with torch.no_grad():
                 weights = [
                     one._replace(values=one.values.cpu()) if to_host else one for one in stack.whole_weights()
@@ -60,8 +62,9 @@ class ShardedReplay:
     def before_collective(self, name: str) -> None:
         if not self._stack.is_sharded:
             raise Obstacle("collective")
-        if not self._meet(Patience.to_intervene, doing=name):
-            raise Obstacle("absent")
+        if self.obstacle or not self._meet(Patience.to_intervene, doing=name):
+            self.obstacle = self._absence
+            raise Obstacle(self.obstacle)
 
     def leave(self) -> None:
         """Tells the ranks that are still replaying not to wait for this one."""

@@ -132,6 +132,7 @@ OBSTACLES = {
     "sharded": "It was not replayed: the step runs a model whose weights cannot be gathered.",
     "too_large": "It was not replayed: the model's whole weights do not fit beside a rank's own.",
     "absent": "It was not replayed: a sharded model needs all its ranks. If they had left, use --replay always.",
+    "alone": "It was not replayed: the script gave the step up before the model's other ranks had seen the NaN.",
     "in_backward": "It was not replayed: the weights were updated within backward, before the NaN was seen.",
     "collective": "It was not replayed: the step talks to other ranks, which would have to take part.",
     "untaped": "A replay could not tell more: part of the step ran in another thread, or before recording began.",

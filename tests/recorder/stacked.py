@@ -6,6 +6,7 @@ Each leaves its recording, each rank's stderr and its last weights in FOLDER/STA
 """
 
 import faulthandler
+import gc
 import json
 import multiprocessing
 import os
@@ -94,7 +95,12 @@ class Plain:
         return model
 
     def backward(self, loss_of, micro):
-        (loss_of(self.model) / self.micros).backward()
+        loss = loss_of(self.model) / self.micros
+        if "dropped" in getattr(self.model, "case", ""):
+            dist.all_reduce(is_bad := (~loss.isfinite()).int())
+            if is_bad:
+                return
+        loss.backward()
 
     def clip(self):
         nn.utils.clip_grad_norm_(self.model.parameters(), CLIP)
@@ -282,6 +288,8 @@ def train(stack, case, rank):
     model = Model(case)
     model.train("eval_mode" not in case)
     run = STACKS[stack](model, micros)
+    if "frozen_gc" in case:
+        gc.freeze()
     if "schedule" in case:
         scheduler = torch.optim.lr_scheduler.ExponentialLR(
             getattr(run.optimizer, "optimizer", run.optimizer), 0.99

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.testing._internal.two_tensor import TwoTensor
 
 import gradtool
 from gradtool.recorder import late_figures
@@ -176,3 +177,40 @@ def test_the_host_runs_ahead_of_the_gpu(tmp_path, monkeypatch):
     train(tmp_path, "cuda", lambda hidden, _: hidden, around=around)
     assert has_waited[:AUDITED] == [True] * AUDITED
     assert not any(has_waited[AUDITED + 2 :])  # the first late ones build kernels and pin memory
+
+
+def test_a_step_waits_if_no_memory_can_be_pinned(tmp_path, monkeypatch, device, late_steps):
+    def empty(*sizes, pin_memory=None, **options):
+        if pin_memory is not None and options["dtype"] == torch.uint8:
+            raise RuntimeError("CUDA error: out of memory")
+        return plain(*sizes, **options)
+
+    plain = torch.empty
+    monkeypatch.setattr(torch, "empty", empty)
+    train(tmp_path, device, root_of_zero)
+    assert_born(gradtool.diagnose(tmp_path).verdict.origin, "backward")
+    assert (len(lines_in(tmp_path, "norm")), late_steps) == (STEPS, [])
+
+
+def test_a_wrapper_of_a_tensor_is_not_copied_by_its_address(device):
+    inner = torch.ones(4, device=device)
+    assert late_figures.LateReader().launch({"weight": inner}, [inner], [], 0.0)().weights
+    assert (
+        late_figures.LateReader().launch({"weight": inner}, [TwoTensor(inner, inner.clone())], [], 0.0)
+        is None
+    )
+
+
+def test_a_replay_has_the_teacher_from_before_it_took_the_nan(tmp_path, device, late_steps):
+    model, teacher = Net(root_of_zero).to(device), Net().to(device).requires_grad_(False)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    with recording(tmp_path, optimizer):
+        for step in range(STEPS):
+            x, is_bad, _ = (one.to(device) for one in batch(step, ODD_STEP))
+            (model(x, is_bad) - teacher(x, is_bad)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            for average, weight in zip(teacher.parameters(), model.parameters(), strict=True):
+                average.data.lerp_(weight.data, 0.1)
+    assert late_steps
+    assert_born(gradtool.diagnose(tmp_path).verdict.origin, "backward")

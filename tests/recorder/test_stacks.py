@@ -12,9 +12,10 @@ import torch
 from torch.testing import assert_close
 
 import gradtool
+from gradtool.recorder.hooks import in_backward
 from gradtool.recorder.stacks.pieces import boxes_of_run
 from tests.recorder import stacked
-from tests.recorder.loops import lines_in
+from tests.recorder.loops import lines_in, recording
 from tests.recorder.stacked import BAD_RANK, BAD_STEP, STACKS, STEPS, WORLD, WORLDS
 from tests.support import ROOT
 from tests.training.layouts import FSDP_RUNS
@@ -25,7 +26,7 @@ DUMPS = [f"{stack}/dumps" for stack in STACKS if stack not in ("plain", "unknown
 DUMPS += [
     f"{stack}/dumps+accumulated" for stack in ("fsdp1", "fsdp1_orig", "zero0", "zero1", "zero2", "zero3")
 ]
-DUMPS += ["in_backward/dumps+large"]
+DUMPS += ["in_backward/dumps+large", "zero2/dumps+frozen_gc"]
 SCALED = [f"zero{stage}_fp16/dumps" for stage in (1, 2, 3)]
 REPLAYED = ("fsdp1", "fsdp1_orig", "fsdp2", "tensor", "zero2", "zero3")
 NANS = [
@@ -51,6 +52,7 @@ OTHERS = [
     "zero2/trainer",
     "zero3/trainer",
 ]
+OTHERS += ["fsdp2/nan_forward+dropped+impatient"]
 BARE = [job.replace("always", "bare") for job in SURVIVED]
 
 
@@ -193,6 +195,23 @@ def test_if_a_rank_does_not_come_none_replays(run, job):
     verdict = gradtool.diagnose(run(job) / "grads").verdict
     assert (verdict.step, verdict.origin.obstacle) == (BAD_STEP, "absent")
     assert len(list(run(job).glob("weights*.pt"))) == WORLD
+
+
+def test_a_rank_that_drops_its_loss_alone_says_why_it_has_no_line(run):
+    folder = run("fsdp2/nan_forward+dropped+impatient")
+    (incident,) = lines_in(folder / "grads", "incident", f"gradtool-journal.rank{BAD_RANK}.jsonl")
+    assert (incident["action"], incident["origin"]["obstacle"]) == ("dropped", "alone")
+
+
+def test_a_large_sparse_gradient_is_measured_within_backward(tmp_path, monkeypatch):
+    monkeypatch.setattr(in_backward, "_MOST_GRADIENT_BYTES", 0)
+    table = torch.nn.Embedding(10, 4, sparse=True)
+    optimizer = torch.optim.SGD(table.parameters(), 0.1)
+    table.weight.register_post_accumulate_grad_hook(lambda _: (optimizer.step(), optimizer.zero_grad())[0])
+    with recording(tmp_path, optimizer):
+        for _ in range(3):
+            table(torch.tensor([1, 1, 2])).sum().backward()
+    assert [line["norm"] for line in lines_in(tmp_path, "norm")] == pytest.approx([math.sqrt(20)] * 3)
 
 
 @each(FAULTS)

@@ -56,6 +56,7 @@ class BackwardOptimizers(Optimizer):
     def _keep(self, key: int, weight: Tensor, gradient: Tensor) -> None:
         part = live.local(gradient)
         self._summaries.add(key, part)
+        part = live.stored_values(part)
         self._gradient_bytes += part.numel() * part.element_size()
         if self._gradient_bytes <= _MOST_GRADIENT_BYTES or self.keeps_all:
             self.gradients[key] = gradient.detach().to(

@@ -19,6 +19,7 @@ from gradtool.recorder.hooks.calls import CallHooks, CallListener, Kind
 from gradtool.recorder.hooks.frames import Site
 from gradtool.recorder.hooks.in_backward import BackwardOptimizers, backward_optimizers
 from gradtool.recorder.hooks.patches import BACKWARD, SCALE, Patch
+from gradtool.recorder.messages import WarnOnce
 from gradtool.training import clipping
 from gradtool.training.loss_scale import know_optimizer
 
@@ -29,6 +30,7 @@ class StepHooks:
     def __init__(self, deliver: Callable[[events.Event], None], listener: CallListener) -> None:
         self._deliver = deliver
         self.calls = CallHooks(listener, self._on_gradient)
+        self.warn = WarnOnce()  # the latest subscriber's
         self.patches: list[Patch] = []
         self._libraries: dict[str, list[Patch]] = {}
         self._handles: list[Any] = []
@@ -80,6 +82,8 @@ class StepHooks:
             self._libraries[library] = patches(self)
             for patch in self._libraries[library]:
                 patch.switch(True)
+                if not patch.is_found:
+                    self.warn(f"there is no {patch.name}, so the recorder does without it")
 
     def uninstall(self) -> None:
         self.calls.uninstall()
@@ -224,11 +228,14 @@ class StepHooks:
         if not scaler.is_enabled():
             return step()
         know_optimizer(optimizer)
-        return self.as_update(inner_optimizer(optimizer), step)
+        return self.as_update(partial(inner_optimizer, optimizer), step)
 
-    def as_update(self, optimizer: Optimizer, step: Callable[[], Any]) -> Any:
+    def as_update(self, find: Callable[[], Optimizer | None], step: Callable[[], Any]) -> Any:
         """Reports a scaler's or a library's step, which may run the optimizer or skip it, as one update."""
-        if self._mutes or self._updating:
+        optimizer = None
+        with self.warn.on_errors():
+            optimizer = None if self._mutes or self._updating else find()
+        if optimizer is None:
             return step()
         self.emit(events.UpdateStarted(optimizer))
         self._updating.append((optimizer, self.calls.take_off()))
@@ -241,7 +248,8 @@ class StepHooks:
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         if self._is_in_backward:
-            backward_optimizers().before_step(optimizer)
+            with self.warn.on_errors():
+                backward_optimizers().before_step(optimizer)
         if self._mutes:
             return None
         if optimizer not in setup.optimizers:  # it was made before recording began

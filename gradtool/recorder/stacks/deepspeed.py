@@ -83,7 +83,7 @@ class DeepSpeedStack(PieceStack):
     @staticmethod
     def patches(hooks: StepHooks) -> list[Patch]:
         def on_step(original: Any, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return hooks.as_update(_link(engine), partial(original, engine, *args, **kwargs))
+            return hooks.as_update(partial(_link, engine), partial(original, engine, *args, **kwargs))
 
         def on_destroy(original: Any, engine: Any) -> Any:
             """The weights keep their optimizer alive, so it is never collected while they are recorded."""
@@ -158,6 +158,13 @@ class DeepSpeedStack(PieceStack):
 
     def gradients(self) -> dict[str, Tensor]:
         self._lists = {}
+        is_offloaded = getattr(self._zero, "cpu_offload", False) or getattr(
+            self._zero, "offload_optimizer", False
+        )
+        if (
+            is_offloaded and torch.cuda.is_initialized()
+        ):  # the engine awaits its copies to the host only in its step
+            torch.cuda.synchronize()
         gradients = super().gradients()
         self._measured = {id(self.weights[name]): gradient for name, gradient in gradients.items()}
         return gradients

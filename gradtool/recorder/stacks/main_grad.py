@@ -106,8 +106,8 @@ class MainGradStack(PieceStack):
     @staticmethod
     def patches(hooks: StepHooks) -> list[Patch]:
         def on_step(original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-            step, members = partial(original, optimizer, *args, **kwargs), _members(optimizer)
-            return hooks.as_update(_link(members), step) if members else step()
+            step = partial(original, optimizer, *args, **kwargs)
+            return hooks.as_update(lambda: _link(members) if (members := _members(optimizer)) else None, step)
 
         def on_backward(original: Any, output: Tensor, gradient: Tensor | None) -> Any:
             """It calls autograd's engine itself. With a gradient, the output is no loss, and has been freed."""

@@ -59,8 +59,12 @@ def ranks_in(group: Any) -> frozenset[int]:
 
 def instances_of(path: str) -> list[Any]:
     """The live objects of a library's class. It may have made them before any hook could see that."""
-    kind = resolve_name(path)
-    return [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]
+    kind, was_frozen = resolve_name(path), gc.get_freeze_count()
+    gc.unfreeze()  # or they are left out
+    found = [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]
+    if was_frozen:
+        gc.freeze()
+    return found
 
 
 class PieceStack(PlainStack):

@@ -23,6 +23,7 @@ class ReplayTeam(Protocol):
     """The ranks that replay a step together. `gather` and `before_collective` raise Obstacle if one is missing."""
 
     unsharded: Unsharded | None
+    obstacle: str | None
     is_waiting: bool
 
     @property

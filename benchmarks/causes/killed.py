@@ -28,7 +28,9 @@ def on_rank(folder, rank, stack, address, signs):
     ShardedReplay.gather = noting("replay", ShardedReplay.gather)
     ShardedReplay.leave = noting("replayed", ShardedReplay.leave)
     stacked.loss_of = noting("start", stacked.loss_of)
-    stacked.on_rank(folder, rank, 2, CASE.split("+"), lambda rank: stacked.train(stack, CASE, rank), address)
+    stacked.on_rank(
+        folder, rank, 2, CASE.split("+"), lambda rank: stacked.train(stack, CASE, folder, rank), address
+    )
 
 
 def one_run(seed):

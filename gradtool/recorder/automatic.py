@@ -128,7 +128,7 @@ class AutomaticRecorder:
     def handle(self, event: events.Event) -> None:
         with self._warn.on_errors():
             self._prepare_for(event)
-        if isinstance(event, events.BackwardFinished):
+        if not isinstance(event, events.BackwardStarted):
             self._watch = None
         if isinstance(event, events.TrainingEnded):
             for training in self._trainings:
@@ -143,6 +143,8 @@ class AutomaticRecorder:
                 recording.handle(event)
 
     def _prepare_for(self, event: events.Event) -> None:
+        if self._watch:  # no event comes within its backward pass, which may have raised
+            self._watch.close()
         match event:
             case events.ForwardStarted(module) if self._unplaced:
                 self._early_weights = {id(module): set(map(id, module.parameters()))}
@@ -154,8 +156,6 @@ class AutomaticRecorder:
             case events.BackwardStarted(roots) if self._unplaced:
                 self._watch = GradientWatch(roots)
             case events.BackwardFinished():
-                if self._watch:
-                    self._watch.close()
                 self._note_backward_optimizers()
                 if self._trainings or self._seen:
                     self._note_changes()

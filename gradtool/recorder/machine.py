@@ -110,6 +110,8 @@ class StepMachine:
                 self._on_record(event)
             case hooks.UpdateStarted(optimizer) if not self._is_manual:
                 self._before_update(optimizer)
+            case hooks.UpdateStarted(optimizer) if self.stack.owns_update and self._trains(optimizer):
+                self.stack.gradients()  # for the audits, whether or not this step was recorded
             case hooks.OptimizerRuns(optimizer, running) if self._trains(optimizer):
                 running = running if self.stack.owns_update else optimizer
                 self._emit(events.WeightsWillChange(running, self._commit_for(optimizer)))

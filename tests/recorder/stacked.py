@@ -23,6 +23,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
 
+import gradtool
 from gradtool.recorder import exit_replays, ranks
 from gradtool.recorder.hooks import in_backward
 from gradtool.recorder.launch import start
@@ -105,7 +106,11 @@ class Plain:
     def clip(self):
         nn.utils.clip_grad_norm_(self.model.parameters(), CLIP)
 
+    def record(self):
+        """Where a loop with a Recorder calls it."""
+
     def step(self):
+        self.record()
         if self.clips:
             self.clip()
         self.optimizer.step()
@@ -134,6 +139,7 @@ class FSDP1(Plain):
             self.scaler.scale(loss_of(self.model) / self.micros).backward()
 
     def step(self):
+        self.record()
         self.scaler.unscale_(self.optimizer)
         self.model.clip_grad_norm_(CLIP)
         self.scaler.step(self.optimizer)
@@ -238,6 +244,8 @@ class DeepSpeed(Plain):
 
     def backward(self, loss_of, micro):
         self.model.backward(loss_of(self.model))
+        if self.model.is_gradient_accumulation_boundary():
+            self.record()
         self.model.step()
 
     def step(self):
@@ -282,7 +290,7 @@ WORLDS = {"plain": 1, "in_backward": 1, "main_grad": 1, "unknown": 1, "fsdp2_ten
 OPTIONS = {"skip": {"on_nonfinite": "skip"}, "always": {"replay": "always"}, "dumps": {"every": 2}}
 
 
-def train(stack, case, rank):
+def train(stack, case, folder, rank):
     """A case is words with + between them."""
     micros = 2 if "accumulated" in case else 1
     model = Model(case)
@@ -297,7 +305,10 @@ def train(stack, case, rank):
         run.model.lr_scheduler = scheduler  # DeepSpeed steps it
     rank = 0 if "same_batches" in case else rank // WORLD if run.shares_batch else rank
     bad_rank = 0 if run.shares_batch or WORLDS.get(stack) == 1 else BAD_RANK
+    recorder = gradtool.Recorder(run.model, folder / "grads", every=2) if "manual" in case else None
     for step in range(STEPS):
+        if recorder:
+            run.record = partial(recorder.record, step)
         for micro in range(micros):
             run.backward(partial(loss_of, step=step, rank=rank, micro=micro, bad_rank=bad_rank), micro)
         if "clip_misplaced" in case:
@@ -307,6 +318,8 @@ def train(stack, case, rank):
             scheduler.step()
         if "schedule" in case and not stack.startswith("zero"):
             scheduler.step()
+    if recorder:
+        recorder.close()
     if stack == "tensor":
         run.model.cpu()  # as Lightning does at the end; it swaps each DTensor for a new one
     return run.weights()
@@ -360,7 +373,7 @@ def on_rank(folder, rank, world, words, work, address=None):
         ShardedReplay.gather = ShardedReplay.gather if rank == 0 else stay_away
     if "large" in words:
         exit_replays.MOST_BYTES = in_backward._MOST_GRADIENT_BYTES = 0
-    if "bare" not in words:
+    if not {"bare", "manual"} & set(words):
         options = {key: value for word in words for key, value in OPTIONS.get(word, {}).items()}
         os.environ["GRADTOOL_RUN"] = json.dumps({"folder": str(folder / "grads"), **options})
         for module in ("torch", "transformers.trainer_callback"):
@@ -405,7 +418,11 @@ if __name__ == "__main__":
     for job in sys.argv[2:]:
         stack, case = job.split("/")
         folder = Path(sys.argv[1], job)
-        work = partial(under_the_trainer, stack, folder) if "trainer" in case else partial(train, stack, case)
+        work = (
+            partial(under_the_trainer, stack, folder)
+            if "trainer" in case
+            else partial(train, stack, case, folder)
+        )
         if "trainer" in case:
             import_module("transformers.trainer")
         on_ranks(folder, WORLDS.get(stack, WORLD), case.split("+"), work)

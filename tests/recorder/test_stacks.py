@@ -27,6 +27,7 @@ DUMPS += [
     f"{stack}/dumps+accumulated" for stack in ("fsdp1", "fsdp1_orig", "zero0", "zero1", "zero2", "zero3")
 ]
 DUMPS += ["in_backward/dumps+large", "zero2/dumps+frozen_gc"]
+DUMPS += [f"{stack}/manual+accumulated" for stack in ("fsdp1", "fsdp1_orig", "zero0", "zero2", "zero3")]
 SCALED = [f"zero{stage}_fp16/dumps" for stage in (1, 2, 3)]
 REPLAYED = ("fsdp1", "fsdp1_orig", "fsdp2", "tensor", "zero2", "zero3")
 NANS = [
@@ -121,6 +122,7 @@ def test_the_journal_and_the_dumps_are_those_of_an_unsharded_run(run, job):
         lines[: 1 if is_rough else 5], unsharded(*job.split("/")), strict=False
     ):
         norm = math.hypot(*(gradient.double().norm() for gradient in gradients.values()))
+        loss = None if "manual" in job else loss
         assert (line["loss"], line["norm"]) == pytest.approx((loss, norm), rel=0.01 if is_rough else 1e-4)
         if line["step"] % 2 == 0 and not ("large" in job and line["step"] == 0):
             (path,) = [one for one in (folder / "grads").iterdir() if one.stem == f"step_{line['step']}"]
@@ -131,7 +133,8 @@ def test_the_journal_and_the_dumps_are_those_of_an_unsharded_run(run, job):
             assert list(dumped) == list(gradients)
             assert_close(dumped, gradients, rtol=0, atol=0.02 if is_rough else 1e-4)
     diagnosis = gradtool.diagnose(folder / "grads")
-    assert (diagnosis.verdict.kind, lines_in(folder / "grads", "fault")) == ("healthy", [])
+    assert diagnosis.verdict.kind == ("inconclusive" if "manual" in job else "healthy")  # it is given no loss
+    assert not lines_in(folder / "grads", "fault")
 
 
 @each(SCALED)

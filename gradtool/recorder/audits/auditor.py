@@ -99,7 +99,7 @@ class Auditor:
                 self._call("on_clip", event)
             case hooks.UpdateStarted(optimizer) if model.stack.owns_update:
                 self._before_update(optimizer)  # by the time that its optimizer runs, the gradients are gone
-            case hooks.OptimizerRuns(optimizer):
+            case hooks.OptimizerRuns(optimizer) if not model.stack.owns_update:
                 self._before_update(optimizer)
             case hooks.UpdateFinished(optimizer):
                 self._after_update(optimizer)

@@ -114,7 +114,7 @@ class NoGradient(Audit):
             model.with_gradient(model.stack.weights.values())
             or model.with_gradient(model.called_weights().values())
         )
-        self._backward = site_of_caller() if is_empty else None
+        self._backward = site_of_caller() if is_empty and not model.stack.owns_update else None
 
     def on_measurement(self, measurement: Measurement) -> None:
         figures, stack = measurement.whole or measurement.figures, self.model.stack

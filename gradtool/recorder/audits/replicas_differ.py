@@ -111,7 +111,10 @@ class ReplicasDiffer(Audit):
 
     def _report(self, names: list[str], synced: set[str]) -> Report:
         ranks = f"ranks {' and '.join(map(str, sorted([self.model.ranks.rank, self._peer.rank])))}"
-        if not synced.issuperset(names):
+        if self.model.stack.is_sharded and not synced.issuperset(names):
+            detail = f"They are not split, get other gradients on each rank, and differ for {_UPDATES} updates."
+            advice = "Give tensor parallel's ranks the same batch, and under FSDP shard each trained layer."
+        elif not synced.issuperset(names):
             detail = (
                 f"Their gradients are not averaged, so the copies have been apart for {_UPDATES} updates."
             )

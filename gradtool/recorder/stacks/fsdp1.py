@@ -58,7 +58,7 @@ class FSDP1Stack(PieceStack):
     def __init__(self, model: nn.Module, team: Team) -> None:
         units = _units(model)
         self._handles = [unit._handle for unit in units if unit._handle]
-        if any(handle._has_optim_in_backward for handle in self._handles):
+        if any(hasattr(weight, "_in_backward_optimizers") for weight in model.parameters()):
             raise UsageError("FSDP1 steps these optimizers within backward, so this model is not recorded")
         groups = [
             group for unit in units for group in (unit.process_group, unit.__dict__.get("_inter_node_pg"))

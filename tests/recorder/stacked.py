@@ -221,6 +221,17 @@ class Unknown(MainGrad):
     mark = "summed"
 
 
+class UnknownMasters(Unknown):
+    def __init__(self, model, micros):
+        self.model, self.micros = self.wrap(model), micros
+        self.masters = nn.utils.parameters_to_vector(model.parameters()).detach().requires_grad_()
+        self.optimizer = torch.optim.AdamW([self.masters])
+
+    def step(self):
+        self.masters.grad = nn.utils.parameters_to_vector(one.summed for one in self.model.parameters())
+        self.optimizer.step()
+
+
 class DeepSpeed(Plain):
     def __init__(self, model, micros, stage, zero=None, **config):
         import deepspeed
@@ -277,6 +288,7 @@ STACKS = {
     "fsdp2_in_backward": partial(InBackward, sharded=True),
     "main_grad": MainGrad,
     "unknown": Unknown,
+    "unknown_masters": UnknownMasters,
     **{f"zero{stage}": partial(DeepSpeed, stage=stage) for stage in range(4)},
     **{f"zero{stage}_bf16": partial(DeepSpeed, stage=stage, **BF16) for stage in range(4)},
     **{f"zero{stage}_fp16": partial(DeepSpeed, stage=stage, **FP16) for stage in range(4)},
@@ -286,7 +298,7 @@ STACKS = {
     "zero2_bf16_fp32_sums": partial(DeepSpeed, stage=2, data_types={"grad_accum_dtype": "fp32"}, **BF16),
     "zero3_sub_groups": partial(DeepSpeed, stage=3, zero={"sub_group_size": 40}),
 }
-WORLDS = {"plain": 1, "in_backward": 1, "main_grad": 1, "unknown": 1, "fsdp2_tensor": 4}
+WORLDS = {"plain": 1, "in_backward": 1, "main_grad": 1, "unknown": 1, "unknown_masters": 1, "fsdp2_tensor": 4}
 OPTIONS = {"skip": {"on_nonfinite": "skip"}, "always": {"replay": "always"}, "dumps": {"every": 2}}
 
 
@@ -295,7 +307,9 @@ def train(stack, case, folder, rank):
     micros = 2 if "accumulated" in case else 1
     model = Model(case)
     model.train("eval_mode" not in case)
+    early = adamw(model) if "no_optimizer" in case else None  # before the model is sharded
     run = STACKS[stack](model, micros)
+    run.optimizer = early or getattr(run, "optimizer", None)
     if "frozen_gc" in case:
         gc.freeze()
     if "schedule" in case:

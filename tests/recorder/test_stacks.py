@@ -22,7 +22,9 @@ from tests.training.layouts import FSDP_RUNS
 
 pytestmark = pytest.mark.skipif(not FSDP_RUNS, reason="this torch's FSDP needs a GPU")
 
-DUMPS = [f"{stack}/dumps" for stack in STACKS if stack not in ("plain", "unknown") and "fp16" not in stack]
+DUMPS = [
+    f"{stack}/dumps" for stack in STACKS if not stack.startswith(("plain", "unknown")) and "fp16" not in stack
+]
 DUMPS += [
     f"{stack}/dumps+accumulated" for stack in ("fsdp1", "fsdp1_orig", "zero0", "zero1", "zero2", "zero3")
 ]
@@ -45,7 +47,12 @@ FAULTS = [
     f"{stack}/{cause}" for stack in (*AUDITED, "fsdp1") for cause in ("eval_mode", "same_batches", "schedule")
 ]
 FAULTS += [f"{stack}/no_gradient" for stack in ("fsdp2", "zero2", "zero3", "main_grad")]
-FAULTS += ["zero2/clip_misplaced", "in_backward/clip_misplaced", "in_backward/eval_mode"]
+FAULTS += [
+    "fsdp2/no_optimizer",
+    "zero2/clip_misplaced",
+    "in_backward/clip_misplaced",
+    "in_backward/eval_mode",
+]
 OTHERS = [
     "unknown/dumps",
     "fsdp2/nan_forward+absent",
@@ -53,7 +60,7 @@ OTHERS = [
     "zero2/trainer",
     "zero3/trainer",
 ]
-OTHERS += ["fsdp2/nan_forward+dropped+impatient"]
+OTHERS += ["unknown_masters/dumps", "fsdp2/nan_forward+dropped+impatient"]
 BARE = [job.replace("always", "bare") for job in SURVIVED]
 
 
@@ -224,10 +231,11 @@ def test_a_fault_is_named(run, job):
     assert len(said(run(job))) == 1
 
 
-def test_an_unknown_stack_is_not_recorded(run):
-    (line,) = said(run("unknown/dumps"))
+@each(["unknown/dumps", "unknown_masters/dumps"])
+def test_an_unknown_stack_is_not_recorded(run, job):
+    (line,) = said(run(job))
     assert line.startswith("gradtool: this model is not recorded")
-    assert not list(run("unknown/dumps").rglob("*.jsonl"))
+    assert not list(run(job).rglob("*.jsonl"))
 
 
 @pytest.mark.parametrize("shape", [(), (7,), (3, 4), (2, 3, 4), (2, 1, 3, 2)])

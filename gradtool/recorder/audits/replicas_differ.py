@@ -112,7 +112,9 @@ class ReplicasDiffer(Audit):
     def _report(self, names: list[str], synced: set[str]) -> Report:
         ranks = f"ranks {' and '.join(map(str, sorted([self.model.ranks.rank, self._peer.rank])))}"
         if self.model.stack.is_sharded and not synced.issuperset(names):
-            detail = f"They are not split, get other gradients on each rank, and differ for {_UPDATES} updates."
+            detail = (
+                f"They are not split, get other gradients on each rank, and differ for {_UPDATES} updates."
+            )
             advice = "Give tensor parallel's ranks the same batch, and under FSDP shard each trained layer."
         elif not synced.issuperset(names):
             detail = (

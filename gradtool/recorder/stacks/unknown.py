@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from gradtool.errors import UsageError
-from gradtool.recorder.models import FoundModel
+from gradtool.recorder.models import FoundModel, known_modules
 from gradtool.recorder.trace.graph import LossGraph
 
 _TAKEN_SHARE = 0.25  # of the entries; a hook may drop a few gradients to freeze their weights
@@ -38,9 +38,9 @@ class GradientWatch:
             self._hooks.pop().remove()
 
     def refuse_if_taken(self, found: FoundModel) -> None:
-        """An optimizer of no module's weights may hold masters for any of them."""
-        own = set(map(id, found.whole.parameters()))
-        sizes = {key: size for key, size in self._sizes.items() if key in own or not found.models}
+        """An optimizer of no module's weights may hold masters for any module. FSDP2's copies are in none by now."""
+        own = {id(weight) for model in found.models or known_modules([]) for weight in model.parameters()}
+        sizes = {key: size for key, size in self._sizes.items() if key in own}
         taken = sum(size for key, size in sizes.items() if self._weights[key].grad is None)
         if taken > _TAKEN_SHARE * sum(sizes.values()):
             raise UsageError(

@@ -23,7 +23,7 @@ FORK = multiprocessing.get_context("fork")
 
 def on_rank(folder, rank, stack, address, signs):
     def noting(sign, method):
-        return lambda *args, **kwargs: (signs[sign].set(), method(*args, **kwargs))[1]
+        return lambda *args, **kwargs: (setattr(signs[sign], "value", 1), method(*args, **kwargs))[1]
 
     ShardedReplay.gather = noting("replay", ShardedReplay.gather)
     ShardedReplay.leave = noting("replayed", ShardedReplay.leave)
@@ -35,7 +35,10 @@ def on_rank(folder, rank, stack, address, signs):
 
 def one_run(seed):
     """Whether the kill fell within the replay, and the seconds until the survivor ended. None for a hang."""
-    chance, signs = random.Random(seed), {sign: FORK.Event() for sign in ("start", "replay", "replayed")}
+    chance, signs = (
+        random.Random(seed),
+        {sign: FORK.RawValue("b") for sign in ("start", "replay", "replayed")},
+    )
     with tempfile.TemporaryDirectory() as folder, socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address, stack = f"tcp://127.0.0.1:{probe.getsockname()[1]}", STACKS[seed % len(STACKS)]
@@ -47,10 +50,12 @@ def one_run(seed):
         for process in ranks:
             process.start()
         is_aimed = chance.random() < 0.7  # at the replay
-        assert signs["replay" if is_aimed else "start"].wait(HANG_SECONDS)
+        while not signs["replay" if is_aimed else "start"].value:  # a killed rank might keep an Event's lock
+            assert ranks[0].is_alive(), Path(folder, "stderr0.txt").read_text()
+            time.sleep(0.002)
         time.sleep(chance.uniform(0, 0.15 if is_aimed else 1))
         chance.shuffle(ranks)
-        is_within = signs["replay"].is_set() and not signs["replayed"].is_set()
+        is_within = signs["replay"].value and not signs["replayed"].value
         ranks[0].kill()
         begin = time.monotonic()
         ranks[1].join(HANG_SECONDS)

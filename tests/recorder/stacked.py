@@ -20,6 +20,8 @@ from pathlib import Path
 import torch
 import torch._dynamo  # once, before the ranks are forked
 import torch.distributed as dist
+import torch.distributed.fsdp.sharded_grad_scaler
+import torch.distributed.tensor.parallel
 from torch import nn
 from torch.distributed import fsdp
 
@@ -424,9 +426,6 @@ def import_deepspeed():
 
 
 if __name__ == "__main__":
-    import torch.distributed.fsdp.sharded_grad_scaler
-    import torch.distributed.tensor.parallel
-
     if any(job.startswith("zero") for job in sys.argv[2:]):
         import_deepspeed()
     for job in sys.argv[2:]:

@@ -164,11 +164,11 @@ def test_under_torchrun_the_bad_rank_is_named_and_every_rank_skips(tmp_path, mid
 
 
 @pytest.mark.skipif(not FSDP_RUNS, reason="FSDP2's passes need CUDA in this torch")
-def test_a_sharded_model_says_why_it_is_not_replayed(tmp_path):
+def test_a_sharded_model_is_stopped_with_its_line(tmp_path):
     done, _ = on_two_ranks(tmp_path, "log_of_zero", "fsdp", options=["--on-nonfinite", "stop"])
     verdict = gradtool.diagnose(tmp_path).verdict
     assert (done.returncode, verdict.kind, verdict.step, verdict.rank) == (1, "nan_forward", BAD_STEP, 1)
-    assert verdict.origin.obstacle == "sharded" and "sharded model" in done.stderr
+    assert verdict.origin.code.endswith("# born") and verdict.origin.code in done.stderr
 
 
 def test_arguments_input_files_and_the_exit_code_are_the_command_s(tmp_path):

@@ -5,7 +5,7 @@ import math
 import os
 import subprocess
 import sys
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -20,7 +20,10 @@ from tests.recorder.stacked import BAD_RANK, BAD_STEP, STACKS, STEPS, WORLD, WOR
 from tests.support import ROOT
 from tests.training.layouts import FSDP_RUNS
 
-pytestmark = pytest.mark.skipif(not FSDP_RUNS, reason="this torch's FSDP needs a GPU")
+pytestmark = [
+    pytest.mark.skipif(not FSDP_RUNS, reason="this torch's FSDP needs a GPU"),
+    pytest.mark.timeout(1200),  # the first test waits for all the jobs
+]
 
 DUMPS = [
     f"{stack}/dumps" for stack in STACKS if not stack.startswith(("plain", "unknown")) and "fp16" not in stack
@@ -129,8 +132,8 @@ def test_the_journal_and_the_dumps_are_those_of_an_unsharded_run(run, job):
         lines[: 1 if is_rough else 5], unsharded(*job.split("/")), strict=False
     ):
         norm = math.hypot(*(gradient.double().norm() for gradient in gradients.values()))
-        loss = None if "manual" in job else loss
-        assert (line["loss"], line["norm"]) == pytest.approx((loss, norm), rel=0.01 if is_rough else 1e-4)
+        close = partial(pytest.approx, rel=0.01 if is_rough else 1e-4)
+        assert (line["loss"], line["norm"]) == (None if "manual" in job else close(loss), close(norm))
         if line["step"] % 2 == 0 and not ("large" in job and line["step"] == 0):
             (path,) = [one for one in (folder / "grads").iterdir() if one.stem == f"step_{line['step']}"]
             dumped = {
@@ -185,6 +188,14 @@ def test_the_rank_where_a_nan_was_born_names_its_line(run, job):
     is_of_one_rank = WORLDS.get(stack) != 1 and ("tensor" not in stack or "one_shard" in case)
     assert f"step {BAD_STEP}, rank {BAD_RANK}:" in line or not is_of_one_rank
     assert len(said(folder)) <= 2  # a step that is survived is announced first
+
+
+@each([f"{stack}/nan_forward" for stack in ("fsdp1", "fsdp1_orig", "fsdp2", "zero3")])
+def test_the_gathered_weights_give_the_activations_of_whole_ones(run, job):
+    gathered, whole = (
+        gradtool.diagnose(run(one) / "grads").verdict.origin for one in (job, "fsdp1_no_shard/nan_forward")
+    )
+    assert gathered.inputs[0].max == pytest.approx(whole.inputs[0].max, rel=1e-4)
 
 
 @each(SKIPS)

@@ -107,8 +107,8 @@ def train(rank, folder):
     stage = nn.ModuleDict({f"stage{rank}": small_model()})
     stage[f"stage{rank}"](batch(rank, 0)).mul(NAN if rank else 1).sum().backward()
     gt.Recorder(stage, folder / "stages").record(0)
-    with pytest.raises(ValueError, match="FSDP2"):
-        gt.Recorder(FullyShardedDataParallel(small_model(), device_id=torch.device("cpu")), folder)
+    with pytest.raises(ValueError, match="use a Recorder"):
+        gt.save_grads(FullyShardedDataParallel(small_model(), device_id=torch.device("cpu")), folder)
     model = fully_shard(small_model(), mesh=init_device_mesh("cpu", (2,)))
     with gt.Recorder(model, folder / "fsdp", every=2) as recorder:
         for step in range(4):

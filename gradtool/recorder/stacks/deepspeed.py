@@ -59,9 +59,10 @@ class DeepSpeedStack(PieceStack):
         self._engine, self._zero = weakref.ref(engine), engine.optimizer
         self._held = weights_of([engine.basic_optimizer])
         self._measured: dict[int, Tensor] = {}  # by weight, from the measurement until the update
-        self._lists: dict[int, list[Tensor] | None] = {}  # by group, the gradients of this rank's partition
+        self._lists: dict[int, list[Tensor]] = {}  # by group, the gradients of this rank's partition
         if getattr(self._zero, "swap_optimizer", False):
             raise UsageError("DeepSpeed keeps these gradients on NVMe, so this model is not recorded")
+        self._is_offloaded = any(map(vars(self._zero).get, ("cpu_offload", "offload_optimizer")))
         group = engine.seq_data_parallel_group
         is_sharded = hasattr(self._zero, "averaged_gradients")
         super().__init__(model, team.spanning([ranks_in(group)], is_sharded=is_sharded))
@@ -110,12 +111,9 @@ class DeepSpeedStack(PieceStack):
 
         def gradient(index: int | None) -> Tensor | None:
             if group not in self._lists:
-                listed = (zero.offload_gradient_dict if zero.cpu_offload else zero.averaged_gradients).get(
-                    group
-                )
-                self._lists[group] = (
-                    listed and [one for one in listed if not hasattr(one, "_zero_padding")]
-                ) or listed
+                by_group = zero.offload_gradient_dict if self._is_offloaded else zero.averaged_gradients
+                listed = by_group.get(group) or []
+                self._lists[group] = [one for one in listed if not hasattr(one, "_zero_padding")] or listed
             if not (parts := self._lists[group]):  # within an accumulation
                 return None
             return parts[0].new_empty(0) if index is None else parts[index]
@@ -158,12 +156,8 @@ class DeepSpeedStack(PieceStack):
 
     def gradients(self) -> dict[str, Tensor]:
         self._lists = {}
-        is_offloaded = getattr(self._zero, "cpu_offload", False) or getattr(
-            self._zero, "offload_optimizer", False
-        )
-        if (
-            is_offloaded and torch.cuda.is_initialized()
-        ):  # the engine awaits its copies to the host only in its step
+        # The engine waits for its copies to the host only within its step.
+        if self._is_offloaded and torch.cuda.is_initialized():
             torch.cuda.synchronize()
         gradients = super().gradients()
         self._measured = {id(self.weights[name]): gradient for name, gradient in gradients.items()}

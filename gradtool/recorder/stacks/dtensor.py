@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from gradtool.errors import UsageError
@@ -15,7 +17,7 @@ from gradtool.recorder.trace.unsharded import Cast, WholeWeight
 from gradtool.training import live
 from gradtool.training.gradients import fsdp_weights, sharded_by_gathered
 from gradtool.training.saving import own_slices
-from gradtool.training.slices import in_boxes, is_strided
+from gradtool.training.slices import is_strided
 from gradtool.training.team import Team
 
 
@@ -70,13 +72,17 @@ class DTensorStack(PlainStack):
 
     def whole_weights(self) -> Iterator[WholeWeight]:
         for one in self._gathered():
-            weight, info = one.sharded_param, one._module_info
-            values = in_boxes(weight.detach().to(one.device, one.param_dtype)).full_tensor()
-            values = live.local(values).clone()
+            weight, info, dim = one.sharded_param, one._module_info, one.fsdp_placement.dim
+            part = one._sharded_param_data.detach().view(one.padded_sharded_param_size)
+            parts = [part := part.to(one.device, one.param_dtype)]
+            if group := getattr(one.mesh_info, "shard_process_group", None):
+                parts = [torch.empty_like(part) for _ in range(group.size())]
+                dist.all_gather(parts, part, group)
+            values = torch.cat(parts, dim).narrow(dim, 0, one._orig_size[dim]).contiguous()
             # Tensor parallel's slices stay, since the forward pass works on those.
             if spec := getattr(one, "_unsharded_dtensor_spec", None) or getattr(one, "_tp_spec", None):
-                values = live.dtensor_package().distribute_tensor(
-                    values, spec.mesh, spec.placements, src_data_rank=None
+                values = type(weight).from_local(
+                    values, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride
                 )
             slots = [
                 (info.module, info.param_name),

@@ -41,9 +41,8 @@ def _run_of(flat: Any, at: int) -> slice:
 def _gradient(handle: Any, at: int) -> Tensor | None:
     flat, run = handle.flat_param, _run_of(handle.flat_param, at)
     gradient: Tensor | None = flat.grad
-    if (
-        gradient is None or gradient.shape != flat._local_shard.shape
-    ):  # within `no_sync` it is not reduced yet
+    # Within `no_sync` it is not reduced yet, and has the whole size.
+    if gradient is None or gradient.shape != flat._local_shard.shape:
         return None
     if not flat._params:
         return gradient[run]

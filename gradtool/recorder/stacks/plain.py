@@ -38,9 +38,7 @@ class PlainStack:
     is_sharded = False  # if no rank has all of the gradients, ranks combine their figures
     is_data_parallel = False  # it is sharded, and each rank of the job has batches of its own
     takes_gradients = False  # off the weights, during backward
-    owns_update = (
-        False  # a library reduces, unscales and clips the gradients, so they are measured as it starts
-    )
+    owns_update = False  # a library's step unscales and clips the gradients, and they are measured first
     can_replay = True
     unaudited: tuple[str, ...] = ()  # the causes that cannot be judged
 

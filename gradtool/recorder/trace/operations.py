@@ -111,5 +111,7 @@ def operation_of(function: Any) -> Operation:
         at for at, argument in enumerate(schema.arguments) if argument.is_out or (is_blind and not at)
     )
     is_view = function.is_view and name != "tensor"
-    is_collective = "c10d" in namespace and not name.startswith(("wait_tensor", "wrap_tensor"))
+    is_collective = ("c10d" in namespace or "alltoall" in name) and not name.startswith(
+        ("wait_tensor", "wrap_tensor")
+    )
     return Operation(name.removeprefix("new_"), arguments, writes, unread, is_view, is_collective)

@@ -178,7 +178,7 @@ class AutomaticRecorder:
                 self._trainings = []
 
     def _note_backward_optimizers(self) -> None:
-        """One stands for them all."""
+        """Optimizers that have stepped within backward are recorded as one."""
         if (stepped := backward_optimizers()).gradients:
             for key in [key for key in self._unplaced if key in stepped.members]:
                 del self._unplaced[key]
@@ -195,9 +195,8 @@ class AutomaticRecorder:
         optimizers = ready_among(self._unplaced.values()) if self._unplaced else []
         for optimizer in optimizers:
             del self._unplaced[id(optimizer)]
-        if not (
-            optimizers := [one for one in optimizers if hasattr(one, "param_groups") and weights_of([one])]
-        ):
+        optimizers = [one for one in optimizers if hasattr(one, "param_groups") and weights_of([one])]
+        if not optimizers:
             return
         weights = weights_of(optimizers)
         training = next(

@@ -211,9 +211,8 @@ class NonfinitePolicy:
     def _before_update(self, optimizer: Optimizer, commit: events.Committed | None) -> None:
         if commit and commit is self._skipped:
             for weight in tensors_of(optimizer):
-                self._withheld += [
-                    (weight, weight.grad)
-                ] * self._stack.owns_update  # it may use the buffer again
+                if self._stack.owns_update:  # the library may use the buffer again
+                    self._withheld.append((weight, weight.grad))
                 weight.grad = None  # a gradient of 0 would still move it, by momentum and decay
         elif self._backup:
             self._backup.keep_update(optimizer)

@@ -73,7 +73,7 @@ class ShardedReplay:
 
 
 def _free_bytes() -> int:
-    """On the CPU, this rank's share of a quarter of the memory stands for them."""
+    """The GPU's free memory. With no GPU, this rank's share of a quarter of the host's."""
     if torch.cuda.is_initialized():  # the weights may be offloaded, but the step runs there
         return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
     pages = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

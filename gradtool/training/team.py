@@ -56,6 +56,10 @@ class Team:
         return replace(record, order=order, rank=self.rank, world_size=self.world, ranks=ranks, shapes=shapes)
 
 
+def ranks_in(group: Any) -> frozenset[int]:
+    return frozenset(dist.get_process_group_ranks(group or dist.group.WORLD))
+
+
 def team_of(model: nn.Module, wrapper: nn.Module | None = None) -> Team:
     """Asks no other rank. It refuses a model whose slices it cannot place."""
     parameters = {name: as_distributed(value, value) for name, value in named_parameters(model).items()}
@@ -69,9 +73,7 @@ def team_of(model: nn.Module, wrapper: nn.Module | None = None) -> Team:
         if parameter.requires_grad:
             indices_of(parameter, name)
     meshes = {ranks_of(mesh) for mesh in {value.device_mesh for value in held.values()}}
-    groups = meshes | {
-        frozenset(dist.get_process_group_ranks(group)) for group in _ddp_groups(wrapper or model)
-    }
+    groups = meshes | set(map(ranks_in, _ddp_groups(wrapper or model)))
     return Team(rank, world, (rank,), False).spanning(
         groups, is_sharded=any(len(mesh) > 1 for mesh in meshes)
     )

@@ -55,9 +55,9 @@ class FrozenMoves(Audit):
     def on_graph(self, graph: LossGraph) -> None:
         """A hook on a weight may zero entries before its gradient can be read, so it is taken from the node before."""
         self._is_unread = True
-        for key, weight in (
-            () if self.model.stack.is_sharded else graph.leaves.items()
-        ):  # a part has other entries
+        if self.model.stack.is_sharded:  # a sample of a rank's part has other entries
+            return
+        for key, weight in graph.leaves.items():
             for node in graph.users_of(key)[:1] if private.gradient_hooks(weight) else ():
                 sources = (getattr(source, "variable", None) for source, _ in node.next_functions)
                 position = next(at for at, source in enumerate(sources) if source is weight)

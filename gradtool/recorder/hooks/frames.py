@@ -46,7 +46,7 @@ def site_of_caller(until: FrameType | None = None, *, in_backward: bool = False)
 
 
 def is_in_checkpoint() -> bool:
-    """Within a backward pass, only a checkpoint that it has called counts, which runs a forward pass again."""
+    """Whether an activation checkpoint is running. Within backward, only one that recomputes there counts."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_name != _ENGINE:
         if os.path.basename(frame.f_code.co_filename).startswith("checkpoint"):

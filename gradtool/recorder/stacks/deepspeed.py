@@ -21,10 +21,10 @@ from gradtool.recorder.hooks import events
 from gradtool.recorder.hooks.patches import Patch
 from gradtool.recorder.hooks.private import parameters_of
 from gradtool.recorder.hooks.steps import StepHooks
-from gradtool.recorder.stacks.pieces import Piece, PieceStack, boxes_of_run, instances_of, ranks_in
+from gradtool.recorder.stacks.pieces import Piece, PieceStack, boxes_of_run, instances_of
 from gradtool.recorder.trace.unsharded import Cast, Slot, WholeWeight
 from gradtool.training.modules import MODEL_WEIGHTS, link_weights, weights_of
-from gradtool.training.team import Team
+from gradtool.training.team import Team, ranks_in
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 _MODEL_GROUPS = ("bit16_groups", "bf16_groups", "fp16_groups")  # as each of its optimizers calls them

@@ -22,7 +22,7 @@ from gradtool.training.team import Team
 
 
 class DTensorStack(PlainStack):
-    is_sharded = takes_gradients = True
+    takes_gradients = True
 
     def __init__(self, model: nn.Module, team: Team) -> None:
         super().__init__(model, team)

@@ -18,10 +18,10 @@ from gradtool.recorder.hooks import events
 from gradtool.recorder.hooks.patches import Patch
 from gradtool.recorder.hooks.private import is_fsdp1, parameters_of
 from gradtool.recorder.hooks.steps import StepHooks
-from gradtool.recorder.stacks.pieces import Piece, PieceStack, boxes_of_run, ranks_in
+from gradtool.recorder.stacks.pieces import Piece, PieceStack, boxes_of_run
 from gradtool.recorder.trace.unsharded import Cast, WholeWeight
 from gradtool.training.modules import dotted
-from gradtool.training.team import Team
+from gradtool.training.team import Team, ranks_in
 
 _SCALER = "torch.distributed.fsdp.sharded_grad_scaler:ShardedGradScaler"
 

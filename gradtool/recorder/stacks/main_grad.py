@@ -20,10 +20,10 @@ from torch.optim import Optimizer
 from gradtool.errors import UsageError
 from gradtool.recorder.hooks.patches import Patch
 from gradtool.recorder.hooks.steps import StepHooks
-from gradtool.recorder.stacks.pieces import Box, Piece, PieceStack, boxes_of_run, instances_of, ranks_in
+from gradtool.recorder.stacks.pieces import Box, Piece, PieceStack, boxes_of_run, instances_of
 from gradtool.training.gradients import named_parameters
 from gradtool.training.modules import MODEL_WEIGHTS, is_wrapper, link_weights, named_modules, weights_of
-from gradtool.training.team import Team
+from gradtool.training.team import Team, ranks_in
 
 _OPTIMIZERS, _SCHEDULES = "megatron.core.optimizer.optimizer", "megatron.core.pipeline_parallel.schedules"
 

@@ -9,8 +9,7 @@ from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from gradtool.errors import UsageError
 from gradtool.formats.header import Shape
@@ -18,7 +17,6 @@ from gradtool.formats.provenance import Provenance
 from gradtool.recorder.stacks.plain import PlainStack
 from gradtool.training.figures import REQUEST, Figures, layout_of
 from gradtool.training.summaries import summarize
-from gradtool.training.team import Team
 
 Box = tuple[Shape, Shape]  # its offsets in the whole tensor, and its shape
 
@@ -30,10 +28,6 @@ class Piece(NamedTuple):
     boxes: tuple[Box, ...]  # that its entries fill, one after another
     holder: int  # the first of the ranks whose pieces make up one whole
     gradient: Callable[[], Tensor | None]  # with no entries if this rank has no part
-
-    @property
-    def numel(self) -> int:
-        return sum(math.prod(shape) for _, shape in self.boxes)
 
 
 def boxes_of_run(shape: Shape, start: int, stop: int) -> Iterator[Box]:
@@ -53,10 +47,6 @@ def boxes_of_run(shape: Shape, start: int, stop: int) -> Iterator[Box]:
             start += count
 
 
-def ranks_in(group: Any) -> frozenset[int]:
-    return frozenset(dist.get_process_group_ranks(group or dist.group.WORLD))
-
-
 def instances_of(path: str) -> list[Any]:
     """The live objects of a library's class. It may have made them before any hook could see that."""
     kind, was_frozen = resolve_name(path), gc.get_freeze_count()
@@ -69,10 +59,6 @@ def instances_of(path: str) -> list[Any]:
 
 class PieceStack(PlainStack):
     takes_gradients = True
-
-    def __init__(self, model: nn.Module, team: Team) -> None:
-        super().__init__(model, team)
-        self.is_sharded = team.is_sharded
 
     def _walk(self) -> None:
         super()._walk()

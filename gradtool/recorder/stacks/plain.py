@@ -35,7 +35,6 @@ _HASHED_TENSORS, _HASHED_ENTRIES = 3, 32
 
 class PlainStack:
     library = ""  # the module that `patches` and `link_master_weights` wait for
-    is_sharded = False  # if no rank has all of the gradients, ranks combine their figures
     is_data_parallel = False  # it is sharded, and each rank of the job has batches of its own
     takes_gradients = False  # off the weights, during backward
     owns_update = False  # a library's step unscales and clips the gradients, and they are measured first
@@ -44,6 +43,9 @@ class PlainStack:
 
     def __init__(self, model: nn.Module, team: Team) -> None:
         self.model, self.team = model, team
+        self.is_sharded = (
+            team.is_sharded
+        )  # then no rank has all of the gradients, and ranks combine their figures
         self._walk()
         self._form = self._current_form()
 

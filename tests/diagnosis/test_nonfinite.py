@@ -38,6 +38,23 @@ def test_the_first_bad_step_decides():
 
 
 @pytest.mark.parametrize(
+    ("name", "steps", "loss", "blamed"),
+    [
+        ("h.1.mlp.c_fc.bias", [19], 2.0, 5),
+        ("h.1.mlp.c_fc.bias", [18, 19], 2.0, 18),
+        ("h.1.mlp.c_fc.bias", [19], math.nan, 19),
+        ("h.2.mlp.c_fc.bias", [19], 2.0, 19),
+    ],
+)
+def test_a_last_bad_step_is_blamed_unless_the_run_has_outlived_its_like(name, steps, loss, blamed):
+    run = MadeUp([1] * 20)
+    spoil_from(run[5], "h.1.mlp.c_fc.bias")
+    for step in steps:
+        spoil_from(run[step], name)
+    assert run.diagnose(loss=[2.0] * 19 + [loss]).verdict.step == blamed
+
+
+@pytest.mark.parametrize(
     ("spoil", "loss", "every", "kind"),
     [
         (spoil_forward, None, 1, "nan_forward"),

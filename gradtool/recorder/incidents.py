@@ -75,7 +75,7 @@ class IncidentReporter:
         self._last_own: ShardedReplay | None = None
         self.batches, self.budget = batches, ReplayBudget()
         self.harmless_buffers: Collection[str] = ()  # that were nonfinite during a sound step
-        self._may_replay, self._has_said_enough = settings.replay != "never", False
+        self._may_replay, self._has_had_repeat = settings.replay != "never", False
 
     @property
     def obstacle(self) -> str | None:
@@ -114,12 +114,16 @@ class IncidentReporter:
         self._journal.add_incident(incident)
         said = bad.taped.shared.setdefault("said", set()) if bad else set()  # by any recorder of this process
         news = incident.origin and (incident.origin.is_located, incident.origin.obstacle)
-        if incident.kind != OVERFLOW and news not in said and (incident.origin or not self._has_said_enough):
+        if incident.kind != OVERFLOW and news not in said and (incident.origin or self._is_first_repeat()):
             is_follow_up, is_fatal = (bad.is_announced, bad.is_fatal) if bad else (False, False)
             say(alarm_text(incident, self._folder.path, is_follow_up=is_follow_up, is_fatal=is_fatal))
             said.add(news)
-            self._has_said_enough |= incident.origin is None
         return True
+
+    def _is_first_repeat(self) -> bool:
+        """Of all ranks. Later repeats go only to the journal."""
+        had_one, self._has_had_repeat = self._has_had_repeat, True
+        return not had_one and self._ranks.is_first_to("repeat")
 
     def amend(self, incident: Incident) -> None:
         """Only in the journal, where the later line counts."""

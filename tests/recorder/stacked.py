@@ -166,8 +166,9 @@ class TensorParallel(Plain):
     def wrap(self, model):
         from torch.distributed.tensor import parallel
 
+        world = dist.get_world_size()
         mesh = dist.init_device_mesh(
-            "cpu", (dist.get_world_size() // WORLD, WORLD), mesh_dim_names=("dp", "tp")
+            "cpu", (-(-world // WORLD), min(world, WORLD)), mesh_dim_names=("dp", "tp")
         )
         for block in model.blocks:
             parallel.parallelize_module(
@@ -304,6 +305,10 @@ WORLDS = {"plain": 1, "in_backward": 1, "main_grad": 1, "unknown": 1, "unknown_m
 OPTIONS = {"skip": {"on_nonfinite": "skip"}, "always": {"replay": "always"}, "dumps": {"every": 2}}
 
 
+def world_of(stack, case):
+    return 1 if "one_rank" in case else WORLDS.get(stack, WORLD)
+
+
 def train(stack, case, folder, rank):
     """A case is words with + between them."""
     micros = 2 if "accumulated" in case else 1
@@ -320,11 +325,13 @@ def train(stack, case, folder, rank):
         )
         run.model.lr_scheduler = scheduler  # DeepSpeed steps it
     rank = 0 if "same_batches" in case else rank // WORLD if run.shares_batch else rank
-    bad_rank = 0 if run.shares_batch or WORLDS.get(stack) == 1 else BAD_RANK
+    bad_rank = 0 if run.shares_batch or world_of(stack, case) == 1 else BAD_RANK
     recorder = gradtool.Recorder(run.model, folder / "grads", every=2) if "manual" in case else None
     for step in range(STEPS):
         if recorder:
             run.record = partial(recorder.record, step)
+        if "repeated" in case and step % 2:  # on each rank in turn
+            step, bad_rank = BAD_STEP, step // 2 % WORLD
         for micro in range(micros):
             run.backward(partial(loss_of, step=step, rank=rank, micro=micro, bad_rank=bad_rank), micro)
         if "clip_misplaced" in case:
@@ -395,12 +402,12 @@ def on_rank(folder, rank, world, words, work, address=None):
         for module in ("torch", "transformers.trainer_callback"):
             if module in sys.modules:
                 start.imported(module, lambda _: None, [])
-    if world > 1:
+    if world > 1 or "one_rank" in words:
         dist.init_process_group(
             "gloo", address or f"file://{folder}/.store", timedelta(seconds=120), world, rank
         )
     torch.save([weight.detach().clone() for weight in work(rank)], folder / f"weights{rank}.pt")
-    if world > 1:
+    if dist.is_initialized():
         dist.barrier()
         dist.destroy_process_group()
 
@@ -438,4 +445,4 @@ if __name__ == "__main__":
         )
         if "trainer" in case:
             import_module("transformers.trainer")
-        on_ranks(folder, WORLDS.get(stack, WORLD), case.split("+"), work)
+        on_ranks(folder, world_of(stack, case), case.split("+"), work)

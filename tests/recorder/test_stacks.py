@@ -16,7 +16,7 @@ from gradtool.recorder.hooks import in_backward
 from gradtool.recorder.stacks.pieces import boxes_of_run
 from tests.recorder import stacked
 from tests.recorder.loops import lines_in, recording
-from tests.recorder.stacked import BAD_RANK, BAD_STEP, STACKS, STEPS, WORLD, WORLDS
+from tests.recorder.stacked import BAD_RANK, BAD_STEP, STACKS, STEPS, WORLD, world_of
 from tests.support import ROOT
 from tests.training.layouts import FSDP_RUNS
 
@@ -43,6 +43,8 @@ NANS = [
 NANS += [f"{stack}/nan_backward+large" for stack in ("fsdp1", "fsdp2", "tensor")]
 NANS += [f"{stack}/nan_forward" for stack in ("fsdp1_no_shard", "fsdp1_bf16", "fsdp2_bf16", "fsdp2_tensor")]
 NANS += ["zero0/nan_forward", "zero3_bf16/nan_forward", "zero2_fp16/nan_forward", "tensor/nan_on_one_shard"]
+NANS += [f"{stack}/nan_backward+one_rank" for stack in REPLAYED]
+DUMPS += [f"{stack}/dumps+one_rank" for stack in (*REPLAYED, "fsdp2_in_backward")]
 SKIPS = [f"{stack}/nan_backward+skip" for stack in (*REPLAYED, "zero2_offload", "in_backward")]
 SURVIVED = ["fsdp1_scaler/nan_forward+always", "zero2/nan_backward+always", "zero3/nan_backward+always"]
 AUDITED = ("fsdp1_orig", "fsdp2", "zero2", "zero3")
@@ -63,7 +65,11 @@ OTHERS = [
     "zero2/trainer",
     "zero3/trainer",
 ]
-OTHERS += ["unknown_masters/dumps", "fsdp2/nan_forward+dropped+impatient"]
+OTHERS += [
+    "unknown_masters/dumps",
+    "fsdp2/nan_forward+dropped+impatient",
+    "fsdp1_scaler/nan_forward+repeated",
+]
 BARE = [job.replace("always", "bare") for job in SURVIVED]
 
 
@@ -108,7 +114,7 @@ def weights_in(folder):
 def unsharded(stack, case):
     """The mean loss and the gradients of each step, on one process."""
     kind, micros = getattr(STACKS[stack], "func", STACKS[stack]), 2 if "accumulated" in case else 1
-    world = WORLDS.get(stack, WORLD) // (WORLD if getattr(kind, "shares_batch", False) else 1)
+    world = -(-world_of(stack, case) // (WORLD if getattr(kind, "shares_batch", False) else 1))
     plain = stacked.Plain(stacked.Model(case), world * micros)
     plain.clips = getattr(kind, "clips", True)
     for step in range(5):
@@ -185,7 +191,7 @@ def test_the_rank_where_a_nan_was_born_names_its_line(run, job):
     )
     assert origin.module == "blocks.1"
     (line,) = [line for line in said(folder) if " born " in line]
-    is_of_one_rank = WORLDS.get(stack) != 1 and ("tensor" not in stack or "one_shard" in case)
+    is_of_one_rank = world_of(stack, case) != 1 and ("tensor" not in stack or "one_shard" in case)
     assert f"step {BAD_STEP}, rank {BAD_RANK}:" in line or not is_of_one_rank
     assert len(said(folder)) <= 2  # a step that is survived is announced first
 
@@ -222,6 +228,10 @@ def test_a_rank_that_drops_its_loss_alone_says_why_it_has_no_line(run):
     folder = run("fsdp2/nan_forward+dropped+impatient")
     (incident,) = lines_in(folder / "grads", "incident", f"gradtool-journal.rank{BAD_RANK}.jsonl")
     assert (incident["action"], incident["origin"]["obstacle"]) == ("dropped", "alone")
+
+
+def test_the_ranks_say_only_once_that_the_nans_go_on(run):
+    assert sum("only the journal" in line for line in said(run("fsdp1_scaler/nan_forward+repeated"))) == 1
 
 
 def test_a_large_sparse_gradient_is_measured_within_backward(tmp_path, monkeypatch):

@@ -31,17 +31,22 @@ class DTensorStack(PlainStack):
 
     @staticmethod
     def fits(model: nn.Module, team: Team) -> bool:
-        return team.is_sharded
+        """Also on a single rank, as when a script is debugged on one GPU."""
+        is_alone = len(team.ranks) == 1
+        return team.is_sharded or (is_alone and bool(live.distributed_among(list(model.parameters()))))
 
     def watch_own_gradients(self) -> None:
-        raise UsageError("per_rank is for DDP; a sharded model has no whole gradient on any rank")
+        if self.is_sharded:
+            raise UsageError("per_rank is for DDP; a sharded model has no whole gradient on any rank")
 
     def dump_needs_collective(self, gradients: Mapping[str, Tensor]) -> bool:
-        return any(live.is_partial(gradient) or is_strided(gradient) for gradient in gradients.values())
+        return self.is_sharded and any(live.is_partial(one) or is_strided(one) for one in gradients.values())
 
     def dumped_part(
         self, gradients: Mapping[str, Tensor], record: Provenance, holders: Mapping[str, int]
     ) -> tuple[Mapping[str, Tensor], Provenance] | None:
+        if not self.is_sharded:
+            return super().dumped_part(gradients, record, holders)
         return own_slices(gradients, record, self.team, holders)
 
     def _states(self) -> dict[int, Any]:

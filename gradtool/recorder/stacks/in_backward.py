@@ -89,4 +89,4 @@ class ShardedInBackwardStack(InBackwardStack, DTensorStack):
 
     @staticmethod
     def fits(model: nn.Module, team: Team) -> bool:
-        return team.is_sharded and InBackwardStack.fits(model, team)
+        return DTensorStack.fits(model, team) and InBackwardStack.fits(model, team)

@@ -43,9 +43,7 @@ class PlainStack:
 
     def __init__(self, model: nn.Module, team: Team) -> None:
         self.model, self.team = model, team
-        self.is_sharded = (
-            team.is_sharded
-        )  # then no rank has all of the gradients, and ranks combine their figures
+        self.is_sharded = team.is_sharded  # then ranks combine their figures, since none has all gradients
         self._walk()
         self._form = self._current_form()
 

@@ -36,6 +36,10 @@ def hold(step: TapedStep, replay: Callable[[Limit], object], *, is_last: bool = 
     return True
 
 
+def has(step: TapedStep) -> bool:
+    return step in _held
+
+
 def release(step: TapedStep) -> None:
     _held.pop(step, None)
     _large[:] = [one for one in _large if one is not step]

@@ -37,21 +37,11 @@ def test_the_first_bad_step_decides():
     assert not diagnosis.findings
 
 
-@pytest.mark.parametrize(
-    ("name", "steps", "loss", "blamed"),
-    [
-        ("h.1.mlp.c_fc.bias", [19], 2.0, 5),
-        ("h.1.mlp.c_fc.bias", [18, 19], 2.0, 18),
-        ("h.1.mlp.c_fc.bias", [19], math.nan, 19),
-        ("h.2.mlp.c_fc.bias", [19], 2.0, 19),
-    ],
-)
-def test_a_last_bad_step_is_blamed_unless_the_run_has_outlived_its_like(name, steps, loss, blamed):
+def test_a_last_bad_step_is_blamed_though_the_run_outlived_one_like_it():
     run = MadeUp([1] * 20)
-    spoil_from(run[5], "h.1.mlp.c_fc.bias")
-    for step in steps:
-        spoil_from(run[step], name)
-    assert run.diagnose(loss=[2.0] * 19 + [loss]).verdict.step == blamed
+    for step in (5, 19):
+        spoil_from(run[step], "h.1.mlp.c_fc.bias")
+    assert verdict_of(run.diagnose(loss=[2.0] * 20)) == ("nan_backward", 19)
 
 
 @pytest.mark.parametrize(

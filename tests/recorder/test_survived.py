@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 import gradtool
 from gradtool.recorder import exit_replays, folder
-from gradtool.recorder.hooks import private
+from gradtool.recorder.hooks import events, private
 from tests.recorder.devices import DEVICE, cpu_only
 from tests.recorder.loops import (
     BAD_STEP,
@@ -100,6 +100,22 @@ def test_when_the_step_is_run_again(tmp_path, capsys, finish, replay, during, in
         assert_born(origin_in(tmp_path), "forward", "log")
     else:
         assert origin_in(tmp_path).obstacle == "never"
+
+
+def test_the_step_that_the_script_ends_on_gets_its_line_however_many_came_before(tmp_path):
+    model = Net(root_of_zero)
+    with recording(tmp_path, optimizer := Careful(model.parameters(), lr=0.1)) as recorder:
+        surviving(
+            model,
+            optimizer,
+            leaves_it_to_the_optimizer,
+            12,
+            lambda _, at: plain_loss(model, at % 2 * BAD_STEP),
+        )
+        recorder.handle(events.TrainingEnded(is_exiting=True))
+    verdict = gradtool.diagnose(tmp_path).verdict
+    assert verdict.step == 11
+    assert_born(verdict.origin, "backward", "sqrt")
 
 
 def test_the_replay_at_the_end_has_that_step_s_weights_variables_and_batch(tmp_path):

@@ -30,17 +30,8 @@ def detect(facts: RunFacts) -> Iterator[Event]:
     spans = [
         span for span in stretches(~gradients.finite & ~facts.overflowed) if not _was_a_bad_batch(facts, span)
     ]
-    if spans:
-        yield _fault_at(facts, spans[0].start)
-    if spans[1:] and spans[-1].stop == len(gradients) and not _repeats(facts, spans[-1], spans[0]):
-        yield _fault_at(facts, spans[-1].start)
-
-
-def _repeats(facts: RunFacts, last: range, first: range) -> bool:
-    """Whether the record only happens to end on a fault that the run has outlived before."""
-    spoiled = facts.gradients().table.spoiled
-    is_alike = len(last) <= len(first) and (spoiled[last[-1]] == spoiled[first[-1]]).all()
-    return bool(is_alike) and facts.nonfinite_loss_from is None
+    for span in spans[:1] + [span for span in spans[1:][-1:] if span.stop == len(gradients)]:
+        yield _fault_at(facts, span.start)
 
 
 def _was_a_bad_batch(facts: RunFacts, span: range) -> bool:

@@ -33,6 +33,7 @@ from gradtool.recorder.trace.trace import lines_of
 from gradtool.recorder.triggers import NONFINITE
 from gradtool.report.origin import headline
 from gradtool.runs.incidents import BAD_STATE, BAD_UPDATE, Incident, Origin
+from gradtool.training import live
 from gradtool.training.summaries import launch_summaries
 
 # After the first updates, each looks at a share of the weights. The next loss shows most of what that misses.
@@ -290,9 +291,8 @@ def _origin_in(phase: str, name: str, tensor: Tensor, count: int, cause: str | N
 
 def _with_largest_input(origin: Origin, taped: TapedStep) -> Origin:
     """Huge inputs are what spoils running statistics."""
-    floats = [
-        one.detach() for _, _, one in taped.inputs() if one.is_floating_point() and one.ndim and one.numel()
-    ]
+    parts = (live.local(one) for _, _, one in taped.inputs())
+    floats = [one for one in parts if one.is_floating_point() and one.ndim and one.numel()]
     largest = max(floats, key=lambda tensor: float(tensor.abs().max()), default=None)
     if largest is None or largest.abs().max() < torch.finfo(largest.dtype).max ** 0.4:
         return origin

@@ -179,6 +179,20 @@ class TensorParallel(Plain):
         return model
 
 
+class LossParallel(TensorParallel):
+    def wrap(self, model):
+        from torch.distributed.tensor import parallel
+
+        model.head, mesh = nn.Linear(6, 12), dist.init_device_mesh("cpu", (dist.get_world_size(),))
+        return parallel.parallelize_module(
+            model, mesh, {"head": parallel.ColwiseParallel(use_local_output=False)}
+        )
+
+    def backward(self, loss_of, micro):
+        with torch.distributed.tensor.parallel.loss_parallel():
+            super().backward(loss_of, micro)
+
+
 class InBackward(Plain):
     clips = False
 
@@ -287,6 +301,7 @@ STACKS = {
     "fsdp2_bf16": lambda *args: FSDP2(*args, mp_policy=fsdp.MixedPrecisionPolicy(torch.bfloat16)),
     "tensor": TensorParallel,
     "fsdp2_tensor": TensorParallel,
+    "tensor_loss": LossParallel,
     "in_backward": InBackward,
     "fsdp2_in_backward": partial(InBackward, sharded=True),
     "main_grad": MainGrad,
@@ -334,6 +349,13 @@ def train(stack, case, folder, rank):
             step, bad_rank = BAD_STEP, step // 2 % WORLD
         for micro in range(micros):
             run.backward(partial(loss_of, step=step, rank=rank, micro=micro, bad_rank=bad_rank), micro)
+        if "logs_norm" in case:
+            norm = run.model.embed.weight.grad.norm().full_tensor()
+            if "guarded" in case and not norm.isfinite():
+                run.optimizer.zero_grad()
+                continue
+        if "not_cleared" in case:
+            run.optimizer.zero_grad = lambda: None
         if "clip_misplaced" in case:
             run.clip()
         run.step()

@@ -9,6 +9,7 @@ from functools import cache, partial
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import gradtool
@@ -26,7 +27,9 @@ pytestmark = [
 ]
 
 DUMPS = [
-    f"{stack}/dumps" for stack in STACKS if not stack.startswith(("plain", "unknown")) and "fp16" not in stack
+    f"{stack}/dumps"
+    for stack in STACKS
+    if not stack.startswith(("plain", "unknown", "tensor_loss")) and "fp16" not in stack
 ]
 DUMPS += [
     f"{stack}/dumps+accumulated" for stack in ("fsdp1", "fsdp1_orig", "zero0", "zero1", "zero2", "zero3")
@@ -43,7 +46,9 @@ NANS = [
 NANS += [f"{stack}/nan_backward+large" for stack in ("fsdp1", "fsdp2", "tensor")]
 NANS += [f"{stack}/nan_forward" for stack in ("fsdp1_no_shard", "fsdp1_bf16", "fsdp2_bf16", "fsdp2_tensor")]
 NANS += ["zero0/nan_forward", "zero3_bf16/nan_forward", "zero2_fp16/nan_forward", "tensor/nan_on_one_shard"]
-NANS += [f"{stack}/nan_backward+one_rank" for stack in REPLAYED]
+NANS += [f"{stack}/nan_backward+one_rank" for stack in (*REPLAYED, "tensor_loss")]
+LOGGED = ["fsdp2/nan_backward+logs_norm", "fsdp2/nan_backward+logs_norm+guarded"]
+NANS += ["tensor_loss/nan_backward", *LOGGED]
 DUMPS += [f"{stack}/dumps+one_rank" for stack in (*REPLAYED, "fsdp2_in_backward")]
 SKIPS = [f"{stack}/nan_backward+skip" for stack in (*REPLAYED, "zero2_offload", "in_backward")]
 SURVIVED = ["fsdp1_scaler/nan_forward+always", "zero2/nan_backward+always", "zero3/nan_backward+always"]
@@ -54,6 +59,7 @@ FAULTS = [
 FAULTS += [f"{stack}/no_gradient" for stack in ("fsdp2", "zero2", "zero3", "main_grad")]
 FAULTS += [
     "fsdp2/no_optimizer",
+    "tensor/not_cleared",
     "zero2/clip_misplaced",
     "in_backward/clip_misplaced",
     "in_backward/eval_mode",
@@ -228,6 +234,17 @@ def test_a_rank_that_drops_its_loss_alone_says_why_it_has_no_line(run):
     folder = run("fsdp2/nan_forward+dropped+impatient")
     (incident,) = lines_in(folder / "grads", "incident", f"gradtool-journal.rank{BAD_RANK}.jsonl")
     assert (incident["action"], incident["origin"]["obstacle"]) == ("dropped", "alone")
+
+
+@each(LOGGED)
+def test_the_saved_batch_has_no_gathered_norm_and_nothing_of_the_next_step(run, job):
+    (path,) = run(job).glob("grads/gradtool-batches/*")
+    assert set(load_file(path)) == {"tokens", "is_bad", "cross_entropy.target", "rng.cpu"}
+
+
+def test_tensor_parallel_s_own_gradients_are_named_if_they_are_not_cleared(run):
+    (line,) = said(run("tensor/not_cleared"))
+    assert f"{len(list(stacked.Model('').parameters()))} tensors are updated with old gradients" in line
 
 
 def test_the_ranks_say_only_once_that_the_nans_go_on(run):

@@ -75,8 +75,9 @@ def is_capturing() -> bool:
 
 def version_of(tensor: Tensor) -> int:
     """It grows with each in-place operation."""
-    tensor = tensor if type(tensor) is Tensor else getattr(tensor, "_local_tensor", tensor)
-    return 0 if tensor.is_inference() else tensor._version
+    # FSDP2 writes to a DTensor's local part, and autograd to the DTensor. Neither counts for the other.
+    part = None if type(tensor) is Tensor else getattr(tensor, "_local_tensor", None)
+    return (0 if tensor.is_inference() else tensor._version) + (0 if part is None else version_of(part))
 
 
 def node_number(node: Any) -> int:
@@ -155,6 +156,32 @@ def wait_for(result: Any) -> None:
             torch.distributed.Work.unbox(member).wait()
         elif isinstance(member, Tensor):
             torch.ops._c10d_functional.wait_tensor(member)
+
+
+class DTensorModes(NamedTuple):
+    """What `loss_parallel()` and `implicit_replication()` set."""
+
+    dispatcher: Any
+    handlers: dict[Any, Any]
+    replicates: bool
+
+    @classmethod
+    def now(cls) -> DTensorModes | None:
+        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            return None
+        api = sys.modules.get("torch.distributed.tensor._api") or sys.modules.get(
+            "torch.distributed._tensor.api"
+        )
+        return cls.of(api.DTensor._op_dispatcher) if api else None
+
+    @classmethod
+    def of(cls, dispatcher: Any) -> DTensorModes:
+        return cls(dispatcher, dict(dispatcher._custom_op_handlers), dispatcher._allow_implicit_replication)
+
+    def restore(self) -> None:
+        self.dispatcher._custom_op_handlers.clear()
+        self.dispatcher._custom_op_handlers.update(self.handlers)
+        self.dispatcher._allow_implicit_replication = self.replicates
 
 
 def is_faking() -> bool:

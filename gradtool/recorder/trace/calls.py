@@ -13,9 +13,9 @@ from torch import Tensor
 
 from gradtool.recorder.hooks.calls import Kind
 from gradtool.recorder.hooks.frames import Site
-from gradtool.recorder.hooks.private import version_of
+from gradtool.recorder.hooks.private import local_part, version_of
 from gradtool.recorder.trace.nests import Leaf, leaves
-from gradtool.recorder.trace.rng import RngAndAutocastState
+from gradtool.recorder.trace.rng import CallState
 
 
 def _deleted(*_: Any, **__: Any) -> None:
@@ -26,7 +26,7 @@ def _deleted(*_: Any, **__: Any) -> None:
 class Call:
     kind: Kind
     target: Any  # what was called, or a weak reference to it
-    state: RngAndAutocastState
+    state: CallState
     site: Site
     oldest: int  # the earliest segment that it depends on
     is_training: bool | None  # of a module
@@ -76,9 +76,10 @@ class ExternalTensor(Leaf):
         if copy is None:
             return tensor if tensor.requires_grad or version_of(tensor) == self.version else None
         copy = copy.to(tensor.device)
-        # By its values, since numpy and `.data` write without a new version.
-        is_same = (tensor.shape, tensor.dtype) == (copy.shape, copy.dtype) and bool(
-            ((tensor == copy) | ((tensor != tensor) & (copy != copy))).all()
+        # By its values, since numpy and `.data` write without a new version. To compare DTensors may be a collective.
+        now, then = local_part(tensor), local_part(copy)
+        is_same = (now.shape, now.dtype) == (then.shape, then.dtype) and bool(
+            ((now == then) | ((now != now) & (then != then))).all()
         )
         return tensor if is_same else copy
 

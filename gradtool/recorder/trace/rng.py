@@ -1,4 +1,4 @@
-"""What a call depends on beside its arguments: the RNGs, autocast, and whether gradients are wanted."""
+"""What a call depends on beside its arguments: the RNGs, autocast, DTensor's modes and the grad mode."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradtool.recorder.hooks.private import accelerators, is_any_autocast_enabled
+from gradtool.recorder.hooks.private import DTensorModes, accelerators, is_any_autocast_enabled
 
 _STILL_SECONDS, _MOST_WAITS = 0.05, 20
 
@@ -62,16 +62,17 @@ def _autocast() -> dict[str, torch.dtype]:
     return {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
 
 
-class RngAndAutocastState(NamedTuple):
+class CallState(NamedTuple):
     wants_gradients: bool
     autocast: dict[str, torch.dtype]
     rng: RngState | None  # None: the call draws nothing, or goes on from where the call before it stopped
+    dtensor: DTensorModes | None = None
 
     @staticmethod
-    def now(with_rng: bool) -> RngAndAutocastState:
-        if with_rng or is_any_autocast_enabled():
-            return RngAndAutocastState(
-                torch.is_grad_enabled(), _autocast(), RngState.now() if with_rng else None
+    def now(with_rng: bool) -> CallState:
+        if (dtensor := DTensorModes.now()) or with_rng or is_any_autocast_enabled():
+            return CallState(
+                torch.is_grad_enabled(), _autocast(), RngState.now() if with_rng else None, dtensor
             )
         return _USUAL[torch.is_grad_enabled()]
 
@@ -82,9 +83,12 @@ class RngAndAutocastState(NamedTuple):
             for kind in _autocast() | self.autocast:
                 dtype = self.autocast.get(kind)
                 stack.enter_context(torch.autocast(kind, dtype, dtype is not None, cache_enabled=False))
+            if self.dtensor:
+                stack.callback(DTensorModes.of(self.dtensor.dispatcher).restore)
+                self.dtensor.restore()
             if self.rng:
                 self.rng.restore(only_torch=only_torch)
             yield
 
 
-_USUAL = RngAndAutocastState(False, {}, None), RngAndAutocastState(True, {}, None)
+_USUAL = CallState(False, {}, None), CallState(True, {}, None)

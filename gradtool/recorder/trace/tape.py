@@ -30,7 +30,8 @@ from gradtool.recorder.trace.calls import (
 )
 from gradtool.recorder.trace.nests import Leaf, mapped, tensors_in
 from gradtool.recorder.trace.operands import is_plain
-from gradtool.recorder.trace.rng import RngAndAutocastState
+from gradtool.recorder.trace.rng import CallState
+from gradtool.training.live import is_distributed
 
 _MOST_BYTES = 128 << 20  # of earlier micro-batches
 _MOST_CALLS = 50_000
@@ -151,6 +152,8 @@ class Tape:
         self._running = None
 
     def run_call(self, kind: Kind, function: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if kind is Kind.OPAQUE and self._only_reads_a_dtensor(tensors_in(args)):
+            return run(*args, **kwargs)
         if not self.is_open:
             self._opened()
         is_training = None
@@ -171,6 +174,12 @@ class Tape:
             return result
         finally:
             self._running = None
+
+    def _only_reads_a_dtensor(self, given: list[Tensor]) -> bool:
+        """As `full_tensor()` of a gradient or a norm does, which is no part of the step or of its batch."""
+        return any(map(is_distributed, given)) and not any(
+            (one.requires_grad and torch.is_grad_enabled()) or self._has_made(one) for one in given
+        )
 
     def _note_module(self, module: nn.Module) -> None:
         self.called[id(module)] = module
@@ -251,7 +260,7 @@ class Tape:
             self._forget(_MOST_CALLS)
         self._rng_states -= with_rng
         try:
-            state = RngAndAutocastState.now(with_rng)
+            state = CallState.now(with_rng)
             # The script may drop a model to have its memory back. A loss module may be made for one call.
             target = (
                 weakref.ref(function)

@@ -101,7 +101,9 @@ class TapedStep:
     def inputs(self) -> Iterator[tuple[str, Call, Tensor]]:
         """The data that came from outside, as it was, by the name of its argument."""
         seen = set()
-        for call in self.calls:
+        # With several ranks, a step that had no update is known as such only after the next forward pass.
+        ends = [at + 1 for at, call in enumerate(self.calls) if call.has_backward and self.losses]
+        for call in self.calls[: max(ends, default=None)]:
             prefix = (
                 "" if call.is_training is not None else f"{getattr(call.function, '__name__', 'function')}."
             )

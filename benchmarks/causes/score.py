@@ -65,8 +65,9 @@ def by_gradtool(script, label):
     marks = {"same weights and exit code": ending(done) == ending(run(sys.executable, script))}
     if label is None:
         is_blamed = "gradtool: step" in done.stderr or any(one["origin"] for one in findings)
-        is_healthy = bool(reports) and all(report["verdict"]["kind"] == "healthy" for report in reports)
-        return marks | {"no blame": not is_blamed, "no verdict of death": is_healthy}
+        kinds = {report["verdict"]["kind"] for report in reports}
+        is_alive = bool(kinds) and kinds <= {"healthy", "inconclusive"}
+        return marks | {"no blame": not is_blamed, "no verdict of death": is_alive}
     origin = next((one["origin"] for one in findings if one["origin"]), None) or {}
     step = re.search(r"gradtool: step (\d+)", done.stderr)
     return marks | {

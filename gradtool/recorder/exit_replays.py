@@ -36,7 +36,7 @@ def hold(step: TapedStep, replay: Callable[[Limit], object], *, is_last: bool = 
     return True
 
 
-def has(step: TapedStep) -> bool:
+def is_held(step: TapedStep) -> bool:
     return step in _held
 
 

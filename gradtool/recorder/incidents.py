@@ -121,7 +121,7 @@ class IncidentReporter:
         return True
 
     def _is_first_repeat(self) -> bool:
-        """Of all ranks. Later repeats go only to the journal."""
+        """Whether no rank has said yet that later nonfinite steps go only to the journal."""
         had_one, self._has_had_repeat = self._has_had_repeat, True
         return not had_one and self._ranks.is_first_to("repeat")
 

@@ -301,7 +301,7 @@ class NonfinitePolicy:
         # An announced step counts too, if the bad steps that it began have lasted until the script gave up.
         has_given_up = error or tape.segment.bad_loss
         bad = self._bad if self._bad and (has_given_up or not self._bad.is_announced) else self._tested
-        if self._bad and not bad and ending.is_exiting and not exit_replays.has(self._bad.taped):
+        if self._bad and not bad and ending.is_exiting and not exit_replays.is_held(self._bad.taped):
             self._reporter.hold(self._bad, is_last=True)  # beyond the budget, since the verdict is about it
         self._bad = self._tested = None
         is_about_a_nan = bool(error and _ABOUT_A_NAN.search(_words_of(error)))

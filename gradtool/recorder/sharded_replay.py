@@ -60,7 +60,7 @@ class ShardedReplay:
         return self.unsharded
 
     def before_collective(self, name: str) -> None:
-        if not self._stack.is_sharded and self._stack.team.world > 1:
+        if not self._stack.is_sharded and self._stack.team.world > 1:  # the others are not replaying
             raise Obstacle("collective")
         if self.obstacle or not self._meet(Patience.to_intervene, doing=name):
             self.obstacle = self._absence

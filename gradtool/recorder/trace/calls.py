@@ -113,6 +113,11 @@ class Segment:
     shared: dict[Any, Any] = field(default_factory=dict)  # what a process's recorders have found and said
 
 
+def backward_ends(calls: list[Call]) -> list[int]:
+    """For each backward pass, the number of calls up to its end."""
+    return [at + 1 for at, call in enumerate(calls) if call.has_backward]
+
+
 def with_ancestors(calls: list[Call]) -> list[Call]:
     """Before them, the calls whose results they use, as a generator's step uses an earlier update's."""
     given, known, earlier = set(calls), set(calls), []

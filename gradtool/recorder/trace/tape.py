@@ -26,6 +26,7 @@ from gradtool.recorder.trace.calls import (
     GeneratorState,
     Preparation,
     Segment,
+    backward_ends,
     with_ancestors,
 )
 from gradtool.recorder.trace.nests import Leaf, mapped, tensors_in
@@ -138,7 +139,7 @@ class Tape:
         if self._evaluations > (_MOST_BESIDE_A_GRAPH if self.has_graph else _MOST_EVALUATIONS):
             self._forget(len(calls))
         elif self._held > _MOST_BYTES:
-            if passes := [at + 1 for at, call in enumerate(calls) if call.has_backward]:
+            if passes := backward_ends(calls):
                 self._forget(passes[0])
             elif sum(call.kind is not _FUNCTION and call.nbytes > 0 for call in calls) > _MOST_EVALUATIONS:
                 self._forget(len(calls))
@@ -176,7 +177,7 @@ class Tape:
             self._running = None
 
     def _only_reads_a_dtensor(self, given: list[Tensor]) -> bool:
-        """As `full_tensor()` of a gradient or a norm does, which is no part of the step or of its batch."""
+        """Whether it takes a DTensor and nothing of the forward pass, as `full_tensor()` of a gradient does."""
         return any(map(is_distributed, given)) and not any(
             (one.requires_grad and torch.is_grad_enabled()) or self._has_made(one) for one in given
         )
@@ -199,7 +200,7 @@ class Tape:
             self._emit(events.LossSkipped())
             self.segment.bad_loss, self.segment.shared, self._restarts_at = None, {}, None
             # Earlier micro-batches stay, since their gradients do.
-            passes = [at + 1 for at, call in enumerate(self.segment.calls) if call.has_backward]
+            passes = backward_ends(self.segment.calls)
             self.segment.calls = self.segment.calls[: max(passes, default=0)]
             self._rng_states, self._copies = _RNG_STATES, _COPIES
         elif self._restarts_at is True and isinstance(function, nn.Module):

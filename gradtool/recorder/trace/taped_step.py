@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from gradtool.recorder.hooks.calls import Kind
-from gradtool.recorder.trace.calls import Call, ExternalTensor, Segment, with_ancestors
+from gradtool.recorder.trace.calls import Call, ExternalTensor, Segment, backward_ends, with_ancestors
 from gradtool.recorder.trace.nests import tensors_in
 from gradtool.recorder.trace.sandbox import Obstacle
 from gradtool.recorder.trace.trace import named_arguments
@@ -101,8 +101,8 @@ class TapedStep:
     def inputs(self) -> Iterator[tuple[str, Call, Tensor]]:
         """The data that came from outside, as it was, by the name of its argument."""
         seen = set()
-        # With several ranks, a step that had no update is known as such only after the next forward pass.
-        ends = [at + 1 for at, call in enumerate(self.calls) if call.has_backward and self.losses]
+        # On several ranks, the calls of a step that had no update run on into the next forward pass.
+        ends = backward_ends(self.calls) if self.losses else []
         for call in self.calls[: max(ends, default=None)]:
             prefix = (
                 "" if call.is_training is not None else f"{getattr(call.function, '__name__', 'function')}."

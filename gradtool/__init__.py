@@ -11,7 +11,7 @@ __version__ = "0.2.0"
 
 _EXPORTS = {
     "errors": ["GradtoolError", "NonfiniteError", "TrainingFaultError"],
-    "post_mortem": ["diagnose", "load_run"],
+    "post_mortem": ["compare", "diagnose", "load_run"],
     "strategies": [
         "AGC",
         "Adaptive",
@@ -58,6 +58,7 @@ if TYPE_CHECKING:
     from gradtool.errors import GradtoolError as GradtoolError
     from gradtool.errors import NonfiniteError as NonfiniteError
     from gradtool.errors import TrainingFaultError as TrainingFaultError
+    from gradtool.post_mortem import compare as compare
     from gradtool.post_mortem import diagnose as diagnose
     from gradtool.post_mortem import load_run as load_run
     from gradtool.recorder.callbacks.lightning import LightningRecorder as LightningRecorder

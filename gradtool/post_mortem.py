@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from gradtool.comparison.reading import read_runs
 from gradtool.dumps.roles import Role
 from gradtool.errors import UsageError
 from gradtool.examination import examine
 from gradtool.execution.context import Context
 from gradtool.execution.listener import Listener
+from gradtool.report.comparison import Comparison, compared
 from gradtool.report.diagnosis import Diagnosis, worded
 from gradtool.runs.reading import RunReader, RunSettings
 from gradtool.runs.run import Run
@@ -56,6 +58,31 @@ def diagnose(
     return _diagnosed(run, partial, all_checkpoints)
 
 
+def compare(*paths: Path, columns: Mapping[str, str] | None = None) -> Comparison:
+    """Says where two runs part, or which of many lived: `.parting`, `.runs`, `.best`, `.settings`, `.divides`.
+
+    Each path is a run's folder, journal or log. One folder alone stands for the runs in it. A run that cannot be read
+    has the verdict "unreadable".
+    """
+    if not paths:
+        raise UsageError("give two or more runs, or a folder that holds them")
+    notices = _Notices()
+    comparison = _compared(_texts_of(paths), columns or {}, notices)
+    _warn(notices.messages)
+    return comparison
+
+
+@eager
+def _compared(paths: list[str], columns: Mapping[str, str], notices: _Notices) -> Comparison:
+    return compared(read_runs(Context(notices), paths, columns))
+
+
+def _texts_of(paths: Sequence[Path]) -> list[str]:
+    if odd := [given for given in paths if not isinstance(given, str | os.PathLike)]:
+        raise UsageError(f"give paths, not a {type(odd[0]).__name__}; a table can be saved as CSV first")
+    return [without_secrets(os.fspath(path)) for path in paths]
+
+
 def _warn(notices: list[str]) -> None:
     for message in notices:
         warnings.warn(message, stacklevel=3)
@@ -73,17 +100,12 @@ def _read(
 ) -> tuple[Run, bool, list[str]]:
     if not paths and log is None:
         raise UsageError("give a run's folder, log, journal or dumps")
-    if odd := [given for given in (*paths, log or "") if not isinstance(given, str | os.PathLike)]:
-        raise UsageError(f"give paths, not a {type(odd[0]).__name__}; a table can be saved as CSV first")
+    texts, logs = _texts_of(paths), _texts_of([] if log is None else [log])
     if role not in (None, Role.GRADIENTS, Role.WEIGHTS):
         raise UsageError(f"role must be 'gradients' or 'weights', not {role!r}")
     notices = _Notices()
-    settings = RunSettings(
-        None if log is None else without_secrets(os.fspath(log)), columns or {}, Role(role) if role else None
-    )
-    run, errors = RunReader(
-        Context(notices), [without_secrets(os.fspath(path)) for path in paths], settings
-    ).read()
+    settings = RunSettings(next(iter(logs), None), columns or {}, Role(role) if role else None)
+    run, errors = RunReader(Context(notices), texts, settings).read()
     if errors and run.is_empty:
         raise errors[0]
     return run, bool(errors), [*notices.messages, *map(str, errors)]

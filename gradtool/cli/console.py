@@ -31,6 +31,7 @@ class Console(Listener):
         super().__init__()
         self.errors: list[FileError] = []
         self.found = False
+        self.shown: list[str] = []  # the notices, for a page
         self._repeats: dict[str, int] = {}
         self._bar = ProgressBar()
 
@@ -46,6 +47,7 @@ class Console(Listener):
         self._repeats[cause] = self._repeats.get(cause, 0) + 1
         if self._repeats[cause] <= _MOST_REPEATS:
             self._bar.hide()
+            self.shown.append(message)
             say(message)
 
     def at_dump(self, path: str, done: int, count: int) -> None:

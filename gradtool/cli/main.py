@@ -34,6 +34,7 @@ COMMANDS = (
     "convert",
     "timeline",
     "diagnose",
+    "compare",
     "recover",
 )
 
@@ -59,6 +60,7 @@ def _root(
       gradtool check dump.safetensors
       gradtool clip dump.safetensors --max-norm 1 -o clipped.safetensors
       gradtool diagnose run/
+      gradtool compare one/ two/
 
     Exit codes: 0 nothing found, 1 a finding, 2 an error.
     """

@@ -1,4 +1,4 @@
-"""What `timeline` and `diagnose` share: their options, reading the run, diagnosing it, and the HTML page."""
+"""What `timeline`, `diagnose` and `compare` share: their options, reading the run, diagnosing it, and the HTML page."""
 
 import os
 from collections.abc import Sequence
@@ -23,6 +23,13 @@ RUN = Annotated[
         metavar="RUN...", help="Any mix of an output folder, a log, a journal, checkpoints and dumps."
     ),
 ]
+COLUMN = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="WHAT=NAME", help="The log's name for loss, step, grad_norm, lr or loss_scale. Repeatable."
+    ),
+]
+HTML = Annotated[str | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")]
 
 
 class GivenRole(str, Enum):
@@ -35,13 +42,7 @@ class RunOptions(NamedTuple):
         str | None,
         typer.Option(metavar="FILE", help="The training log, in place of any that is found; - for stdin."),
     ] = None
-    column: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="WHAT=NAME",
-            help="The log's name for loss, step, grad_norm, lr or loss_scale. Repeatable.",
-        ),
-    ] = None
+    column: COLUMN = None
     role: Annotated[GivenRole | None, typer.Option(help="What the dumps hold. [default: as recognised]")] = (
         None
     )
@@ -51,7 +52,7 @@ class RunOptions(NamedTuple):
             "--all-checkpoints", help="Read every checkpoint, not only those that the answer needs."
         ),
     ] = False
-    html: Annotated[str | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")] = None
+    html: HTML = None
     order: Annotated[
         str | None,
         typer.Option(metavar="FILE", help="Tensor names or prefixes in forward order, one to a line."),
@@ -88,19 +89,13 @@ class PostMortem:
         self._force = force
         if not paths and not options.log:
             raise UsageError("give a run: its output folder, log, journal or dumps")
-        self._written = [path for path in (options.html, output) if path]
-        for written in self._written:
-            refuse_data_file(written)
-        self._refuse_to_overwrite([*self._paths, *filter(None, (options.log, options.order))])
-        if options.html:
-            from gradtool.report.html import require_plotly
-
-            require_plotly()
+        self._written = options.html, output
+        check_outputs(*self._written, [*self._paths, *filter(None, (options.log, options.order))])
         self.title = " ".join(self._paths) or str(options.log)
         self.thresholds = thresholds_from(options.set or ())
         settings = RunSettings(
             options.log,
-            _columns(options.column or []),
+            columns_of(options.column or []),
             Role(options.role.value) if options.role else None,
             read_order(options.order) if options.order else None,
             norm_orders,
@@ -110,16 +105,11 @@ class PostMortem:
         )
         self._reader = RunReader(context, self._paths, settings)
 
-    def _refuse_to_overwrite(self, inputs: Sequence[str]) -> None:
-        for written in self._written:
-            if os.path.realpath(written) in map(os.path.realpath, inputs):
-                raise UsageError(f"{written} is an input; name another file to write")
-
     def read(self, *, live: bool = False) -> "Run":
         run, errors = self._reader.read(live=live)
         for error in errors:
             self._console.fail(error)
-        self._refuse_to_overwrite([source.path for source in run.inputs if source.role == "log"])
+        refuse_to_overwrite(self._written, [source.path for source in run.inputs if source.role == "log"])
         return run
 
     def diagnose(self, run: "Run") -> "Diagnosis":
@@ -135,7 +125,23 @@ class PostMortem:
         return diagnosis
 
 
-def _columns(assignments: Sequence[str]) -> dict[str, str]:
+def check_outputs(html: str | None, output: str | None, inputs: Sequence[str]) -> None:
+    for written in filter(None, (html, output)):
+        refuse_data_file(written)
+    refuse_to_overwrite((html, output), inputs)
+    if html:
+        from gradtool.report.html import require_plotly
+
+        require_plotly()
+
+
+def refuse_to_overwrite(outputs: Sequence[str | None], inputs: Sequence[str]) -> None:
+    for written in filter(None, outputs):
+        if os.path.realpath(written) in map(os.path.realpath, inputs):
+            raise UsageError(f"{written} is an input; name another file to write")
+
+
+def columns_of(assignments: Sequence[str]) -> dict[str, str]:
     if bare := [assignment for assignment in assignments if "=" not in assignment]:
         raise UsageError(f"--column takes WHAT=NAME, as in --column loss={bare[0]}")
     return {what.strip(): name for what, _, name in (assignment.partition("=") for assignment in assignments)}

@@ -17,7 +17,7 @@ from gradtool.storage.files import reading
 from gradtool.storage.writer import refuse_url, write_file
 
 _START_BYTES = 4096
-_JSON_REPORT = re.compile(rb'\{"schema": [0-9]+, "(dumps|identical|steps|verdict)": ')
+_JSON_REPORT = re.compile(rb'\{"schema": [0-9]+, "(dumps|identical|steps|verdict|runs)": ')
 
 
 def refuse_data_file(path: str) -> None:

@@ -137,7 +137,7 @@ def of_one_run(folder: str, found: list[Candidate]) -> list[Candidate]:
     paths = [Path(os.path.relpath(rival.log.paths[0], folder)) for rival in rivals]
     depth = len(Path(os.path.commonpath(paths)).parts) + 1  # down to the first folder that they do not share
     choices = sorted({str(Path(*path.parts[:depth])) for path in paths}, key=natural_key)
-    cause = f"it holds the logs of several runs: {some_of(choices, 10)}; name one of them"
+    cause = f"it holds the logs of several runs: {some_of(choices, 10)}; name one of them, or use `gradtool compare`"
     raise SeveralRuns(folder, cause, [os.path.join(folder, choice) for choice in choices])
 
 

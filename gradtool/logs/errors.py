@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from gradtool.errors import DumpError
 
+ONE_AT_A_TIME = "give one run at a time, or use `gradtool compare`"
+
 
 class NotALog(DumpError):
     """No training figures were found in the file."""

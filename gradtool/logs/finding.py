@@ -23,7 +23,7 @@ from gradtool.logs.comparing import (
     shift_between,
     stride,
 )
-from gradtool.logs.errors import MissingColumn, NotALog, SeveralRuns
+from gradtool.logs.errors import ONE_AT_A_TIME, MissingColumn, NotALog, SeveralRuns
 from gradtool.logs.histories import read_histories
 from gradtool.logs.log import Log
 from gradtool.logs.reading import ending_of, is_stream, job_of, read_log
@@ -83,7 +83,7 @@ def log_of_folders(folders: Sequence[Folder], columns: Mapping[str, str]) -> Log
         return next(iter(logs or found), None)
     for earlier, later in itertools.pairwise(logs):
         if not continues(later, earlier) and shift_between(later, earlier) is None:
-            cause = f"is the log of another run than {earlier.paths[0]}; give one run at a time"
+            cause = f"is the log of another run than {earlier.paths[0]}; {ONE_AT_A_TIME}"
             raise SeveralRuns(later.paths[0], cause, [folder.path for folder in folders])
     paths = [path for log in logs for path in log.paths]
     are_states = all(file_role(path)[0] is FileRole.TRAINER_STATE for path in paths)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, NamedTuple
@@ -37,6 +37,7 @@ class Fit(NamedTuple):
     model: nn.Module
     optimizers: Iterable[Optimizer]
     step: Callable[[], int]
+    arguments: Callable[[], Mapping[str, Any]]  # that it was given
     measures_unscaled: bool = False  # after a scaler's `unscale_`
 
 
@@ -114,6 +115,8 @@ class AutomaticRecorder:
         if (inner := inner_optimizer(optimizer)) not in self._seen:
             self._seen[inner] = len(getattr(inner, "param_groups", ()))
             self._unplaced[id(inner)] = inner
+            if not any(training.recording for training in self._trainings):
+                process_hooks().expect_first_step()
 
     def begin_fit(self, fit: Fit) -> None:
         self.end_fit(None)
@@ -261,7 +264,15 @@ class AutomaticRecorder:
         steps = StepCount(training.next_step, self._fit.step if self._fit else None)
         buffers, self._early_buffers = self._early_buffers, {}
         training.recording = Recording(
-            found, settings, self._warn, steps, optimizers, buffers, self._on_write, self._watch
+            found,
+            settings,
+            self._warn,
+            steps,
+            optimizers,
+            buffers,
+            self._on_write,
+            self._watch,
+            self._fit.arguments if self._fit else dict,
         )
 
     def _on_collected(self, training: _Training, process: int) -> None:

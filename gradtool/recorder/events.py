@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradtool.recorder.fingerprints.step import StepSums
 from gradtool.recorder.hooks.events import Event
 from gradtool.recorder.ranks import AllRanksResult, Posted, Shard, StepReport
+from gradtool.runs.settings import Setting
 from gradtool.training.figures import Figures
 
 
@@ -47,6 +49,8 @@ class Measurement:
     is_bad_elsewhere: bool = False
     whole: Figures | None = None  # of all the shards, on the rank that combines them
     batch: str | None = None  # its fingerprint, which the auditor sets
+    sums: StepSums | None = None  # this rank's part of the fingerprints for `compare`
+    settings: Mapping[str, Setting] | None = None  # the run's, at its first step
     is_late: bool = False  # it is read after its update
     is_pending: bool = False  # and has not been yet
     earlier_weights: dict[int, tuple[Tensor, Tensor]] = field(

@@ -17,6 +17,7 @@ from gradtool.inventory.file_names import journal_name, journal_ranks
 from gradtool.names import some_of
 from gradtool.recorder import events
 from gradtool.recorder.curves import Curves
+from gradtool.recorder.fingerprints.step import record_of
 from gradtool.recorder.folder import OutputFolder
 from gradtool.recorder.hooks import events as hooks
 from gradtool.recorder.messages import WarnOnce
@@ -24,6 +25,7 @@ from gradtool.recorder.ranks import AllRanksResult, Patience, RankSync
 from gradtool.recorder.stage_names import Fingerprint, false_copy, prefixes
 from gradtool.runs.earlier_steps import EarlierSteps
 from gradtool.runs.faults import Fault
+from gradtool.runs.fingerprints import INPUTS, SETTINGS
 from gradtool.runs.incidents import RIVAL_LOSSES, STARTS_AT, Incident
 from gradtool.runs.journal import BATCH, WEIGHTS_AFTER, JournalWriter
 from gradtool.runs.snapshot import Snapshot
@@ -176,8 +178,23 @@ class Journal:
         if self._team.is_first and (snapshot := self._snapshot(turns, patience, spoiled)):
             snapshot = replace(snapshot, **context)
             weights = end.weights() if end and end.weights else None
-            self._append(snapshot, {WEIGHTS_AFTER: weights, BATCH: turns[0].measurement.batch})
+            extras = {WEIGHTS_AFTER: weights, BATCH: turns[0].measurement.batch}
+            self._append(snapshot, extras | self._for_compare(turns[0].measurement, results[0], snapshot))
             self.on_step(snapshot)
+
+    def _for_compare(
+        self, measurement: events.Measurement, result: AllRanksResult, snapshot: Snapshot
+    ) -> dict[str, Any]:
+        """Without every rank's part, the fingerprints would be those of another step."""
+        record: dict[str, Any] = {}
+        sums = [(report.team, report.sums) for report in result.reports.values() if report.sums]
+        if len(sums) == self._team.world:
+            own = [one for team, one in sums if team == self._team.first]
+            record = record_of([one for _, one in sums], own, snapshot.layout.names, self._prefix or "")
+        if measurement.settings:
+            samples = {"batch_size": record[INPUTS]["samples"]} if INPUTS in record else {}
+            record[SETTINGS] = {**samples, **measurement.settings}
+        return record
 
     def _check_ranks(self, result: AllRanksResult) -> None:
         if (absent := set(self._team.ranks) - result.reports.keys()) and not self._ranks.is_cut_off:
@@ -239,10 +256,8 @@ class Journal:
         """Adds a line that is no step, to this rank's own journal."""
         self._write(self._own_rank, 1, lambda writer: writer.note(record))
 
-    def _append(self, snapshot: Snapshot, fingerprints: Mapping[str, str | None] = {}) -> None:
-        self._write(
-            snapshot.rank, len(snapshot.layout.names), lambda writer: writer.append(snapshot, fingerprints)
-        )
+    def _append(self, snapshot: Snapshot, extras: Mapping[str, Any] = {}) -> None:
+        self._write(snapshot.rank, len(snapshot.layout.names), lambda writer: writer.append(snapshot, extras))
 
     def _path(self, rank: int | None) -> str:
         return os.path.join(self._folder.path, journal_name(rank))

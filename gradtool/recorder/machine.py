@@ -387,7 +387,8 @@ def _post_report(
 ) -> Posted[StepReport]:
     is_spoiled, team = measurement.figures.total.nonfinite > 0, ranks.team
     copy = measurement.figures if is_spoiled and not (team.is_first or measurement.shards) else None
-    return ranks.post(topic, StepReport(team.first, measurement.loss, is_spoiled, copy, fingerprint))
+    report = StepReport(team.first, measurement.loss, is_spoiled, copy, fingerprint, measurement.sums)
+    return ranks.post(topic, report)
 
 
 def _rate(optimizer: Optimizer | None) -> float | None:

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 from functools import cache
 
 from gradtool.recorder import exit_replays
+from gradtool.recorder.fingerprints.outputs import OutputWatcher
 from gradtool.recorder.hooks import events, private
 from gradtool.recorder.hooks.exits import before_threads_end
 from gradtool.recorder.hooks.steps import StepHooks
@@ -27,9 +28,21 @@ class ProcessHooks:
         self._listeners: weakref.WeakSet[events.Listener] = weakref.WeakSet()
         self._rivals: list[threading.Thread] = []  # that were found training at once
         self.tape = Tape(self._emit)
-        self.steps = StepHooks(self._deliver, self.tape)
+        self._make_hooks()
         os.register_at_fork(after_in_child=self._in_child)
         before_threads_end(self._on_exit)
+
+    def _make_hooks(self) -> None:
+        self.steps = StepHooks(self._deliver, self.tape)
+        self.outputs = OutputWatcher(self.steps.calls, self._wants_gradients)
+
+    def _wants_gradients(self) -> bool:
+        return self.tape.wants_gradients()
+
+    def expect_first_step(self) -> None:
+        """Measures the modules' outputs until the next backward pass, after which a recording may begin."""
+        self.steps.calls.has_trained = False
+        self.outputs.switch(self, self.steps.calls.is_installed)
 
     def subscribe(self, listener: events.Listener, warn: WarnOnce, *, patches: bool = True) -> None:
         """Until it unsubscribes, or is collected. The calls that are taped are those of this thread."""
@@ -38,6 +51,7 @@ class ProcessHooks:
         self._listeners.add(listener)
         self.steps.warn = warn
         self.steps.install(patches=patches)
+        self.expect_first_step()
         patch_libraries(self.steps)
         for part, name in private.lacking.items() if patches else ():
             warn(f"this torch lacks {name}, so {part}")
@@ -53,6 +67,7 @@ class ProcessHooks:
         if not self._listeners:
             self.steps.uninstall()
             self.tape = self.steps.calls.listener = Tape(self._emit)
+            self.outputs = OutputWatcher(self.steps.calls, self._wants_gradients)
 
     def muted(self) -> AbstractContextManager[None]:
         return self.steps.muted()
@@ -66,6 +81,9 @@ class ProcessHooks:
         self.tape.handle(event)
         for listener in list(self._listeners):
             listener.handle(event)
+        if isinstance(event, events.BackwardFinished):
+            self.steps.calls.has_trained, self.outputs.calls = True, []
+            self.outputs.switch(self, False)
         if isinstance(event, events.SecondThreadTrains):
             self._rivals = [*filter(None, [self.steps.training_thread]), threading.current_thread()]
             self._listeners.clear()
@@ -76,7 +94,7 @@ class ProcessHooks:
         self._listeners.clear()
         self.steps.uninstall()
         self.tape = Tape(self._emit)
-        self.steps = StepHooks(self._deliver, self.tape)  # another thread may have held the old one's lock
+        self._make_hooks()  # another thread may have held the old one's lock
 
     def _on_exit(self) -> None:
         if self._listeners:

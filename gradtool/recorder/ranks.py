@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Collection, Hashable
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from gradtool.recorder.fingerprints.step import StepSums
 from gradtool.recorder.stage_names import Fingerprint
 from gradtool.training.figures import Figures
 from gradtool.training.store_all_gather import StoreAllGather
@@ -32,6 +33,7 @@ class StepReport(NamedTuple):
     has_bad_gradients: bool
     spoiled: Figures | None  # its copy of the gradients, if that is not finite and another rank journals them
     fingerprint: Fingerprint | None  # at the first step
+    sums: StepSums | None
 
 
 class Shard(NamedTuple):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -27,11 +28,13 @@ from gradtool.recorder.models import FoundModel
 from gradtool.recorder.moving_target import MovingTarget
 from gradtool.recorder.nonfinite import NonfinitePolicy
 from gradtool.recorder.ranks import RankSync
+from gradtool.recorder.run_settings import SettingsListener
 from gradtool.recorder.settings import Settings
 from gradtool.recorder.stacks import stack_of
 from gradtool.recorder.stacks.plain import PlainStack
 from gradtool.recorder.stacks.unknown import GradientWatch
 from gradtool.recorder.step_count import StepCount
+from gradtool.recorder.step_fingerprints import FingerprintListener
 from gradtool.recorder.trace.taped_step import nbytes_of
 from gradtool.recorder.updates import UpdateCheck
 
@@ -47,6 +50,7 @@ class Recording:
         earlier_buffers: Mapping[int, Tensor] = {},
         on_write: Callable[[str], None] = lambda folder: None,
         watch: GradientWatch | None = None,
+        arguments: Callable[[], Mapping[str, Any]] = dict,
     ) -> None:
         """Raises UsageError for a model that cannot be recorded. Without `optimizers`, it waits for `record`."""
         stack, asked = stack_of(found.whole), os.fspath(settings.folder)
@@ -71,11 +75,13 @@ class Recording:
         self._auditor = Auditor(audited, policy.report, warn)
         listeners = (
             DumpWriter(stack, folder, ranks, settings, warn),
+            SettingsListener(audited, arguments),
             self._journal,
             updates,
             NonfinitePolicy(stack, found.models, settings, reporter, updates, backup),
             MovingTarget(self._journal),
             self._auditor,
+            FingerprintListener(audited),
             policy,
         )
         self.machine = StepMachine(stack, ranks, listeners, warn, count, optimizers)

@@ -26,12 +26,12 @@ def timeline_data(run: Run, diagnosis: Diagnosis) -> dict[str, Any]:
     return {
         "unit": run.logging.unit,
         "extent": run.axis[[0, -1]].tolist(),
-        "norm": _line(norm, is_log=True),
-        "rankNorm": _line(_largest_rank_norm(gradients), is_log=True) if gradients else None,
-        "loss": _line(loss),
-        "reward": _line(run.reward),
-        "lr": _line(run.lr),
-        "lossScale": _line(run.loss_scale),
+        "norm": line_data(norm, is_log=True),
+        "rankNorm": line_data(_largest_rank_norm(gradients), is_log=True) if gradients else None,
+        "loss": line_data(loss),
+        "reward": line_data(run.reward),
+        "lr": line_data(run.lr),
+        "lossScale": line_data(run.loss_scale),
         "bands": {
             "nonfinite": _spans(norm.steps, ~np.isfinite(norm.values)) if norm else [],
             "zero": _spans(norm.steps, norm.values == 0) if norm else [],
@@ -101,14 +101,16 @@ def _largest_rank_norm(gradients: Gradients) -> Signal:
     return Signal(np.array(list(norms), np.int64), np.array(list(norms.values())), "")
 
 
-def _line(signal: Signal | None, *, is_log: bool = False) -> dict[str, list[Any]] | None:
+def line_data(
+    signal: Signal | None, most: int = MOST_POINTS, *, is_log: bool = False
+) -> dict[str, list[Any]] | None:
     """A long line keeps the lowest and the highest point of each of its parts, so that a spike survives."""
     signal = signal and signal.where(np.isfinite(signal.values) & ((signal.values > 0) | (not is_log)))
     if not signal:
         return None
     rows = np.arange(len(signal))
-    if len(rows) > MOST_POINTS:
-        parts = np.array_split(rows, MOST_POINTS // 2)
+    if len(rows) > most:
+        parts = np.array_split(rows, most // 2)
         rows = np.unique(
             [part[pick(signal.values[part])] for part in parts for pick in (np.argmin, np.argmax)]
         )

@@ -52,9 +52,6 @@ def require_plotly() -> None:
 
 def render_page(title: str, run: Run, diagnosis: Diagnosis) -> str:
     """The page always encodes as UTF-8, and declares that."""
-    require_plotly()
-    from plotly.offline import get_plotlyjs
-
     charts = {"timeline": timeline_data(run, diagnosis) if len(run.axis) else None, "heat": None}
     verdict, tensors, shared = diagnosis.verdict, "", SharedEnds()
     if gradients := run.gradients:
@@ -76,11 +73,9 @@ def render_page(title: str, run: Run, diagnosis: Diagnosis) -> str:
         )
     elif means := as_gradients(run.intervals or []):
         charts["heat"] = heat_data(means, usual_levels(means, verdict.step, fewest=2), None)
-    library, script = get_plotlyjs(), _asset("page.js")
-    return Template(_asset("page.html")).substitute(
+    return Template(asset("page.html")).substitute(
+        page_parts("page.js", charts),
         title=escaped(title),
-        script_hashes=" ".join(map(_policy_hash, (library, script))),
-        style=_asset("page.css"),
         extent=_extent(run),
         verdict=_verdict(diagnosis, run.logging.unit, shared),
         partial=_partial_warning(run),
@@ -93,18 +88,30 @@ def render_page(title: str, run: Run, diagnosis: Diagnosis) -> str:
         notes="".join(
             f"<p>{as_prose(text)}</p>" for text, role in lines_of(diagnosis) if role == "note" and text
         ),
-        # Without `<`, no name can end the element that holds the data.
-        charts=json.dumps(charts, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c"),
-        library=library,
-        script=script,
     )
+
+
+def page_parts(script_name: str, charts: object) -> dict[str, str]:
+    """The style, the scripts and their data, as HTML."""
+    require_plotly()
+    from plotly.offline import get_plotlyjs
+
+    library, script = get_plotlyjs(), asset("charts.js") + asset(script_name)
+    return {
+        "script_hashes": " ".join(map(_policy_hash, (library, script))),
+        "style": asset("page.css"),
+        # Without `<`, no name can end the element that holds the data.
+        "charts": json.dumps(charts, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c"),
+        "library": library,
+        "script": script,
+    }
 
 
 def _section(name: str, heading: str, body: str) -> str:
     return f'<section id="{name}"><h2>{heading}</h2>{body}</section>'
 
 
-def _asset(name: str) -> str:
+def asset(name: str) -> str:
     return resources.files("gradtool.report").joinpath(name).read_text(encoding="utf-8")
 
 

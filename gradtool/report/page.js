@@ -1,9 +1,5 @@
-"use strict";
-
 const { timeline, heat } = JSON.parse(document.getElementById("charts").textContent);
 
-const INK = "#1c2430";
-const GRID = "#eceff3";
 const FINDING = "#7b3fb5";
 const BANDS = {
   nonfinite: { color: "#d92d3a", label: "NaN or Inf in the gradients", panel: "norm" },
@@ -16,58 +12,15 @@ const CELL_STATES = {
   zero: { color: "#1fa898", label: "all zero" },
 };
 const ABSENT = "#c9ced6";
-const LONGEST_LABEL = 160;
 const MOST_MARKED_POINTS = 150;
-const CONFIG = {
-  responsive: true,
-  typesetMath: false,
-  displaylogo: false,
-  // Named one by one, so that no release of plotly can add a button that uploads the chart.
-  modeBarButtons: [["zoom2d", "pan2d", "resetScale2d", "toImage"]],
-};
-
-// Plotly reads tags, links among them, in any text it draws.
-const plain = (text) => text.replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
-
-// No real name comes near this length. A damaged file's must not push the chart off the page.
-function clipped(text) {
-  const letters = Array.from(text);
-  return plain(letters.length <= LONGEST_LABEL ? text : `${letters.slice(0, LONGEST_LABEL).join("")}…`);
-}
 
 function figure(value) {
   const isEveryday = value >= 1e-3 && value < 1e5;
   return isEveryday ? String(Number(value.toPrecision(3))) : value.toExponential(2);
 }
 
-function addKey(id, color, label) {
-  const entry = document.createElement("span");
-  const swatch = document.createElement("i");
-  swatch.style.background = color;
-  entry.append(swatch, label);
-  document.getElementById(id).append(entry);
-}
-
-function baseLayout(height) {
-  return {
-    height,
-    font: { family: "system-ui, sans-serif", size: 12, color: INK },
-    margin: { l: 70, r: 16, t: 30, b: 44 },
-    showlegend: false,
-    hovermode: "closest",
-    hoverlabel: { bgcolor: "#fff", bordercolor: "#9aa3b0", font: { color: INK }, align: "left" },
-    shapes: [],
-    annotations: [],
-  };
-}
-
 function markVerdict(layout, x, isInRightHalf) {
-  const line = { color: INK, width: 1, dash: "dash" };
-  layout.shapes.push({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line });
-  layout.annotations.push({
-    text: `<b>${clipped(timeline.verdict.kind)}</b> at ${timeline.unit} ${timeline.verdict.step}`,
-    x, y: 1, yref: "paper", yanchor: "bottom", xanchor: isInRightHalf ? "right" : "left", showarrow: false,
-  });
+  markStep(layout, x, `<b>${clipped(timeline.verdict.kind)}</b> at ${timeline.unit} ${timeline.verdict.step}`, isInRightHalf);
 }
 
 // One path for all the spans: thousands of shapes would freeze the page. The outline keeps one step in sight.
@@ -75,11 +28,6 @@ function bandShape(spans, color, yref) {
   const path = spans.map(([first, last]) => `M${first - 0.5},0H${last + 0.5}V1H${first - 0.5}Z`).join("");
   const look = { fillcolor: `${color}70`, line: { color, width: 1.5 }, opacity: 0.4, layer: "below" };
   return { type: "path", path, xref: "x", yref, ...look };
-}
-
-function spansDecades(points) {
-  const known = [...(points?.y ?? [])].sort((a, b) => a - b);
-  return known[0] > 0 && known[known.length - 1] > 100 * known[0];
 }
 
 function timelinePanels() {
@@ -160,11 +108,7 @@ function drawTimeline() {
     traces.push(findingsTrace(`y${axis}`));
     addKey("timeline-key", FINDING, "finding");
   }
-  const padding = Math.max(1, (last - first) / 80);
-  layout.xaxis = {
-    title: { text: timeline.unit }, range: [first - padding, last + padding], anchor: "free", position: 0,
-    tickformat: "d", dtick: last - first < 10 ? 1 : undefined, gridcolor: GRID, zeroline: false,
-  };
+  layout.xaxis = stepAxis(timeline.unit, first, last);
   if (verdict.step !== null) {
     markVerdict(layout, verdict.step, verdict.step > (first + last) / 2);
   }

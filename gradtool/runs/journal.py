@@ -19,7 +19,9 @@ import numpy as np
 from gradtool.errors import DumpError
 from gradtool.names import counted, some_of
 from gradtool.runs.faults import FAULT_KEY, Fault, fault_in
+from gradtool.runs.fingerprints import SETTINGS, Fingerprints, fingerprints_in
 from gradtool.runs.incidents import INCIDENT_KEY, MARKS, STARTS_AT, Incident, incident_in
+from gradtool.runs.settings import Setting, flat_settings
 from gradtool.runs.snapshot import COLUMNS, SNAPSHOT_ORDERS, Change, Layout, Snapshot, joint_norms, total_of
 from gradtool.signals import Floats
 from gradtool.storage.files import reading
@@ -97,7 +99,7 @@ class JournalWriter:
         self._layout: Layout | None = None  # None: the file's end is not known to be ours, or whole
         self._last: _Norms | None = None
 
-    def append(self, snapshot: Snapshot, fingerprints: Mapping[str, str | None] = {}) -> None:
+    def append(self, snapshot: Snapshot, extras: Mapping[str, Any] = {}) -> None:
         layout, figures, header = snapshot.layout, snapshot.figures, b""
         if layout == self._layout:
             layout = self._layout
@@ -116,7 +118,7 @@ class JournalWriter:
         }
         if snapshot.bad_loss_ranks:
             record["bad_loss_ranks"] = snapshot.bad_loss_ranks
-        record |= {key: value for key, value in fingerprints.items() if value}
+        record |= {key: value for key, value in extras.items() if value}
         norms, change = _compared(self._last, layout, figures, snapshot.divisor)
         counts = total.nan, total.posinf, total.neginf, total.zeros
         # The total's own norms can differ in the last bit from those that a reader adds up from the figures.
@@ -166,6 +168,18 @@ def _inflated(text: bytes, layout: Layout) -> array[float]:
     return array("d", raw)
 
 
+def _bytes_at(path: str, position: int, length: int) -> bytes:
+    with reading(path), open(path, "rb", buffering=0) as file:
+        return os.pread(file.fileno(), length, position)
+
+
+def _fingerprints_of(read: Callable[[], bytes], tensors: int) -> Fingerprints:
+    try:
+        return fingerprints_in(json.loads(read()), tensors)
+    except _DAMAGE:  # they are optional, and a script may have edited the line
+        return Fingerprints()
+
+
 @dataclass(slots=True)
 class _FiguresOnDisk:
     """Call it to read a step's figures."""
@@ -176,10 +190,8 @@ class _FiguresOnDisk:
     layout: Layout
 
     def __call__(self) -> array[float]:
-        with reading(self.path), open(self.path, "rb", buffering=0) as file:
-            text = os.pread(file.fileno(), self.length, self.position)
         try:
-            return _inflated(text, self.layout)
+            return _inflated(_bytes_at(self.path, self.position, self.length), self.layout)
         except _DAMAGE as error:
             raise DumpError(self.path, "was rewritten while it was being read; try again") from error
 
@@ -187,8 +199,8 @@ class _FiguresOnDisk:
 class JournalReader:
     """Reads what has been added since the last call, so that a live run can be followed."""
 
-    def __init__(self, path: str, notify: Callable[[str], None]) -> None:
-        self._path, self._notify = path, notify
+    def __init__(self, path: str, notify: Callable[[str], None], *, fingerprints: bool = False) -> None:
+        self._path, self._notify, self._wants_fingerprints = path, notify, fingerprints
         self._kept_bytes = math.inf if is_url(path) else _KEPT_BYTES
         self._position = self._line = 0
         self._layout: Layout | None = None
@@ -202,6 +214,7 @@ class JournalReader:
         self.incidents: list[Incident] = []  # of the last attempt, and of the steps that it resumed from
         self.faults: list[Fault] = []  # of the last attempt or command, which audits its steps anew
         self.marks: set[str] = set()
+        self.settings: dict[str, Setting] = {}  # of the last attempt
 
     def read(self, *, live: bool = False) -> list[Snapshot]:
         """With `live`, an unfinished last line is left for the next call."""
@@ -218,6 +231,8 @@ class JournalReader:
                 try:
                     if snapshot := self._summarized_step(line) or self._parse(line):
                         snapshots.append(snapshot)
+                        if self._wants_fingerprints:
+                            snapshot.fingerprints = self._fingerprints(line, snapshot.layout)
                 except _DAMAGE:
                     damaged.append(self._line)
                     if b'"gradtool_journal"' in line:
@@ -243,8 +258,8 @@ class JournalReader:
         layout, text = self._layout, line[:-_CRC_BYTES]
         if layout is None or not line.endswith(_CRC_KEY % (checksum := _checksum(text, layout))):
             return None
-        start, _, figures = text.partition(_FIGURES_KEY)
-        head, _, summary = start.partition(_SUMMARY_KEY)
+        start, _, figures = text.rpartition(_FIGURES_KEY)
+        head, _, summary = start.rpartition(_SUMMARY_KEY)
         nan, posinf, neginf, zeros, l2, l1, largest, since, at, before, after = _SUMMARY.unpack(
             a2b_base64(summary)
         )
@@ -297,6 +312,12 @@ class JournalReader:
             return partial(_inflated, figures, layout)
         return _FiguresOnDisk(self._path, self._position + offset, len(figures), layout)
 
+    def _fingerprints(self, line: bytes, layout: Layout) -> Callable[[], Fingerprints]:
+        """Gives a way to read them, since those of a long journal would fill the memory."""
+        is_kept = self._position < self._kept_bytes
+        read = line.strip if is_kept else partial(_bytes_at, self._path, self._position, len(line))
+        return partial(_fingerprints_of, read, len(layout.names))
+
     def _step(
         self, record: dict[str, Any], layout: Layout, kept: Callable[[], array[float]], total: Summary
     ) -> Snapshot:
@@ -318,6 +339,8 @@ class JournalReader:
         if scaler is not None:
             snapshot.has_scaler = scaler is not False
             snapshot.scaler_scale = None if scaler is False else float(scaler)
+        if SETTINGS in record:
+            self.settings = flat_settings(record[SETTINGS])
         if "bad_loss_ranks" in record:
             snapshot.bad_loss_ranks = tuple(map(int, record["bad_loss_ranks"]))
         if not self._has_started and (self._has_new_layout or step < self._last_step):

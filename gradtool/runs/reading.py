@@ -17,7 +17,7 @@ from gradtool.errors import DumpError, FileError, UsageError
 from gradtool.execution.context import Context
 from gradtool.layers.order import unmatched_entries
 from gradtool.logs.columns import QUANTITIES
-from gradtool.logs.errors import SeveralRuns
+from gradtool.logs.errors import ONE_AT_A_TIME, SeveralRuns
 from gradtool.logs.log import Log
 from gradtool.names import some_of
 from gradtool.runs.assembly import assemble
@@ -44,6 +44,7 @@ class RunSettings:
     shards: bool = False
     cached: bool = True
     all_checkpoints: bool = False
+    fingerprints: bool = False  # of each step in a journal
 
     def __post_init__(self) -> None:
         if unknown := [quantity for quantity in self.columns if quantity not in QUANTITIES]:
@@ -110,6 +111,7 @@ class RunReader:
             logging=run.logging.marked(
                 {mark for reader, _ in self._journals.values() for mark in reader.marks}
             ),
+            settings=next((reader.settings for reader, _ in self._journals.values() if reader.settings), {}),
             reads_all_checkpoints=settings.all_checkpoints,
             dumped_steps=self._dumps.steps,
             row_norms=self._dumps.row_norms,
@@ -140,15 +142,16 @@ class RunReader:
     def _read_journal(self, path: str, live: bool) -> None:
         if self._request.orders != SNAPSHOT_ORDERS:
             raise UsageError(f"{path} holds the norms for p = 0, 1, 2 and inf only; name the dumps instead")
-        reader, snapshots = self._journals.setdefault(
-            path, (JournalReader(path, self._context.listener.notify), [])
+        new_reader = JournalReader(
+            path, self._context.listener.notify, fingerprints=self._settings.fingerprints
         )
+        reader, snapshots = self._journals.setdefault(path, (new_reader, []))
         new = self._filtered(reader.read(live=live))
         places = dict.fromkeys(((snapshot.step, snapshot.rank) for snapshot in new), path)
         if other := next(
             (self._journalled[at] for at in places if self._journalled.get(at, path) != path), None
         ):
-            raise SeveralRuns(path, f"repeats the steps of another journal, {other}; give one run at a time")
+            raise SeveralRuns(path, f"repeats the steps of another journal, {other}; {ONE_AT_A_TIME}")
         self._journalled |= places
         snapshots += new
 

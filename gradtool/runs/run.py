@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -19,6 +19,7 @@ from gradtool.runs.faults import Fault
 from gradtool.runs.gradients import Gradients
 from gradtool.runs.incidents import MOVING_TARGET, RIVAL_LOSSES, Incident
 from gradtool.runs.precision import Precision
+from gradtool.runs.settings import Setting
 from gradtool.runs.snapshot import Snapshot
 from gradtool.signals import Floats, Signal, Steps
 
@@ -73,6 +74,7 @@ class Run:
     checkpoints: Sequence[Checkpoint] = ()
     incidents: Sequence[Incident] = ()  # by step
     faults: Sequence[Fault] = ()  # that the recorder's audits found
+    settings: Mapping[str, Setting] = field(default_factory=dict)  # that the recorder noted
     reads_all_checkpoints: bool = False  # and not only those that the verdict needs
     dumped_steps: Collection[int] = ()
     # A tensor's rows' norms, as stored; None if that step has no dump.

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradtool.runs.fingerprints import Fingerprints
 from gradtool.summary import Summary, merge
 
 # The sums that a Summary must hold to become part of a Snapshot.
@@ -63,6 +64,7 @@ class Snapshot:
     has_scaler: bool | None = None  # None if the recorder did not say
     scaler_scale: float | None = None  # the scaler's own, even once it has been divided out
     bad_loss_ranks: tuple[int, ...] = ()  # whose own loss was nonfinite, unless that is all of them
+    fingerprints: Callable[[], Fingerprints] = Fingerprints  # reads a journal's, if they were asked for
     # These two are of a journal's line as it was written, so `replace` leaves them out of its copy.
     checksum: int | None = field(default=None, init=False)
     change: Change | None = field(default=None, init=False)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from gradtool.engines.choice import EngineChoice, open_engine
@@ -130,19 +131,21 @@ def blocks(tensor: Tensor, most: int) -> Iterator[Tensor]:
             yield from blocks(part, most)
 
 
-@lru_cache(maxsize=256)
-def _positions(numel: int, entries: int, device: torch.device) -> Tensor:
+def sample_indices(numel: int, entries: int) -> NDArray[np.int64]:
     """Spread by the golden ratio, since a fixed stride may meet only one column. It draws no random number."""
     spread = np.unique((np.arange(entries) * _GOLDEN_RATIO % 1 * numel).astype(np.int64))
+    return np.arange(numel) if numel <= entries else spread
+
+
+@lru_cache(maxsize=256)
+def sample_positions(numel: int, entries: int, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
-        return torch.from_numpy(np.arange(numel) if numel <= entries else spread).to(
-            device, non_blocking=True
-        )
+        return torch.from_numpy(sample_indices(numel, entries)).to(device, non_blocking=True)
 
 
 def sample(tensor: Tensor, entries: int = SAMPLE_ENTRIES) -> Tensor:
     """A copy of the same few entries of any tensor of one shape. A sample's sample is all of it."""
-    positions = _positions(tensor.numel(), entries, tensor.device)
+    positions = sample_positions(tensor.numel(), entries, tensor.device)
     if tensor.is_contiguous():
         return tensor.view(-1).index_select(0, positions)
     return tensor[torch.unravel_index(positions, tensor.shape)]

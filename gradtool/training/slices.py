@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,6 +67,16 @@ def indices_of(tensor: Any, name: str = "a DTensor") -> dict[int, Indices]:
     if shape != expected and (all(shape) or all(expected)):
         raise UsageError(f"{name} has a local shape of {shape}, but its placements call for {expected}")
     return indices
+
+
+def indices_within(indices: Indices, shape: Sequence[int], kept: Sequence[Indices]) -> Indices:
+    """From flat indices of a whole tensor to those of the part that keeps these of each dimension. -1 if outside."""
+    local, is_inside = np.zeros_like(indices), np.ones(len(indices), bool)
+    for along, size, own in zip(np.unravel_index(indices, shape) if shape else (), shape, kept, strict=True):
+        places = np.full(size, -1)
+        places[own] = np.arange(len(own))
+        local, is_inside = local * len(own) + places[along], is_inside & (places[along] >= 0)
+    return np.where(is_inside, local, -1)
 
 
 def _chunk(indices: Indices, parts: int, at: int) -> Indices:

@@ -19,21 +19,25 @@ from gradtool.ops.relation.precisions import Precision
 
 JUMP = 8  # times the noise of the last layers
 _STRETCH = 2.5  # times the turn
-_UNSTEADY = 4  # times what a matrix may have
+UNSTEADY = 4  # times what a matrix may have
 _REMEMBERED = 7  # matrices
 _OPENING = 3  # tensors
 
 
+def tipping_of(forward: float) -> float:
+    """Noise of d in the forward pass tips a share d of the ReLUs, and so turns the gradient by about sqrt(d)."""
+    return 3 * math.sqrt(forward)
+
+
 class Noise(NamedTuple):
     precision: Precision
-    tipping: float = 0.0  # see `with_tipping`
+    tipping: float = 0.0  # see `tipping_of`
 
     def with_tipping(self, gaps: Sequence[Gap], factor: float) -> Noise:
-        """Noise of d in the forward pass tips a share d of the ReLUs, and so turns the gradient by about sqrt(d)."""
         forward = median([gap.against(factor).whole for gap in opening(gaps)] or [0.0])
         if not 0 < forward <= self.precision.most:
             return self
-        return self._replace(tipping=3 * math.sqrt(max(forward, self.precision.least)))
+        return self._replace(tipping=tipping_of(max(forward, self.precision.least)))
 
     def excesses(self, gaps: Sequence[Gap], factor: float, limit: float = 1.0) -> Iterator[float]:
         """For each tensor, its error over what noise explains. Those beyond `limit` are not learnt from."""
@@ -55,7 +59,7 @@ class Noise(NamedTuple):
                 stretch / (_STRETCH * turn),
             )
             if not is_steady:
-                excess /= _UNSTEADY
+                excess /= UNSTEADY
             elif excess <= limit and len(wholes) < _REMEMBERED:
                 excess = max(excess, median([*wholes, whole]) / most)
             if is_steady and excess <= limit:

@@ -81,5 +81,15 @@ def _significant_bits(tensor: Tensor) -> list[int]:
         for x in map(abs, struct.unpack(f"<{count}{_CODES[tensor.dtype.name]}", data))
         if smallest <= x < math.inf
     }
-    significands = [int(math.frexp(value)[0] * 2**53) for value in values]
-    return [54 - (x & -x).bit_length() for x in significands] if len(values) >= _FEWEST_VALUES else []
+    return list(map(_bits_of, values)) if len(values) >= _FEWEST_VALUES else []
+
+
+def _bits_of(value: float) -> int:
+    significand = int(math.frexp(value)[0] * 2**53)
+    return 54 - (significand & -significand).bit_length()
+
+
+def are_of_16_bits(entries: list[float]) -> bool:
+    """Of single entries of several matrices' gradients: whether a quarter have the mark that autocast leaves."""
+    bits = [_bits_of(value) for value in set(entries) if 0 < value < math.inf]
+    return 4 * sum(one <= BF16.bits + _SUMMED_BITS for one in bits) > max(len(bits), 4)

@@ -169,10 +169,7 @@ class Auditor:
         return is_early and self.model.is_audited
 
     def _watch_modules(self, is_on: bool) -> None:
-        calls = process_hooks().steps.calls
-        if is_on or calls.watchers:
-            calls.watchers = [one for one in calls.watchers if one != self._after_module]
-            calls.watchers += [self._after_module] * is_on
+        process_hooks().steps.calls.switch_watcher(self._after_module, is_on)
 
     def _after_module(self, module: nn.Module, args: Any, result: Any) -> None:
         self._call("after_module", module, args, result)

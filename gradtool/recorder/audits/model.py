@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import islice
 
 import numpy as np
 from torch import Tensor, nn
@@ -20,11 +19,9 @@ from gradtool.recorder.process import process_hooks
 from gradtool.recorder.ranks import RankSync
 from gradtool.recorder.stacks.plain import PlainStack
 from gradtool.recorder.step_count import StepCount
-from gradtool.recorder.trace.calls import Call
+from gradtool.recorder.trace.calls import Call, given_tensors
 from gradtool.training.gradients import named_parameters
 from gradtool.training.modules import unwrapped, weights_of
-
-_INPUTS = 4  # tensors of a step, which stand for its batch
 
 
 class AuditedModel:
@@ -133,14 +130,7 @@ class AuditedModel:
     @staticmethod
     def inputs() -> list[Tensor]:
         """The first tensors that came from outside into this step's forward pass."""
-
-        def given() -> Iterator[Tensor]:
-            for call in process_hooks().tape.segment.calls:
-                for leaf in call.externals() if call.state.wants_gradients else ():
-                    if not (leaf.node or leaf.tensor.requires_grad) and leaf.tensor.ndim:
-                        yield leaf.tensor
-
-        return list(islice(given(), _INPUTS))
+        return list(given_tensors(process_hooks().tape.segment.calls).values())
 
     @staticmethod
     def last_call(*words: str) -> Call | None:

@@ -21,7 +21,7 @@ class TrainerRecorder(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._recorder = self._recorder or AutomaticRecorder(self._settings)
-        self._recorder.begin_fit(trainer_fit(parts["model"], parts["optimizer"], state))
+        self._recorder.begin_fit(trainer_fit(parts["model"], parts["optimizer"], state, args))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if self._recorder:

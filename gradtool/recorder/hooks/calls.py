@@ -64,10 +64,12 @@ class CallHooks(TorchFunctionMode):
         self.is_installed = False
         self.is_calling_backward = False  # from `Tensor.backward`, for which torch has taken the mode off
         self.has_unread_gradients = False
+        self.has_trained = False  # the model that was set up last has had a backward pass
         self.calls = 0  # since the last backward pass
         # Each is given every module call that returns, with its arguments and result. None sees into compiled code.
         self.watchers: list[Callable[[nn.Module, Any, Any], None]] = []
         self._inner: list[Patch] = []  # that are switched off within a call
+        self._is_unpatched: bool | None = None  # whether they are, in the call under way; None between calls
         self._compile: Patch | None = None
         self._backends: dict[int, Any] = {}
         self._on_function_eagerly: Callable[..., Any] = self._on_function
@@ -100,6 +102,10 @@ class CallHooks(TorchFunctionMode):
         if self._compile:
             self._compile.switch(False)
         self.is_installed, self._inner, self._compile, self.watchers = False, [], None, []
+
+    def switch_watcher(self, watcher: Callable[[nn.Module, Any, Any], None], is_on: bool) -> None:
+        if is_on != (watcher in self.watchers):
+            self.watchers = [one for one in self.watchers if one != watcher] + [watcher] * is_on
 
     def _switch(self, on: bool) -> None:
         for patch in self._inner:
@@ -176,7 +182,9 @@ class CallHooks(TorchFunctionMode):
         # torch.compile must find torch unpatched, but patching a class takes as long as a small cell runs.
         unpatches = self.calls <= _UNPATCHED_CALLS or any(self._backends.values())
         if self.watchers:  # a library may only have decorated a function, as DeepSpeed does
-            unpatches = private.has_compiled()
+            # Before the first backward pass, what is to be compiled may not have been called yet.
+            unpatches = private.has_compiled() or (not self.has_trained and any(self._backends.values()))
+        outer, self._is_unpatched = self._is_unpatched, unpatches
         try:
             if unpatches:
                 self._switch(False)
@@ -184,8 +192,9 @@ class CallHooks(TorchFunctionMode):
                 return run(*args, **kwargs)
             return self.listener.run_call(kind, function, run, args, kwargs)
         finally:
-            if unpatches:
+            if self._is_unpatched:
                 self._switch(True)
+            self._is_unpatched = outer
             self.put_on()
 
     def _on_module(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -246,6 +255,9 @@ class CallHooks(TorchFunctionMode):
             return lambda function: self._on_compile(original, function, *options, **keywords)
         if self._inner and getattr(model, "__func__", None) is self._inner[0].patched:
             model = self._inner[0].original.__get__(model.__self__)  # as `Module.compile` asks
+        if self._is_unpatched is False:  # within a call, which may be about to run what it compiles
+            self._is_unpatched = True
+            self._switch(False)
         compiled = original(model, *options, **keywords)
         if isinstance(compiled, nn.Module | type) or compiled is model:
             return compiled

@@ -61,7 +61,7 @@ def watch_spawned_ranks(on_joined: Callable[[], None]) -> None:
 
 def watch_fits(
     module: str,
-    begin_trainer: Callable[[Any, Any, Any], None],
+    begin_trainer: Callable[[Any, Any, Any, Any], None],
     begin_lightning: Callable[[Any], None],
     end: Callable[[BaseException | None], None],
 ) -> None:
@@ -69,7 +69,7 @@ def watch_fits(
 
     def on_train_begin(original: Any, handler: Any, args: Any, state: Any, /, *rest: Any, **more: Any) -> Any:
         control = original(handler, args, state, *rest, **more)
-        begin_trainer(handler.model, handler.optimizer, state)
+        begin_trainer(handler.model, handler.optimizer, state, args)
         return control
 
     def on_train_end(original: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -25,7 +25,7 @@ from gradtool.training.team import Team
 
 
 class InBackwardStack(PlainStack):
-    takes_gradients = True
+    takes_gradients = updates_in_backward = True
     unaudited = ("schedule", "state_lost")  # they need the optimizer as it was before its update
 
     @staticmethod

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from gradtool.errors import UsageError
@@ -16,6 +17,7 @@ from gradtool.formats.header import Shape
 from gradtool.formats.provenance import Provenance
 from gradtool.recorder.stacks.plain import PlainStack
 from gradtool.training.figures import REQUEST, Figures, layout_of
+from gradtool.training.slices import Indices, indices_within
 from gradtool.training.summaries import summarize
 
 Box = tuple[Shape, Shape]  # its offsets in the whole tensor, and its shape
@@ -78,6 +80,15 @@ class PieceStack(PlainStack):
 
     def place_of(self, name: str) -> object:
         return self.pieces[name][:2] if self.pieces[name].boxes else None
+
+    def local_indices(self, name: str, indices: Indices) -> Indices:
+        piece, local, start = self.pieces[name], np.full(len(indices), -1), 0
+        for offsets, sizes in piece.boxes:
+            kept = [np.arange(offset, offset + size) for offset, size in zip(offsets, sizes, strict=True)]
+            within = indices_within(indices, piece.shape, kept)
+            local, start = np.where(within >= 0, start + within, local), start + math.prod(sizes)
+        # The boxes are the gradient's, which a library may split further than the weight.
+        return local if start == self.values([name])[name].numel() else np.full(len(indices), -1)
 
     def gradients(self) -> dict[str, Tensor]:
         found = {}

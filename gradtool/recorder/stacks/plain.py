@@ -11,6 +11,7 @@ from itertools import chain
 from operator import is_, methodcaller
 from typing import Any
 
+import numpy as np
 from torch import Tensor, is_tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
@@ -27,7 +28,7 @@ from gradtool.training.figures import Figures, local_figures
 from gradtool.training.gradients import as_distributed, named_gradients, named_parameters
 from gradtool.training.modules import MODEL_WEIGHTS, dotted, named_modules
 from gradtool.training.ranks import rank_and_world
-from gradtool.training.slices import indices_of, is_held
+from gradtool.training.slices import Indices, indices_of, indices_within, is_held
 from gradtool.training.team import Team
 
 _HASHED_TENSORS, _HASHED_ENTRIES = 3, 32
@@ -38,6 +39,7 @@ class PlainStack:
     is_data_parallel = False  # it is sharded, and each rank of the job has batches of its own
     takes_gradients = False  # off the weights, during backward
     owns_update = False  # a library's step unscales and clips the gradients, and they are measured first
+    updates_in_backward = False  # so the weights have changed by the time that the step is measured
     can_replay = True
     unaudited: tuple[str, ...] = ()  # the causes that cannot be judged
 
@@ -153,6 +155,16 @@ class PlainStack:
         if not is_held(weight):
             return None
         return weight.shape, [(dim, at[:1].tolist(), len(at)) for dim, at in indices_of(weight).items()]
+
+    def local_indices(self, name: str, indices: Indices) -> Indices:
+        """Where these entries of the flattened weight are in this rank's part. -1 for those that it lacks."""
+        weight = as_distributed(self.weights[name], self.weights[name])
+        if not is_held(weight):
+            return np.full(len(indices), -1)
+        kept = indices_of(weight)
+        return indices_within(
+            indices, weight.shape, [kept.get(dim, np.arange(size)) for dim, size in enumerate(weight.shape)]
+        )
 
     def stamp_of(self, weight: Tensor) -> tuple[int, int] | None:
         """The id and the version of its gradient, one of which changes whenever the gradient does."""

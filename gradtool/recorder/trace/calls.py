@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,8 @@ from gradtool.recorder.hooks.frames import Site
 from gradtool.recorder.hooks.private import local_part, version_of
 from gradtool.recorder.trace.nests import Leaf, leaves
 from gradtool.recorder.trace.rng import CallState
+
+_INPUTS = 4  # tensors of a forward pass, which stand for its batch
 
 
 def _deleted(*_: Any, **__: Any) -> None:
@@ -116,6 +118,30 @@ class Segment:
 def backward_ends(calls: list[Call]) -> list[int]:
     """For each backward pass, the number of calls up to its end."""
     return [at + 1 for at, call in enumerate(calls) if call.has_backward]
+
+
+def last_pass(calls: list[Call]) -> list[Call]:
+    """The calls of the latest backward pass, and those since the one before it."""
+    earlier = (at for at in range(len(calls) - 1, 0, -1) if calls[at - 1].has_backward)
+    return calls[next(earlier, 0) :]
+
+
+def given_tensors(calls: Iterable[Call]) -> dict[str, Tensor]:
+    """The first tensors that came from outside into a forward pass. One with no keyword is named `input N`."""
+    found: dict[str, Tensor] = {}
+    for call in calls:
+        for (*_, key), leaf in leaves((call.args, call.kwargs)) if call.state.wants_gradients else ():
+            if (
+                isinstance(leaf, ExternalTensor)
+                and not (leaf.node or leaf.tensor.requires_grad)
+                and leaf.tensor.ndim
+            ):
+                found[key if type(key) is str and key not in found else f"input {len(found) + 1}"] = (
+                    leaf.tensor
+                )
+                if len(found) == _INPUTS:
+                    return found
+    return found
 
 
 def with_ancestors(calls: list[Call]) -> list[Call]:

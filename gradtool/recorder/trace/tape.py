@@ -66,6 +66,10 @@ class Tape:
         self._is_editing_gradients = False
         self._restarts_at: Any = True  # the function whose next call starts a forward pass; True for any
 
+    def wants_gradients(self) -> bool:
+        """Whether the outermost call does. Within it, reentrant checkpointing turns them off."""
+        return self._running.state.wants_gradients if self._running else torch.is_grad_enabled()
+
     def handle(self, event: events.Event) -> None:
         match event:
             case events.BackwardFinished():

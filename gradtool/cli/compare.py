@@ -1,0 +1,62 @@
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gradtool.cli.console import Console
+from gradtool.cli.options import FORCE, FORMAT, REPORT_FILE, Format
+from gradtool.cli.post_mortem import COLUMN, HTML, check_outputs, columns_of, refuse_to_overwrite
+from gradtool.cli.report_file import save_report
+from gradtool.execution.context import Context
+
+if TYPE_CHECKING:
+    from gradtool.comparison.reading import ReadRun
+
+
+def compare(
+    console: Console,
+    paths: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="RUN...", help="Each run's folder, journal or log; or one folder that holds the runs."
+        ),
+    ],
+    *,
+    column: COLUMN = None,
+    html: HTML = None,
+    form: FORMAT = Format.table,
+    output: REPORT_FILE = None,
+    force: FORCE = False,
+) -> None:
+    """Where two runs part, or which runs of a sweep lived. Exits 1 if two runs part.
+
+    For two runs it names the first step and the first thing that differs by more than rounding: the starting weights,
+    the batch, a module's output, the loss, the gradient or the update. Logs alone give the step where the curves part.
+
+    \b
+    Examples:
+      gradtool run -o one --steps 20 -- python train.py
+      gradtool run -o two --steps 20 -- torchrun --nproc-per-node 2 train.py
+      gradtool compare one two
+      gradtool compare sweep/ --html sweep.html
+    """
+    from gradtool.comparison.reading import read_runs
+    from gradtool.report.compare import compare_report
+    from gradtool.report.comparison import compared
+
+    check_outputs(html, output, paths)
+
+    def checked() -> Iterator["ReadRun"]:
+        for found in read_runs(Context(console), paths, columns_of(column or [])):
+            for error in found.errors:
+                console.fail(error)
+            refuse_to_overwrite([html, output], [one.path for one in found.run.inputs] if found.run else [])
+            yield found
+
+    comparison = compared(checked())
+    console.found = comparison.parting is not None
+    if html:
+        from gradtool.report.compare_page import render_comparison
+
+        save_report(html, render_comparison(comparison, console.shown, console.errors), force=force)
+    console.write(compare_report(comparison, console.errors), form.value, output, force=force)

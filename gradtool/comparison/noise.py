@@ -1,0 +1,106 @@
+"""How far rounding moves two runs apart, by `diff`'s model of noise.
+
+Runs that have been equal bit for bit have no noise to hand on. Once they are not, each quantity takes its noise from
+those before it, and may have JUMP times the largest error so far. A fault shows as a larger jump than that.
+Errors are logarithms of ratios, so that a small one is a relative error and a factor has no bound.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from gradtool.comparison.alignment import Tensors
+from gradtool.ops.relation.noise import JUMP, UNSTEADY, tipping_of
+from gradtool.ops.relation.precisions import BF16, F16, F32, Precision, are_of_16_bits
+from gradtool.runs.run import Run
+from gradtool.series import median
+from gradtool.signals import Flags, Floats
+
+_PRECISIONS = {"bfloat16": BF16, "BF16": BF16, "float16": F16, "F16": F16}
+_FIRST_STEPS = 8
+_GROSS = math.log(2)
+
+
+def _coarsest(*precisions: Precision) -> Precision:
+    return min((F32, *precisions), key=lambda precision: precision.bits)
+
+
+def stored_precision(run: Run, *names: str) -> Precision:
+    """The coarsest among its gradients' dtypes and those of these settings."""
+    dtypes = {*run.gradients.snapshots[0].layout.dtypes} if run.gradients else set()
+    dtypes.update(dtype for name in names for dtype in str(run.settings.get(name)).split(", "))
+    return _coarsest(*(_PRECISIONS.get(dtype, BF16 if "float8" in dtype else F32) for dtype in dtypes))
+
+
+def compute_precision(run: Run) -> Precision:
+    """Autocast within compiled code is not recorded, but the gradients' values show it."""
+    known = stored_precision(run, "dtype", "compute_dtype")
+    if known is not F32 or not run.gradients:
+        return known
+    rows = range(min(len(run.gradients), _FIRST_STEPS))
+    peaks = np.concatenate(
+        [run.gradients.figures(row).max_abs[run.gradients.tensors.is_weight] for row in rows]
+    )
+    if are_of_16_bits(peaks.tolist()):
+        return BF16
+    return F16._replace(name="tf32") if run.settings.get("tf32") else F32
+
+
+@np.errstate(all="ignore")
+def errors_between(values: Floats, shelter: Floats | float = 0.0) -> Floats:
+    """Of two rows of sizes. Sizes under `shelter` count for little. Inf if just one side is not finite."""
+    is_finite = np.isfinite(values)
+    errors = np.nan_to_num(abs(np.log((values[1] + shelter) / (values[0] + shelter))), nan=0.0, posinf=np.inf)
+    return np.asarray(np.where(is_finite[0] == is_finite[1], errors * is_finite[0], np.inf))
+
+
+def beyond(errors: Floats, allowed: float, singly: Floats | float) -> Flags:
+    """The tensors that differ: all over `allowed` if they are a quarter of all, and else those over `singly`."""
+    is_over = errors > allowed
+    return is_over if 4 * np.count_nonzero(is_over) > max(len(errors), 4) else errors > singly
+
+
+def usual_norms(norms: Floats, tensors: Tensors) -> Floats:
+    """The norm that each gradient would have with entries of the median tensor's size."""
+    sizes = norms.max(axis=0) / tensors.roots
+    return np.asarray(np.nan_to_num(median(sizes[(sizes > 0) & np.isfinite(sizes)])) * tensors.roots)
+
+
+def gradients_in_noise(norms: Floats, tensors: Tensors, precision: Precision) -> Flags:
+    """Those so small in either run that their true value may be 0, as that of an attention key's bias is."""
+    return np.asarray(norms.min(axis=0) <= precision.most * usual_norms(norms, tensors))
+
+
+class Noise:
+    def __init__(self, first: Run, second: Run) -> None:
+        self.compute = _coarsest(*map(compute_precision, (first, second)))
+        self.trained, self.frozen = (
+            _coarsest(*(stored_precision(run, *names) for run in (first, second)))
+            for names in (["dtype"], ["dtype", "frozen_dtype"])
+        )
+        self.level = 0.0  # the largest error so far; 0 while the runs are equal
+
+    @property
+    def allowed(self) -> float:
+        return max(JUMP * self.level, F32.least)
+
+    def note(self, error: float) -> None:
+        """The least difference in a weight is rounded anew in each later pass, in the compute precision."""
+        if 0 < error < math.inf:
+            self.level = max(self.level, error, self.compute.least)
+
+    @property
+    def growth(self) -> float:
+        """What a gradient may have. At an unstable step it grows far more than the loss does."""
+        return JUMP * UNSTEADY * self.level
+
+    @property
+    def has_drifted(self) -> bool:
+        return self.growth > _GROSS
+
+    def of_gradient(self, forward: float | None) -> float:
+        """After this error of the forward pass, or None if that is not known. An exact one tips no ReLU."""
+        error = max(self.compute.least, forward or 0)
+        return max(JUMP * error, self.growth, 0 if forward == 0 and not self.level else tipping_of(error))

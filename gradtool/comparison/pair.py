@@ -1,0 +1,55 @@
+"""Compares two runs by all that they recorded: step by step if both have gradients, and else by their curves."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gradtool.comparison.alignment import common_rows, shift_between, step_pairs
+from gradtool.comparison.curves import aligned, curves_parting
+from gradtool.comparison.layers import TypicalLayer, typical_layers
+from gradtool.comparison.parting import Parting
+from gradtool.comparison.steps import StepComparison
+from gradtool.errors import UsageError
+from gradtool.runs.run import Run
+
+
+class PairResult(NamedTuple):
+    parting: Parting | None
+    curves: Parting | None  # where the curves alone part
+    steps: int  # that were compared
+    shift: int = 0  # from the second run's steps to the first's
+    precision: str | None = None  # None if only the curves were compared
+    noise: float = 0.0  # the largest error that rounding explained
+    drifted_at: int | None = None
+    layers: Sequence[TypicalLayer] = ()
+
+
+def compare_pair(first: Run, second: Run, *, is_one_dead: bool) -> PairResult:
+    if first.logging.unit != second.logging.unit:
+        raise UsageError(
+            f"one run counts {first.logging.unit}s and the other {second.logging.unit}s, so they cannot be aligned"
+        )
+    own, other = first.gradients, second.gradients
+    shift = shift_between(own, other) if own and other else 0
+    if not (own and other and len(rows := common_rows(own, other, shift))):
+        return _by_curves(first, second)
+    steps = StepComparison(first, second)
+    parting = steps.first_parting(step_pairs(own, other, rows))
+    curves = curves_parting(first, second, shift, with_rates=False)
+    # Rounding alone moves two curves apart in time, but does not pass for a death.
+    parting = parting or (curves if is_one_dead else None)
+    noise, layers = steps.noise, typical_layers(own, other, rows)
+    return PairResult(
+        parting, curves, len(rows), shift, noise.compute.name, noise.level, steps.drifted_at, layers
+    )
+
+
+def _by_curves(first: Run, second: Run) -> PairResult:
+    pairs = (first.loss, second.loss), (first.reward, second.reward), (first.norm, second.norm)
+    steps = max(len(curves.steps) if (curves := aligned(*signals)) else 0 for signals in pairs)
+    if not steps:
+        raise UsageError("the two runs have no loss, reward or gradient norm at a common step")
+    # A log may give the rate of the step after, where a journal gives the step's own.
+    parting = curves_parting(first, second, with_rates=bool(first.gradients) == bool(second.gradients))
+    return PairResult(parting, curves_parting(first, second, with_rates=False), steps)

@@ -1,0 +1,80 @@
+"""What sets the runs of a sweep apart: their settings, and which of those divide the living from the dead."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gradtool.runs.settings import Setting
+from gradtool.signals import Signal
+
+_FINAL_SHARE, _MOST_FINAL_ROWS = 0.05, 50
+
+
+class DifferingSetting(NamedTuple):
+    name: str
+    values: tuple[Setting, ...]  # for each run; None where it has none
+
+
+class Division(NamedTuple):
+    """A setting whose values in the healthy runs are apart from those in the dead ones. Numbers are sorted."""
+
+    name: str
+    living: tuple[Setting, ...]
+    dead: tuple[Setting, ...]
+
+
+def final_value(signal: Signal | None) -> float | None:
+    """The mean of the last rows, since one alone is noise. NaN or Inf if the last is."""
+    if not signal:
+        return None
+    last = signal.values[-max(min(int(len(signal) * _FINAL_SHARE), _MOST_FINAL_ROWS), 1) :]
+    return float(
+        (last[np.isfinite(last)] / np.isfinite(last).sum()).sum() if math.isfinite(last[-1]) else last[-1]
+    )
+
+
+def differing_settings(runs: Sequence[Mapping[str, Setting]]) -> list[DifferingSetting]:
+    """A run that has no settings of one origin, such as a log's beside a journal's, does not differ in them."""
+    origins = [set(map(_origin, settings)) for settings in runs]
+    found = []
+    for name in dict.fromkeys(name for settings in runs for name in settings):
+        values, origin = tuple(settings.get(name) for settings in runs), _origin(name)
+        if len({value for value, known in zip(values, origins, strict=True) if origin in known}) > 1:
+            found.append(DifferingSetting(name, values))
+    return found
+
+
+def _origin(name: str) -> str:
+    start = name.partition(".")[0]
+    return start if start in ("args", "hparams", "config") else "recorder"
+
+
+def is_number(value: Setting) -> bool:
+    return type(value) in (int, float)
+
+
+def divisions(settings: Sequence[DifferingSetting], are_alive: Sequence[bool | None]) -> list[Division]:
+    """`are_alive` is None for a run that is not known to be either. Those with the fewest values come first."""
+    found = []
+    for name, values in settings:
+        living, dead = (
+            [value for value, is_alive in zip(values, are_alive, strict=True) if is_alive is side]
+            for side in (True, False)
+        )
+        if not (living and dead) or set(living) & set(dead) or "seed" in name.lower():
+            continue
+        if all(map(is_number, living + dead)):
+            low, high = np.sort(np.array(living))[[0, -1]]
+            is_on_one_side = all(np.array(dead) < low) or all(np.array(dead) > high)
+            is_around = low < high and not any((low < np.array(dead)) & (np.array(dead) < high))
+            if is_on_one_side or is_around:
+                found.append(
+                    Division(name, *(tuple(np.unique(np.array(side)).tolist()) for side in (living, dead)))
+                )
+        elif len({*living, *dead}) < len(living + dead):  # else it names the run
+            found.append(Division(name, tuple(dict.fromkeys(living)), tuple(dict.fromkeys(dead))))
+    return sorted(found, key=lambda one: len(one.living + one.dead))

@@ -1,0 +1,152 @@
+"""Compares two runs' weights at each step: those that an attempt starts from, or the update that led to them."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from gradtool.comparison.alignment import StepPair
+from gradtool.comparison.noise import Noise, beyond, errors_between, gradients_in_noise
+from gradtool.comparison.parting import Parting, What, common_factor
+from gradtool.names import unwrapped
+from gradtool.ops.relation.noise import JUMP, UNSTEADY
+from gradtool.ops.relation.precisions import F32
+from gradtool.series import median
+from gradtool.signals import Floats
+
+_SAME_RATE = 1e-6
+# Adam makes a whole step of an entry whose gradient is only noise, so one tensor alone must differ by this much.
+_ONE_MATRIX, _ONE_VECTOR = 0.1, 0.5
+_ROUNDINGS = 3  # of a weight's norm: in each run's update, and in the journal
+
+
+class WeightComparison:
+    def __init__(self, noise: Noise) -> None:
+        self._noise = noise
+        self._last: StepPair | None = None
+        self._drift = self._norm_drift = 0.0  # of the fingerprints and of the norms, at the last step
+        self.only_in: tuple[tuple[str, ...], tuple[str, ...]] = (), ()
+
+    def before(self, pair: StepPair) -> Parting | None:
+        last, self._last = self._last, pair
+        drifts = _drifts(pair.norms, pair.fingerprints)
+        norm_errors = np.where(np.isnan(pair.updates).any(axis=0), 0, errors_between(pair.norms))
+        if last is None or any(side.start for side in pair.sides):
+            parting = self._rates_of(last) or self._at_a_start(pair, is_first=last is None)
+        else:
+            parting = self._of_update(last, pair, norm_errors)
+        self._drift = float(drifts[pair.tensors.is_matrix].max(initial=0))
+        self._norm_drift = float(norm_errors[pair.tensors.is_matrix].max(initial=0))
+        self._noise.note(min(float(drifts.max(initial=0)), F32.least))
+        return parting
+
+    def drift_by_module(self) -> dict[str, float]:
+        """Of each module's own weights, at this step. Adam moves a bias whose gradient is noise as far as any."""
+        pair = self._last
+        drifts = (
+            sorted(zip(_drifts(pair.norms, pair.fingerprints).tolist(), pair.tensors.names, strict=True))
+            if pair
+            else []
+        )
+        return {name.rpartition(".")[0]: drift for drift, name in drifts}
+
+    def after_the_last(self) -> Parting | None:
+        """The last update is not recorded, but its rate is."""
+        return self._rates_of(self._last)
+
+    @staticmethod
+    def _rates_of(pair: StepPair | None) -> Parting | None:
+        first, second = (side.lr for side in pair.sides) if pair else (None, None)
+        if not pair or first is None or second is None or math.isclose(first, second, rel_tol=_SAME_RATE):
+            return None
+        return Parting(
+            pair.step, What.UPDATE, factor=second / first if first else None, rates=(first, second)
+        )
+
+    def _at_a_start(self, pair: StepPair, *, is_first: bool) -> Parting | None:
+        names, figures = pair.tensors.names, np.stack([pair.norms, pair.fingerprints])
+        precision, singly = self._noise.trained, np.where(pair.tensors.is_matrix, 1, np.inf)
+        if all(side.start for side in pair.sides):
+            renamed = pair.tensors.renamed
+            own = {unwrapped(name): one for name, one in pair.sides[0].start.items()}
+            others = {
+                renamed.get(name := unwrapped(key), name): one for key, one in pair.sides[1].start.items()
+            }
+            names, precision = [name for name in own if name in others], self._noise.frozen
+            figures = np.array([[side[name] for name in names] for side in (own, others)]).reshape(2, -1, 2)
+            figures, singly = figures.transpose(2, 0, 1), np.full(len(names), np.inf)
+            if not renamed:
+                self.only_in = (
+                    tuple(one for one in own if one not in others),
+                    tuple(one for one in others if one not in own),
+                )
+        allowed = max(JUMP * 2.0**-precision.bits, F32.least, JUMP * self._drift)
+        errors = _drifts(*figures)
+        differs = beyond(errors, allowed, UNSTEADY * allowed * singly if self._noise.level else allowed)
+        if not differs.any():
+            return None
+        at = int(differs.argmax())
+        return Parting(
+            pair.step,
+            What.WEIGHTS,
+            names[at],
+            (figures[0, 0, at].item(), figures[0, 1, at].item()),
+            count=int(differs.sum()),
+            total=len(names),
+            distance=float(median(errors[differs])),
+        )
+
+    def _of_update(self, last: StepPair, pair: StepPair, norm_errors: Floats) -> Parting | None:
+        noise, tensors, rates = self._noise, pair.tensors, self._rates_of(last)
+        is_counted = ~np.isnan(pair.updates).any(axis=0)
+        if noise.level:
+            is_counted &= (
+                ~gradients_in_noise(last.gradients, tensors, noise.compute)
+                if last.tensors is tensors
+                else False
+            )
+        if not is_counted.any():
+            return rates
+        names, updates = np.array(tensors.names)[is_counted], pair.updates[:, is_counted]
+        norms, is_matrix = pair.norms.min(axis=0)[is_counted], tensors.is_matrix[is_counted]
+        rounding = 2.0**-noise.trained.bits
+
+        def errors_of(sizes: Floats) -> Floats:
+            """Beyond what storing the weights explains."""
+            low, high = np.sort(sizes, axis=0)
+            return errors_between(np.stack([np.minimum(low + rounding * norms, high), high]))
+
+        errors, allowed = errors_of(updates), noise.allowed
+        singly = np.maximum(UNSTEADY * allowed, np.where(is_matrix, _ONE_MATRIX, _ONE_VECTOR))
+        differs = beyond(errors, allowed, singly if noise.level else allowed)
+        if not differs.any():
+            # A weight decay or a change of direction leaves the update's norm, but not the weight's.
+            explained = (
+                allowed * updates.max(axis=0) / norms + JUMP * self._norm_drift + _ROUNDINGS * rounding
+            )
+            errors = np.nan_to_num(norm_errors[is_counted] / explained, posinf=np.inf)
+            differs = beyond(errors, 1, np.inf if noise.level else UNSTEADY)
+        if not differs.any():
+            noise.note(float(errors_of(updates)[is_matrix].max(initial=0)))
+            # The rate is the first group's, and another script may list its groups in another order.
+            is_refuted = rates and median(errors_of(updates * np.array(rates.rates)[::-1, None])) > allowed
+            return None if is_refuted else rates
+        at, factor = int(np.where(differs, errors, 0).argmax()), common_factor(updates[:, differs])
+        is_whole = bool(factor and differs.mean() > 0.75)
+        return Parting(
+            last.step,
+            What.UPDATE,
+            None if is_whole else str(names[at]),
+            (updates[0, at].item(), updates[1, at].item()),
+            factor,
+            len(differs) if is_whole else int(differs.sum()),
+            len(differs),
+            rates=rates.rates if rates else None,
+        )
+
+
+def _drifts(norms: Floats, fingerprints: Floats) -> Floats:
+    """An estimate of the distance between the two runs' weights, beside their norm."""
+    gaps = np.maximum(abs(norms[0] - norms[1]), abs(fingerprints[0] - fingerprints[1]))
+    return np.asarray(np.nan_to_num(gaps / norms.max(axis=0)))

@@ -1,0 +1,53 @@
+"""One rank's fingerprints of a step, and how the journal joins those of all ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gradtool.recorder.fingerprints.batch import BatchSums, joined_batches
+from gradtool.recorder.fingerprints.outputs import OutputSums, joined_outputs
+from gradtool.recorder.fingerprints.weights import WeightSums, joined_weights
+from gradtool.runs import fingerprints as stored
+
+
+@dataclass
+class StepSums:
+    batch: BatchSums
+    outputs: Mapping[str, OutputSums]
+    weights: WeightSums | None  # of the trained ones
+    start: WeightSums | None  # of all, at the first step
+    edited: Mapping[str, float] | None = (
+        None  # the gradients' norms, once the script has changed them by hand
+    )
+
+
+def record_of(
+    all_ranks: Sequence[StepSums], team: Sequence[StepSums], names: Sequence[str], prefix: str
+) -> dict[str, Any]:
+    """The keys of a journal's line. `team` are the ranks that hold its tensors, this one first."""
+    record: dict[str, Any] = {}
+    if (batch := joined_batches(one.batch for one in all_ranks)).samples:
+        record[stored.INPUTS] = batch.as_record()
+    if outputs := joined_outputs(one.outputs for one in all_ranks):
+        record[stored.OUTPUTS] = {name: one.as_record() for name, one in outputs.items()}
+    if parts := [one.start for one in team if one.start]:
+        start = joined_weights(parts)
+        record[stored.START] = {
+            "names": [prefix + name for name in start.names],
+            "figures": stored.packed(start.figures()[:2]),
+        }
+    if parts := [one.weights for one in team if one.weights]:
+        weights = joined_weights(parts)
+        figures = weights.figures()
+        if weights.names != names:
+            figures = stored.picked(figures, [prefix + name for name in weights.names], names)
+        record[stored.WEIGHTS] = stored.packed(figures)
+    if edited := team[0].edited:
+        record[stored.EDITED] = stored.packed(
+            np.array([edited.get(name.removeprefix(prefix), 0) for name in names])
+        )
+    return record

@@ -1,0 +1,131 @@
+"""Follows 256 entries of each weight from step to step. They give its norm, a fingerprint and its update's norm."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradtool.engines.base import Request
+from gradtool.engines.summary_table import NUMEL, SUMS
+from gradtool.recorder.hooks.private import local_part
+from gradtool.recorder.stacks.plain import PlainStack
+from gradtool.signals import Floats
+from gradtool.training import live
+from gradtool.training.summaries import summarize
+
+_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+# Without a period, so that no pattern in a weight's rows or columns lines up with them.
+_SIGNS = np.where(np.arange(live.SAMPLE_ENTRIES) ** 2 * math.sqrt(2) % 1 < 0.5, 1.0, -1.0)
+
+
+class WeightSums(NamedTuple):
+    """Over this rank's entries. Only their means are used, so entries that several ranks hold count as one."""
+
+    names: tuple[str, ...]
+    numel: Floats  # of each whole weight
+    sums: Floats  # a row each for the entries' squares, the entries times _SIGNS, and their changes' squares
+    counts: Floats  # of each sum's terms
+
+    @np.errstate(all="ignore")
+    def figures(self) -> Floats:
+        """A row each for the L2 norm, the fingerprint and the last update's L2 norm. NaN is unknown; Inf, spoiled."""
+        squares, signed, changes = self.sums / self.counts * self.numel
+        # So scaled, two fingerprints differ by about the norm of the two weights' difference.
+        fingerprint = signed * np.sqrt(np.minimum(self.numel, live.SAMPLE_ENTRIES) / self.numel)
+        return np.stack([np.sqrt(squares), fingerprint, np.sqrt(changes)])
+
+
+def joined_weights(parts: Sequence[WeightSums]) -> WeightSums:
+    """Of the ranks that share a model."""
+    alike = [part for part in parts if part.names == parts[0].names]
+    sums, counts = np.sum([(part.sums, part.counts) for part in alike], axis=0)
+    return parts[0]._replace(sums=sums, counts=counts)
+
+
+@live.unwatched()
+def local_weights(stack: PlainStack, *, with_frozen: bool) -> dict[str, Tensor]:
+    """This rank's part of each weight that has plain floating-point values."""
+    names = None if with_frozen else [name for name, one in stack.weights.items() if one.requires_grad]
+    parts = (
+        (name, one if type(one) in live.PLAIN_TYPES else local_part(one))
+        for name, one in stack.values(names).items()
+    )
+    return {
+        name: one
+        for name, one in parts
+        if type(one) in live.PLAIN_TYPES
+        and one.dtype in _DTYPES
+        and one.layout is torch.strided
+        and (one.data_ptr() or not one.numel())  # a library may have freed its storage
+    }
+
+
+@live.unwatched()
+def _form_of(parts: Mapping[str, Tensor]) -> list[object]:
+    return [(name, one.numel(), one.ndim, one.device, one.dtype) for name, one in parts.items()]
+
+
+class WeightSampler:
+    """It holds no weight, since the script may want their memory back."""
+
+    def __init__(self, stack: PlainStack, parts: Mapping[str, Tensor]) -> None:
+        self._form, shapes = _form_of(parts), stack.whole_shapes()
+        kinds = {name: str((one.device, one.dtype)) for name, one in parts.items()}
+        self._names = tuple(sorted(parts, key=kinds.__getitem__))
+        self._runs = [len(list(run)) for _, run in groupby(map(kinds.__getitem__, self._names))]
+        self._numel = np.array([math.prod(shapes[name]) for name in self._names], float)
+        self._positions: list[Tensor | None] = []  # None for all of a vector
+        held = []  # for each weight, which of the 256 entries this rank has
+        for name in self._names:
+            part, numel = parts[name], math.prod(shapes[name])
+            if part.numel() == numel:
+                positions = live.sample_positions(numel, live.SAMPLE_ENTRIES, part.device)
+                held.append(np.arange(len(positions)))
+                self._positions.append(None if part.shape == positions.shape else positions)
+            else:
+                local = stack.local_indices(name, live.sample_indices(numel, live.SAMPLE_ENTRIES))
+                held.append(np.flatnonzero((local >= 0) & (local < part.numel())))
+                self._positions.append(torch.from_numpy(local[held[-1]]).to(part.device))
+        self._counts = np.array(list(map(len, held)), int)
+        self._signs = _SIGNS[np.concatenate([np.zeros(0, int), *held])]
+        self.earlier: Floats | None = None  # the entries at the step before
+
+    def fits(self, parts: Mapping[str, Tensor]) -> bool:
+        return _form_of(parts) == self._form
+
+    @live.unwatched()
+    @torch.no_grad()
+    def launch(self, parts: Mapping[str, Tensor]) -> Callable[[], Floats]:
+        """The result gives one weight's entries after another's. It waits for a GPU."""
+        picked = [
+            parts[name] if positions is None else parts[name].take(positions)
+            for name, positions in zip(self._names, self._positions, strict=True)
+        ]
+        copies, start = [], 0
+        for count in self._runs:
+            copies.append(live.host_copy(torch.cat(picked[start : start + count])))
+            start += count
+        return lambda: np.concatenate([np.zeros(0), *(copy().double().numpy() for copy in copies)])
+
+    @np.errstate(all="ignore")
+    def sums(self, entries: Floats) -> WeightSums:
+        sums, is_held = np.zeros((3, len(self._names))), self._counts > 0
+        starts = (self._counts.cumsum() - self._counts)[is_held]
+        entries = np.where(np.isnan(entries), np.inf, entries)
+        changes = entries - (np.nan if self.earlier is None else self.earlier)
+        for row, terms in enumerate((entries * entries, entries * self._signs, changes * changes)):
+            sums[row, is_held] = np.add.reduceat(terms, starts)
+        return WeightSums(self._names, self._numel, sums, np.tile(self._counts.astype(float), (3, 1)))
+
+    def exact_sums(self, parts: Mapping[str, Tensor]) -> WeightSums:
+        """With the squares of all entries, so that a change of a few rows shows. It reads each weight whole."""
+        found = self.sums(self.launch(parts)())
+        rows = summarize([parts[name].detach() for name in self._names], Request((2.0,))).rows
+        found.sums[0], found.counts[0] = rows[:, SUMS] ** 2 * rows[:, SUMS + 1], rows[:, NUMEL]
+        return found

@@ -1,0 +1,92 @@
+"""Takes each step's fingerprints, and puts them on its measurement."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from gradtool.engines.summary_table import SUMS
+from gradtool.recorder import events
+from gradtool.recorder.audits.model import AuditedModel
+from gradtool.recorder.fingerprints.batch import BatchSums, joined_batches, launch_batch_sums
+from gradtool.recorder.fingerprints.outputs import OutputSums, joined_outputs, output_sums
+from gradtool.recorder.fingerprints.step import StepSums
+from gradtool.recorder.fingerprints.weights import WeightSampler, local_weights
+from gradtool.recorder.hooks import events as hooks
+from gradtool.recorder.machine import RecordCalled
+from gradtool.recorder.process import process_hooks
+from gradtool.recorder.trace.calls import given_tensors, last_pass
+from gradtool.signals import Floats
+
+
+class FingerprintListener:
+    def __init__(self, model: AuditedModel) -> None:
+        self._model, self._stack = model, model.stack
+        self._batches: list[Callable[[], BatchSums]] = []  # of the step's passes
+        self._outputs: dict[str, OutputSums] = {}
+        self._sampler: WeightSampler | None = None
+        self._entries: Floats | None = None  # the weights', at the last measurement
+        self._late: Callable[[], StepSums] | None = None
+        self._read_by_hand: events.Measurement | None = None
+        self._has_begun = False
+
+    def handle(self, event: hooks.Event) -> None:
+        match event:
+            case events.Observed(hooks.BackwardFinished()):
+                self._after_pass()
+            case events.WillMeasure(is_needed_now=False):
+                self._late = self._launch()
+            case events.Measured(measurement, _, is_on_every_rank):
+                read, self._late = self._late or self._launch(), None
+                measurement.sums = read()
+                may_edit = self._model.is_audited and not (is_on_every_rank or self._stack.takes_gradients)
+                self._read_by_hand = measurement if may_edit else None
+            case events.EveryRankReads() if self._read_by_hand:
+                self._note_edits(self._read_by_hand)
+            case events.Committed(measurement) if self._sampler and not measurement.turn:
+                self._sampler.earlier, self._has_begun = self._entries, True
+            case events.Observed(hooks.UpdateFinished() | RecordCalled()) | events.GradientsDiscarded():
+                self._batches, self._outputs, self._read_by_hand = [], {}, None
+                process_hooks().outputs.switch(self, self._model.is_audited)
+            case events.Observed(hooks.TrainingEnded()):
+                process_hooks().outputs.switch(self, False)
+
+    def _after_pass(self) -> None:
+        process = process_hooks()
+        self._batches.append(launch_batch_sums(given_tensors(last_pass(process.tape.segment.calls))))
+        if process.outputs.calls:
+            self._outputs = joined_outputs(
+                [self._outputs, output_sums(process.outputs.calls, self._stack.modules)]
+            )
+        process.outputs.switch(self, self._model.is_audited)
+
+    def _launch(self) -> Callable[[], StepSums]:
+        stack, batches, outputs = self._stack, list(self._batches), self._outputs
+        # Copies of the weights are sampled on one rank.
+        is_sampled = (stack.is_sharded or stack.team.is_first) and not stack.updates_in_backward
+        parts = local_weights(stack, with_frozen=False) if is_sampled else {}
+        if not (self._sampler and self._sampler.fits(parts)):
+            self._sampler = WeightSampler(stack, parts)
+        sampler, read_entries, start = self._sampler, self._sampler.launch(parts), None
+        if parts and not self._has_begun:
+            parts = local_weights(stack, with_frozen=True)
+            start = WeightSampler(stack, parts).exact_sums(parts)
+        has_weights = bool(parts)
+
+        def read() -> StepSums:
+            self._entries = read_entries()
+            weights = sampler.sums(self._entries) if has_weights else None
+            return StepSums(joined_batches(batch() for batch in batches), outputs, weights, start)
+
+        return read
+
+    def _note_edits(self, measurement: events.Measurement) -> None:
+        """A script that sums its gradients over ranks, or divides them, does so after they were measured."""
+        self._read_by_hand = None
+        if measurement.sums and (gradients := self._stack.gradients()):
+            figures = self._stack.measure(gradients)
+            rows = figures.table.rows
+            if not np.array_equal(rows, measurement.figures.table.rows, equal_nan=True):
+                norms = rows[:, SUMS] * np.sqrt(rows[:, SUMS + 1])
+                measurement.sums.edited = dict(zip(figures.layout.names, norms.tolist(), strict=True))

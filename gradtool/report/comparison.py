@@ -1,0 +1,177 @@
+"""A comparison of runs in words. It is what `gradtool.compare` returns, and what every format is made from."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from gradtool.comparison.layers import TypicalLayer
+from gradtool.comparison.pair import compare_pair
+from gradtool.comparison.reading import ReadRun
+from gradtool.comparison.sweep import (
+    DifferingSetting,
+    Division,
+    differing_settings,
+    divisions,
+    final_value,
+    is_number,
+)
+from gradtool.errors import UsageError
+from gradtool.examination import examine
+from gradtool.names import counted, some_of
+from gradtool.report.diagnosis import Finding, worded
+from gradtool.report.text import number, printable
+from gradtool.report.wording.parting import PairWords
+from gradtool.report.wording.phrases import joined
+from gradtool.runs.run import Run
+from gradtool.runs.settings import Setting
+from gradtool.signals import Signal
+
+UNREADABLE = "unreadable"
+_MOST_DIVISIONS = 3
+
+
+@dataclass(frozen=True)
+class ComparedRun:
+    path: str
+    verdict: Finding
+    steps: int | None = None
+    final_loss: float | None = None
+    peak_lr: float | None = None
+    final_reward: float | None = None
+
+    @property
+    def is_alive(self) -> bool | None:
+        return None if self.verdict.kind in ("inconclusive", UNREADABLE) else self.verdict.kind == "healthy"
+
+
+class PartingReport(NamedTuple):
+    step: int
+    what: str
+    name: str | None
+    factor: float | None  # of the second run over the first
+    message: str
+    advice: str | None
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    runs: tuple[ComparedRun, ...]
+    best: str | None
+    settings: tuple[DifferingSetting, ...]
+    divides: tuple[Division, ...] = ()
+    parting: PartingReport | None = None
+    layers: tuple[TypicalLayer, ...] = ()
+    headline: str = ""
+    explanation: str = ""
+    notes: tuple[str, ...] = ()
+    _curves: tuple[Mapping[str, Signal | None], ...] = field(default=(), compare=False)
+    _unit: str = "step"
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The runs' paths, without the folders and the file name that all share."""
+        parts = [os.path.normpath(run.path).split(os.sep) for run in self.runs]
+        for end in (0, -1):
+            while all(len(one) > 1 and one[end] == parts[0][end] for one in parts):
+                parts = [one[1:] if end == 0 else one[:-1] for one in parts]
+        return [os.sep.join(one) for one in parts]
+
+    def __repr__(self) -> str:
+        return "\n".join(map(printable, filter(None, [self.headline, self.explanation, *self.notes])))
+
+
+def compared(found: Iterable[ReadRun]) -> Comparison:
+    """It keeps only the curves of each run, unless there are two."""
+    rows, settings, curves, pair = [], [], [], list[Run]()
+    for one in found:
+        rows.append(_row_of(one))
+        settings.append(one.run.settings if one.run else {})
+        curves.append({**one.run.signals, "reward": one.run.reward} if one.run else {})
+        pair = [*pair, one.run] if one.run and len(rows) <= 2 else []
+    if len(rows) < 2:
+        fault = rows[0].verdict.evidence if rows[0].verdict.kind == UNREADABLE else "is one run"
+        raise UsageError(f"{rows[0].path}: {fault}; give two or more runs, or a folder that holds them")
+    differing, best = differing_settings(settings), _best_of(rows)
+    comparison = Comparison(tuple(rows), best.path if best else None, tuple(differing), _curves=tuple(curves))
+    if len(pair) == 2:
+        return _with_parting(comparison, pair)
+    rates = DifferingSetting("peak_lr", tuple(row.peak_lr for row in rows))
+    divides = divisions([*differing, rates], [row.is_alive for row in rows])
+    notes = _about_the_best(best), *map(_about_a_division, divides[:_MOST_DIVISIONS])
+    return replace(comparison, divides=tuple(divides), headline=_tally(rows), notes=notes)
+
+
+def _with_parting(comparison: Comparison, pair: Sequence[Run]) -> Comparison:
+    result = compare_pair(*pair, is_one_dead=[row.is_alive for row in comparison.runs].count(False) == 1)
+    words = PairWords(comparison.names, pair, result)
+    headline, (cause, advice) = words.headline(), words.explanation()
+    if found := result.parting:
+        place = found.step, found.what.value, found.name, found.factor
+        comparison = replace(comparison, parting=PartingReport(*place, joined([headline, cause]), advice))
+    first, second = comparison._curves
+    shifted = {name: replace(one, steps=one.steps + result.shift) for name, one in second.items() if one}
+    return replace(
+        comparison,
+        layers=tuple(result.layers),
+        headline=headline,
+        explanation=joined([cause, advice and f"Try: {advice}"]),
+        notes=tuple(words.notes()),
+        _curves=(first, shifted),
+        _unit=pair[0].logging.unit,
+    )
+
+
+def _row_of(found: ReadRun) -> ComparedRun:
+    path, run, errors = found
+    if run is None:
+        return ComparedRun(path, Finding(UNREADABLE, evidence=errors[0].cause))
+    verdict = worded(run, examine(run), partial=bool(errors)).verdict
+    peak = float(np.fmax.reduce(run.lr.values)) if run.lr else None
+    return ComparedRun(path, verdict, len(run.axis), final_value(run.loss), peak, final_value(run.reward))
+
+
+def _best_of(rows: Sequence[ComparedRun]) -> ComparedRun | None:
+    """By the reward, if any healthy run has one: the loss of reinforcement learning is no measure of progress."""
+    healthy = [row for row in rows if row.is_alive]
+    scores = [(-row.final_reward, at) for at, row in enumerate(healthy) if row.final_reward is not None]
+    scores = scores or [(row.final_loss, at) for at, row in enumerate(healthy) if row.final_loss is not None]
+    finite = [score for score in scores if math.isfinite(score[0])]
+    return healthy[min(finite)[1]] if finite else None
+
+
+def _tally(rows: Sequence[ComparedRun]) -> str:
+    kinds = Counter(sorted((row.verdict.kind for row in rows), key="healthy".__ne__))
+    return (
+        f"Of {counted(len(rows), 'run')}: {', '.join(f'{count:,} {kind}' for kind, count in kinds.items())}."
+    )
+
+
+def _about_the_best(best: ComparedRun | None) -> str:
+    if best is None:
+        return "No run is known to be healthy and to have a final loss, so none is named the best."
+    name, value = ("loss", best.final_loss) if best.final_reward is None else ("reward", best.final_reward)
+    return f"The best healthy run is {best.path}, with a final {name} of {number(value, 4)}."
+
+
+def setting_text(value: Setting) -> str:
+    return "-" if value is None else f"{value:.6g}" if type(value) is float else str(value)
+
+
+def _about_a_division(division: Division) -> str:
+    name, living, dead = division
+    if not all(map(is_number, living + dead)):
+        lived, died = (some_of([setting_text(value) for value in side]) for side in (living, dead))
+        return f"{name} divides them: the runs lived with {lived}, and died with {died}."
+    lived = " to ".join(dict.fromkeys(map(setting_text, (living[0], living[-1]))))
+    below = int(np.searchsorted(np.array(dead), np.array(living[0])))
+    edges = [f"{setting_text(dead[below - 1])} or less"] if below else []
+    edges += [f"{setting_text(value)} or more" for value in dead[below : below + 1]]
+    return f"{name} divides them: the runs lived at {lived}, and died at {' and at '.join(edges)}."

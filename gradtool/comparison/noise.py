@@ -70,7 +70,7 @@ def usual_norms(norms: Floats, tensors: Tensors) -> Floats:
 
 def gradients_in_noise(norms: Floats, tensors: Tensors, precision: Precision) -> Flags:
     """Those so small in either run that their true value may be 0, as that of an attention key's bias is."""
-    return np.asarray(norms.min(axis=0) <= precision.most * usual_norms(norms, tensors))
+    return np.asarray((norms.min(axis=0) <= precision.most * usual_norms(norms, tensors)) & norms.any(axis=0))
 
 
 class Noise:

@@ -47,7 +47,7 @@ class Parting:
 @np.errstate(all="ignore")
 def common_factor(sizes: Floats) -> float | None:
     """Of the second row over the first, if nine in ten of the ratios are far nearer to it than it is to 1."""
-    logs = np.log(sizes[1] / sizes[0])
+    logs = np.log(sizes[1] / sizes[0])[sizes.any(axis=0)]
     middle = float(median(logs))
     is_near = abs(logs - middle) < min(abs(middle) / JUMP, _WIDEST_SCATTER)
     return math.exp(middle) if len(logs) and is_near.mean() >= 0.9 else None

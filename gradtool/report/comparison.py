@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -103,9 +104,12 @@ def compared(found: Iterable[ReadRun]) -> Comparison:
     comparison = Comparison(tuple(rows), best.path if best else None, tuple(differing), _curves=tuple(curves))
     if len(pair) == 2:
         return _with_parting(comparison, pair)
-    rates = DifferingSetting("peak_lr", tuple(row.peak_lr for row in rows))
-    divides = divisions([*differing, rates], [row.is_alive for row in rows])
-    notes = _about_the_best(best), *map(_about_a_division, divides[:_MOST_DIVISIONS])
+    are_alive = [row.is_alive for row in rows]
+    divides = divisions(differing, are_alive)
+    if not any(re.search("lr$|rate$", one.name) for one in divides):
+        divides += divisions([DifferingSetting("peak_lr", tuple(row.peak_lr for row in rows))], are_alive)
+    distinct = list({one[1:]: one for one in divides}.values())  # as `--lr` and the optimizer's are not
+    notes = _about_the_best(best), *map(_about_a_division, distinct[:_MOST_DIVISIONS])
     return replace(comparison, divides=tuple(divides), headline=_tally(rows), notes=notes)
 
 

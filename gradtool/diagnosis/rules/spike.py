@@ -15,6 +15,7 @@ from gradtool.diagnosis.curve import logged_median
 from gradtool.diagnosis.events import CannotRun, Event, SkipReason, Spike, repeats
 from gradtool.diagnosis.facts import RunFacts
 from gradtool.runs.spikes import baselines_at, spikes_in
+from gradtool.series import median, windows_before
 from gradtool.signals import Signal, Steps
 
 _MOST_ROWS = 20_000  # that are looked at, which bounds the time
@@ -42,21 +43,23 @@ def _spiking_rows(facts: RunFacts, signal: Signal) -> Steps:
     rows, _ = spikes_in(values, limits.spike_factor, limits.window)
     rows = rows[rows >= limits.min_history][-_MOST_ROWS:]
     levels, spreads = baselines_at(values, rows, limits.window)
-    is_notable = np.log(values[rows] / levels) > np.maximum(
-        limits.noise_sigmas * spreads, _usual_reach(facts, signal)
-    )
+    rises = np.log(values[rows] / levels)
     # A curve that is on its way up, or has fallen far, passes its baseline with no upset.
     early = logged_median(values[: math.ceil(len(values) * limits.level_share)])
-    return rows[is_notable & (values[rows] > np.maximum(values[rows - 2], early))]
+    is_notable = (rises > limits.noise_sigmas * spreads) & (
+        values[rows] > np.maximum(values[rows - 2], early)
+    )
+    if is_notable.any():  # the reach takes long to work out
+        is_notable &= rises > _usual_reach(facts, signal)
+    return rows[is_notable]
 
 
 def _usual_reach(facts: RunFacts, signal: Signal) -> float:
     """The log of the factor that the run's ordinary variation reaches with `spike_chance`, by an exponential tail."""
     limits = facts.limits
     rows = np.arange(limits.min_history, len(signal), len(signal) // _MOST_ROWS + 1)
-    middle, high = np.quantile(
-        np.log(signal.values[rows] / baselines_at(signal.values, rows, limits.window).level), _TAIL
-    )
+    logs = np.log(signal.values)
+    middle, high = np.quantile(logs[rows] - median(windows_before(logs, rows, limits.window)), _TAIL)
     scale = (high - middle) / math.log((1 - _TAIL[0]) / (1 - _TAIL[1]))
     return min(
         float(middle + scale * math.log(len(signal) / limits.spike_chance)), math.log(limits.runaway_factor)

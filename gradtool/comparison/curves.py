@@ -26,20 +26,26 @@ class Aligned(NamedTuple):
     values: Floats  # a row for each run
 
 
-def aligned(first: Signal | None, second: Signal | None, shift: int = 0) -> Aligned | None:
-    """At the steps of the one that was logged less often, as far as both reach."""
+def aligned(
+    first: Signal | None, second: Signal | None, shift: int = 0, *, exactly: bool = False
+) -> Aligned | None:
+    """At their common steps. If those are few, at the steps of the one that was logged less often, unless `exactly`."""
     if not (first and second):
         return None
     axes = first.steps, second.steps + shift
     within = [axis[(axis >= other[0]) & (axis <= other[-1])] for axis, other in (axes, axes[::-1])]
-    if not len(steps := min(within, key=lambda axis: len(axis) or math.inf)):
-        return None
-    are_means = first.averaged or second.averaged
+    steps, coarser = (
+        np.intersect1d(*axes, assume_unique=True),
+        min(within, key=lambda axis: len(axis) or math.inf),
+    )
+    if not (exactly or len(steps) >= min(len(coarser), _RECENT)):
+        steps = coarser
+    are_means = (first.averaged or second.averaged) and not exactly
     values = [
         _values_at(steps, axis, one.values, are_means)
         for axis, one in zip(axes, (first, second), strict=True)
     ]
-    return Aligned(steps, np.stack(values))
+    return Aligned(steps, np.stack(values)) if len(steps) else None
 
 
 def _values_at(steps: Steps, axis: Steps, values: Floats, are_means: bool) -> Floats:
@@ -56,7 +62,7 @@ def curves_parting(first: Run, second: Run, shift: int = 0, *, with_rates: bool 
     found = list(_partings(first, second, shift))
     if (
         with_rates
-        and (rates := aligned(first.lr, second.lr, shift))
+        and (rates := aligned(first.lr, second.lr, shift, exactly=True))
         and (parting := _parting_of_rates(rates))
     ):
         found.append(parting)
@@ -140,8 +146,14 @@ def _first_jump(gaps: Floats) -> int | None:
 
 def _parting_of_rates(rates: Aligned) -> Parting | None:
     """A rate has no noise, but for the digits that a log keeps."""
-    some = rates.values[:, :: max(rates.values.shape[1] // 100, 1)].tolist()
-    digits = min(max(len(f"{rate:.6e}".partition("e")[0].rstrip("0")) - 1 for rate in side) for side in some)
+    some = [set(side) for side in rates.values[:, :: max(rates.values.shape[1] // 100, 1)].tolist()]
+    # A constant rate is mostly a round number, and shows nothing of how many are kept.
+    kept = (
+        max(len(f"{rate:.6e}".partition("e")[0].rstrip("0")) - 1 for rate in side)
+        for side in some
+        if len(side) > 1
+    )
+    digits = min(kept, default=0)
     differs = ~np.isclose(
         rates.values[0], rates.values[1], rtol=10.0 ** -max(digits - 1, 2), atol=0, equal_nan=True
     )

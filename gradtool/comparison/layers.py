@@ -15,7 +15,7 @@ from gradtool.series import median
 from gradtool.signals import Floats, Steps
 
 _MOST_STEPS = 200
-DIFFERENT = 1.5  # times, which two seeds seldom are
+DIFFERENT = 2  # times, which two seeds seldom are
 
 
 class TypicalLayer(NamedTuple):

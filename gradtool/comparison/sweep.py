@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradtool.diagnosis.curve import Curve
+from gradtool.diagnosis.thresholds import Thresholds
 from gradtool.runs.settings import Setting
 from gradtool.signals import Signal
-
-_FINAL_SHARE, _MOST_FINAL_ROWS = 0.05, 50
 
 
 class DifferingSetting(NamedTuple):
@@ -28,13 +28,11 @@ class Division(NamedTuple):
 
 
 def final_value(signal: Signal | None) -> float | None:
-    """The mean of the last rows, since one alone is noise. NaN or Inf if the last is."""
-    if not signal:
-        return None
-    last = signal.values[-max(min(int(len(signal) * _FINAL_SHARE), _MOST_FINAL_ROWS), 1) :]
-    return float(
-        (last[np.isfinite(last)] / np.isfinite(last).sum()).sum() if math.isfinite(last[-1]) else last[-1]
-    )
+    """The median of the last rows, as the diagnosis takes a level, since one alone is noise. NaN if the last is."""
+    if not signal or not math.isfinite(last := float(signal.values[-1])):
+        return last if signal else None
+    curve = Curve(signal.where(np.isfinite(signal.values)), "loss", Thresholds())
+    return curve.logged(curve.last(curve.span))
 
 
 def differing_settings(runs: Sequence[Mapping[str, Setting]]) -> list[DifferingSetting]:

@@ -279,9 +279,9 @@ class PairWords:
         if result.parting and result.layers:
             unlike = [layer.name for layer in result.layers if layer.spread > DIFFERENT]
             yield (
-                f"The typical gradient or update differs by over {DIFFERENT} times in {some_of(unlike)}."
+                f"The typical gradient or update is over {DIFFERENT} times as large in one run, in {some_of(unlike)}."
                 if unlike
-                else f"Each layer's typical gradient and update agree to within {DIFFERENT} times."
+                else f"Each layer's typical gradient and update agree to within a factor of {DIFFERENT}."
             )
 
 

@@ -55,6 +55,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.commands
 	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.logs
+	$(BIN)/python -m benchmarks.sweep
 	$(BIN)/python -m benchmarks.long_run
 	$(BIN)/python -m benchmarks.live_tensors
 	$(BIN)/python -m benchmarks.overhead

@@ -130,7 +130,7 @@ class StepComparison:
         factor = common_factor(norms[:, is_clear])
         is_scaled = bool(factor and abs(math.log(factor)) > max(noise.growth, noise.compute.most))
         steady = errors[tensors.is_matrix] if tensors.is_matrix.any() else errors
-        error = max(float(steady.max(initial=0)), math.ulp(0) * errors.any())
+        error = max(float(steady.max(initial=0)), _upper_quartile(errors), math.ulp(0) * errors.any())
         if not (is_scaled or differs.any()):
             return _Check(None, error)
         at = len(errors) - 1 - int(differs[::-1].argmax())  # nearest to the loss
@@ -145,6 +145,10 @@ class StepComparison:
                 parting, name=tensors.names[at], values=values, factor=factor, count=int(differs.sum())
             )
         return _Check(parting, error)
+
+
+def _upper_quartile(errors: Floats) -> float:
+    return float(np.sort(errors)[3 * (len(errors) - 1) // 4]) if len(errors) else 0.0
 
 
 def _differing_inputs(pair: StepPair) -> list[str]:

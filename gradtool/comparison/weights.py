@@ -10,8 +10,9 @@ from gradtool.comparison.alignment import StepPair
 from gradtool.comparison.noise import Noise, beyond, errors_between, gradients_in_noise
 from gradtool.comparison.parting import Parting, What, common_factor
 from gradtool.names import unwrapped
-from gradtool.ops.relation.noise import JUMP, UNSTEADY
+from gradtool.ops.relation.noise import JUMP, UNSTEADY, tipping_of
 from gradtool.ops.relation.precisions import F32
+from gradtool.runs.fingerprints import WEIGHT_ENTRIES
 from gradtool.series import median
 from gradtool.signals import Floats
 
@@ -122,9 +123,8 @@ class WeightComparison:
         differs = beyond(errors, allowed, singly if noise.level else allowed)
         if not differs.any():
             # A weight decay or a change of direction leaves the update's norm, but not the weight's.
-            explained = (
-                allowed * updates.max(axis=0) / norms + JUMP * self._norm_drift + _ROUNDINGS * rounding
-            )
+            turn = allowed + _sign_flips(allowed, tensors.roots[is_counted] ** 2)
+            explained = turn * updates.max(axis=0) / norms + JUMP * self._norm_drift + _ROUNDINGS * rounding
             errors = np.nan_to_num(norm_errors[is_counted] / explained, posinf=np.inf)
             differs = beyond(errors, 1, np.inf if noise.level else UNSTEADY)
         if not differs.any():
@@ -144,6 +144,13 @@ class WeightComparison:
             len(differs),
             rates=rates.rates if rates else None,
         )
+
+
+def _sign_flips(share: float, numel: Floats) -> Floats:
+    """Noise flips the sign of this share of Adam's steps. How far that moves a weight's norm, beside the update's."""
+    entries = np.minimum(numel, WEIGHT_ENTRIES)
+    chance = np.minimum(4 * share * entries, 1)  # that it is so in a quarter of the tensors
+    return np.asarray(chance * 2 * tipping_of(share) / np.sqrt(entries))
 
 
 def _drifts(norms: Floats, fingerprints: Floats) -> Floats:

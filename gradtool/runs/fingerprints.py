@@ -18,6 +18,7 @@ INPUTS, OUTPUTS, START, WEIGHTS, EDITED, SETTINGS = (
     "edited",
     "settings",
 )
+WEIGHT_ENTRIES = 256  # that are followed. Runs can be compared only if it is the same for both.
 
 
 @np.errstate(over="ignore")

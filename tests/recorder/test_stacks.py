@@ -15,6 +15,8 @@ from torch.testing import assert_close
 import gradtool
 from gradtool.recorder.hooks import in_backward
 from gradtool.recorder.stacks.pieces import boxes_of_run
+from gradtool.runs.fingerprints import WEIGHT_ENTRIES, fingerprints_in
+from gradtool.training import live
 from tests.recorder import stacked
 from tests.recorder.loops import lines_in, recording
 from tests.recorder.stacked import BAD_RANK, BAD_STEP, STACKS, STEPS, WORLD, world_of
@@ -117,8 +119,8 @@ def weights_in(folder):
     return [weight for file in sorted(folder.glob("weights*.pt")) for weight in torch.load(file)]
 
 
-def unsharded(stack, case):
-    """The mean loss and the gradients of each step, on one process."""
+def unsharded(stack, case, *, weights=False):
+    """The mean loss and the gradients of each step, on one process; or the weights that it starts from."""
     kind, micros = getattr(STACKS[stack], "func", STACKS[stack]), 2 if "accumulated" in case else 1
     world = -(-world_of(stack, case) // (WORLD if getattr(kind, "shares_batch", False) else 1))
     plain = stacked.Plain(stacked.Model(case), world * micros)
@@ -130,7 +132,10 @@ def unsharded(stack, case):
             for micro in range(micros)
         ]
         (loss := sum(losses) / len(losses)).backward()
-        yield loss.item(), {name: weight.grad.clone() for name, weight in plain.model.named_parameters()}
+        found = {
+            name: (one.data if weights else one.grad).clone() for name, one in plain.model.named_parameters()
+        }
+        yield found if weights else (loss.item(), found)
         plain.step()
 
 
@@ -157,6 +162,22 @@ def test_the_journal_and_the_dumps_are_those_of_an_unsharded_run(run, job):
     diagnosis = gradtool.diagnose(folder / "grads")
     assert diagnosis.verdict.kind == ("inconclusive" if "manual" in job else "healthy")  # it is given no loss
     assert not lines_in(folder / "grads", "fault")
+
+
+@each([job for job in DUMPS if "bf16" not in job and "in_backward" not in job])
+def test_the_weights_fingerprints_are_those_of_an_unsharded_run(run, job):
+    first, second = lines_in(run(job) / "grads", "norm")[:2]
+    (layout,), steps = lines_in(run(job) / "grads", "names")[:1], unsharded(*job.split("/"), weights=True)
+    before, after = next(steps), next(steps)
+    for at, name in enumerate(layout["names"]):
+        indices = live.sample_indices(before[name].numel(), WEIGHT_ENTRIES)
+        start, end = (weights[name].flatten()[indices].double() for weights in (before, after))
+        scale = (before[name].numel() / len(indices)) ** 0.5
+        norm, update = (
+            fingerprints_in(line, len(layout["names"])).weights[row, at]
+            for line, row in [(first, 0), (second, 2)]
+        )
+        assert (norm, update) == pytest.approx([scale * start.norm(), scale * (end - start).norm()], rel=1e-3)
 
 
 @each(SCALED)

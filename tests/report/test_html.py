@@ -313,3 +313,40 @@ def test_long_names_keep_their_numbers_and_break_between_parts(open_page):
     code = tab.locator("#verdict dd code").last
     assert code.evaluate("code => code.getClientRects().length") > 1
     assert set(code.evaluate(lines_of_each_part)) == {1}
+
+
+def compared_page(cli, folder, names):
+    """Of logs of which all but the first turn up from step 60."""
+    for at, name in enumerate(names):
+        rows = (f"{step},{2 + 5 / step + at * max(step - 59, 0) / 10}\n" for step in range(1, 101))
+        (folder / f"{name}.csv").write_text("step,loss\n" + "".join(rows))
+    cli("compare", *(folder / f"{name}.csv" for name in names), "--html", folder / "compared.html")
+    return (folder / "compared.html").read_text()
+
+
+def test_two_runs_are_overlaid_and_their_parting_is_marked(cli, tmp_path, open_page):
+    tab = open_page(compared_page(cli, tmp_path, ["a", "<img src=x>"]))
+    assert "They part at step 60" in tab.locator("#verdict.fault h2").inner_text()
+    assert tab.locator("#curves .scatterlayer .trace").count() == 2
+    assert tab.locator("#curves .annotation").text_content() == "they part at step 60"
+    assert (
+        "<img src=x>.csv" in tab.locator("#curves-key").inner_text() and not tab.locator("main img").count()
+    )
+    tab.set_viewport_size({"width": 390, "height": 800})
+    tab.wait_for_function("() => document.documentElement.scrollWidth <= 390")
+
+
+def test_a_sweep_s_page_has_each_run(cli, tmp_path, open_page):
+    names = [f"run{at}" for at in range(10)]
+    tab = open_page(compared_page(cli, tmp_path, names))
+    assert (tab.locator("#curves .trace").count(), tab.locator(".compared tbody tr.red").count()) == (10, 9)
+
+
+def test_a_comparison_s_page_shows_an_unreadable_run(cli, tmp_path, open_page):
+    compared_page(cli, tmp_path, ["run0", "run1"])
+    cli("compare", tmp_path / "run0.csv", tmp_path / "lost.csv", "--html", tmp_path / "compared.html")
+    tab = open_page((tmp_path / "compared.html").read_text())
+    assert (
+        "lost.csv" in tab.locator("p.warning:visible").inner_text()
+        and not tab.locator("#verdict.healthy").count()
+    )

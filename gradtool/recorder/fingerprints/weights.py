@@ -15,13 +15,14 @@ from gradtool.engines.base import Request
 from gradtool.engines.summary_table import NUMEL, SUMS
 from gradtool.recorder.hooks.private import local_part
 from gradtool.recorder.stacks.plain import PlainStack
+from gradtool.runs.fingerprints import WEIGHT_ENTRIES
 from gradtool.signals import Floats
 from gradtool.training import live
 from gradtool.training.summaries import summarize
 
 _DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 # Without a period, so that no pattern in a weight's rows or columns lines up with them.
-_SIGNS = np.where(np.arange(live.SAMPLE_ENTRIES) ** 2 * math.sqrt(2) % 1 < 0.5, 1.0, -1.0)
+_SIGNS = np.where(np.arange(WEIGHT_ENTRIES) ** 2 * math.sqrt(2) % 1 < 0.5, 1.0, -1.0)
 
 
 class WeightSums(NamedTuple):
@@ -37,7 +38,7 @@ class WeightSums(NamedTuple):
         """A row each for the L2 norm, the fingerprint and the last update's L2 norm. NaN is unknown; Inf, spoiled."""
         squares, signed, changes = self.sums / self.counts * self.numel
         # So scaled, two fingerprints differ by about the norm of the two weights' difference.
-        fingerprint = signed * np.sqrt(np.minimum(self.numel, live.SAMPLE_ENTRIES) / self.numel)
+        fingerprint = signed * np.sqrt(np.minimum(self.numel, WEIGHT_ENTRIES) / self.numel)
         return np.stack([np.sqrt(squares), fingerprint, np.sqrt(changes)])
 
 
@@ -85,11 +86,11 @@ class WeightSampler:
         for name in self._names:
             part, numel = parts[name], math.prod(shapes[name])
             if part.numel() == numel:
-                positions = live.sample_positions(numel, live.SAMPLE_ENTRIES, part.device)
+                positions = live.sample_positions(numel, WEIGHT_ENTRIES, part.device)
                 held.append(np.arange(len(positions)))
                 self._positions.append(None if part.shape == positions.shape else positions)
             else:
-                local = stack.local_indices(name, live.sample_indices(numel, live.SAMPLE_ENTRIES))
+                local = stack.local_indices(name, live.sample_indices(numel, WEIGHT_ENTRIES))
                 held.append(np.flatnonzero((local >= 0) & (local < part.numel())))
                 self._positions.append(torch.from_numpy(local[held[-1]]).to(part.device))
         self._counts = np.array(list(map(len, held)), int)

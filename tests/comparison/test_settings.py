@@ -1,0 +1,140 @@
+"""The settings of a run, from the recorder and from what frameworks save."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import gradtool
+from gradtool.runs.settings import command_line_settings, flat_settings
+
+KEY = "0123456789abcdef0123456789abcdef01234567"
+
+
+def test_a_command_line():
+    words = [
+        "train.py",
+        "conf.yaml",
+        "--lr",
+        "1e-3",
+        "--wd=0.1",
+        "--bf16",
+        "--betas",
+        "0.9",
+        "0.95",
+        "a.b=2",
+        "-k",
+        "-1",
+    ]
+    assert command_line_settings(words) == {
+        "argv[0]": "train.py",
+        "argv[1]": "conf.yaml",
+        "--lr": 0.001,
+        "--wd": 0.1,
+        "--bf16": True,
+        "--betas": "[0.9, 0.95]",
+        "argv.a.b": 2,
+        "-k": -1,
+    }
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--hub_token", "hunter2"],
+        ["--api-key=hunter2"],
+        ["--password", "-hunter2"],
+        ["--db-password", "hunter2=x"],
+        ["wandb.api_key=hunter2"],
+        ["--data", "https://me:hunter2@host/set"],
+        ["--data", "https://host/set?sig=hunter2"],
+        [KEY],
+        ["--login", f"hf_{KEY[:20]}"],
+    ],
+)
+def test_secrets_on_a_command_line_are_hidden(words):
+    text = repr(command_line_settings(["train.py", *words]))
+    assert "hunter2" not in text and KEY[:16] not in text and "***" in text
+
+
+def test_what_only_sounds_like_a_secret_is_kept():
+    settings = {
+        "max_tokens": 8,
+        "tokenizer": "gpt2",
+        "pad_token": "<pad>",
+        "use_auth_token": True,
+        "passes": 2,
+    }
+    assert flat_settings(settings) == settings
+
+
+def test_the_trainer_s_arguments_saved_and_recorded(tmp_path, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    monkeypatch.setattr(sys, "argv", ["train.py", "--hub_token", "hunter2"])
+    data = [{"input_ids": [at % 9] * 4, "labels": [at % 9] * 4} for at in range(32)]
+    for name, kind in (("a", "linear"), ("b", "constant")):
+        torch.manual_seed(0)
+        model = transformers.GPT2LMHeadModel(
+            transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=1)
+        )
+        options = {
+            "max_steps": 4,
+            "logging_steps": 1,
+            "lr_scheduler_type": kind,
+            "hub_token": f"hunter2{name}",
+        }
+        arguments = transformers.TrainingArguments(tmp_path / name, use_cpu=True, report_to=[], **options)
+        callbacks = [gradtool.TrainerRecorder(tmp_path / f"grads_{name}")]
+        transformers.Trainer(model, arguments, train_dataset=data, callbacks=callbacks).train()
+    for prefix in ("", "grads_"):
+        comparison = gradtool.compare(tmp_path / f"{prefix}a", tmp_path / f"{prefix}b")
+        assert ("args.lr_scheduler_type", ("linear", "constant")) in comparison.settings
+        assert comparison.parting[:2] == (2, "update") and "hunter2" not in repr(comparison.settings)
+    assert "hunter2" not in (tmp_path / "grads_a" / "gradtool-journal.jsonl").read_text()
+
+
+def test_lightning_s_hparams_saved_and_recorded(tmp_path):
+    lightning = pytest.importorskip("lightning")
+
+    class Module(lightning.LightningModule):
+        def __init__(self, decay, sizes=(4, 1), activation=torch.nn.Tanh, api_key="hunter2"):
+            super().__init__()
+            self.save_hyperparameters()
+            self.layer = torch.nn.Linear(*sizes)
+
+        def training_step(self, batch):
+            self.log("loss", loss := self.layer(batch).square().mean())
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1, weight_decay=self.hparams.decay)
+
+    for decay in (0.0, 1e-2):
+        torch.manual_seed(0)
+        options = {
+            "max_epochs": 1,
+            "log_every_n_steps": 1,
+            "enable_checkpointing": False,
+            "accelerator": "cpu",
+        }
+        logger = lightning.pytorch.loggers.CSVLogger(tmp_path / "logs")
+        callbacks = [gradtool.LightningRecorder(tmp_path / "grads" / str(decay))]
+        lightning.Trainer(logger=logger, callbacks=callbacks, **options).fit(
+            Module(decay), torch.utils.data.DataLoader(torch.randn(12, 4), 2)
+        )
+    assert gradtool.compare(tmp_path / "logs").settings == (("hparams.decay", (0.0, 0.01)),)
+    recorded = gradtool.compare(tmp_path / "grads")
+    assert ("hparams.decay", (0.0, 0.01)) in recorded.settings and recorded.parting[:2] == (0, "update")
+
+
+def test_saved_arguments_are_read_without_torch_and_nothing_in_them_runs(tmp_path):
+    for name in "ab":
+        (folder := tmp_path / name).mkdir()
+        (folder / "log.csv").write_text("step,loss\n1,2\n2,1\n")
+        (folder / "hparams.yaml").write_text(f"x: !!python/object/apply:os.mkdir [{tmp_path}/ran_{name}]\n")
+        torch.save(torch.nn.Linear(1 + (name == "a"), 1), folder / "training_args.bin")
+    code = "import sys, gradtool; print(gradtool.compare(sys.argv[1]).settings, 'torch' in sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True)
+    assert "args.in_features" in printed and "hparams.x" in printed and printed.endswith("False\n")
+    assert not list(tmp_path.glob("ran_*"))

@@ -1,0 +1,105 @@
+"""What the journal keeps for `compare`, against the tensors themselves."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from gradtool.recorder.fingerprints.batch import joined_batches, launch_batch_sums
+from gradtool.runs.fingerprints import fingerprints_in
+from gradtool.training.slices import indices_within
+from tests.recorder.devices import DEVICE
+from tests.recorder.loops import lines_in, recording
+
+
+def hashes(*passes):
+    return joined_batches(launch_batch_sums(inputs)() for inputs in passes).as_record()["hashes"]
+
+
+def images(seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return {
+        "x": torch.randn(8, 3, 9, 9, generator=generator),
+        "y": torch.randint(5, (8,), generator=generator),
+    }
+
+
+def test_a_batch_s_hash_does_not_depend_on_order_split_layout_or_a_cast():
+    whole, order = images(), torch.tensor([3, 1, 7, 0, 2, 6, 5, 4])
+    parts = [{name: one[part] for name, one in whole.items()} for part in order.split([3, 5])]
+    other_form = whole | {"x": whole["x"].to(torch.bfloat16, memory_format=torch.channels_last)}
+    assert hashes(whole) == hashes(*parts) == hashes(whole, whole) == hashes(other_form)
+
+
+def test_it_depends_on_the_values_and_on_which_label_is_whose():
+    whole = images()
+    assert hashes(whole)["x"] != hashes(whole | {"x": whole["x"].flip(3)})["x"]
+    swapped = hashes(whole | {"y": whole["y"].roll(1)})
+    assert swapped["x"] == hashes(whole)["x"] and swapped["y"] != hashes(whole)["y"]
+    # So the hash of a label says nothing to someone who tries each label.
+    assert hashes(whole | {"x": images(1)["x"]})["y"] != hashes(whole)["y"]
+
+
+@pytest.mark.parametrize("padding", [(0, 3), (3, 0)])
+def test_padding_is_left_out_by_the_attention_mask(padding):
+    bare = {"input_ids": torch.tensor([[5, 6, 7]]), "attention_mask": torch.ones(1, 3, dtype=torch.long)}
+    padded = {
+        name: nn.functional.pad(one, padding, value=9 * (name == "input_ids")) for name, one in bare.items()
+    }
+    assert hashes(bare)["input_ids"][1] == hashes(padded)["input_ids"][1]
+
+
+def test_where_a_whole_tensor_s_entries_are_in_a_part():
+    whole = np.arange(60).reshape(3, 4, 5)
+    kept = [np.array([2]), np.array([0, 1, 3]), np.arange(5)]
+    part = whole[np.ix_(*kept)].ravel().tolist()
+    expected = [part.index(at) if at in part else -1 for at in range(60)]
+    assert indices_within(np.arange(60), whole.shape, kept).tolist() == expected
+
+
+def test_the_weights_updates_and_outputs(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(200, 100), nn.ReLU(inplace=True), nn.Linear(100, 2)).to(DEVICE)
+    model[0].bias.requires_grad_(False)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer, weights, outputs = torch.optim.Adam(trained), [], []
+    with recording(tmp_path, optimizer):
+        for _ in range(34):
+            weights.append([weight.detach().double().cpu() for weight in trained])
+            with torch.no_grad():  # an evaluation is not counted
+                outputs.append(
+                    model[0](x := torch.randn(6, 200).to(DEVICE)).double().square().mean().sqrt().item()
+                )
+            for part in x.chunk(2):
+                model(part).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    lines = [fingerprints_in(line, 3) for line in lines_in(tmp_path, "figures")]
+    assert [bool(line.outputs) for line in lines] == [True] * 32 + [False] * 2
+    assert [line.outputs["0"] for line in lines[:2]] == [
+        ("Linear", 600, pytest.approx(one)) for one in outputs[:2]
+    ]
+    names, figures = lines[0].start
+    assert len(names) == 4 and figures[0, names.index("0.weight")] == pytest.approx(
+        weights[0][0].norm().item()
+    )
+    assert np.isnan(lines[0].weights[2]).all() and not lines[1].start
+    for step in (1, 33):
+        updates = [
+            (now - before).norm().item() for now, before in zip(weights[step], weights[step - 1], strict=True)
+        ]
+        assert lines[step].weights[2, 1:] == pytest.approx(updates[1:])  # all their entries are followed
+        assert lines[step].weights[2, 0] == pytest.approx(updates[0], rel=0.15)
+
+
+def test_a_weight_that_shrinks_is_sampled_anew(tmp_path):
+    model = nn.Linear(4, 500, bias=False).to(DEVICE)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with recording(tmp_path, optimizer):
+        for rows in (500, 500, 100, 100):
+            model.weight.data = model.weight.data[:rows].clone()
+            model(torch.ones(2, 4).to(DEVICE)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    updates = [fingerprints_in(line, 1).weights[2, 0] for line in lines_in(tmp_path, "figures")]
+    assert updates == pytest.approx([np.nan, 0.2 * 2000**0.5, np.nan, 0.2 * 400**0.5], nan_ok=True, rel=1e-5)

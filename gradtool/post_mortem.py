@@ -12,7 +12,7 @@ from gradtool.dumps.roles import Role
 from gradtool.errors import UsageError
 from gradtool.examination import examine
 from gradtool.execution.context import Context
-from gradtool.execution.listener import Listener
+from gradtool.execution.listener import Notices
 from gradtool.report.comparison import Comparison, compared
 from gradtool.report.diagnosis import Diagnosis, worded
 from gradtool.runs.reading import RunReader, RunSettings
@@ -21,15 +21,6 @@ from gradtool.storage.urls import without_secrets
 from gradtool.training.eager import eager
 
 Path = str | os.PathLike[str]
-
-
-class _Notices(Listener):
-    def __init__(self) -> None:
-        super().__init__()
-        self.messages: list[str] = []
-
-    def show(self, message: str) -> None:
-        self.messages.append(message)
 
 
 def load_run(
@@ -66,15 +57,15 @@ def compare(*paths: Path, columns: Mapping[str, str] | None = None) -> Compariso
     """
     if not paths:
         raise UsageError("give two or more runs, or a folder that holds them")
-    notices = _Notices()
+    notices = Notices()
     comparison = _compared(_texts_of(paths), columns or {}, notices)
-    _warn(notices.messages)
+    _warn([*notices.messages, *filter(None, [comparison.error])])
     return comparison
 
 
 @eager
-def _compared(paths: list[str], columns: Mapping[str, str], notices: _Notices) -> Comparison:
-    return compared(read_runs(Context(notices), paths, columns))
+def _compared(paths: list[str], columns: Mapping[str, str], notices: Notices) -> Comparison:
+    return compared(read_runs(notices, paths, columns))
 
 
 def _texts_of(paths: Sequence[Path]) -> list[str]:
@@ -103,7 +94,7 @@ def _read(
     texts, logs = _texts_of(paths), _texts_of([] if log is None else [log])
     if role not in (None, Role.GRADIENTS, Role.WEIGHTS):
         raise UsageError(f"role must be 'gradients' or 'weights', not {role!r}")
-    notices = _Notices()
+    notices = Notices()
     settings = RunSettings(next(iter(logs), None), columns or {}, Role(role) if role else None)
     run, errors = RunReader(Context(notices), texts, settings).read()
     if errors and run.is_empty:

@@ -7,7 +7,7 @@ import numpy as np
 from gradtool.signals import Flags, Floats, Steps
 
 # The median of |a - b| for two independent normal values, in standard deviations.
-_MEDIAN_DIFFERENCE = 0.954
+MEDIAN_DIFFERENCE = 0.954
 
 
 def joint_norm(norms: Floats) -> float:
@@ -35,7 +35,7 @@ def windows_before(values: Floats, rows: Steps, window: int) -> Floats:
 
 def noise(windows: Floats) -> Floats:
     """Each row's standard deviation, taken from one value to the next so that a trend adds little."""
-    return np.nan_to_num(median(np.abs(np.diff(windows))) / _MEDIAN_DIFFERENCE, posinf=0)
+    return np.nan_to_num(median(np.abs(np.diff(windows))) / MEDIAN_DIFFERENCE, posinf=0)
 
 
 def stretches(flags: Flags) -> list[range]:

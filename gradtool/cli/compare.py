@@ -7,7 +7,7 @@ from gradtool.cli.console import Console
 from gradtool.cli.options import FORCE, FORMAT, REPORT_FILE, Format
 from gradtool.cli.post_mortem import COLUMN, HTML, check_outputs, columns_of, refuse_to_overwrite
 from gradtool.cli.report_file import save_report
-from gradtool.execution.context import Context
+from gradtool.errors import DumpError
 
 if TYPE_CHECKING:
     from gradtool.comparison.reading import ReadRun
@@ -47,7 +47,7 @@ def compare(
     check_outputs(html, output, paths)
 
     def checked() -> Iterator["ReadRun"]:
-        for found in read_runs(Context(console), paths, columns_of(column or [])):
+        for found in read_runs(console, paths, columns_of(column or [])):
             for error in found.errors:
                 console.fail(error)
             refuse_to_overwrite([html, output], [one.path for one in found.run.inputs] if found.run else [])
@@ -55,6 +55,8 @@ def compare(
 
     comparison = compared(checked())
     console.found = comparison.parting is not None
+    if comparison.error:
+        console.fail(DumpError(comparison.runs[1].path, comparison.error))
     if html:
         from gradtool.report.compare_page import render_comparison
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from gradtool.formats.header import Shape
 from gradtool.names import unwrapped
 from gradtool.runs.fingerprints import Batch, Output, picked
 from gradtool.runs.gradients import Gradients
@@ -48,9 +50,9 @@ def step_figures(gradients: Gradients, row: int) -> StepFigures:
         weights = np.full((3, len(norms)), np.nan) if prints.weights is None else prints.weights
         tables.append(np.vstack([norms / part.divisor, edited / part.divisor, weights]))
         if prints.start:
-            start |= zip(prints.start[0], map(tuple, prints.start[1].T.tolist()), strict=True)
+            start |= zip(map(unwrapped, prints.start[0]), map(tuple, prints.start[1].T.tolist()), strict=True)
     first, prints = parts[0], all_prints[0]
-    layout = _joined(tuple(part.layout for part in parts)) if parts[1:] else first.layout
+    layout = _joined(tuple(part.layout for part in parts))
     figures = first.step, first.loss, first.lr
     return StepFigures(*figures, layout, np.hstack(tables), start, prints.batch, prints.outputs)
 
@@ -60,7 +62,7 @@ def _joined(stages: tuple[Layout, ...]) -> Layout:
     names, dtypes, shapes = (
         sum((getattr(one, key) for one in stages), ()) for key in ("names", "dtypes", "shapes")
     )
-    return Layout(names, dtypes, shapes)
+    return Layout(tuple(map(unwrapped, names)), dtypes, shapes)
 
 
 class Tensors(NamedTuple):
@@ -69,22 +71,50 @@ class Tensors(NamedTuple):
     names: Sequence[str]
     roots: Floats  # the square root of each one's number of entries
     is_matrix: Flags
-    renamed: Mapping[str, str]  # the second run's tensors and their modules, where the first has other names
-    sides: tuple[Sequence[str], Sequence[str]]  # each run's own, by the first's names
+    reshaped: Mapping[str, tuple[Shape, Shape]]  # those whose shapes differ
+    sides: tuple[Sequence[str], Sequence[str]]  # each run's own
+
+    def flags_from(self, other: Tensors, flags: Flags) -> Flags:
+        """From the order of another step's tensors to theirs. False for one that it lacks."""
+        return flags if other is self else np.isin(self.names, np.array(other.names)[flags])
 
 
 def _tensors_of(first: Layout, second: Layout) -> Tensors:
-    names, others = ([unwrapped(name) for name in layout.names] for layout in (first, second))
-    renamed: dict[str, str] = {}
-    # A rewritten or wrapped model has other names for the same tensors.
-    if first.shapes == second.shapes and set(names) != set(others):
-        for old, new in zip(others, names, strict=True):
-            renamed |= {old: new, old.rpartition(".")[0]: new.rpartition(".")[0]}
-        others = names
-    shapes = dict(zip(names, first.shapes, strict=True)) | dict(zip(others, second.shapes, strict=True))
+    own, others = (dict(zip(layout.names, layout.shapes, strict=True)) for layout in (first, second))
+    shapes = own | others
+    reshaped = {name: (shape, shapes[name]) for name, shape in own.items() if shape != shapes[name]}
     roots = np.sqrt([math.prod(shape) or 1 for shape in shapes.values()])
     is_matrix = np.array([len(shape) > 1 for shape in shapes.values()], bool)
-    return Tensors(list(shapes), roots, is_matrix, renamed, (names, others))
+    return Tensors(list(shapes), roots, is_matrix, reshaped, (list(first.names), list(second.names)))
+
+
+def _first_run_s_names(first: StepFigures, second: StepFigures) -> dict[str, str]:
+    """For the second's weights and their modules. A rewritten or wrapped model has other names for the same ones."""
+    own, others = (
+        side.start
+        if first.start and second.start
+        else dict(zip(side.layout.names, side.layout.shapes, strict=True))
+        for side in (first, second)
+    )
+    new, old = [name for name in own if name not in others], [name for name in others if name not in own]
+    if len(new) != len(old):
+        return {}
+    # By their values, if those are the same; else by their order.
+    if sorted(map(own.__getitem__, new)) == sorted(map(others.__getitem__, old)):
+        new, old = sorted(new, key=own.__getitem__), sorted(old, key=others.__getitem__)
+    weights = dict(zip(old, new, strict=True))
+    return {name.rpartition(".")[0]: one.rpartition(".")[0] for name, one in weights.items()} | weights
+
+
+def _renamed(side: StepFigures, names: Mapping[str, str]) -> StepFigures:
+    def name_of(name: str) -> str:
+        return names.get(name, name)
+
+    return side._replace(
+        layout=replace(side.layout, names=tuple(map(name_of, side.layout.names))),
+        start={name_of(name): one for name, one in side.start.items()},
+        outputs={name_of(name): one for name, one in side.outputs.items()},
+    )
 
 
 class StepPair(NamedTuple):
@@ -104,9 +134,11 @@ class StepPair(NamedTuple):
 
 
 def step_pairs(first: Gradients, second: Gradients, rows: Steps) -> Iterator[StepPair]:
-    layouts, tensors = None, None
+    layouts, tensors, names = None, None, None
     for own, other in rows.tolist():
         sides = step_figures(first, own), step_figures(second, other)
+        names = _first_run_s_names(*sides) if names is None else names
+        sides = (sides[0], _renamed(sides[1], names)) if names else sides
         if not tensors or layouts != (sides[0].layout, sides[1].layout):
             layouts = sides[0].layout, sides[1].layout
             tensors = _tensors_of(*layouts)
@@ -118,6 +150,8 @@ def step_pairs(first: Gradients, second: Gradients, rows: Steps) -> Iterator[Ste
             axis=1,
         )
         table[:2][np.isnan(table[:2])] = 0
+        if first.steps[own] - first.steps[own - 1] != second.steps[other] - second.steps[other - 1]:
+            table[-1] = np.nan  # one run's change since its last line is of several updates
         yield StepPair(sides, tensors, *table)
 
 
@@ -129,21 +163,29 @@ def shift_between(first: Gradients, second: Gradients) -> int:
     starts = int(first.steps[0]), int(second.steps[0])
     if max(starts) > 1:
         return 0
-    if (row := _row_with_the_start_of(second, first)) is not None:
+    if row := _row_with_the_start_of(second, first):
         return int(first.steps[row]) - starts[1]
-    if (row := _row_with_the_start_of(first, second)) is not None:
+    if row := _row_with_the_start_of(first, second):
         return starts[0] - int(second.steps[row])
     return starts[0] - starts[1]
 
 
-def _row_with_the_start_of(resumed: Gradients, whole: Gradients) -> int | None:
-    """A checkpoint brings the weights back exactly."""
-    if (start := resumed.rows[0].witness.fingerprints().weights) is None:
-        return None
-    weights = (step.witness.fingerprints().weights for step in whole.rows)
-    return next(
-        (row for row, one in enumerate(weights) if one is not None and np.array_equal(start[1], one[1])), None
-    )
+def _row_with_the_start_of(resumed: Gradients, whole: Gradients) -> int:
+    """A checkpoint brings its matrices back exactly. Those that it lacks are as at row 0, which is the default."""
+    first = resumed.rows[0].witness
+    if (start := first.fingerprints().weights) is None:
+        return 0
+    wanted = np.array([len(shape) > 1 for shape in first.layout.shapes])
+    for row, step in enumerate(whole.rows):
+        weights = step.witness.fingerprints().weights
+        if weights is not None and weights.shape == start.shape:
+            are_same = (weights[:2] == start[:2]).all(axis=0) & wanted
+            if row and are_same.any():
+                return row
+            wanted &= ~are_same
+        if not wanted.any():
+            break
+    return 0
 
 
 def common_rows(first: Gradients, second: Gradients, shift: int) -> Steps:

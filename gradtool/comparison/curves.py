@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from decimal import Decimal
 from typing import NamedTuple
 
 import numpy as np
 
-from gradtool.comparison.parting import Parting, What
+from gradtool.comparison.parting import SAME_RATE, Parting, What
 from gradtool.ops.relation.noise import JUMP
 from gradtool.ops.relation.precisions import BF16
 from gradtool.runs.run import Run
-from gradtool.series import final_stretch, median, noise, stretches, windows_before
+from gradtool.series import MEDIAN_DIFFERENCE, final_stretch, median, noise, stretches, windows_before
 from gradtool.signals import Floats, Signal, Steps
 
-_STANDARD_ERRORS = 5
+_STANDARD_ERRORS, _EARLIER = 5, 3  # for a gap, and for its start
 _LEAST_GAPS = {"loss": 0.02, "reward": 0.02, "grad_norm": 0.2}  # that count, beside the curve's size
 _LONGEST_SPAN, _SHORT_SPAN, _RECENT = 50, 3, 7  # rows
-_LASTING = 0.25  # of the rows; curves that are apart for fewer must stay apart to the end
+_LASTING = 0.25  # of the rows; curves that are apart for fewer must stay so to the end, or be far apart
+_LAGS = 16  # of the longest lag fit in the rows
 
 
 class Aligned(NamedTuple):
@@ -83,15 +85,23 @@ def _partings(first: Run, second: Run, shift: int) -> Iterator[Parting]:
             ratios = after[1] / after[0]
             factor = float(median(ratios))
             is_steady = len(ratios) > 2 and median(abs(ratios - factor)) * JUMP < abs(factor - 1)
-            last = after[:, -max(min(after.shape[1] // 10, _LONGEST_SPAN), 1) :]
+            widest, values = _widest_gap(after)
             yield Parting(
                 int(curves.steps[row]),
                 What.GRADIENT if name == "grad_norm" else What.LOSS,
                 name,
-                (float(np.median(last[0])), float(np.median(last[1]))),
+                values,
                 factor if is_steady else None,
+                values_step=int(curves.steps[row + widest]),
                 is_of_curves=True,
             )
+
+
+def _widest_gap(values: Floats) -> tuple[int, tuple[float, float]]:
+    """The row where the curves are furthest apart for more than a moment, and their values there."""
+    gaps, span = np.nan_to_num(abs(values[1] - values[0]), nan=np.inf), min(values.shape[1], _SHORT_SPAN)
+    row = int(np.lib.stride_tricks.sliding_window_view(gaps, span).min(axis=1).argmax()) + span // 2
+    return row, (values[0, row].item(), values[1, row].item())
 
 
 def _first_row_apart(values: Floats, name: str) -> int | None:
@@ -116,21 +126,50 @@ def _onset_of_a_gap(gaps: Floats, span: int, least: float) -> int | None:
     levels = median(gaps[skipped:].reshape(-1, span))
     starts = skipped + span * np.arange(len(levels))
     # The noise may grow as the loss falls.
-    spreads = np.maximum(noise(windows_before(gaps, starts, _LONGEST_SPAN)), noise(gaps))
-    limits = np.maximum(_STANDARD_ERRORS * spreads * math.sqrt(math.pi / 2 / span), least)
+    growth = (
+        np.fmax(noise(windows_before(gaps, starts, _LONGEST_SPAN)) / noise(gaps), 1) if noise(gaps) else 1
+    )
+    limits = np.broadcast_to(
+        np.maximum(_STANDARD_ERRORS * _standard_error(gaps, span) * growth, least), levels.shape
+    )
+    excess = abs(levels) / limits
     apart = (
         one
-        for one in stretches(abs(levels) > limits)
-        if one.stop == len(levels) or len(one) > _LASTING * len(levels)
+        for one in stretches(excess > 1)
+        if one.stop == len(levels)
+        or len(one) > _LASTING * len(levels)
+        or (len(one) * span > _LASTING**2 * len(gaps) and span > _SHORT_SPAN and excess[one].max() > JUMP / 2)
     )
     if (lasting := next(apart, None)) is None:
         return None
     signed = gaps[: skipped + (lasting.start + 1) * span] * np.sign(levels[lasting.start])
-    onset, slack = len(signed), float(limits[lasting.start]) / 2
-    for _ in range(2):  # the second time, by the noise of the rows before the first estimate
-        onset = int(np.cumsum(np.append(0, signed - slack)).argmin())
-        slack = min(max(float(noise(signed[:onset])) / 2, least / 1000), slack) if onset > 2 else slack
+    onset = _last_row_under(signed, abs(float(levels[lasting.start])) / 2)
+    if onset > 2:  # a gap that opens slowly began earlier, by the noise of the rows before
+        start = _last_row_under(signed[:onset], max(_standard_error(signed[:onset], _RECENT), least / 1000))
+        if start < onset and signed[start:onset].mean() > _EARLIER * _standard_error(
+            signed[: max(start, 3)], onset - start
+        ):
+            onset = start
     return min(onset, len(signed) - 1)
+
+
+def _last_row_under(gaps: Floats, slack: float) -> int:
+    """The row from which the gaps are over `slack` on the whole."""
+    return int(np.cumsum(np.append(0, gaps - slack)).argmin())
+
+
+def _spread(gaps: Floats) -> float:
+    """Their standard deviation. A smoothed log changes little from row to row, and shows its noise at long lags."""
+    changes = (gaps[lag:] - gaps[:-lag] for lag in {1, len(gaps) // _LAGS + 1, len(gaps) // _LAGS // 4 + 1})
+    return float(np.nan_to_num([median(abs(one - median(one))) for one in changes]).max() / MEDIAN_DIFFERENCE)
+
+
+def _standard_error(gaps: Floats, span: int) -> float:
+    """Of a median of so many rows."""
+    spread = _spread(gaps)
+    rough = min(float(noise(gaps)) / spread, 1) ** 2 if spread else 1
+    independent = span * rough / (2 - rough)  # rows, as in an autoregressive process
+    return float(spread * math.sqrt(math.pi / 2 / max(independent, math.pi / 2)))
 
 
 def _first_jump(gaps: Floats) -> int | None:
@@ -144,19 +183,23 @@ def _first_jump(gaps: Floats) -> int | None:
     return int(rows[is_sudden.argmax()]) if is_sudden.any() else None
 
 
+def _resolution(rates: Floats) -> Floats:
+    """How far printing may have moved each: by the most digits, and the most decimals, that any of them has."""
+    some = [
+        Decimal(f"{rate:.6e}").normalize().as_tuple()
+        for rate in set(rates[:: len(rates) // 100 + 1].tolist())
+    ]
+    some = [one for one in some if isinstance(one.exponent, int) and any(one.digits)]
+    if len(some) < _RECENT:  # a few round numbers show nothing of that
+        return np.asarray(abs(rates) * 5e-3 * any(len(one.digits) > 2 for one in some))
+    digits, exponent = max(len(one.digits) for one in some), min(int(one.exponent) for one in some)
+    return np.asarray(np.maximum(abs(rates) * 10.0 ** (1 - digits), 10.0**exponent) / 2)
+
+
 def _parting_of_rates(rates: Aligned) -> Parting | None:
     """A rate has no noise, but for the digits that a log keeps."""
-    some = [set(side) for side in rates.values[:, :: max(rates.values.shape[1] // 100, 1)].tolist()]
-    # A constant rate is mostly a round number, and shows nothing of how many are kept.
-    kept = (
-        max(len(f"{rate:.6e}".partition("e")[0].rstrip("0")) - 1 for rate in side)
-        for side in some
-        if len(side) > 1
-    )
-    digits = min(kept, default=0)
-    differs = ~np.isclose(
-        rates.values[0], rates.values[1], rtol=10.0 ** -max(digits - 1, 2), atol=0, equal_nan=True
-    )
+    tolerance = sum(_resolution(side) for side in rates.values) + SAME_RATE * abs(rates.values).max(axis=0)
+    differs = abs(rates.values[0] - rates.values[1]) > tolerance
     if not differs.any():
         return None
     first, second = rates.values[:, differs.argmax()].tolist()

@@ -5,13 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from gradtool.comparison.alignment import common_rows, shift_between, step_pairs
 from gradtool.comparison.curves import aligned, curves_parting
 from gradtool.comparison.layers import TypicalLayer, typical_layers
 from gradtool.comparison.parting import Parting
 from gradtool.comparison.steps import StepComparison
-from gradtool.errors import UsageError
 from gradtool.runs.run import Run
+
+
+class NotComparable(Exception):
+    """The two runs cannot be aligned. Its text says why."""
 
 
 class PairResult(NamedTuple):
@@ -27,9 +32,8 @@ class PairResult(NamedTuple):
 
 def compare_pair(first: Run, second: Run, *, is_one_dead: bool) -> PairResult:
     if first.logging.unit != second.logging.unit:
-        raise UsageError(
-            f"one run counts {first.logging.unit}s and the other {second.logging.unit}s, so they cannot be aligned"
-        )
+        units = f"one counts {first.logging.unit}s and the other {second.logging.unit}s"
+        raise NotComparable(f"{units}; give logs that both have steps, or name them with --column step=NAME")
     own, other = first.gradients, second.gradients
     shift = shift_between(own, other) if own and other else 0
     if not (own and other and len(rows := common_rows(own, other, shift))):
@@ -46,10 +50,15 @@ def compare_pair(first: Run, second: Run, *, is_one_dead: bool) -> PairResult:
 
 
 def _by_curves(first: Run, second: Run) -> PairResult:
+    own, other, shift = first.axis, second.axis, 0
+    if {*own[:1].tolist(), *other[:1].tolist()} == {0, 1} and np.array_equal(
+        np.diff(own[:3]), np.diff(other[:3])
+    ):
+        shift = int(own[0] - other[0])
     pairs = (first.loss, second.loss), (first.reward, second.reward), (first.norm, second.norm)
-    steps = max(len(curves.steps) if (curves := aligned(*signals)) else 0 for signals in pairs)
+    steps = max(len(curves.steps) if (curves := aligned(*signals, shift)) else 0 for signals in pairs)
     if not steps:
-        raise UsageError("the two runs have no loss, reward or gradient norm at a common step")
+        raise NotComparable("they have no loss, reward or gradient norm at a common step")
     # A log may give the rate of the step after, where a journal gives the step's own.
-    parting = curves_parting(first, second, with_rates=bool(first.gradients) == bool(second.gradients))
-    return PairResult(parting, curves_parting(first, second, with_rates=False), steps)
+    parting = curves_parting(first, second, shift, with_rates=bool(first.gradients) == bool(second.gradients))
+    return PairResult(parting, curves_parting(first, second, shift, with_rates=False), steps, shift)

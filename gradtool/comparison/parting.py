@@ -9,11 +9,13 @@ from enum import Enum
 
 import numpy as np
 
+from gradtool.formats.header import Shape
 from gradtool.ops.relation.noise import JUMP
 from gradtool.runs.settings import Setting
 from gradtool.series import median
 from gradtool.signals import Floats
 
+SAME_RATE = 1e-6  # relative; a rate may be kept as a float32
 _FACTOR_TOLERANCE, _WIDEST_SCATTER = 0.02, 0.1
 
 
@@ -39,8 +41,12 @@ class Parting:
     total: int = 0  # among so many
     distance: float | None = None  # between the weights that differ, beside their norm
     only_in: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())  # the weights that one run alone has
+    shapes: tuple[Shape, Shape] | None = None  # if they differ
     module_type: str | None = None
     rates: tuple[float, float] | None = None  # if they differ
+    agreeing: tuple[What, ...] = ()  # what was compared before it in that step
+    is_of_weight_norms: bool = False  # the updates have one size, and `values` are the norms that they leave
+    values_step: int | None = None  # of the `values` of curves
     is_of_curves: bool = False  # only the curves were compared, and `name` is a signal's
 
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from gradtool.errors import DumpError, FileError
 from gradtool.execution.context import Context
+from gradtool.execution.listener import Listener, Notices
 from gradtool.inventory.roles import FileRole, FolderRole
 from gradtool.inventory.walk import Folder, log_files, walk
 from gradtool.logs.errors import SeveralRuns
@@ -37,28 +40,47 @@ def _paths_by_run(paths: Sequence[str]) -> list[list[str]]:
 
 
 def _entries_of(folder: Folder) -> list[str]:
-    """Empty if the folder is one run's own."""
+    """Empty if the folder is one run's own. Beside folders of runs, a few logs are the sweep's own, or summaries."""
     roles = {one.role for one in folder.files} | {one.role for one in folder.folders}
     if roles & {FileRole.JOURNAL, FileRole.TRAINER_STATE, FolderRole.CHECKPOINT}:
         return []
-    folders = [one for one in folder.folders if one.role is not FolderRole.SKIPPED]
-    files = [file.path for file in log_files(replace(folder, folders=[]))]
+    folders = [one for one in folder.folders if one.role is not FolderRole.SKIPPED and _may_be_a_run(one)]
+    files = [file.path for file in log_files(replace(folder, folders=[])) if not _is_a_report(file.path)]
+    files = files if len(set(map(job_of, files))) > len(folders) or len(folders) < 2 else []
     return (
         _entries_of(folders[0]) if len(folders) == 1 and not files else [one.path for one in folders] + files
     )
 
 
-def read_runs(context: Context, paths: Sequence[str], columns: Mapping[str, str]) -> Iterator[ReadRun]:
+def _may_be_a_run(folder: Folder) -> bool:
+    """One that died at its start has left nothing, or only its settings. A folder of plots is none."""
+    files = list(folder.below())
+    return not files or any(file.role is not FileRole.OTHER or file.name.endswith(".yaml") for file in files)
+
+
+def _is_a_report(path: str) -> bool:
+    with suppress(OSError, FileError), stores.open_stream(path) as file:
+        return bool(re.match(rb'path[,\t]verdict[,\t]|\{"path": ', file.read(20)))
+    return False
+
+
+def read_runs(listener: Listener, paths: Sequence[str], columns: Mapping[str, str]) -> Iterator[ReadRun]:
     """One after another. A folder that turns out to hold several runs gives each of those."""
     runs = _paths_by_run(paths)
     for own in runs:
+        settings, notices = RunSettings(columns=columns, fingerprints=len(runs) <= 2), Notices()
         try:
-            yield _read(context, own, RunSettings(columns=columns, fingerprints=len(runs) <= 2))
+            found = _read(Context(notices), own, settings)
+            # Two that are named are taken as `diagnose` takes them.
+            has_several = len(paths) != 2 and found.run is not None and found.run.has_restarted_in_another_log
         except FileError as error:
-            if isinstance(error, SeveralRuns) and len(_paths_by_run(own)) > 1:
-                yield from read_runs(context, own, columns)
-            else:
-                yield ReadRun(own[0], None, [error])
+            found, has_several = ReadRun(own[0], None, [error]), isinstance(error, SeveralRuns)
+        if has_several and len(_paths_by_run(own)) > 1:
+            yield from read_runs(listener, own, columns)
+            continue
+        for notice in notices.messages:
+            listener.notify(notice if notice.startswith(own[0]) else f"{own[0]}: {notice}")
+        yield found
 
 
 def _read(context: Context, paths: Sequence[str], settings: RunSettings) -> ReadRun:

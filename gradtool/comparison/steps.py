@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -39,16 +40,32 @@ class StepComparison:
         self._weights = WeightComparison(self.noise)
         self._varying_inputs: set[str] = set()  # that have differed at a step at which the runs agreed
         self._needs_edits = False  # the gradients agree only once a script has changed them by hand
+        self._has_turns = first.logging.has_rival_losses
+        # Only a cast to bfloat16 leaves a batch's hash as it is.
+        dtypes = {str(settings.get("compute_dtype")) for settings in self._settings}
+        self._may_cast_batch = len(dtypes) > 1 and "float16" in dtypes
+        self._flipped_loss: Parting | None = None  # of the last step: no gradient's norm shows its sign
         self.drifted_at: int | None = None  # the step from which rounding hides all but gross differences
 
     @np.errstate(all="ignore")
     def first_parting(self, pairs: Iterable[StepPair]) -> Parting | None:
-        for pair in pairs:
-            if parting := self._weights.before(pair) or self._within(pair):
-                return parting
+        remaining = iter(pairs)
+        for pair in remaining:
+            if parting := self._weights.before(pair):
+                return self._flipped_loss if self._flipped_loss and parting.what is What.UPDATE else parting
+            if parting := self._within(pair):
+                earlier = self._earlier_turn(parting, pair, next(remaining, None))
+                return earlier or replace(parting, agreeing=_compared_before(parting.what, pair))
             if self.drifted_at is None and self.noise.has_drifted:
                 self.drifted_at = pair.step
         return self._weights.after_the_last()
+
+    def _earlier_turn(self, parting: Parting, pair: StepPair, following: StepPair | None) -> Parting | None:
+        """Where optimizers take turns, as in a GAN, one's update comes before the next one's loss."""
+        if not (following and self._has_turns and parting.what in (What.LOSS, What.GRADIENT)):
+            return None
+        agrees = errors_between(pair.gradients) <= self.noise.allowed
+        return self._weights.of_update(pair, following, following.tensors.flags_from(pair.tensors, agrees))
 
     def _within(self, pair: StepPair) -> Parting | None:
         noise, inputs = self.noise, _differing_inputs(pair)
@@ -59,15 +76,19 @@ class StepComparison:
         name = next((name for name in inputs if name not in self._varying_inputs), None)
         batch = None if name is None else Parting(pair.step, What.BATCH, name, _samples_of(pair))
         earliest = (forward and forward.parting) or loss.parting
+        is_other_batch = batch and _are_other_samples(pair, batch) and not self._may_cast_batch
         # A loop that divides its gradients, and not its loss, trains alike.
         is_rescaled = earliest and cause_of_factor(earliest.factor, *self._settings)
         if (
             gradient.parting
             or (earliest and not is_rescaled and gradient.error > max(noise.compute.least, noise.level))
-            or (batch and _are_other_samples(pair, batch) and gradient.error > F32.least)
+            or (is_other_batch and gradient.error > F32.least)
         ):
             return self._first_of(batch, earliest, gradient.parting)
         self._varying_inputs.update(inputs)
+        self._flipped_loss = (
+            replace(loss.parting, factor=None) if loss.parting and (loss.parting.factor or 0) < 0 else None
+        )
         noise.note(max(*errors, gradient.error))
         return None
 
@@ -84,8 +105,7 @@ class StepComparison:
 
     def _forward(self, pair: StepPair) -> _Check | None:
         """A module is compared if it gave as many entries in both runs. None if too few did to show the noise."""
-        own, renamed = pair.sides[0].outputs, pair.tensors.renamed
-        others = {renamed.get(name, name): one for name, one in pair.sides[1].outputs.items()}
+        own, others = (side.outputs for side in pair.sides)
         names = [name for name, one in own.items() if name in others and one.numel == others[name].numel]
         sizes = np.array([[side[name].size for name in names] for side in (own, others)])
         errors, level = errors_between(sizes).tolist(), self.noise.level
@@ -147,6 +167,16 @@ class StepComparison:
         return _Check(parting, error)
 
 
+def _compared_before(what: What, pair: StepPair) -> tuple[What, ...]:
+    """What both runs recorded of the step before that, for a report to say that it agrees."""
+    known = {
+        What.WEIGHTS: not np.isnan(pair.norms).any(axis=0).all(),
+        What.BATCH: what is not What.GRADIENT and all(side.batch for side in pair.sides),
+        What.LOSS: what is What.GRADIENT and all(side.loss is not None for side in pair.sides),
+    }
+    return tuple(one for one in takewhile(what.__ne__, What) if known.get(one))
+
+
 def _upper_quartile(errors: Floats) -> float:
     return float(np.sort(errors)[3 * (len(errors) - 1) // 4]) if len(errors) else 0.0
 
@@ -154,7 +184,8 @@ def _upper_quartile(errors: Floats) -> float:
 def _differing_inputs(pair: StepPair) -> list[str]:
     """The first run's. An input that only one run passes, such as a mask, is a difference of the forward pass."""
     first, second = (side.batch for side in pair.sides)
-    if not (first and second):
+    # With as many entries in other rows, the first dimension is time, and does not count the samples.
+    if not (first and second) or (first.entries == second.entries and first.samples != second.samples):
         return []
     own, others = (
         [name for name, hashes in one.hashes.items() if all(map(hashes.isdisjoint, other.hashes.values()))]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,10 @@ from gradtool.diagnosis.curve import Curve
 from gradtool.diagnosis.thresholds import Thresholds
 from gradtool.runs.settings import Setting
 from gradtool.signals import Signal
+
+_ONLY_A_LABEL = re.compile(
+    r"seed|(?<![a-z])(id|port|pid|time|timestamp|date|index|idx|trial)$", re.IGNORECASE
+)
 
 
 class DifferingSetting(NamedTuple):
@@ -59,13 +64,15 @@ def divisions(settings: Sequence[DifferingSetting], are_alive: Sequence[bool | N
     """`are_alive` is None for a run that is not known to be either. Those with the fewest values come first."""
     found = []
     for name, values in settings:
-        living, dead = (
-            [value for value, is_alive in zip(values, are_alive, strict=True) if is_alive is side]
-            for side in (True, False)
-        )
-        if not (living and dead) or set(living) & set(dead) or "seed" in name.lower():
+        # A run with no number for a setting says nothing of it. A flag that is not set does.
+        is_numeric = all(is_number(value) for value in values if value is not None)
+        known = [
+            pair for pair in zip(values, are_alive, strict=True) if pair[0] is not None or not is_numeric
+        ]
+        living, dead = ([value for value, is_alive in known if is_alive is side] for side in (True, False))
+        if not (living and dead) or set(living) & set(dead) or _ONLY_A_LABEL.search(name):
             continue
-        if all(map(is_number, living + dead)):
+        if is_numeric:
             low, high = np.sort(np.array(living))[[0, -1]]
             is_on_one_side = all(np.array(dead) < low) or all(np.array(dead) > high)
             is_around = low < high and not any((low < np.array(dead)) & (np.array(dead) < high))

@@ -8,15 +8,13 @@ import numpy as np
 
 from gradtool.comparison.alignment import StepPair
 from gradtool.comparison.noise import Noise, beyond, errors_between, gradients_in_noise
-from gradtool.comparison.parting import Parting, What, common_factor
-from gradtool.names import unwrapped
+from gradtool.comparison.parting import SAME_RATE, Parting, What, common_factor
 from gradtool.ops.relation.noise import JUMP, UNSTEADY, tipping_of
 from gradtool.ops.relation.precisions import F32
 from gradtool.runs.fingerprints import WEIGHT_ENTRIES
 from gradtool.series import median
-from gradtool.signals import Floats
+from gradtool.signals import Flags, Floats
 
-_SAME_RATE = 1e-6
 # Adam makes a whole step of an entry whose gradient is only noise, so one tensor alone must differ by this much.
 _ONE_MATRIX, _ONE_VECTOR = 0.1, 0.5
 _ROUNDINGS = 3  # of a weight's norm: in each run's update, and in the journal
@@ -34,9 +32,9 @@ class WeightComparison:
         drifts = _drifts(pair.norms, pair.fingerprints)
         norm_errors = np.where(np.isnan(pair.updates).any(axis=0), 0, errors_between(pair.norms))
         if last is None or any(side.start for side in pair.sides):
-            parting = self._rates_of(last) or self._at_a_start(pair, is_first=last is None)
+            parting = self._rates_of(last) or self._at_a_start(pair)
         else:
-            parting = self._of_update(last, pair, norm_errors)
+            parting = self.of_update(last, pair)
         self._drift = float(drifts[pair.tensors.is_matrix].max(initial=0))
         self._norm_drift = float(norm_errors[pair.tensors.is_matrix].max(initial=0))
         self._noise.note(min(float(drifts.max(initial=0)), F32.least))
@@ -59,29 +57,26 @@ class WeightComparison:
     @staticmethod
     def _rates_of(pair: StepPair | None) -> Parting | None:
         first, second = (side.lr for side in pair.sides) if pair else (None, None)
-        if not pair or first is None or second is None or math.isclose(first, second, rel_tol=_SAME_RATE):
+        if not pair or first is None or second is None or math.isclose(first, second, rel_tol=SAME_RATE):
             return None
         return Parting(
             pair.step, What.UPDATE, factor=second / first if first else None, rates=(first, second)
         )
 
-    def _at_a_start(self, pair: StepPair, *, is_first: bool) -> Parting | None:
+    def _at_a_start(self, pair: StepPair) -> Parting | None:
+        for name, shapes in pair.tensors.reshaped.items():
+            return Parting(pair.step, What.WEIGHTS, name, shapes=shapes)
         names, figures = pair.tensors.names, np.stack([pair.norms, pair.fingerprints])
         precision, singly = self._noise.trained, np.where(pair.tensors.is_matrix, 1, np.inf)
-        if all(side.start for side in pair.sides):
-            renamed = pair.tensors.renamed
-            own = {unwrapped(name): one for name, one in pair.sides[0].start.items()}
-            others = {
-                renamed.get(name := unwrapped(key), name): one for key, one in pair.sides[1].start.items()
-            }
+        own, others = (side.start for side in pair.sides)
+        if own and others:
             names, precision = [name for name in own if name in others], self._noise.frozen
             figures = np.array([[side[name] for name in names] for side in (own, others)]).reshape(2, -1, 2)
             figures, singly = figures.transpose(2, 0, 1), np.full(len(names), np.inf)
-            if not renamed:
-                self.only_in = (
-                    tuple(one for one in own if one not in others),
-                    tuple(one for one in others if one not in own),
-                )
+            self.only_in = (
+                tuple(one for one in own if one not in others),
+                tuple(one for one in others if one not in own),
+            )
         allowed = max(JUMP * 2.0**-precision.bits, F32.least, JUMP * self._drift)
         errors = _drifts(*figures)
         differs = beyond(errors, allowed, UNSTEADY * allowed * singly if self._noise.level else allowed)
@@ -98,15 +93,13 @@ class WeightComparison:
             distance=float(median(errors[differs])),
         )
 
-    def _of_update(self, last: StepPair, pair: StepPair, norm_errors: Floats) -> Parting | None:
+    def of_update(self, last: StepPair, pair: StepPair, among: Flags | bool = True) -> Parting | None:
+        """The update of `last`, which led to `pair`."""
         noise, tensors, rates = self._noise, pair.tensors, self._rates_of(last)
-        is_counted = ~np.isnan(pair.updates).any(axis=0)
+        is_counted = ~np.isnan(pair.updates).any(axis=0) & among
         if noise.level:
-            is_counted &= (
-                ~gradients_in_noise(last.gradients, tensors, noise.compute)
-                if last.tensors is tensors
-                else False
-            )
+            is_clear = ~gradients_in_noise(last.gradients, last.tensors, noise.compute)
+            is_counted &= tensors.flags_from(last.tensors, is_clear)
         if not is_counted.any():
             return rates
         names, updates = np.array(tensors.names)[is_counted], pair.updates[:, is_counted]
@@ -121,28 +114,33 @@ class WeightComparison:
         errors, allowed = errors_of(updates), noise.allowed
         singly = np.maximum(UNSTEADY * allowed, np.where(is_matrix, _ONE_MATRIX, _ONE_VECTOR))
         differs = beyond(errors, allowed, singly if noise.level else allowed)
-        if not differs.any():
+        if is_of_norms := not differs.any():
             # A weight decay or a change of direction leaves the update's norm, but not the weight's.
             turn = allowed + _sign_flips(allowed, tensors.roots[is_counted] ** 2)
             explained = turn * updates.max(axis=0) / norms + JUMP * self._norm_drift + _ROUNDINGS * rounding
-            errors = np.nan_to_num(norm_errors[is_counted] / explained, posinf=np.inf)
+            errors = np.nan_to_num(errors_between(pair.norms[:, is_counted]) / explained, posinf=np.inf)
             differs = beyond(errors, 1, np.inf if noise.level else UNSTEADY)
         if not differs.any():
             noise.note(float(errors_of(updates)[is_matrix].max(initial=0)))
             # The rate is the first group's, and another script may list its groups in another order.
             is_refuted = rates and median(errors_of(updates * np.array(rates.rates)[::-1, None])) > allowed
             return None if is_refuted else rates
-        at, factor = int(np.where(differs, errors, 0).argmax()), common_factor(updates[:, differs])
-        is_whole = bool(factor and differs.mean() > 0.75)
+        at = int(np.where(differs, errors, 0).argmax())
+        factor = None if is_of_norms else common_factor(updates[:, differs])
+        is_whole, sizes = (
+            bool(factor and differs.mean() > 0.75),
+            pair.norms[:, is_counted] if is_of_norms else updates,
+        )
         return Parting(
             last.step,
             What.UPDATE,
             None if is_whole else str(names[at]),
-            (updates[0, at].item(), updates[1, at].item()),
+            (sizes[0, at].item(), sizes[1, at].item()),
             factor,
             len(differs) if is_whole else int(differs.sum()),
             len(differs),
             rates=rates.rates if rates else None,
+            is_of_weight_norms=is_of_norms,
         )
 
 
@@ -156,4 +154,5 @@ def _sign_flips(share: float, numel: Floats) -> Floats:
 def _drifts(norms: Floats, fingerprints: Floats) -> Floats:
     """An estimate of the distance between the two runs' weights, beside their norm."""
     gaps = np.maximum(abs(norms[0] - norms[1]), abs(fingerprints[0] - fingerprints[1]))
-    return np.asarray(np.nan_to_num(gaps / norms.max(axis=0)))
+    is_one_spoiled = np.isinf(norms[0]) != np.isinf(norms[1])
+    return np.asarray(np.where(is_one_spoiled, np.inf, np.nan_to_num(gaps / norms.max(axis=0))))

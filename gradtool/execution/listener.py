@@ -44,3 +44,14 @@ class Listener:
 
     def advance(self, nbytes: int) -> None:
         """This much has been."""
+
+
+class Notices(Listener):
+    """Keeps the notices, for the caller to give."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.messages: list[str] = []
+
+    def show(self, message: str) -> None:
+        self.messages.append(message)

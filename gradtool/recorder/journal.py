@@ -34,6 +34,7 @@ from gradtool.training.figures import Figures, combined
 _MOST_WAITING = 32  # lines
 _INSTANT = 1e-3  # seconds of patience that mark the ranks which are not there as absent
 _FIRST_PATIENCE = 60.0  # no all-reduce aligns the stages of a pipeline, whose first steps can end far apart
+_FEWEST_HASHED = 4  # entries of a batch; fewer could be found by trying them all
 _LINE_BYTES = 200  # for each tensor, with its share of a layout line
 _written_here: set[str] = set()  # the journals that this process has written to
 
@@ -187,12 +188,14 @@ class Journal:
     ) -> dict[str, Any]:
         """Without every rank's part, the fingerprints would be those of another step."""
         record: dict[str, Any] = {}
-        sums = [(report.team, report.sums) for report in result.reports.values() if report.sums]
-        if len(sums) == self._team.world:
-            own = [one for team, one in sums if team == self._team.first]
-            record = record_of([one for _, one in sums], own, snapshot.layout.names, self._prefix or "")
+        sums = {rank: report.sums for rank, report in result.reports.items() if report.sums}
+        if measurement.sums and len(sums) == self._team.world:
+            team = [measurement.sums, *(sums[rank] for rank in self._team.ranks[1:])]
+            record = record_of(list(sums.values()), team, snapshot.layout.names, self._prefix or "")
+        if measurement.sums and 0 < measurement.sums.batch.entries < _FEWEST_HASHED:
+            record |= {BATCH: None, INPUTS: None}
         if measurement.settings:
-            samples = {"batch_size": record[INPUTS]["samples"]} if INPUTS in record else {}
+            samples = {"batch_size": record[INPUTS]["samples"]} if record.get(INPUTS) else {}
             record[SETTINGS] = {**samples, **measurement.settings}
         return record
 

@@ -387,7 +387,10 @@ def _post_report(
 ) -> Posted[StepReport]:
     is_spoiled, team = measurement.figures.total.nonfinite > 0, ranks.team
     copy = measurement.figures if is_spoiled and not (team.is_first or measurement.shards) else None
-    report = StepReport(team.first, measurement.loss, is_spoiled, copy, fingerprint, measurement.sums)
+    sums = measurement.sums
+    if sums and not measurement.shards:  # only this rank needs them
+        sums = replace(sums, weights=None, start=None, edited=None)
+    report = StepReport(team.first, measurement.loss, is_spoiled, copy, fingerprint, sums)
     return ranks.post(topic, report)
 
 

@@ -41,7 +41,6 @@ class ProcessHooks:
 
     def expect_first_step(self) -> None:
         """Measures the modules' outputs until the next backward pass, after which a recording may begin."""
-        self.steps.calls.has_trained = False
         self.outputs.switch(self, self.steps.calls.is_installed)
 
     def subscribe(self, listener: events.Listener, warn: WarnOnce, *, patches: bool = True) -> None:
@@ -82,7 +81,7 @@ class ProcessHooks:
         for listener in list(self._listeners):
             listener.handle(event)
         if isinstance(event, events.BackwardFinished):
-            self.steps.calls.has_trained, self.outputs.calls = True, []
+            self.outputs.calls = []
             self.outputs.switch(self, False)
         if isinstance(event, events.SecondThreadTrains):
             self._rivals = [*filter(None, [self.steps.training_thread]), threading.current_thread()]

@@ -23,7 +23,8 @@ from gradtool.signals import Floats
 class FingerprintListener:
     def __init__(self, model: AuditedModel) -> None:
         self._model, self._stack = model, model.stack
-        self._batches: list[Callable[[], BatchSums]] = []  # of the step's passes
+        self._earlier_passes = BatchSums()
+        self._last_pass: Callable[[], BatchSums] = BatchSums  # a GPU may still be copying it
         self._outputs: dict[str, OutputSums] = {}
         self._sampler: WeightSampler | None = None
         self._entries: Floats | None = None  # the weights', at the last measurement
@@ -47,14 +48,16 @@ class FingerprintListener:
             case events.Committed(measurement) if self._sampler and not measurement.turn:
                 self._sampler.earlier, self._has_begun = self._entries, True
             case events.Observed(hooks.UpdateFinished() | RecordCalled()) | events.GradientsDiscarded():
-                self._batches, self._outputs, self._read_by_hand = [], {}, None
+                self._earlier_passes, self._last_pass = BatchSums(), BatchSums
+                self._outputs, self._read_by_hand = {}, None
                 process_hooks().outputs.switch(self, self._model.is_audited)
             case events.Observed(hooks.TrainingEnded()):
                 process_hooks().outputs.switch(self, False)
 
     def _after_pass(self) -> None:
         process = process_hooks()
-        self._batches.append(launch_batch_sums(given_tensors(last_pass(process.tape.segment.calls))))
+        self._earlier_passes = joined_batches([self._earlier_passes, self._last_pass()])
+        self._last_pass = launch_batch_sums(given_tensors(last_pass(process.tape.segment.calls)))
         if process.outputs.calls:
             self._outputs = joined_outputs(
                 [self._outputs, output_sums(process.outputs.calls, self._stack.modules)]
@@ -62,7 +65,7 @@ class FingerprintListener:
         process.outputs.switch(self, self._model.is_audited)
 
     def _launch(self) -> Callable[[], StepSums]:
-        stack, batches, outputs = self._stack, list(self._batches), self._outputs
+        stack, earlier, last, outputs = self._stack, self._earlier_passes, self._last_pass, self._outputs
         # Copies of the weights are sampled on one rank.
         is_sampled = (stack.is_sharded or stack.team.is_first) and not stack.updates_in_backward
         parts = local_weights(stack, with_frozen=False) if is_sampled else {}
@@ -77,7 +80,7 @@ class FingerprintListener:
         def read() -> StepSums:
             self._entries = read_entries()
             weights = sampler.sums(self._entries) if has_weights else None
-            return StepSums(joined_batches(batch() for batch in batches), outputs, weights, start)
+            return StepSums(joined_batches([earlier, last()]), outputs, weights, start)
 
         return read
 

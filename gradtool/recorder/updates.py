@@ -26,7 +26,7 @@ from gradtool.recorder.process import process_hooks
 from gradtool.recorder.settings import Settings
 from gradtool.recorder.stacks.plain import PlainStack
 from gradtool.recorder.trace.calls import Segment
-from gradtool.recorder.trace.operands import flaws_of, has_numbers, numbers_of, operand_of
+from gradtool.recorder.trace.operands import flaws_of, has_numbers, is_freed, numbers_of, operand_of
 from gradtool.recorder.trace.origins import origin_within_update
 from gradtool.recorder.trace.taped_step import TapedStep
 from gradtool.recorder.trace.trace import lines_of
@@ -52,7 +52,7 @@ class _Update(NamedTuple):
 
 def _find_spoiled(tensors: Mapping[str, Tensor]) -> Callable[[], list[str]]:
     """The result waits for a GPU, and gives the names. A -inf alone is taken for a mask's, unless it is in a weight."""
-    names = [name for name, tensor in tensors.items() if has_numbers(tensor)]
+    names = [name for name, tensor in tensors.items() if has_numbers(tensor) and not is_freed(tensor)]
     if not names:
         return list
     table = launch_summaries([tensors[name] for name in names], Request(()))

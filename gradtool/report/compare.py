@@ -36,7 +36,7 @@ def compare_report(comparison: Comparison, errors: Sequence[FileError]) -> Repor
         parting=parting,
         divides=[one._asdict() for one in comparison.divides],
         layers=[one._asdict() for one in comparison.layers],
-        message=" ".join(filter(None, [comparison.headline, comparison.explanation, *comparison.notes])),
+        message=comparison.message,
         errors=error_records(errors),
     )
 
@@ -95,20 +95,24 @@ def _runs(comparison: Comparison, columns: Sequence[DifferingSetting]) -> TextTa
     figures = {
         title: key for title, key in figures.items() if any(getattr(run, key) is not None for run in runs)
     }
+    is_sparse = any((run.last_step or 0) > (run.steps or 0) for run in runs)
+    counts = ["logged steps", "last step"] if is_sparse else ["steps"]
     for at, (run, name) in enumerate(zip(runs, comparison.names, strict=True)):
         verdict, is_best = run.verdict, run.path == comparison.best and len(runs) > 2
-        cause = f" ({verdict.figures['cause']})" if verdict.kind == "miswired" else ""
+        cause = (
+            f" ({verdict.figures['cause']})" if verdict.kind == "miswired" else " (crashed)" * run.has_crashed
+        )
         step = "" if verdict.step is None else f" at {verdict.step}"
         cells = [
             name,
             verdict.kind + cause + step + ", the best" * is_best,
-            "-" if run.steps is None else f"{run.steps:,}",
+            *("-" if count is None else f"{count:,}" for count in (run.steps, run.last_step)[: len(counts)]),
             *(number(getattr(run, key), 4) for key in figures.values()),
             *(shortened(setting_text(one.values[at]), _LONGEST_CELL) for one in columns),
         ]
         is_bad = run.is_alive is False or verdict.kind == UNREADABLE
         rows.append(Row(cells, ALARM if is_bad else TOTAL * is_best))
-    return TextTable(["run", "verdict", "steps", *figures, *(one.name for one in columns)], rows, (0, 1))
+    return TextTable(["run", "verdict", *counts, *figures, *(one.name for one in columns)], rows, (0, 1))
 
 
 def _settings(comparison: Comparison) -> TextTable | None:

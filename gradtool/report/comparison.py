@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradtool.comparison.layers import TypicalLayer
-from gradtool.comparison.pair import compare_pair
+from gradtool.comparison.pair import NotComparable, compare_pair
 from gradtool.comparison.reading import ReadRun
 from gradtool.comparison.sweep import (
     DifferingSetting,
@@ -30,6 +30,7 @@ from gradtool.names import counted, some_of
 from gradtool.report.diagnosis import Finding, worded
 from gradtool.report.text import number, printable
 from gradtool.report.wording.parting import PairWords
+from gradtool.report.wording.parting_cause import PartingCause
 from gradtool.report.wording.phrases import joined
 from gradtool.runs.run import Run
 from gradtool.runs.settings import Setting
@@ -47,10 +48,16 @@ class ComparedRun:
     final_loss: float | None = None
     peak_lr: float | None = None
     final_reward: float | None = None
+    last_step: int | None = None
+
+    @property
+    def has_crashed(self) -> bool:
+        return self.verdict.figures.get("doubt") == "crashed"
 
     @property
     def is_alive(self) -> bool | None:
-        return None if self.verdict.kind in ("inconclusive", UNREADABLE) else self.verdict.kind == "healthy"
+        is_unknown = self.verdict.kind in ("inconclusive", UNREADABLE) and not self.has_crashed
+        return None if is_unknown else self.verdict.kind == "healthy"
 
 
 class PartingReport(NamedTuple):
@@ -73,6 +80,7 @@ class Comparison:
     headline: str = ""
     explanation: str = ""
     notes: tuple[str, ...] = ()
+    error: str | None = None  # why two runs that were read could not be compared
     _curves: tuple[Mapping[str, Signal | None], ...] = field(default=(), compare=False)
     _unit: str = "step"
 
@@ -84,6 +92,10 @@ class Comparison:
             while all(len(one) > 1 and one[end] == parts[0][end] for one in parts):
                 parts = [one[1:] if end == 0 else one[:-1] for one in parts]
         return [os.sep.join(one) for one in parts]
+
+    @property
+    def message(self) -> str:
+        return joined([self.headline, self.explanation, *self.notes])
 
     def __repr__(self) -> str:
         return "\n".join(map(printable, filter(None, [self.headline, self.explanation, *self.notes])))
@@ -103,12 +115,19 @@ def compared(found: Iterable[ReadRun]) -> Comparison:
     differing, best = differing_settings(settings), _best_of(rows)
     comparison = Comparison(tuple(rows), best.path if best else None, tuple(differing), _curves=tuple(curves))
     if len(pair) == 2:
-        return _with_parting(comparison, pair)
+        try:
+            return _with_parting(comparison, pair)
+        except NotComparable as error:
+            return replace(
+                comparison,
+                headline=f"They cannot be compared: {error}.",
+                error=f"cannot be compared: {error}",
+            )
     are_alive = [row.is_alive for row in rows]
     divides = divisions(differing, are_alive)
     if not any(re.search("lr$|rate$", one.name) for one in divides):
         divides += divisions([DifferingSetting("peak_lr", tuple(row.peak_lr for row in rows))], are_alive)
-    distinct = list({one[1:]: one for one in divides}.values())  # as `--lr` and the optimizer's are not
+    distinct = list({one[1:]: one for one in divides}.values())  # `--lr` and `optimizer.lr` say the same
     notes = _about_the_best(best), *map(_about_a_division, distinct[:_MOST_DIVISIONS])
     return replace(comparison, divides=tuple(divides), headline=_tally(rows), notes=notes)
 
@@ -116,7 +135,7 @@ def compared(found: Iterable[ReadRun]) -> Comparison:
 def _with_parting(comparison: Comparison, pair: Sequence[Run]) -> Comparison:
     result = compare_pair(*pair, is_one_dead=[row.is_alive for row in comparison.runs].count(False) == 1)
     words = PairWords(comparison.names, pair, result)
-    headline, (cause, advice) = words.headline(), words.explanation()
+    headline, (cause, advice) = words.headline(), PartingCause(comparison.names, pair, result).words()
     if found := result.parting:
         place = found.step, found.what.value, found.name, found.factor
         comparison = replace(comparison, parting=PartingReport(*place, joined([headline, cause]), advice))
@@ -139,7 +158,13 @@ def _row_of(found: ReadRun) -> ComparedRun:
         return ComparedRun(path, Finding(UNREADABLE, evidence=errors[0].cause))
     verdict = worded(run, examine(run), partial=bool(errors)).verdict
     peak = float(np.fmax.reduce(run.lr.values)) if run.lr else None
-    return ComparedRun(path, verdict, len(run.axis), final_value(run.loss), peak, final_value(run.reward))
+    figures = (
+        final_value(run.loss),
+        peak,
+        final_value(run.reward),
+        int(run.axis[-1]) if len(run.axis) else None,
+    )
+    return ComparedRun(path, verdict, len(run.axis), *figures)
 
 
 def _best_of(rows: Sequence[ComparedRun]) -> ComparedRun | None:
@@ -172,7 +197,10 @@ def setting_text(value: Setting) -> str:
 def _about_a_division(division: Division) -> str:
     name, living, dead = division
     if not all(map(is_number, living + dead)):
-        lived, died = (some_of([setting_text(value) for value in side]) for side in (living, dead))
+        lived, died = (
+            some_of(["it unset" if value is None else setting_text(value) for value in side])
+            for side in (living, dead)
+        )
         return f"{name} divides them: the runs lived with {lived}, and died with {died}."
     lived = " to ".join(dict.fromkeys(map(setting_text, (living[0], living[-1]))))
     below = int(np.searchsorted(np.array(dead), np.array(living[0])))

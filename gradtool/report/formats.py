@@ -87,7 +87,7 @@ def _write_delimited(rows: Iterable[Record], delimiter: str, stream: TextIO) -> 
     for at, row in enumerate(rows):
         cells = dict(_flattened(row, ""))
         if at == 0:
-            writer.writerow(cells)
+            writer.writerow(map(csv_cell, cells))
         writer.writerow(cells.values())
 
 

@@ -62,7 +62,7 @@ def fingerprints_in(record: Mapping[str, Any], tensors: int) -> Fingerprints:
     batch, start = record.get(INPUTS), record.get(START)
     hashes = {name: frozenset(map(str, one)) for name, one in batch["hashes"].items()} if batch else {}
     return Fingerprints(
-        Batch(int(batch["samples"]), int(batch["entries"]), hashes) if batch else None,
+        Batch(int(batch["samples"]), int(batch["entries"]), hashes) if batch and hashes else None,
         {
             name: Output(str(kind), int(numel), np.nan if size is None else float(size))
             for name, (kind, numel, size) in record.get(OUTPUTS, {}).items()

@@ -339,7 +339,7 @@ class JournalReader:
         if scaler is not None:
             snapshot.has_scaler = scaler is not False
             snapshot.scaler_scale = None if scaler is False else float(scaler)
-        if SETTINGS in record:
+        if type(record.get(SETTINGS)) is dict:
             self.settings = flat_settings(record[SETTINGS])
         if "bad_loss_ranks" in record:
             snapshot.bad_loss_ranks = tuple(map(int, record["bad_loss_ranks"]))

@@ -190,7 +190,8 @@ class RunReader:
             notify(f"--order: no tensor matches {some_of(unmatched)}")
         if len(run.attempts) > 1:
             starts = some_of(list(dict.fromkeys(attempt.first_step for attempt in run.attempts[1:])))
-            notify(f"the steps go back to {starts}, as after a resume; the last attempt counts")
+            hint = ", but `gradtool compare` takes separate runs" * run.has_restarted_in_another_log
+            notify(f"the steps go back to {starts}, as after a resume; the last attempt counts{hint}")
         elif sum(len(snapshots) for _, snapshots in self._journals.values()) > len(self._journalled):
             notify("a step is recorded twice, as after a resume; the later counts")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -98,6 +99,14 @@ class Run:
     def is_empty(self) -> bool:
         return not (
             len(self.axis) or self.checkpoints or self.incidents or self.faults or self.logging.columns
+        )
+
+    @property
+    def has_restarted_in_another_log(self) -> bool:
+        """Whether its attempts may be separate runs, as Lightning's versions often are."""
+        folders = {os.path.dirname(source.path) for source in self.inputs if source.role == "log"}
+        return len(folders) > 1 and any(
+            one.first_step <= self.attempts[0].first_step for one in self.attempts[1:]
         )
 
     @property

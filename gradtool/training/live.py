@@ -148,7 +148,7 @@ def sample(tensor: Tensor, entries: int = SAMPLE_ENTRIES) -> Tensor:
     positions = sample_positions(tensor.numel(), entries, tensor.device)
     if tensor.is_contiguous():
         return tensor.view(-1).index_select(0, positions)
-    return tensor[torch.unravel_index(positions, tensor.shape)]
+    return tensor.take(positions)
 
 
 def measurable(block: Tensor) -> Tensor:

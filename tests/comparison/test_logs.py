@@ -75,6 +75,34 @@ def test_other_logging_intervals(tmp_path, every):
     assert compared(tmp_path, *runs).parting is None
 
 
-def test_logs_with_no_common_step(tmp_path):
-    with pytest.raises(gradtool.GradtoolError, match="common step"):
-        compared(tmp_path, {"loss": curve(0)}, {"step": STEPS + ROWS, "loss": curve(0)})
+@pytest.mark.parametrize("decay", [0.9, 0.98])
+def test_the_noise_of_a_smoothed_loss_is_no_parting(tmp_path, decay):
+    def smoothed(seed):
+        return np.convolve(curve(seed) - 2, (1 - decay) * decay ** np.arange(ROWS))[:ROWS] * 5 + 2
+
+    partings = [
+        compared(tmp_path, {"loss": smoothed(at)}, {"loss": smoothed(at + 50)}).parting for at in range(20)
+    ]
+    assert partings == [None] * 20
+    parting = compared(tmp_path, {"loss": smoothed(0)}, {"loss": smoothed(1) + (STEPS >= 600)}).parting
+    assert abs(parting.step - 600) < 20
+
+
+def test_a_wide_gap_that_closes_is_a_parting(tmp_path):
+    parting = compared(
+        tmp_path, {"loss": curve(0)}, {"loss": curve(1) + 3 * (abs(STEPS - 500) <= 100)}
+    ).parting
+    assert abs(parting.step - 400) <= 2
+
+
+def test_a_rate_with_fixed_decimals_and_steps_from_0(tmp_path):
+    whole = {"loss": curve(0), "lr": 3e-4 * np.cos(1.5 * STEPS / ROWS)}
+    assert compared(tmp_path, whole, whole | {"lr": [f"{rate:.6f}" for rate in whole["lr"]]}).parting is None
+    assert compared(tmp_path, whole, whole | {"step": STEPS - 1}).parting is None
+
+
+def test_logs_with_no_common_step(tmp_path, cli):
+    with pytest.warns(UserWarning, match="common step"):
+        comparison = compared(tmp_path, {"loss": curve(0)}, {"step": STEPS + ROWS, "loss": curve(0)})
+    assert len(comparison.runs) == 2 and "cannot be compared" in comparison.message
+    assert "common step" in cli.error("compare", tmp_path / "a.csv", tmp_path / "b.csv")

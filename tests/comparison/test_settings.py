@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+from argparse import Namespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -50,6 +52,15 @@ def test_a_command_line():
         ["--data", "https://me:hunter2@host/set"],
         ["--data", "https://host/set?sig=hunter2"],
         [KEY],
+        ["--developer-token", "hunter2"],
+        ["--hf_tokens", "hunter2"],
+        ["--opts", "LR", "0.1", "WANDB.API_KEY", "hunter2"],
+        ["--set", "db.password", "a hunter2"],
+        ["--db", "Server=x;Pwd=hunter2"],
+        ["--config", "{'password': 'a b hunter2'}"],
+        ["--user", "bob:hunter2"],
+        ["--header", "Bearer hunter2"],
+        ["--notify", "https://hooks.slack.com/services/T0/B0/hunter2"],
         ["--login", f"hf_{KEY[:20]}"],
     ],
 )
@@ -66,7 +77,13 @@ def test_what_only_sounds_like_a_secret_is_kept():
         "use_auth_token": True,
         "passes": 2,
     }
+    settings |= {"d_key": 64, "text_key": "a", "revision": KEY, "kind": "Qwen2ForCausalLM1WithValueHead32B"}
     assert flat_settings(settings) == settings
+
+
+def test_other_objects():
+    given = {"a": np.float32(0.5), "b": Namespace(c=1, _d=2), "e": torch.nn.Tanh, "f": [("password", "x")]}
+    assert flat_settings(given) == {"a": 0.5, "b.c": 1, "e": "Tanh", "f": "[***]"}
 
 
 def test_the_trainer_s_arguments_saved_and_recorded(tmp_path, monkeypatch):

@@ -117,3 +117,46 @@ def test_csv_has_a_row_for_each_run_and_keeps_text_as_text(cli, sweep):
     assert [row["is_best"] for row in rows].count("true") == 1 and len(rows) == 9
     assert (rows[-1]["setting_config.note"], rows[-1]["verdict"]) == ("'=1+1\\x1b[2J", "healthy")
     assert "\x1b" not in "".join(cli.terminal("compare", sweep, columns=60))
+
+
+def test_a_sweep_s_own_files_are_no_runs(cli, sweep):
+    (sweep / "summary.csv").write_text("step,loss\n1,2\n2,1\n3,nan\n")
+    (sweep / "plots").mkdir()
+    (sweep / "plots" / "loss.png").touch()
+    assert len(cli.json("compare", sweep)["runs"]) == 8
+    named = gradtool.compare(*sweep.glob("0.*"), sweep / "summary.csv")
+    assert [one.name for one in named.divides] == ["config.lr"]
+
+
+def test_its_own_report_is_no_run(cli, tmp_path):
+    for at in (1, 2, 3):
+        (tmp_path / f"{at}.csv").write_text(
+            "step,loss\n" + "".join(f"{step},{at / step}\n" for step in STEPS)
+        )
+    for _ in range(2):
+        assert cli("compare", tmp_path, "--format", "csv", "-o", tmp_path / "report.csv").code == 0
+    assert len((tmp_path / "report.csv").read_text().splitlines()) == 4
+
+
+def test_lightning_s_versions_are_runs_of_a_sweep(cli, tmp_path):
+    for group in "abc":
+        for version in (0, 1):
+            folder = tmp_path / group / "lightning_logs" / f"version_{version}"
+            write_run(folder, floor=1 + version, dies=(group, version) == ("b", 0))
+    assert [run.verdict.kind == "healthy" for run in gradtool.compare(tmp_path).runs].count(False) == 1
+    assert "gradtool compare" in cli("diagnose", tmp_path / "a").err
+
+
+def test_a_crash_is_a_death(cli, tmp_path):
+    for size in (8, 16, 64):
+        write_run(tmp_path / f"run{size}", floor=1, batch=size, job_id=size)
+    (tmp_path / "run64" / "train.err").write_text(
+        "Traceback (most recent call last):\ntorch.OutOfMemoryError: CUDA\n"
+    )
+    assert [one.name for one in gradtool.compare(tmp_path).divides] == ["config.batch"]
+    assert "(crashed)" in cli("compare", tmp_path).out
+
+
+def test_a_setting_s_name_is_text_in_a_csv_header(cli, sweep):
+    write_run(sweep / "odd", floor=9, **{"a\x1b[2J\nb": 1})
+    assert "setting_config.a\\x1b[2J\\nb" in cli("compare", sweep, "--format", "csv").out.splitlines()[0]

@@ -1,12 +1,18 @@
 """What the journal keeps for `compare`, against the tensors themselves."""
 
+import subprocess
+import sys
+import weakref
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
+from gradtool.recorder.automatic import Fit
 from gradtool.recorder.fingerprints.batch import joined_batches, launch_batch_sums
 from gradtool.runs.fingerprints import fingerprints_in
+from gradtool.training import live
 from gradtool.training.slices import indices_within
 from tests.recorder.devices import DEVICE
 from tests.recorder.loops import lines_in, recording
@@ -103,3 +109,72 @@ def test_a_weight_that_shrinks_is_sampled_anew(tmp_path):
             optimizer.zero_grad()
     updates = [fingerprints_in(line, 1).weights[2, 0] for line in lines_in(tmp_path, "figures")]
     assert updates == pytest.approx([np.nan, 0.2 * 2000**0.5, np.nan, 0.2 * 400**0.5], nan_ok=True, rel=1e-5)
+
+
+def test_a_batch_that_could_be_guessed_has_no_hash(tmp_path):
+    model = nn.Embedding(100, 2).to(DEVICE)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with recording(tmp_path, optimizer):
+        for size in (1, 8):
+            model(torch.arange(size).to(DEVICE)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert [{"batch", "inputs"} & line.keys() for line in lines_in(tmp_path, "figures")] == [
+        set(),
+        {"batch", "inputs"},
+    ]
+
+
+def test_backward_passes_with_no_update_keep_no_batches(tmp_path, monkeypatch):
+    copies, host_copy = [], live.host_copy
+    monkeypatch.setattr(
+        live, "host_copy", lambda tensor: (copy := host_copy(tensor), copies.append(weakref.ref(copy)))[0]
+    )
+    model = nn.Linear(4, 1).to(DEVICE)
+    with recording(tmp_path, optimizer := torch.optim.SGD(model.parameters(), 0.1)):
+        for _ in range(50):
+            model(torch.ones(2, 4).to(DEVICE)).sum().backward()
+        assert len(copies) >= 50 > 5 * sum(copy() is not None for copy in copies)
+        optimizer.step()
+
+
+LATE_COMPILES = """
+import torch
+from torch import nn
+torch._dynamo.config.error_on_recompile = True
+model = nn.Sequential(nn.Sequential(nn.Linear(8, 8), nn.Tanh()), nn.Linear(8, 1))
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+evaluate = torch.compile(model, backend="eager")
+for step in range(40):
+    {change}
+    model(torch.randn(4, 8)).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "step % 10 == 3 and evaluate(torch.ones(4, 8)).detach()",
+        "if step == 10: model[0] = torch.compile(model[0], backend='eager')",
+        "if step == 10: model[0].compile(backend='eager')",
+    ],
+)
+def test_what_is_first_compiled_at_a_measured_step_is_compiled_once(tmp_path, change):
+    command = [sys.executable, "-c", LATE_COMPILES.format(change=change)]
+    done = subprocess.run(
+        [sys.executable, "-m", "gradtool", "run", "-o", tmp_path, "--", *command], capture_output=True
+    )
+    assert done.returncode == 0, done.stderr[-2000:]
+
+
+def test_a_weight_whose_storage_is_freed_is_not_read(tmp_path):
+    model, flat = nn.ModuleList([nn.Linear(4, 1), nn.Linear(64, 64).requires_grad_(False)]), torch.ones(8192)
+    model[1].weight.data = flat[4096:].view(64, 64)
+    flat.untyped_storage().resize_(0)
+    with recording(tmp_path, optimizer := torch.optim.SGD(model[0].parameters(), 0.1)) as recorder:
+        recorder.begin_fit(Fit(model, [optimizer], lambda: 0, dict))
+        model[0](torch.ones(2, 4)).sum().backward()
+        optimizer.step()
+    assert "1.weight" not in lines_in(tmp_path, "start")[0]["start"]["names"]

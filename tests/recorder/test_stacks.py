@@ -177,7 +177,9 @@ def test_the_weights_fingerprints_are_those_of_an_unsharded_run(run, job):
             fingerprints_in(line, len(layout["names"])).weights[row, at]
             for line, row in [(first, 0), (second, 2)]
         )
-        assert (norm, update) == pytest.approx([scale * start.norm(), scale * (end - start).norm()], rel=1e-3)
+        assert (norm, update) == pytest.approx(
+            [scale * one.norm().item() for one in (start, end - start)], rel=1e-3
+        )
 
 
 @each(SCALED)

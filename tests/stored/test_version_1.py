@@ -5,12 +5,15 @@ loss scale of 8; at step 2 the second rank's are NaN.
 """
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 from gradtool import Adaptive, AutoClip, TensorGradientClipper, ZClip, load_grads
+from tests.support import ROOT
 
 STORED = Path(__file__).parent / "v1"
 
@@ -94,3 +97,39 @@ def test_a_fault_of_an_audit(cli):
     assert (verdict["kind"], verdict["step"]) == ("miswired", 1)
     figures = [verdict["figures"][key] for key in ("cause", "tensors", "file", "line")]
     assert figures == ["no_optimizer", ["head.weight", "head.bias"], "train.py", 10]
+
+
+def test_fingerprints_and_settings(cli):
+    """Of sample_checkpoints/summed_gradients.py, on one rank and on two."""
+    report = cli.json("compare", STORED / "fingerprinted", code=1)
+    assert (report["parting"]["what"], report["parting"]["factor"]) == ("gradient", pytest.approx(2))
+    assert (
+        "Weights and loss agree" in report["message"]
+        and {"name": "ranks", "values": [1, 2]} in report["settings"]
+    )
+
+
+def test_a_new_recording_has_the_stored_fingerprints(cli, tmp_path):
+    script = ROOT / "sample_checkpoints" / "summed_gradients.py"
+    subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "gradtool",
+            "run",
+            "-o",
+            tmp_path,
+            "--steps",
+            "3",
+            "--",
+            sys.executable,
+            script,
+        ],
+        check=True,
+    )
+    lines = [
+        (folder / "gradtool-journal.jsonl").read_text().splitlines()[1]
+        for folder in (STORED / "fingerprinted/one", tmp_path)
+    ]
+    stored, new = (json.loads(line)["inputs"] for line in lines)
+    assert stored == new and cli.json("compare", STORED / "fingerprinted/one", tmp_path)["parting"] is None

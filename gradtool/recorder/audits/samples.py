@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradtool.recorder.trace.operands import is_plain, numbers_of
+from gradtool.recorder.trace.operands import is_freed, is_plain, numbers_of
 from gradtool.training import live
 
 Sample = NDArray[np.float64]
@@ -24,7 +24,7 @@ def _picked(tensor: Any, entries: int) -> Tensor | None:
     if tensor is None or torch.nn.parameter.is_lazy(tensor):
         return None
     part = live.local(tensor)
-    if not (is_plain(part) and part.numel() and part.data_ptr() and part.untyped_storage().nbytes()):
+    if not (is_plain(part) and part.numel() and part.data_ptr()) or is_freed(part):
         return None
     return live.sample(part, entries)
 

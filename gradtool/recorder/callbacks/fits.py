@@ -10,16 +10,15 @@ from torch.optim import Optimizer
 
 from gradtool.recorder.automatic import Fit
 from gradtool.recorder.hooks.private import lightning_step
-from gradtool.runs.settings import public_fields
 
 
 def trainer_fit(model: nn.Module, optimizer: Any, state: Any, args: Any) -> Fit:
     optimizers = [optimizer] if isinstance(optimizer, Optimizer) else []
-    return Fit(model, optimizers, lambda: state.global_step + 1, lambda: {"args": public_fields(vars(args))})
+    return Fit(model, optimizers, lambda: state.global_step + 1, lambda: {"args": args})
 
 
 def lightning_fit(trainer: Any) -> Fit:
     """Its dumps hold what its own hooks see, which is after `unscale_`."""
     module = trainer.lightning_module
-    step, arguments = partial(lightning_step, trainer), lambda: {"hparams": dict(module.hparams)}
+    step, arguments = partial(lightning_step, trainer), lambda: {"hparams": module.hparams}
     return Fit(module, trainer.optimizers, step, arguments, measures_unscaled=True)

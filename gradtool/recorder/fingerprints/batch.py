@@ -72,7 +72,7 @@ def launch_batch_sums(inputs: Mapping[str, Tensor]) -> Callable[[], BatchSums]:
 
 
 def _some_of_each_sample(tensor: Tensor) -> Tensor:
-    """A row of integers for each sample. Floats are rounded to bfloat16, so that a cast batch has the same hash."""
+    """A row of integers for each sample. Floats are rounded to bfloat16, so that a cast to that leaves the hash."""
     is_float = tensor.is_floating_point()
     if tensor.ndim == 2 and not is_float:
         return tensor[:, :_TOKENS]
@@ -80,7 +80,8 @@ def _some_of_each_sample(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous() or tensor.ndim == 1:
         rows = tensor.reshape(len(tensor), -1).index_select(1, positions)
     else:
-        rows = tensor.movedim(0, -1)[torch.unravel_index(positions, tensor.shape[1:])].T
+        starts = torch.arange(0, tensor.numel(), tensor.numel() // len(tensor), device=tensor.device)
+        rows = tensor.take(starts[:, None] + positions)
     return rows.to(torch.bfloat16).view(torch.int16) if is_float else rows
 
 

@@ -15,6 +15,7 @@ from gradtool.engines.base import Request
 from gradtool.engines.summary_table import NUMEL, SUMS
 from gradtool.recorder.hooks.private import local_part
 from gradtool.recorder.stacks.plain import PlainStack
+from gradtool.recorder.trace.operands import is_freed
 from gradtool.runs.fingerprints import WEIGHT_ENTRIES
 from gradtool.signals import Floats
 from gradtool.training import live
@@ -63,7 +64,7 @@ def local_weights(stack: PlainStack, *, with_frozen: bool) -> dict[str, Tensor]:
         if type(one) in live.PLAIN_TYPES
         and one.dtype in _DTYPES
         and one.layout is torch.strided
-        and (one.data_ptr() or not one.numel())  # a library may have freed its storage
+        and not is_freed(one)
     }
 
 

@@ -64,13 +64,13 @@ class CallHooks(TorchFunctionMode):
         self.is_installed = False
         self.is_calling_backward = False  # from `Tensor.backward`, for which torch has taken the mode off
         self.has_unread_gradients = False
-        self.has_trained = False  # the model that was set up last has had a backward pass
         self.calls = 0  # since the last backward pass
         # Each is given every module call that returns, with its arguments and result. None sees into compiled code.
         self.watchers: list[Callable[[nn.Module, Any, Any], None]] = []
         self._inner: list[Patch] = []  # that are switched off within a call
         self._is_unpatched: bool | None = None  # whether they are, in the call under way; None between calls
         self._compile: Patch | None = None
+        self._has_missed_compiles = False  # so calls of some compiled functions are not seen
         self._backends: dict[int, Any] = {}
         self._on_function_eagerly: Callable[..., Any] = self._on_function
 
@@ -92,6 +92,7 @@ class CallHooks(TorchFunctionMode):
             Patch(FUNCTION_APPLY, self._on_custom_function),
             Patch("torch.jit:ScriptFunction.__call__", self._on_script_function),
         ]
+        self._has_missed_compiles = self._compile is None and any(self._backends.values())
         self.watch_compile()
         self._switch(True)
         self.is_installed = True
@@ -182,8 +183,8 @@ class CallHooks(TorchFunctionMode):
         # torch.compile must find torch unpatched, but patching a class takes as long as a small cell runs.
         unpatches = self.calls <= _UNPATCHED_CALLS or any(self._backends.values())
         if self.watchers:  # a library may only have decorated a function, as DeepSpeed does
-            # Before the first backward pass, what is to be compiled may not have been called yet.
-            unpatches = private.has_compiled() or (not self.has_trained and any(self._backends.values()))
+            is_compiled = kind is Kind.COMPILED or kind is Kind.COMPILED_MODULE
+            unpatches = is_compiled or self._has_missed_compiles or private.has_compiled()
         outer, self._is_unpatched = self._is_unpatched, unpatches
         try:
             if unpatches:
@@ -197,11 +198,19 @@ class CallHooks(TorchFunctionMode):
             self._is_unpatched = outer
             self.put_on()
 
+    def _unpatch(self) -> None:
+        """For the rest of the call under way, within which something may be about to be compiled."""
+        if self._is_unpatched is False:
+            self._is_unpatched = True
+            self._switch(False)
+
     def _on_module(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        kind, is_parallel = _facts_of(type(module))  # type: ignore[arg-type]
         if not self.take_off():
+            if kind is Kind.COMPILED_MODULE:
+                self._unpatch()
             result = original(module, *args, **kwargs)
             return self._watched(module, args, result) if self.watchers else result
-        kind, is_parallel = _facts_of(type(module))  # type: ignore[arg-type]
         if is_parallel:
             # Lightning runs its whole training_step as DDP's forward, by a method that it puts there for one call.
             variables = vars(module.module)
@@ -255,9 +264,7 @@ class CallHooks(TorchFunctionMode):
             return lambda function: self._on_compile(original, function, *options, **keywords)
         if self._inner and getattr(model, "__func__", None) is self._inner[0].patched:
             model = self._inner[0].original.__get__(model.__self__)  # as `Module.compile` asks
-        if self._is_unpatched is False:  # within a call, which may be about to run what it compiles
-            self._is_unpatched = True
-            self._switch(False)
+        self._unpatch()
         compiled = original(model, *options, **keywords)
         if isinstance(compiled, nn.Module | type) or compiled is model:
             return compiled
@@ -266,7 +273,10 @@ class CallHooks(TorchFunctionMode):
 
         @wraps(compiled)
         def reported(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or not self.take_off():
+            if is_dynamo_compiling():
+                return compiled(*args, **kwargs)
+            if not self.take_off():
+                self._unpatch()
                 return compiled(*args, **kwargs)
             if not is_module:
                 self._on_gradient()  # what a compiled function does to the gradients cannot be seen

@@ -136,9 +136,11 @@ def given_tensors(calls: Iterable[Call]) -> dict[str, Tensor]:
                 and not (leaf.node or leaf.tensor.requires_grad)
                 and leaf.tensor.ndim
             ):
-                found[key if type(key) is str and key not in found else f"input {len(found) + 1}"] = (
-                    leaf.tensor
-                )
+                found[
+                    key
+                    if type(key) is str and key.isidentifier() and key not in found
+                    else f"input {len(found) + 1}"
+                ] = leaf.tensor
                 if len(found) == _INPUTS:
                     return found
     return found

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradtool.recorder.hooks.private import local_part
 from gradtool.runs.incidents import Operand
+from gradtool.training.live import PLAIN_TYPES
 
 # Operations with a pole or an edge, whose inputs are worth keeping until their backward.
 ROOTS, LOGS = (
@@ -56,6 +57,12 @@ def has_numbers(tensor: Any) -> bool:
         and not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
         and (tensor.is_floating_point() or tensor.is_complex())
     )
+
+
+def is_freed(tensor: Tensor) -> bool:
+    """Whether it has entries but no memory for them, as a library that offloads or shards may leave a weight."""
+    is_dense = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested
+    return is_dense and tensor.numel() > 0 and (tensor.is_meta or not tensor.untyped_storage().nbytes())
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -20,6 +20,16 @@ from gradtool.signals import Flags, Floats
 
 _PRECISIONS = {"bfloat16": BF16, "BF16": BF16, "float16": F16, "F16": F16}
 _FIRST_STEPS = 8
+_OF_THE_ARITHMETIC = (
+    "optimizer",
+    "accumulation",
+    "ranks",
+    "compute_dtype",
+    "tf32",
+    "device",
+    "threads",
+    "version",
+)
 _GROSS = math.log(2)
 
 
@@ -75,12 +85,23 @@ def gradients_in_noise(norms: Floats, tensors: Tensors, precision: Precision) ->
 
 class Noise:
     def __init__(self, first: Run, second: Run) -> None:
-        self.compute = _coarsest(*map(compute_precision, (first, second)))
+        self.declared = _coarsest(*map(compute_precision, (first, second)))
+        names = (name for name in {*first.settings, *second.settings} if name.startswith(_OF_THE_ARITHMETIC))
+        self._compute_alike = bool(first.settings) and all(
+            first.settings.get(name) == second.settings.get(name) for name in names
+        )
+        self.steps = 0  # at which the runs have agreed
         self.trained, self.frozen = (
             _coarsest(*(stored_precision(run, *names) for run in (first, second)))
             for names in (["dtype"], ["dtype", "frozen_dtype"])
         )
         self.level = 0.0  # the largest error so far; 0 while the runs are equal
+
+    @property
+    def compute(self) -> Precision:
+        """Runs that compute alike, and have been equal for some steps, round alike: 16 bits then explain nothing."""
+        is_repeatable = self._compute_alike and not self.level and self.steps >= _FIRST_STEPS
+        return F32 if is_repeatable else self.declared
 
     @property
     def allowed(self) -> float:
@@ -89,7 +110,7 @@ class Noise:
     def note(self, error: float) -> None:
         """The least difference in a weight is rounded anew in each later pass, in the compute precision."""
         if 0 < error < math.inf:
-            self.level = max(self.level, error, self.compute.least)
+            self.level = max(self.level, error, self.declared.least)
 
     @property
     def growth(self) -> float:

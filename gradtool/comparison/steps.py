@@ -74,8 +74,12 @@ class StepComparison:
         errors = [forward.error if forward else 0, 0 if loss.parting else loss.error]
         gradient = self._gradient(pair, max(errors) if forward else None)
         name = next((name for name in inputs if name not in self._varying_inputs), None)
-        batch = None if name is None else Parting(pair.step, What.BATCH, name, _samples_of(pair))
         earliest = (forward and forward.parting) or loss.parting
+        # An input that leaves the outputs and the loss as they are, as the targets of a rank's share do, is not the cause.
+        has_no_effect = not earliest and loss.error <= F32.least and all(side.loss for side in pair.sides)
+        batch = (
+            None if name is None or has_no_effect else Parting(pair.step, What.BATCH, name, _samples_of(pair))
+        )
         is_other_batch = batch and _are_other_samples(pair, batch) and not self._may_cast_batch
         # A loop that divides its gradients, and not its loss, trains alike.
         is_rescaled = earliest and cause_of_factor(earliest.factor, *self._settings)
@@ -90,6 +94,7 @@ class StepComparison:
             replace(loss.parting, factor=None) if loss.parting and (loss.parting.factor or 0) < 0 else None
         )
         noise.note(max(*errors, gradient.error))
+        noise.steps += 1
         return None
 
     def _first_of(
@@ -171,7 +176,9 @@ def _compared_before(what: What, pair: StepPair) -> tuple[What, ...]:
     """What both runs recorded of the step before that, for a report to say that it agrees."""
     known = {
         What.WEIGHTS: not np.isnan(pair.norms).any(axis=0).all(),
-        What.BATCH: what is not What.GRADIENT and all(side.batch for side in pair.sides),
+        What.BATCH: what is not What.GRADIENT
+        and all(side.batch for side in pair.sides)
+        and not _differing_inputs(pair),
         What.LOSS: what is What.GRADIENT and all(side.loss is not None for side in pair.sides),
     }
     return tuple(one for one in takewhile(what.__ne__, What) if known.get(one))

@@ -136,3 +136,31 @@ def test_a_gan_whose_discriminator_has_another_rate(tmp_path):
                 first.step()
     parting = gradtool.compare(tmp_path / "a", tmp_path / "b").parting
     assert (parting.step, parting.what, parting.factor) == (0, "update", pytest.approx(2, rel=0.01))
+
+
+def test_a_small_change_shows_in_bf16_once_the_runs_have_been_equal(tmp_path):
+    def loss_with(change):
+        changes = iter([0] * 10 + [change] * 2)
+
+        def loss_of(model, x):
+            with torch.autocast("cpu", torch.bfloat16):
+                return (model(x).float() - next(changes)).square().mean()
+
+        return loss_of
+
+    parting = compared(
+        tmp_path, {"loss_of": loss_with(0), "steps": range(12)}, loss_of=loss_with(0.002)
+    ).parting
+    assert parting[:2] == (10, "loss")
+
+
+def test_an_input_that_leaves_the_loss_as_it_is_is_not_blamed(tmp_path):
+    def loss_with(scale):
+        def loss_of(model, x):
+            loss = (model(x) + torch.full((16, 1), scale)).var()
+            return scale * loss - (scale - 1) * loss.detach()
+
+        return loss_of
+
+    parting = compared(tmp_path, {"loss_of": loss_with(1.0)}, loss_of=loss_with(2.0)).parting
+    assert (parting.what, parting.factor) == ("gradient", pytest.approx(2))

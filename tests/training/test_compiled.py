@@ -74,7 +74,8 @@ def on_files(model, recorder, folder):
     gt.save_grads(model, f"{folder}/g.safetensors", step=1)
     recorder.record(0, model.weight.sum())
     norms = gt.load_run(f"{folder}/run").tensors()["norm"]
-    return [gt.load_grads(f"{folder}/g.safetensors"), norms, gt.diagnose(f"{folder}/run").conclusive]
+    verdicts = gt.diagnose(f"{folder}/run").conclusive, gt.compare(f"{folder}/run", f"{folder}/run").headline
+    return [gt.load_grads(f"{folder}/g.safetensors"), norms, verdicts[0], "agree" in verdicts[1]]
 
 
 USES = (on_groups, on_norms, on_clippers, on_files)

@@ -1,7 +1,8 @@
 """`python -m benchmarks.audit_cost [MODEL...]`: the first 1,000 steps under `gradtool run`, with audits and without.
 
-The second process has the auditor, the live diagnosis and the check for a moving target taken out. The two take turns
-step by step. Their difference is noisy, so the time within those three is also taken by a clock around them.
+The second process has the auditor, the live diagnosis, the check for a moving target and what `compare` takes at
+audited steps taken out. The two take turns step by step. Their difference is noisy, so the time within those parts is
+also taken by a clock around them.
 """
 
 import resource
@@ -18,8 +19,10 @@ STEPS = 1000
 def step_on_request(name, mode):
     step = training_step(name)
     from gradtool.recorder.audits.auditor import Auditor
+    from gradtool.recorder.fingerprints.outputs import OutputWatcher
     from gradtool.recorder.live_diagnosis import LiveDiagnosis
     from gradtool.recorder.moving_target import MovingTarget
+    from gradtool.recorder.step_fingerprints import FingerprintListener
 
     within = [0.0]
 
@@ -36,6 +39,8 @@ def step_on_request(name, mode):
         (Auditor, "_after_module"),
         (LiveDiagnosis, "add"),
         (MovingTarget, "handle"),
+        (OutputWatcher, "_measure"),
+        (FingerprintListener, "_note_edits"),
     )
     for owner, method in methods:
         setattr(owner, method, timed(getattr(owner, method)) if mode == "with" else lambda *_: None)

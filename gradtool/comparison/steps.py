@@ -75,7 +75,7 @@ class StepComparison:
         gradient = self._gradient(pair, max(errors) if forward else None)
         name = next((name for name in inputs if name not in self._varying_inputs), None)
         earliest = (forward and forward.parting) or loss.parting
-        # An input that leaves the outputs and the loss as they are, as the targets of a rank's share do, is not the cause.
+        # An input that changes no output and no loss, such as a rank's own targets, is not the cause.
         has_no_effect = not earliest and loss.error <= F32.least and all(side.loss for side in pair.sides)
         batch = (
             None if name is None or has_no_effect else Parting(pair.step, What.BATCH, name, _samples_of(pair))

@@ -73,6 +73,12 @@ def private_cache(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture(scope="module")
+def nothing_compiled():
+    """Once a process has compiled anything, as an earlier test may have, the recorder sees no inner module."""
+    torch.compiler.reset()
+
+
 @cache
 def interpreted_kernels():
     """With larger blocks, since the interpreter takes as long for a small one."""

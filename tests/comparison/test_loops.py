@@ -7,6 +7,8 @@ from torch import nn
 import gradtool
 from tests.recorder.loops import recording
 
+pytestmark = pytest.mark.usefixtures("nothing_compiled")
+
 
 def perceptron(width=16):
     return nn.Sequential(nn.Linear(8, width), nn.Tanh(), nn.Linear(width, 2))

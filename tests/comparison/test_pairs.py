@@ -13,7 +13,10 @@ from tests.gloo import be_patient, on_two_ranks
 from tests.support import ROOT
 from tests.training.layouts import FSDP_RUNS
 
-pytestmark = pytest.mark.filterwarnings("ignore:the steps go back", "ignore:Seems like `optimizer.step")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:the steps go back", "ignore:Seems like `optimizer.step"),
+    pytest.mark.usefixtures("nothing_compiled"),
+]
 
 
 @pytest.fixture(scope="module")

@@ -17,6 +17,8 @@ from gradtool.training.slices import indices_within
 from tests.recorder.devices import DEVICE
 from tests.recorder.loops import lines_in, recording
 
+pytestmark = pytest.mark.usefixtures("nothing_compiled")
+
 
 def hashes(*passes):
     return joined_batches(launch_batch_sums(inputs)() for inputs in passes).as_record()["hashes"]

@@ -1,56 +1,83 @@
-"""Tells which of a run's settings are secrets. In doubt it hides, since a journal is shared with its run."""
+"""Hides the secrets among a run's settings. In doubt it hides, since a journal is shared with its run.
+
+A secret is known by its name, by its form, or by being the value of an environment variable that has such a name.
+"""
 
 from __future__ import annotations
 
+import os
 import re
+from collections.abc import Iterable
 
 from gradtool.storage.urls import hide_secrets
 
 HIDDEN = "***"
-_SECRET = re.compile(r"secret|passw|passphrase|credential|authorization|webhook|api.?key|access.?key")
-# These also name harmless things, such as `max_tokens` and `text_key`.
-_MAYBE_SECRET = re.compile(r".*(tokens?|keys?)|auth|pass|pwd?|pat|dsn|cookies?|bearer|jwt|creds|login")
-_HARMLESS = {
-    *("pad", "eos", "bos", "unk", "sep", "cls", "mask", "special", "start", "stop", "type", "classification"),
-    *("sort", "label", "text", "input", "target", "prompt", "image", "metric", "monitor", "column", "rng"),
-}
-_NAME_BEFORE_A_VALUE = re.compile(r"([A-Za-z][\w.-]{0,60})['\"]?\s*[:=,]\s*['\"]?([^\s,;'\"\]}]*)")
+# Names are matched as `_snake_case` gives them, and whole: a secret may be any entry of `api_tokens`.
+_ALWAYS = re.compile(r"secret|passw|pass_?phrase|credential|authoriz|webhook|(api|access|private)_?key")
+_SHORT_WORDS = "o?auth|pass|pwd?|pat|pin|dsn|sas|cookies?|bearer|jwt|creds?|login|licen[cs]e"
+_IF_TEXT = re.compile(rf"(tokens?|keys?|(?<![a-z])({_SHORT_WORDS}))(?![a-z])")  # `max_tokens` is a number
+_IF_LONG_NUMBER = re.compile(rf"(token|key|(?<![a-z])({_SHORT_WORDS}))$")
+_LONG_NUMBER = 100_000
+# Only whole phrases, whose other word can name no service: `image_token` may open a registry.
+_HARMLESS = re.compile(
+    r"(?<![a-z])((pad|[be]os|unk|sep|cls|mask|special|start|stop)_tokens?|token_(type|classification)"
+    r"|(sort|label|text|prompt|column)_keys?)(?![a-z])"
+)
+# It looks ahead, so that a value is searched for names too.
+_NAME_AND_VALUE = re.compile(
+    r"""(?<![\w.-]) (?= (-*) ([A-Za-z][\w.-]{0,60}) ['"]? (\s*[:=,]\s*|\s+) ['"]? ([^\s,;'"\]}]*) )""",
+    re.VERBOSE,
+)
 # As many keys are: W&B's 40 hex digits, a UUID, the end of a webhook's URL.
 _RANDOM_TEXT = re.compile(
     r"(?=[A-Za-z+]*[0-9])[A-Za-z0-9+]{32,}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
     r"|(?<=hooks.slack.com/)\S+|(?<=/webhooks/)\S+|(?<=[Bb]earer )\S+"
 )
+_SHORTEST_VARIABLE = 6  # a shorter value is a switch, such as `false`
 
 
-def _words_of(name: str) -> list[str]:
-    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+def _snake_case(name: str) -> str:
+    """`Hub.apiKey-2` is `hub.api_key`."""
+    words = (re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", part) for part in name.split("."))
+    return ".".join("_".join(part).lower() for part in words)
 
 
 def is_secret(name: str, value: object) -> bool:
-    """By its name. A number is one only under a name that can mean nothing else."""
+    """By its name."""
     if value is None or isinstance(value, bool):
         return False
-    words = _words_of(name.rpartition(".")[2])
-    may_be = (
-        isinstance(value, str) and _HARMLESS.isdisjoint(words) and any(map(_MAYBE_SECRET.fullmatch, words))
+    name = _HARMLESS.sub("", _snake_case(name))
+    if _ALWAYS.search(name):
+        return True
+    if isinstance(value, str):
+        return bool(_IF_TEXT.search(name)) or (name.endswith("user") and ":" in value)
+    return isinstance(value, int) and value >= _LONG_NUMBER and bool(_IF_LONG_NUMBER.search(name))
+
+
+def secrets_in_the_environment() -> list[str]:
+    """A shell puts one under any flag, as in `-p $DB_PASSWORD`. A variable that names a file holds none."""
+    values = (value for name, value in os.environ.items() if is_secret(name, _number_or_text(value)))
+    return [value for value in values if len(value) >= _SHORTEST_VARIABLE and not os.path.exists(value)]
+
+
+def without_secrets_in(text: str, name: str, known: Iterable[str]) -> str:
+    """A text that holds a `known` secret, or sets one as a connection string or a dict does, is hidden whole."""
+    sets_one = any(
+        (dashes or separator.strip()) and is_secret(inner, _number_or_text(value))
+        for dashes, inner, separator, value in _NAME_AND_VALUE.findall(text)
     )
-    return may_be or bool(_SECRET.search(name.lower())) or (words[-1:] == ["user"] and ":" in str(value))
+    if sets_one or any(secret in text for secret in known):
+        return HIDDEN
+    is_a_commit = re.search(r"(?<![a-z])(commit|revision|sha)(_id|_hash)?$", _snake_case(name))
+    return hide_secrets(text if is_a_commit else _RANDOM_TEXT.sub(_unless_a_class, text))
 
 
-def without_secrets_in(text: str, name: str = "") -> str:
-    """A text that sets a secret within it, as a connection string or a dict does, is hidden whole."""
-    for inner, value in _NAME_BEFORE_A_VALUE.findall(text):
-        if is_secret(inner, 0 if value.isdecimal() else value):
-            return HIDDEN
-    is_a_hash = not {"commit", "revision", "sha", "hash"}.isdisjoint(_words_of(name))
-    return hide_secrets(text if is_a_hash else _RANDOM_TEXT.sub(_unless_a_class, text))
+def _number_or_text(text: str) -> int | str:
+    return int(text[:20]) if text.isdecimal() else text
 
 
 def _unless_a_class(found: re.Match[str]) -> str:
     """Such as `Qwen2ForCausalLMWithValueHead32B`, which is mostly words."""
-    in_words = sum(map(len, re.findall("[A-Z][a-z]{2,}", found[0])))
-    return (
-        found[0]
-        if len(found[0]) >= 32 and found[0].isalnum() and 4 * in_words > 3 * len(found[0])
-        else HIDDEN
-    )
+    text = found[0]
+    in_words = sum(map(len, re.findall("[A-Z][a-z]{2,}", text)))
+    return text if len(text) >= 32 and text.isalnum() and 4 * in_words > 3 * len(text) else HIDDEN

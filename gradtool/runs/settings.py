@@ -18,34 +18,38 @@ from typing import Any
 import numpy as np
 
 from gradtool.names import shortened
-from gradtool.runs.secrets import HIDDEN, is_secret, without_secrets_in
+from gradtool.runs.secrets import HIDDEN, is_secret, secrets_in_the_environment, without_secrets_in
 
 Setting = str | float | bool | None
-_MOST_SETTINGS, _DEEPEST, _MOST_MEMBERS = 1000, 5, 20
+_MOST_SETTINGS, _DEEPEST, _MOST_MEMBERS, _MOST_CHARACTERS = 1000, 5, 20, 1000
 _FLAG = re.compile(r"--?[A-Za-z][^\s=]*")
 _ASSIGNMENT = re.compile(r"([-+~]*[A-Za-z][\w.@-]*)=(.*)", re.DOTALL)
 
 
 def flat_settings(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Setting]:
     """Nested keys are joined by dots. A list becomes text, and an object that holds no settings its class's name."""
-    return dict(islice(_flattened(values, prefix, 0), _MOST_SETTINGS))
+    known = secrets_in_the_environment()
 
+    def shown(text: str, name: str = "") -> str:
+        return shortened(without_secrets_in(text[:_MOST_CHARACTERS], name, known))
 
-def _flattened(values: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, Setting]]:
-    for key, value in values.items():
-        name, fields = prefix + _shown(str(key)), _fields_of(value)
-        if fields and depth < _DEEPEST:
-            yield from _flattened(fields, f"{name}.", depth + 1)
-        else:
-            plain = _plain(value, name)
-            yield name, HIDDEN if is_secret(name, plain) else plain
+    def flattened(fields: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, Setting]]:
+        for key, value in fields.items():
+            name = prefix + shown(str(key))
+            if depth < _DEEPEST and (inner := _fields_of(value)):
+                yield from flattened(inner, f"{name}.", depth + 1)
+            elif is_secret(name, plain := _plain(value)) or str(plain) in known:
+                yield name, HIDDEN
+            else:
+                yield name, shown(plain, name) if isinstance(plain, str) else plain
+
+    return dict(islice(flattened(values, prefix, 0), _MOST_SETTINGS))
 
 
 def _fields_of(value: Any) -> Mapping[Any, Any] | None:
     omegaconf = sys.modules.get("omegaconf")
-    if omegaconf and isinstance(
-        value, omegaconf.DictConfig
-    ):  # reading it as a mapping would run its resolvers
+    if omegaconf and isinstance(value, omegaconf.DictConfig):
+        # Reading it as a mapping would run its resolvers.
         return dict(omegaconf.OmegaConf.to_container(value, resolve=False))
     if isinstance(value, Namespace | SimpleNamespace) or (
         is_dataclass(value) and not isinstance(value, type)
@@ -58,28 +62,22 @@ def public_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if not name.startswith("_")}
 
 
-def _plain(value: Any, name: str, depth: int = 0) -> Setting:
-    value = (
-        value.value if isinstance(value, Enum) else value.item() if isinstance(value, np.generic) else value
-    )
-    if isinstance(value, list | tuple) and depth < 2:
-        members = [str(_plain(member, name, depth + 1)) for member in value[:_MOST_MEMBERS]]
-        return _shown(f"[{', '.join(members + ['...'] * (len(value) > _MOST_MEMBERS))}]", name)
-    if isinstance(value, str | os.PathLike):
-        return _shown(str(value), name)
-    if isinstance(value, float):
-        return float(value) if math.isfinite(value) else str(value)
-    return (
-        value
-        if isinstance(value, int | None)
-        else getattr(value, "__name__", None)
-        if isinstance(value, type)
-        else type(value).__name__
-    )
-
-
-def _shown(text: str, name: str = "") -> str:
-    return shortened(without_secrets_in(text[:1000], name))
+def _plain(value: Any, depth: int = 0) -> Setting:
+    match value:
+        case Enum():
+            return _plain(value.value, depth)
+        case np.generic() if not isinstance(item := value.item(), np.generic):
+            return _plain(item, depth)
+        case list() | tuple() if depth < 2:
+            members = [str(_plain(member, depth + 1))[:_MOST_CHARACTERS] for member in value[:_MOST_MEMBERS]]
+            return f"[{', '.join(members + ['...'] * (len(value) > _MOST_MEMBERS))}]"
+        case str() | os.PathLike():
+            return str(value)
+        case float():
+            return float(value) if math.isfinite(value) else str(value)
+        case int() | None:
+            return value
+    return (value if isinstance(value, type) else type(value)).__name__
 
 
 def parsed(text: str) -> Setting:

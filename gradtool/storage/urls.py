@@ -31,9 +31,8 @@ _SECRETS = [  # each keeps its first group, and hides the rest
         re.IGNORECASE,
     ),
     re.compile(r"""((?:\b(?:sig|signature)|_key)=['"]?)[\w.~+/=%-]{16,}""", re.IGNORECASE),
-    re.compile(
-        r"(?<![^\s'\"=(])([\w.-]+:)[^\s@:/]+(?=@[a-z][\w.-]*[:/])", re.IGNORECASE
-    ),  # a login with no scheme
+    # A login with no scheme.
+    re.compile(r"(?<![^\s'\"=(\[])([\w.-]+:)[^\s@:/]+(?=@[a-z][\w.-]*[:/])", re.IGNORECASE),
     re.compile(
         r"((?<=://)[^\s/?:]+:)\d+/[^\s@/]+(?=@[\w-]+\.\w|@[a-z][\w-]*(?:[:/\s]|$))"
     ),  # no port, by the host after it

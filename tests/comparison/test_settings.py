@@ -1,5 +1,7 @@
 """The settings of a run, from the recorder and from what frameworks save."""
 
+import json
+import os
 import subprocess
 import sys
 from argparse import Namespace
@@ -62,11 +64,63 @@ def test_a_command_line():
         ["--header", "Bearer hunter2"],
         ["--notify", "https://hooks.slack.com/services/T0/B0/hunter2"],
         ["--login", f"hf_{KEY[:20]}"],
+        ["--launch", "python serve.py --auth hunter2"],
+        ["--extra", "store=auth=hunter2"],
+        ["--commit.tracker", KEY],
+        ["--proxies", "me:hunter2@proxy:80", "other"],
     ],
 )
 def test_secrets_on_a_command_line_are_hidden(words):
     text = repr(command_line_settings(["train.py", *words]))
     assert "hunter2" not in text and KEY[:16] not in text and "***" in text
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "api_tokens.hf",
+        "auth.github",
+        "keys.tracker.value",
+        "image-registry-token",
+        "target_token",
+        "text_service_key",
+        "labelStudioToken",
+        "pad_token.hub_token",
+        "eos.token",
+        "HFTOKEN",
+    ],
+)
+def test_a_secret_is_hidden_by_any_part_of_its_name(name):
+    nested = "hunter2"
+    for part in reversed(name.split(".")):
+        nested = {part: nested}
+    assert flat_settings(nested) == {name: "***"}
+    for words in ([f"--{name}", "hunter2"], [f"{name}=hunter2"], ["--config", json.dumps(nested)]):
+        assert "hunter2" not in repr(command_line_settings(["train.py", *words]))
+
+
+def test_a_long_number_can_be_a_secret():
+    assert flat_settings({"db_pass": 902211, "token": 48151623}) == {"db_pass": "***", "token": "***"}
+
+
+def test_a_secret_of_the_environment_is_hidden_under_any_name(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import torch\nmodel = torch.nn.Linear(4, 1)\noptimizer = torch.optim.SGD(model.parameters(), 0.1)\n"
+        "model(torch.ones(2, 4)).sum().backward()\noptimizer.step()\n"
+    )
+    variables = {"DB_PASSWORD": "hunter2", "DOOR_PIN": "902211", "PWD": str(tmp_path), "USE_AUTH": "true"}
+    words = ["-p", "hunter2", "--db", "me/hunter2@host", "-n", "902211", "--out", tmp_path, "--amp", "true"]
+    subprocess.run(
+        [sys.executable, "-m", "gradtool", "run", "-o", "run", "--", sys.executable, "train.py", *words],
+        cwd=tmp_path,
+        env=os.environ | variables,
+        check=True,
+    )
+    lines = (tmp_path / "run" / "gradtool-journal.jsonl").read_text().splitlines()
+    (settings,) = (line["settings"] for line in map(json.loads, lines) if "settings" in line)
+    assert [settings[name] for name in ("-p", "--db", "-n")] == ["***"] * 3
+    assert (settings["--out"], settings["--amp"]) == (str(tmp_path), "true")
+    assert not any("hunter2" in line for line in lines)
 
 
 def test_what_only_sounds_like_a_secret_is_kept():
@@ -76,6 +130,10 @@ def test_what_only_sounds_like_a_secret_is_kept():
         "pad_token": "<pad>",
         "use_auth_token": True,
         "passes": 2,
+        "train_tokens": 10**9,
+        "image_token_id": 151655,
+        "tokenizer.eos_token": "</s>",
+        "prompt": "the key to pass",
     }
     settings |= {"d_key": 64, "text_key": "a", "revision": KEY, "kind": "Qwen2ForCausalLM1WithValueHead32B"}
     assert flat_settings(settings) == settings
@@ -83,7 +141,7 @@ def test_what_only_sounds_like_a_secret_is_kept():
 
 def test_other_objects():
     given = {"a": np.float32(0.5), "b": Namespace(c=1, _d=2), "e": torch.nn.Tanh, "f": [("password", "x")]}
-    assert flat_settings(given) == {"a": 0.5, "b.c": 1, "e": "Tanh", "f": "[***]"}
+    assert flat_settings(given) == {"a": 0.5, "b.c": 1, "e": "Tanh", "f": "***"}
 
 
 def test_the_trainer_s_arguments_saved_and_recorded(tmp_path, monkeypatch):

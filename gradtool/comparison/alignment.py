@@ -88,8 +88,8 @@ def _tensors_of(first: Layout, second: Layout) -> Tensors:
     return Tensors(list(shapes), roots, is_matrix, reshaped, (list(first.names), list(second.names)))
 
 
-def _first_run_s_names(first: StepFigures, second: StepFigures) -> dict[str, str]:
-    """For the second's weights and their modules. A rewritten or wrapped model has other names for the same ones."""
+def _name_mapping(first: StepFigures, second: StepFigures) -> dict[str, str]:
+    """From the second run's names of weights and modules to the first's, as a rewritten or wrapped model needs."""
     own, others = (
         side.start
         if first.start and second.start
@@ -137,7 +137,7 @@ def step_pairs(first: Gradients, second: Gradients, rows: Steps) -> Iterator[Ste
     layouts, tensors, names = None, None, None
     for own, other in rows.tolist():
         sides = step_figures(first, own), step_figures(second, other)
-        names = _first_run_s_names(*sides) if names is None else names
+        names = _name_mapping(*sides) if names is None else names
         sides = (sides[0], _renamed(sides[1], names)) if names else sides
         if not tensors or layouts != (sides[0].layout, sides[1].layout):
             layouts = sides[0].layout, sides[1].layout

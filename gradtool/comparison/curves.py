@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import NamedTuple
 
 import numpy as np
 
-from gradtool.comparison.parting import SAME_RATE, Parting, What
+from gradtool.comparison.parting import SAME_RATE, Parting, What, earliest
 from gradtool.ops.relation.noise import JUMP
 from gradtool.ops.relation.precisions import BF16
 from gradtool.runs.run import Run
@@ -28,7 +28,8 @@ class Aligned(NamedTuple):
     values: Floats  # a row for each run
 
 
-def aligned(
+@np.errstate(all="ignore")
+def _aligned(
     first: Signal | None, second: Signal | None, shift: int = 0, *, exactly: bool = False
 ) -> Aligned | None:
     """At their common steps. If those are few, at the steps of the one that was logged less often, unless `exactly`."""
@@ -59,28 +60,24 @@ def _values_at(steps: Steps, axis: Steps, values: Floats, are_means: bool) -> Fl
     return np.array([values[start : stop + 1].mean() for start, stop in zip(first, last, strict=True)])
 
 
-@np.errstate(all="ignore")
-def curves_parting(first: Run, second: Run, shift: int = 0, *, with_rates: bool = True) -> Parting | None:
-    found = list(_partings(first, second, shift))
-    if (
-        with_rates
-        and (rates := aligned(first.lr, second.lr, shift, exactly=True))
-        and (parting := _parting_of_rates(rates))
-    ):
-        found.append(parting)
-    return min(found, key=lambda parting: parting.step, default=None)
-
-
-def _partings(first: Run, second: Run, shift: int) -> Iterator[Parting]:
+def aligned_curves(first: Run, second: Run, shift: int) -> dict[str, Aligned]:
+    """Those that both runs have at some step."""
     pairs = {
         "loss": (first.loss, second.loss),
         "reward": (first.reward, second.reward),
         "grad_norm": (first.norm, second.norm),
     }
-    for name, signals in pairs.items():
-        if (curves := aligned(*signals, shift)) and (
-            row := _first_row_apart(curves.values, name)
-        ) is not None:
+    return {name: curves for name, signals in pairs.items() if (curves := _aligned(*signals, shift))}
+
+
+@np.errstate(all="ignore")
+def curves_parting(all_curves: Mapping[str, Aligned]) -> Parting | None:
+    return earliest(_partings(all_curves))
+
+
+def _partings(all_curves: Mapping[str, Aligned]) -> Iterator[Parting]:
+    for name, curves in all_curves.items():
+        if (row := _first_row_apart(curves.values, name)) is not None:
             after = curves.values[:, row:]
             ratios = after[1] / after[0]
             factor = float(median(ratios))
@@ -129,10 +126,7 @@ def _onset_of_a_gap(gaps: Floats, span: int, least: float) -> int | None:
     growth = (
         np.fmax(noise(windows_before(gaps, starts, _LONGEST_SPAN)) / noise(gaps), 1) if noise(gaps) else 1
     )
-    limits = np.broadcast_to(
-        np.maximum(_STANDARD_ERRORS * _standard_error(gaps, span) * growth, least), levels.shape
-    )
-    excess = abs(levels) / limits
+    excess = abs(levels) / np.maximum(_STANDARD_ERRORS * _standard_error(gaps, span) * growth, least)
     apart = (
         one
         for one in stretches(excess > 1)
@@ -196,8 +190,11 @@ def _resolution(rates: Floats) -> Floats:
     return np.asarray(np.maximum(abs(rates) * 10.0 ** (1 - digits), 10.0**exponent) / 2)
 
 
-def _parting_of_rates(rates: Aligned) -> Parting | None:
+@np.errstate(all="ignore")
+def rates_parting(*runs: Run, shift: int) -> Parting | None:
     """A rate has no noise, but for the digits that a log keeps."""
+    if not (rates := _aligned(runs[0].lr, runs[1].lr, shift, exactly=True)):
+        return None
     tolerance = sum(_resolution(side) for side in rates.values) + SAME_RATE * abs(rates.values).max(axis=0)
     differs = abs(rates.values[0] - rates.values[1]) > tolerance
     if not differs.any():

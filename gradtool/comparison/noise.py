@@ -12,7 +12,7 @@ import math
 import numpy as np
 
 from gradtool.comparison.alignment import Tensors
-from gradtool.ops.relation.noise import JUMP, UNSTEADY, tipping_of
+from gradtool.ops.relation.noise import JUMP, UNSTEADY, relu_flip_error
 from gradtool.ops.relation.precisions import BF16, F16, F32, Precision, are_of_16_bits
 from gradtool.runs.run import Run
 from gradtool.series import median
@@ -59,10 +59,10 @@ def compute_precision(run: Run) -> Precision:
 
 
 @np.errstate(all="ignore")
-def errors_between(values: Floats, shelter: Floats | float = 0.0) -> Floats:
-    """Of two rows of sizes. Sizes under `shelter` count for little. Inf if just one side is not finite."""
+def errors_between(values: Floats, floor: Floats | float = 0.0) -> Floats:
+    """Of two rows of sizes. Sizes under `floor` count for little. Inf if just one side is not finite."""
     is_finite = np.isfinite(values)
-    errors = np.nan_to_num(abs(np.log((values[1] + shelter) / (values[0] + shelter))), nan=0.0, posinf=np.inf)
+    errors = np.nan_to_num(abs(np.log((values[1] + floor) / (values[0] + floor))), nan=0.0, posinf=np.inf)
     return np.asarray(np.where(is_finite[0] == is_finite[1], errors * is_finite[0], np.inf))
 
 
@@ -84,24 +84,26 @@ def gradients_in_noise(norms: Floats, tensors: Tensors, precision: Precision) ->
 
 
 class Noise:
+    """The rounding error that two runs have gathered so far, and what it allows the next quantity."""
+
     def __init__(self, first: Run, second: Run) -> None:
-        self.declared = _coarsest(*map(compute_precision, (first, second)))
+        runs = first, second
+        self.recorded = _coarsest(*map(compute_precision, runs))  # that they compute in
+        self.of_trained_weights = _coarsest(*(stored_precision(run, "dtype") for run in runs))
+        self.of_all_weights = _coarsest(*(stored_precision(run, "dtype", "frozen_dtype") for run in runs))
         names = (name for name in {*first.settings, *second.settings} if name.startswith(_OF_THE_ARITHMETIC))
         self._compute_alike = bool(first.settings) and all(
             first.settings.get(name) == second.settings.get(name) for name in names
         )
-        self.steps = 0  # at which the runs have agreed
-        self.trained, self.frozen = (
-            _coarsest(*(stored_precision(run, *names) for run in (first, second)))
-            for names in (["dtype"], ["dtype", "frozen_dtype"])
-        )
+        self._agreed_steps = 0
         self.level = 0.0  # the largest error so far; 0 while the runs are equal
+        self.drifted_at: int | None = None  # the step from which it hides all but gross differences
 
     @property
     def compute(self) -> Precision:
         """Runs that compute alike, and have been equal for some steps, round alike: 16 bits then explain nothing."""
-        is_repeatable = self._compute_alike and not self.level and self.steps >= _FIRST_STEPS
-        return F32 if is_repeatable else self.declared
+        is_repeatable = self._compute_alike and not self.level and self._agreed_steps >= _FIRST_STEPS
+        return F32 if is_repeatable else self.recorded
 
     @property
     def allowed(self) -> float:
@@ -110,18 +112,21 @@ class Noise:
     def note(self, error: float) -> None:
         """The least difference in a weight is rounded anew in each later pass, in the compute precision."""
         if 0 < error < math.inf:
-            self.level = max(self.level, error, self.declared.least)
+            self.level = max(self.level, error, self.recorded.least)
+
+    def end_step(self, step: int) -> None:
+        """The runs agreed at it."""
+        self._agreed_steps += 1
+        if self.drifted_at is None and self.of_a_later_gradient > _GROSS:
+            self.drifted_at = step
 
     @property
-    def growth(self) -> float:
-        """What a gradient may have. At an unstable step it grows far more than the loss does."""
+    def of_a_later_gradient(self) -> float:
+        """At an unstable step, a gradient's error grows far more than the loss's does."""
         return JUMP * UNSTEADY * self.level
 
-    @property
-    def has_drifted(self) -> bool:
-        return self.growth > _GROSS
-
     def of_gradient(self, forward: float | None) -> float:
-        """After this error of the forward pass, or None if that is not known. An exact one tips no ReLU."""
+        """After this error of the forward pass, or None if that is not known. An exact one flips no ReLU."""
         error = max(self.compute.least, forward or 0)
-        return max(JUMP * error, self.growth, 0 if forward == 0 and not self.level else tipping_of(error))
+        flips = 0 if forward == 0 and not self.level else relu_flip_error(error)
+        return max(JUMP * error, self.of_a_later_gradient, flips)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gradtool.comparison.alignment import common_rows, shift_between, step_pairs
-from gradtool.comparison.curves import aligned, curves_parting
+from gradtool.comparison.curves import aligned_curves, curves_parting, rates_parting
 from gradtool.comparison.layers import TypicalLayer, typical_layers
-from gradtool.comparison.parting import Parting
+from gradtool.comparison.parting import Parting, earliest
 from gradtool.comparison.steps import StepComparison
 from gradtool.runs.run import Run
 
@@ -40,12 +40,12 @@ def compare_pair(first: Run, second: Run, *, is_one_dead: bool) -> PairResult:
         return _by_curves(first, second)
     steps = StepComparison(first, second)
     parting = steps.first_parting(step_pairs(own, other, rows))
-    curves = curves_parting(first, second, shift, with_rates=False)
+    curves = curves_parting(aligned_curves(first, second, shift))
     # Rounding alone moves two curves apart in time, but does not pass for a death.
     parting = parting or (curves if is_one_dead else None)
     noise, layers = steps.noise, typical_layers(own, other, rows)
     return PairResult(
-        parting, curves, len(rows), shift, noise.declared.name, noise.level, steps.drifted_at, layers
+        parting, curves, len(rows), shift, noise.recorded.name, noise.level, noise.drifted_at, layers
     )
 
 
@@ -55,10 +55,11 @@ def _by_curves(first: Run, second: Run) -> PairResult:
         np.diff(own[:3]), np.diff(other[:3])
     ):
         shift = int(own[0] - other[0])
-    pairs = (first.loss, second.loss), (first.reward, second.reward), (first.norm, second.norm)
-    steps = max(len(curves.steps) if (curves := aligned(*signals, shift)) else 0 for signals in pairs)
-    if not steps:
+    if not (curves := aligned_curves(first, second, shift)):
         raise NotComparable("they have no loss, reward or gradient norm at a common step")
+    parting, steps = curves_parting(curves), max(len(one.steps) for one in curves.values())
     # A log may give the rate of the step after, where a journal gives the step's own.
-    parting = curves_parting(first, second, shift, with_rates=bool(first.gradients) == bool(second.gradients))
-    return PairResult(parting, curves_parting(first, second, shift, with_rates=False), steps, shift)
+    rates = (
+        rates_parting(first, second, shift=shift) if bool(first.gradients) == bool(second.gradients) else None
+    )
+    return PairResult(earliest([parting, rates]), parting, steps, shift)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
 
 import numpy as np
 
@@ -48,6 +49,17 @@ class Parting:
     is_of_weight_norms: bool = False  # the updates have one size, and `values` are the norms that they leave
     values_step: int | None = None  # of the `values` of curves
     is_of_curves: bool = False  # only the curves were compared, and `name` is a signal's
+
+
+def earliest(partings: Iterable[Parting | None]) -> Parting | None:
+    return min(filter(None, partings), key=lambda parting: parting.step, default=None)
+
+
+class Outcome(NamedTuple):
+    """Of comparing one quantity at one step."""
+
+    parting: Parting | None
+    error: float  # the logarithm of a ratio
 
 
 @np.errstate(all="ignore")

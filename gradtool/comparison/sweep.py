@@ -24,7 +24,7 @@ class DifferingSetting(NamedTuple):
     values: tuple[Setting, ...]  # for each run; None where it has none
 
 
-class Division(NamedTuple):
+class DividingSetting(NamedTuple):
     """A setting whose values in the healthy runs are apart from those in the dead ones. Numbers are sorted."""
 
     name: str
@@ -60,7 +60,9 @@ def is_number(value: Setting) -> bool:
     return type(value) in (int, float)
 
 
-def divisions(settings: Sequence[DifferingSetting], are_alive: Sequence[bool | None]) -> list[Division]:
+def divisions(
+    settings: Sequence[DifferingSetting], are_alive: Sequence[bool | None]
+) -> list[DividingSetting]:
     """`are_alive` is None for a run that is not known to be either. Those with the fewest values come first."""
     found = []
     for name, values in settings:
@@ -78,8 +80,10 @@ def divisions(settings: Sequence[DifferingSetting], are_alive: Sequence[bool | N
             is_around = low < high and not any((low < np.array(dead)) & (np.array(dead) < high))
             if is_on_one_side or is_around:
                 found.append(
-                    Division(name, *(tuple(np.unique(np.array(side)).tolist()) for side in (living, dead)))
+                    DividingSetting(
+                        name, *(tuple(np.unique(np.array(side)).tolist()) for side in (living, dead))
+                    )
                 )
         elif len({*living, *dead}) < len(living + dead):  # else it names the run
-            found.append(Division(name, tuple(dict.fromkeys(living)), tuple(dict.fromkeys(dead))))
+            found.append(DividingSetting(name, tuple(dict.fromkeys(living)), tuple(dict.fromkeys(dead))))
     return sorted(found, key=lambda one: len(one.living + one.dead))

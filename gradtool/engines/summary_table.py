@@ -44,6 +44,12 @@ class SummaryTable:
         for counts, max_abs, sums in zip(*columns, strict=True):
             yield Summary._make((*counts, max_abs, self.orders, tuple(sums)))
 
+    @np.errstate(over="ignore")
+    def norms(self, p: float) -> NDArray[Any]:
+        """Of each row's finite entries. `p` is one of the orders, and positive."""
+        at = SUMS + 2 * self.orders.index(p)
+        return np.asarray(self.rows[:, at] * self.rows[:, at + 1] ** (1 / p))
+
     def merged(self, lengths: NDArray[Any]) -> SummaryTable:
         """A row for each run of this many rows, as `summary.merge` gives it. No run is empty."""
         if len(lengths) == len(self.rows):

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gradtool.engines.summary_table import MAX_ABS, NAN, SUMS
+from gradtool.engines.summary_table import MAX_ABS, NAN
 from gradtool.inventory.file_names import journal_name, journal_ranks
 from gradtool.names import some_of
 from gradtool.recorder import events
@@ -22,7 +22,7 @@ from gradtool.recorder.folder import OutputFolder
 from gradtool.recorder.hooks import events as hooks
 from gradtool.recorder.messages import WarnOnce
 from gradtool.recorder.ranks import AllRanksResult, Patience, RankSync
-from gradtool.recorder.stage_names import Fingerprint, false_copy, prefixes
+from gradtool.recorder.stage_names import RankChecksums, false_copy, prefixes
 from gradtool.runs.earlier_steps import EarlierSteps
 from gradtool.runs.faults import Fault
 from gradtool.runs.fingerprints import INPUTS, SETTINGS
@@ -208,10 +208,10 @@ class Journal:
                 kind="absent",
             )
         if self._prefix is None:
-            teams: dict[int, list[Fingerprint]] = {}
+            teams: dict[int, list[RankChecksums]] = {}
             for report in result.reports.values():
-                if report.fingerprint:
-                    teams.setdefault(report.team, []).append(report.fingerprint)
+                if report.checksums:
+                    teams.setdefault(report.team, []).append(report.checksums)
             self._prefix = prefixes(teams).get(self._team.first, "")
             if self._team.is_first and (name := false_copy(teams.get(self._team.first, ()))):
                 self._warn(
@@ -293,10 +293,10 @@ def _after(earlier: Figures, later: Figures, updated: frozenset[str]) -> Figures
 
 
 def _snapshot_of(measurement: events.Measurement, figures: Figures, prefix: str) -> Snapshot:
-    rows, layout = figures.table.rows, figures.layout
-    with np.errstate(over="ignore"):
-        l2, l1 = rows[:, SUMS] * np.sqrt(rows[:, SUMS + 1]), rows[:, SUMS + 2] * rows[:, SUMS + 3]
-    columns = np.vstack([rows[:, NAN:MAX_ABS].T, l2, l1, rows[:, MAX_ABS]])
+    table, layout = figures.table, figures.layout
+    columns = np.vstack(
+        [table.rows[:, NAN:MAX_ABS].T, table.norms(2), table.norms(1), table.rows[:, MAX_ABS]]
+    )
     return Snapshot(
         measurement.step,
         "",

@@ -25,7 +25,7 @@ from gradtool.recorder.late_figures import LateFigures, LateReader
 from gradtool.recorder.messages import WarnOnce
 from gradtool.recorder.ranks import Patience, Posted, RankSync, Shard, StepReport
 from gradtool.recorder.stacks.plain import PlainStack
-from gradtool.recorder.stage_names import Fingerprint, fingerprint_of
+from gradtool.recorder.stage_names import RankChecksums, rank_checksums
 from gradtool.recorder.step_count import StepCount
 from gradtool.recorder.trace.operands import numbers_of
 from gradtool.training import live
@@ -307,10 +307,10 @@ class StepMachine:
         if measurement is None:
             return False
         self._emit(events.EveryRankReads())
-        fingerprint, topic = None, ("step", measurement.step, self._commits)
+        checksums, topic = None, ("step", measurement.step, self._commits)
         if team.world > 1 and not self._has_posted:
-            fingerprint = fingerprint_of(self.stack, measurement.figures)
-        post = cache(partial(_post_report, self._ranks, topic, measurement, fingerprint))
+            checksums = rank_checksums(self.stack, measurement.figures)
+        post = cache(partial(_post_report, self._ranks, topic, measurement, checksums))
         self._commits += 1
         lr = _rate(next(iter(self.optimizers), None)) if lr is None and not self._is_manual else lr
         names = (name for name, one in self.stack.weights.items() if id(one) in self._updated)
@@ -383,14 +383,14 @@ class StepMachine:
 
 
 def _post_report(
-    ranks: RankSync, topic: Hashable, measurement: events.Measurement, fingerprint: Fingerprint | None
+    ranks: RankSync, topic: Hashable, measurement: events.Measurement, checksums: RankChecksums | None
 ) -> Posted[StepReport]:
     is_spoiled, team = measurement.figures.total.nonfinite > 0, ranks.team
     copy = measurement.figures if is_spoiled and not (team.is_first or measurement.shards) else None
     sums = measurement.sums
     if sums and not measurement.shards:  # only this rank needs them
         sums = replace(sums, weights=None, start=None, edited=None)
-    report = StepReport(team.first, measurement.loss, is_spoiled, copy, fingerprint, sums)
+    report = StepReport(team.first, measurement.loss, is_spoiled, copy, checksums, sums)
     return ranks.post(topic, report)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Hashable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from gradtool.recorder.fingerprints.step import StepSums
-from gradtool.recorder.stage_names import Fingerprint
+from gradtool.recorder.stage_names import RankChecksums
 from gradtool.training.figures import Figures
 from gradtool.training.store_all_gather import StoreAllGather
 from gradtool.training.team import Team
@@ -32,7 +32,7 @@ class StepReport(NamedTuple):
     loss: float | None
     has_bad_gradients: bool
     spoiled: Figures | None  # its copy of the gradients, if that is not finite and another rank journals them
-    fingerprint: Fingerprint | None  # at the first step
+    checksums: RankChecksums | None  # at the first step
     sums: StepSums | None
 
 

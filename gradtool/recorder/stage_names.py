@@ -16,20 +16,20 @@ from gradtool.training.figures import Figures
 _SAMPLE = 64  # of each weight's first values: enough to tell a copy from another tensor
 
 
-class Fingerprint(NamedTuple):
+class RankChecksums(NamedTuple):
     """Of one rank's part of the model."""
 
     weights: Mapping[str, tuple[int, int]]  # checksums of where this rank's slice lies, and of its values
     gradients: int
 
 
-def fingerprint_of(stack: PlainStack, figures: Figures) -> Fingerprint:
+def rank_checksums(stack: PlainStack, figures: Figures) -> RankChecksums:
     checksums = {
         name: (zlib.crc32(repr(place).encode()), zlib.crc32(_first_values(values)))
         for name, values in stack.values(figures.layout.names).items()
         if (place := stack.place_of(name))
     }
-    return Fingerprint(checksums, zlib.crc32(figures.table.rows.tobytes()))
+    return RankChecksums(checksums, zlib.crc32(figures.table.rows.tobytes()))
 
 
 def _first_values(weight: Tensor) -> bytes:
@@ -40,7 +40,7 @@ def _first_values(weight: Tensor) -> bytes:
     return repr(next(live.blocks(part, _SAMPLE)).tolist()).encode()
 
 
-def false_copy(members: Sequence[Fingerprint]) -> str | None:
+def false_copy(members: Sequence[RankChecksums]) -> str | None:
     """A weight that differs between ranks that should have copies of it."""
     seen: dict[tuple[str, int], int] = {}
     for member in members:
@@ -50,7 +50,7 @@ def false_copy(members: Sequence[Fingerprint]) -> str | None:
     return None
 
 
-def prefixes(teams: Mapping[int, Sequence[Fingerprint]]) -> dict[int, str]:
+def prefixes(teams: Mapping[int, Sequence[RankChecksums]]) -> dict[int, str]:
     """By team, what goes before its names. Stages often number their layers from 0 each."""
     firsts = {team: members[0] for team, members in teams.items()}
     weights = {team: tuple(first.weights.items()) for team, first in firsts.items()}

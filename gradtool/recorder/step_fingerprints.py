@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gradtool.engines.summary_table import SUMS
 from gradtool.recorder import events
 from gradtool.recorder.audits.model import AuditedModel
 from gradtool.recorder.fingerprints.batch import BatchSums, joined_batches, launch_batch_sums
@@ -89,7 +88,6 @@ class FingerprintListener:
         self._read_by_hand = None
         if measurement.sums and (gradients := self._stack.gradients()):
             figures = self._stack.measure(gradients)
-            rows = figures.table.rows
-            if not np.array_equal(rows, measurement.figures.table.rows, equal_nan=True):
-                norms = rows[:, SUMS] * np.sqrt(rows[:, SUMS + 1])
+            if not np.array_equal(figures.table.rows, measurement.figures.table.rows, equal_nan=True):
+                norms = figures.table.norms(2)
                 measurement.sums.edited = dict(zip(figures.layout.names, norms.tolist(), strict=True))

@@ -23,7 +23,7 @@ def render_comparison(comparison: Comparison, notices: Sequence[str], errors: Se
     )
     charts = {
         "unit": comparison._unit,
-        "parting": comparison.parting and {"step": comparison.parting.step, "what": comparison.parting.what},
+        "parting": comparison.parting and {"step": comparison.parting.step},
         "runs": [
             {
                 "name": printable(name),

@@ -18,7 +18,7 @@ from gradtool.comparison.pair import NotComparable, compare_pair
 from gradtool.comparison.reading import ReadRun
 from gradtool.comparison.sweep import (
     DifferingSetting,
-    Division,
+    DividingSetting,
     differing_settings,
     divisions,
     final_value,
@@ -74,7 +74,7 @@ class Comparison:
     runs: tuple[ComparedRun, ...]
     best: str | None
     settings: tuple[DifferingSetting, ...]
-    divides: tuple[Division, ...] = ()
+    divides: tuple[DividingSetting, ...] = ()
     parting: PartingReport | None = None
     layers: tuple[TypicalLayer, ...] = ()
     headline: str = ""
@@ -107,7 +107,7 @@ def compared(found: Iterable[ReadRun]) -> Comparison:
     for one in found:
         rows.append(_row_of(one))
         settings.append(one.run.settings if one.run else {})
-        curves.append({**one.run.signals, "reward": one.run.reward} if one.run else {})
+        curves.append(_curves_of(one.run) if one.run else {})
         pair = [*pair, one.run] if one.run and len(rows) <= 2 else []
     if len(rows) < 2:
         fault = rows[0].verdict.evidence if rows[0].verdict.kind == UNREADABLE else "is one run"
@@ -130,6 +130,10 @@ def compared(found: Iterable[ReadRun]) -> Comparison:
     distinct = list({one[1:]: one for one in divides}.values())  # `--lr` and `optimizer.lr` say the same
     notes = _about_the_best(best), *map(_about_a_division, distinct[:_MOST_DIVISIONS])
     return replace(comparison, divides=tuple(divides), headline=_tally(rows), notes=notes)
+
+
+def _curves_of(run: Run) -> dict[str, Signal | None]:
+    return {"loss": run.loss, "reward": run.reward, "grad_norm": run.norm, "lr": run.lr}
 
 
 def _with_parting(comparison: Comparison, pair: Sequence[Run]) -> Comparison:
@@ -194,7 +198,7 @@ def setting_text(value: Setting) -> str:
     return "-" if value is None else f"{value:.6g}" if type(value) is float else str(value)
 
 
-def _about_a_division(division: Division) -> str:
+def _about_a_division(division: DividingSetting) -> str:
     name, living, dead = division
     if not all(map(is_number, living + dead)):
         lived, died = (

@@ -64,6 +64,8 @@ def train(
         for step in steps:
             whole = batch_at(step + 100 * (has("other_data") and step >= 4))
             model.train(not (has("eval") and step >= 6))
+            if has("detached_late"):
+                model.detached = step >= 6
             for part in torch.arange(BATCH)[rank::world].chunk(micro):
                 length = int(whole[1][part].sum(1).max()) if has("trimmed") else LENGTH
                 tokens, mask, labels = (one[part, :length] for one in whole)
@@ -75,7 +77,8 @@ def train(
                 )
                 loss = loss / (mask.sum() * micro if has("mean_of_means") else whole[1].sum() / world)
                 scaler.scale(loss * micro if has("undivided") or has("divided_by_hand") else loss).backward()
-            for weight in wrapped.parameters() if has("divided_by_hand") or has("reduced_by_hand") else ():
+            trained = [weight for weight in wrapped.parameters() if weight.grad is not None]
+            for weight in trained if has("divided_by_hand") or has("reduced_by_hand") else ():
                 if world > 1:
                     dist.all_reduce(weight.grad)
                 weight.grad /= micro if has("divided_by_hand") else (1 if has("summed") else world)

@@ -24,20 +24,20 @@ _REMEMBERED = 7  # matrices
 _OPENING = 3  # tensors
 
 
-def tipping_of(forward: float) -> float:
-    """Noise of d in the forward pass tips a share d of the ReLUs, and so turns the gradient by about sqrt(d)."""
+def relu_flip_error(forward: float) -> float:
+    """Noise of d in the forward pass flips a share d of the ReLUs, and so turns the gradient by about sqrt(d)."""
     return 3 * math.sqrt(forward)
 
 
 class Noise(NamedTuple):
     precision: Precision
-    tipping: float = 0.0  # see `tipping_of`
+    tipping: float = 0.0  # see `relu_flip_error`
 
     def with_tipping(self, gaps: Sequence[Gap], factor: float) -> Noise:
         forward = median([gap.against(factor).whole for gap in opening(gaps)] or [0.0])
         if not 0 < forward <= self.precision.most:
             return self
-        return self._replace(tipping=tipping_of(max(forward, self.precision.least)))
+        return self._replace(tipping=relu_flip_error(max(forward, self.precision.least)))
 
     def excesses(self, gaps: Sequence[Gap], factor: float, limit: float = 1.0) -> Iterator[float]:
         """For each tensor, its error over what noise explains. Those beyond `limit` are not learnt from."""

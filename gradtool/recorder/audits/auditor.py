@@ -19,7 +19,7 @@ from gradtool.recorder import events
 from gradtool.recorder.audits import AUDITS
 from gradtool.recorder.audits.audit import Audit, Report, Update
 from gradtool.recorder.audits.model import AuditedModel
-from gradtool.recorder.audits.samples import fingerprint_of, launch_fingerprint
+from gradtool.recorder.audits.samples import checksum_of, launch_checksum
 from gradtool.recorder.hooks import events as hooks
 from gradtool.recorder.messages import WarnOnce
 from gradtool.recorder.process import process_hooks
@@ -43,7 +43,7 @@ class Auditor:
         self._begin, self._end, self._due = 0, _FIRST, 2 * _FIRST
         self._traits: defaultdict[int, set[object]] = defaultdict(set)  # the values that each has had
         self._measurement: events.Measurement | None = None
-        self._late_batch = launch_fingerprint(())
+        self._late_batch = launch_checksum(())
         self._reads = 0  # of the gradients, since the last update
         self._is_bad = self._has_run = False
 
@@ -58,7 +58,7 @@ class Auditor:
             self._on_hook(event.event, event.step)
         elif isinstance(event, events.WillMeasure):
             event.is_needed_now |= self.model.is_audited
-            self._late_batch = launch_fingerprint(() if self.model.is_audited else self.model.inputs())
+            self._late_batch = launch_checksum(() if self.model.is_audited else self.model.inputs())
         elif isinstance(event, events.Measured) and event.measurement.is_late:
             event.measurement.batch, self._is_bad = self._late_batch(), event.measurement.is_bad
             self._measurement = None if self._is_bad else event.measurement  # a new form is seen a step late
@@ -67,7 +67,7 @@ class Auditor:
             self.model.step, self._is_bad = measurement.step, measurement.is_bad
             if not self.model.updates:
                 self.model.first_step = measurement.step
-            measurement.batch = fingerprint_of(self.model.inputs())
+            measurement.batch = checksum_of(self.model.inputs())
             if not self._is_bad:
                 self._measurement = measurement
                 self._call("on_measurement", measurement)

@@ -10,12 +10,12 @@ from typing import Any
 from torch import Size
 from torch.utils.data import RandomSampler
 
-from gradtool.recorder.audits.samples import fingerprint_of
+from gradtool.recorder.audits.samples import checksum_of
 from gradtool.recorder.hooks.frames import Site, site_of_caller
 from gradtool.recorder.hooks.private import loader_state
 from gradtool.recorder.trace.nests import tensors_in
 
-_FIRST_BATCHES, _TENSORS = 16, 4  # that are fingerprinted, of each epoch and of each batch
+_FIRST_BATCHES, _TENSORS = 16, 4  # that get a checksum, of each epoch and of each batch
 
 
 @dataclass(eq=False)
@@ -27,7 +27,7 @@ class Epoch:
     workers: int
     site: Site
     position: int = 0
-    batches: dict[int, str] = field(default_factory=dict)  # fingerprints, by position
+    batches: dict[int, str] = field(default_factory=dict)  # checksums, by position
     shapes: set[Size] = field(default_factory=set)
     trained: set[int] = field(default_factory=set)  # the first positions that a backward pass followed
 
@@ -74,7 +74,7 @@ class Loaders:
             epoch.shapes.update(
                 tensor.shape for tensor in tensors if tensor.ndim > 1 and not tensor.is_nested
             )
-            epoch.batches[position] = fingerprint_of(tensors) or ""
+            epoch.batches[position] = checksum_of(tensors) or ""
 
     def on_backward(self) -> None:
         latest, self._latest = self._latest, None

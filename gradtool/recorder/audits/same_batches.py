@@ -15,7 +15,7 @@ from gradtool.recorder.audits.audit import Audit, Report, Update
 from gradtool.recorder.audits.loaders import Epoch
 from gradtool.recorder.audits.model import AuditedModel
 from gradtool.recorder.audits.peers import Peer
-from gradtool.recorder.audits.samples import fingerprint_of
+from gradtool.recorder.audits.samples import checksum_of
 from gradtool.recorder.events import Measurement
 
 _UPDATES = 8
@@ -86,7 +86,7 @@ class SameBatches(Audit):
         stack, weights = self.model.stack, list(update.trained.values())
         if stack.is_sharded:
             return "sharded" if stack.is_data_parallel else None
-        return fingerprint_of(weights[:: len(weights) // 8 + 1])
+        return checksum_of(weights[:: len(weights) // 8 + 1])
 
     def _of_ranks(self, *, is_last: bool) -> Report | None:
         for own, theirs in self._peer.pairs(is_last=is_last):

@@ -77,12 +77,12 @@ def is_random_like(sample: Sample) -> bool:
     return len(np.unique(sample[-16:])) > 4
 
 
-def fingerprint_of(tensors: Iterable[Tensor]) -> str | None:
+def checksum_of(tensors: Iterable[Tensor]) -> str | None:
     """A hash of a batch, too short to give it away."""
-    return launch_fingerprint(tensors)()
+    return launch_checksum(tensors)()
 
 
-def launch_fingerprint(tensors: Iterable[Tensor]) -> Callable[[], str | None]:
+def launch_checksum(tensors: Iterable[Tensor]) -> Callable[[], str | None]:
     parts, others = [], dict[int, Tensor]()
     for tensor in tensors:
         # Each step takes one, and reading a small tensor whole is quicker than any torch call.

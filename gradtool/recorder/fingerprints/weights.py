@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradtool.engines.base import Request
-from gradtool.engines.summary_table import NUMEL, SUMS
+from gradtool.engines.summary_table import NUMEL
 from gradtool.recorder.hooks.private import local_part
 from gradtool.recorder.stacks.plain import PlainStack
 from gradtool.recorder.trace.operands import is_freed
@@ -128,6 +128,6 @@ class WeightSampler:
     def exact_sums(self, parts: Mapping[str, Tensor]) -> WeightSums:
         """With the squares of all entries, so that a change of a few rows shows. It reads each weight whole."""
         found = self.sums(self.launch(parts)())
-        rows = summarize([parts[name].detach() for name in self._names], Request((2.0,))).rows
-        found.sums[0], found.counts[0] = rows[:, SUMS] ** 2 * rows[:, SUMS + 1], rows[:, NUMEL]
+        table = summarize([parts[name].detach() for name in self._names], Request((2.0,)))
+        found.sums[0], found.counts[0] = table.norms(2) ** 2, table.rows[:, NUMEL]
         return found

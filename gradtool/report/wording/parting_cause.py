@@ -56,7 +56,7 @@ class PartingCause(PairPhrases):
                 text.format(settings[key]) for key, text in phrases.items() if settings.get(key, 1) != 1
             ]:
                 facts.append(f"{name} has {' and '.join(held)}.")
-        is_too_small = cause == "ranks" and (parting.factor or 1) != 1 and self._has_divided_twice(parting)
+        is_too_small = cause == "ranks" and self._has_divided_twice(parting)
         return Words(
             joined(facts),
             "DDP and FSDP average over the ranks already; do not divide again." if is_too_small else advice,

@@ -14,9 +14,10 @@ from gradtool.storage.urls import hide_secrets
 HIDDEN = "***"
 # Names are matched as `_snake_case` gives them, and whole: a secret may be any entry of `api_tokens`.
 _ALWAYS = re.compile(r"secret|passw|pass_?phrase|credential|authoriz|webhook|(api|access|private)_?key")
-_SHORT_WORDS = "o?auth|pass|pwd?|pat|pin|dsn|sas|cookies?|bearer|jwt|creds?|login|licen[cs]e"
+_SHORT_WORDS = "o?auth|pass|pwd?|pat|pin|dsn|sas|[as]k|cookies?|bearer|jwt|creds?|login|licen[cs]e"
 _IF_TEXT = re.compile(rf"(tokens?|keys?|(?<![a-z])({_SHORT_WORDS}))(?![a-z])")  # `max_tokens` is a number
 _IF_LONG_NUMBER = re.compile(rf"(token|key|(?<![a-z])({_SHORT_WORDS}))$")
+_IF_PAIR = re.compile(r"(^u|user)$")  # as curl takes a login
 _LONG_NUMBER = 100_000
 # Only whole phrases, whose other word can name no service: `image_token` may open a registry.
 _HARMLESS = re.compile(
@@ -33,7 +34,7 @@ _RANDOM_TEXT = re.compile(
     r"(?=[A-Za-z+]*[0-9])[A-Za-z0-9+]{32,}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
     r"|(?<=hooks.slack.com/)\S+|(?<=/webhooks/)\S+|(?<=[Bb]earer )\S+"
 )
-_SHORTEST_VARIABLE = 6  # a shorter value is a switch, such as `false`
+_SHORTEST_VARIABLE = 6  # a shorter value would be found in other text by chance
 
 
 def _snake_case(name: str) -> str:
@@ -44,13 +45,13 @@ def _snake_case(name: str) -> str:
 
 def is_secret(name: str, value: object) -> bool:
     """By its name."""
-    if value is None or isinstance(value, bool):
+    if str(value).lower() in ("none", "true", "false"):
         return False
     name = _HARMLESS.sub("", _snake_case(name))
     if _ALWAYS.search(name):
         return True
     if isinstance(value, str):
-        return bool(_IF_TEXT.search(name)) or (name.endswith("user") and ":" in value)
+        return bool(_IF_TEXT.search(name)) or bool(_IF_PAIR.search(name) and ":" in value)
     return isinstance(value, int) and value >= _LONG_NUMBER and bool(_IF_LONG_NUMBER.search(name))
 
 

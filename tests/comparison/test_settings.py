@@ -67,6 +67,8 @@ def test_a_command_line():
         ["--launch", "python serve.py --auth hunter2"],
         ["--extra", "store=auth=hunter2"],
         ["--commit.tracker", KEY],
+        ["--s3-sk", "hunter2"],
+        ["--shards", "pipe:curl -u me:hunter2 https://host/0.tar"],
         ["--proxies", "me:hunter2@proxy:80", "other"],
     ],
 )
@@ -130,6 +132,7 @@ def test_what_only_sounds_like_a_secret_is_kept():
         "pad_token": "<pad>",
         "use_auth_token": True,
         "passes": 2,
+        "average_tokens": "true",
         "train_tokens": 10**9,
         "image_token_id": 151655,
         "tokenizer.eos_token": "</s>",

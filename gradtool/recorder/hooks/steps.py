@@ -64,13 +64,17 @@ class StepHooks:
                 Patch("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", self._on_loading),
                 Patch("torch.distributed.distributed_c10d:_update_default_pg", self._on_default_group),
             ]
+            on_clip = partial(self._on_clip, "max_norm")
             if hasattr(torch.nn.utils, "get_total_norm"):  # since torch 2.6
+                # `clip_grad_norm_` calls the private names, and Accelerate the public ones. The public
+                # `get_total_norm` stays a plain read, since one rank alone may call it.
                 self.patches += [
                     Patch("torch.nn.utils.clip_grad:_get_total_norm", partial(self.on_reader, _CLIP)),
-                    Patch(
-                        "torch.nn.utils.clip_grad:_clip_grads_with_norm_", partial(self._on_clip, "max_norm")
-                    ),
+                    Patch("torch.nn.utils.clip_grad:_clip_grads_with_norm_", on_clip),
+                    Patch("torch.nn.utils:clip_grads_with_norm_", on_clip),
                 ]
+            else:
+                self.patches.append(Patch("torch.nn.utils:clip_grad_norm_", on_clip))
             clipping.observers.append(self._note_clip)
             for patch in self.patches:
                 patch.switch(True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -14,10 +15,11 @@ from gradtool.formats.header import Shape
 from gradtool.names import unwrapped
 from gradtool.runs.fingerprints import Batch, Output, picked
 from gradtool.runs.gradients import Gradients
-from gradtool.runs.snapshot import COLUMNS, Layout
+from gradtool.runs.snapshot import COLUMNS, Layout, Snapshot
 from gradtool.signals import Flags, Floats, Steps
 
 _L2 = COLUMNS.index("l2")
+_PLACING_BATCHES = 3  # in a row; runs that only shuffle their batches otherwise share single ones
 
 
 class StepFigures(NamedTuple):
@@ -171,8 +173,13 @@ def shift_between(first: Gradients, second: Gradients) -> int:
 
 
 def _row_with_the_start_of(resumed: Gradients, whole: Gradients) -> int:
-    """A checkpoint brings its matrices back exactly. Those that it lacks are as at row 0, which is the default."""
-    first = resumed.rows[0].witness
+    """By the weights; or by the batches, if it starts from other weights than any row has. The default is 0."""
+    row = _row_with_the_weights_of(resumed.rows[0].witness, whole)
+    return _row_with_the_batches_of(resumed, whole) if row is None else row
+
+
+def _row_with_the_weights_of(first: Snapshot, whole: Gradients) -> int | None:
+    """A checkpoint brings its matrices back exactly. Those that it lacks are as at row 0."""
     if (start := first.fingerprints().weights) is None:
         return 0
     wanted = np.array([len(shape) > 1 for shape in first.layout.shapes])
@@ -184,7 +191,17 @@ def _row_with_the_start_of(resumed: Gradients, whole: Gradients) -> int:
                 return row
             wanted &= ~are_same
         if not wanted.any():
-            break
+            return 0
+    return None
+
+
+def _row_with_the_batches_of(resumed: Gradients, whole: Gradients) -> int:
+    start = [step.witness.fingerprints().batch for step in resumed.rows[:_PLACING_BATCHES]]
+    recent = deque[Batch | None](maxlen=_PLACING_BATCHES)
+    for row, step in enumerate(whole.rows if len(start) == _PLACING_BATCHES and all(start) else ()):
+        recent.append(step.witness.fingerprints().batch)
+        if list(recent) == start:
+            return row + 1 - _PLACING_BATCHES
     return 0
 
 

@@ -97,6 +97,27 @@ def test_a_partly_loaded_checkpoint_in_a_new_folder(tmp_path):
     assert compared(tmp_path, steps=range(4, 8), load=body).parting[:3] == (4, "weights", "2.weight")
 
 
+def test_a_resume_from_other_weights_is_placed_by_its_batches(tmp_path):
+    averaged = {name: 0.9 * weight for name, weight in fit(tmp_path / "start", steps=range(4)).items()}
+    comparison = compared(tmp_path, steps=range(4, 8), load=averaged)
+    assert comparison.parting[:2] == (4, "weights") and "b was resumed" in comparison.parting.message
+
+
+def test_accelerate_s_clip_is_a_difference_of_the_update(tmp_path):
+    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True)
+    for name, limit in (("a", 1000.0), ("b", 0.01)):
+        torch.manual_seed(0)
+        optimizer = torch.optim.SGD((model := perceptron()).parameters(), 0.1)
+        with recording(tmp_path / name, optimizer):
+            for _ in range(4):
+                model(torch.randn(16, 8)).square().mean().backward()
+                accelerator.clip_grad_norm_(model.parameters(), limit)
+                optimizer.step()
+                optimizer.zero_grad()
+    parting = gradtool.compare(tmp_path / "a", tmp_path / "b").parting
+    assert parting[:2] == (0, "update") and "clip is 1000.0 in a and 0.01 in b" in parting.message
+
+
 def test_a_recorder_that_is_called_at_some_steps(tmp_path):
     fit(tmp_path / "a")
     torch.manual_seed(0)

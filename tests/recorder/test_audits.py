@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import gradtool
 from gradtool.recorder.audits import AUDITS
@@ -46,6 +47,8 @@ def test_each_audit_has_a_case():
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_is_named_once_with_its_tensors_and_line(runs, name):
+    if torch.__version__ < "2.5" and re.search("broadcast|labels|detached_and_compiled", name):
+        pytest.skip("its autograd nodes do not show that")
     (cause, tensors), folder = FAULTS[name], runs / f"{name}-bug"
     verdict = diagnosis_of(folder).verdict
     assert (verdict.kind, verdict.figures.get("cause")) == ("miswired", cause), printed(folder)

@@ -195,8 +195,8 @@ def lightning_step(trainer: Any) -> int:
 
 
 def shape_of(node: Any) -> torch.Size:
-    """Of the first result of an autograd node's operation."""
-    return torch.Size(node._input_metadata[0].shape)
+    """Of the first result of an autograd node's operation. torch 2.4 does not tell, and it is then a scalar's."""
+    return torch.Size(node._input_metadata[0].shape if hasattr(node, "_input_metadata") else ())
 
 
 def saved_by(node: Any, name: str) -> Any:

@@ -8,6 +8,7 @@ hot_finetune is a copy from benchmarks.real: its run distilgpt2-0-lora-trainer-h
 from __future__ import annotations
 
 import csv
+import json
 from pathlib import Path
 
 import torch
@@ -21,6 +22,7 @@ NAN_LAYER = "h.2.mlp.c_fc"
 LOSS_SCALE = 2.0**19
 LAST_GOOD_STEP, LAST_STEP = 23, 35
 GOOD_RATE, BAD_RATE = 0.1, 8.0
+SWEEP_STEPS = 60
 
 
 def fresh(dtype: torch.dtype = torch.float32) -> tuple[nn.Module, Text]:
@@ -69,6 +71,21 @@ def diverged_run() -> None:
             optimizer.step()
 
 
+def sweep() -> None:
+    for name, rate in zip("abcd", (0.03, 0.1, 0.3, BAD_RATE), strict=True):
+        folder = FOLDER / "sweep" / name
+        folder.mkdir(parents=True, exist_ok=True)
+        model, text = fresh()
+        optimizer, rows = torch.optim.SGD(model.parameters(), lr=rate), ["step,loss"]
+        for step in range(SWEEP_STEPS):
+            optimizer.zero_grad()
+            (loss := loss_of(model, text.batch())).backward()
+            optimizer.step()
+            rows.append(f"{step},{loss.item():.6g}")
+        (folder / "log.csv").write_text("\n".join(rows) + "\n")
+        (folder / "config.json").write_text(json.dumps({"optimizer": "sgd", "lr": rate}) + "\n")
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     one_pass("healthy_f32.safetensors", torch.float32)
@@ -76,3 +93,4 @@ if __name__ == "__main__":
     one_pass("overflow_fp16.safetensors", torch.float16, LOSS_SCALE)
     nan_backward()
     diverged_run()
+    sweep()

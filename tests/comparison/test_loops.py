@@ -103,6 +103,14 @@ def test_a_resume_from_other_weights_is_placed_by_its_batches(tmp_path):
     assert comparison.parting[:2] == (4, "weights") and "b was resumed" in comparison.parting.message
 
 
+def test_other_draws_under_another_torch_are_said_to_be_usual(tmp_path):
+    compared(tmp_path, steps=range(100, 108))
+    journal = tmp_path / "b" / "gradtool-journal.jsonl"
+    journal.write_text(journal.read_text().replace(torch.__version__, "1.0"))
+    parting = gradtool.compare(tmp_path / "a", tmp_path / "b").parting
+    assert parting.what == "batch" and "1.0 in b. Two versions can draw" in parting.message
+
+
 def test_accelerate_s_clip_is_a_difference_of_the_update(tmp_path):
     accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True)
     for name, limit in (("a", 1000.0), ("b", 0.01)):

@@ -165,10 +165,13 @@ def test_the_trainer_s_arguments_saved_and_recorded(tmp_path, monkeypatch):
         arguments = transformers.TrainingArguments(tmp_path / name, use_cpu=True, report_to=[], **options)
         callbacks = [gradtool.TrainerRecorder(tmp_path / f"grads_{name}")]
         transformers.Trainer(model, arguments, train_dataset=data, callbacks=callbacks).train()
-    for prefix in ("", "grads_"):
+    history = json.loads((tmp_path / "a/checkpoint-4/trainer_state.json").read_text())["log_history"]
+    # An older Trainer logs the next step's rate.
+    logged = next(row["step"] for row in history if row["learning_rate"] != arguments.learning_rate)
+    for prefix, step in (("", logged), ("grads_", 2)):
         comparison = gradtool.compare(tmp_path / f"{prefix}a", tmp_path / f"{prefix}b")
         assert ("args.lr_scheduler_type", ("linear", "constant")) in comparison.settings
-        assert comparison.parting[:2] == (2, "update") and "hunter2" not in repr(comparison.settings)
+        assert comparison.parting[:2] == (step, "update") and "hunter2" not in repr(comparison.settings)
     assert "hunter2" not in (tmp_path / "grads_a" / "gradtool-journal.jsonl").read_text()
 
 

@@ -76,7 +76,10 @@ class PartingCause(PairPhrases):
         )
 
     def _of_kind(self, parting: Parting, *, is_resumed: bool) -> Words:
-        split = self._differing("accumulation", "ranks")
+        split, versions = self._differing("accumulation", "ranks"), self._differing("version.torch")
+        is_dropout = "Dropout" in str(parting.module_type)
+        has_same_size = parting.what is What.BATCH and len(set(parting.values or ())) == 1
+        is_drawn = is_dropout or has_same_size or parting.what is What.WEIGHTS
         if any(parting.only_in):
             facts = "" if parting.what is What.WEIGHTS else f"{' and '.join(self._extra_weights(parting))}."
             return Words(
@@ -102,6 +105,11 @@ class PartingCause(PairPhrases):
                     f"They have different seeds: {seeds}",
                     "Set one seed in both, to compare them step by step.",
                 )
+            case What.WEIGHTS | What.BATCH | What.FORWARD if is_drawn and versions:
+                return Words(
+                    f"{versions} Two versions can draw other random numbers from one seed.",
+                    "Load the same saved weights and batches in both, and turn dropout off.",
+                )
             case What.WEIGHTS:
                 return Words(
                     "They start as if from different seeds or checkpoints.", "Start both from the same ones."
@@ -111,7 +119,7 @@ class PartingCause(PairPhrases):
                     self._differing("batch_size") and split,
                     "Give both the same samples in each step, prepared alike.",
                 )
-            case What.FORWARD if "Dropout" in str(parting.module_type):
+            case What.FORWARD if is_dropout:
                 advice = "Check that both are in training mode, and turn dropout off if its masks differ."
                 return Words(self._differing("seed") or split, advice)
             case What.FORWARD:

@@ -33,6 +33,7 @@ from gradtool.report.wording.parting import PairWords
 from gradtool.report.wording.parting_cause import PartingCause
 from gradtool.report.wording.phrases import joined
 from gradtool.runs.run import Run
+from gradtool.runs.secrets import HIDDEN
 from gradtool.runs.settings import Setting
 from gradtool.signals import Signal
 
@@ -114,6 +115,10 @@ def compared(found: Iterable[ReadRun]) -> Comparison:
         raise UsageError(f"{rows[0].path}: {fault}; give two or more runs, or a folder that holds them")
     differing, best = differing_settings(settings), _best_of(rows)
     comparison = Comparison(tuple(rows), best.path if best else None, tuple(differing), _curves=tuple(curves))
+    hidden = sorted({name for one in settings for name, value in one.items() if value == HIDDEN})
+    if hidden:
+        note = f"These settings may be secrets, so their values are not compared: {some_of(hidden, 10)}."
+        comparison = replace(comparison, notes=(note,))
     if len(pair) == 2:
         try:
             return _with_parting(comparison, pair)
@@ -129,7 +134,7 @@ def compared(found: Iterable[ReadRun]) -> Comparison:
         divides += divisions([DifferingSetting("peak_lr", tuple(row.peak_lr for row in rows))], are_alive)
     distinct = list({one[1:]: one for one in divides}.values())  # `--lr` and `optimizer.lr` say the same
     notes = _about_the_best(best), *map(_about_a_division, distinct[:_MOST_DIVISIONS])
-    return replace(comparison, divides=tuple(divides), headline=_tally(rows), notes=notes)
+    return replace(comparison, divides=tuple(divides), headline=_tally(rows), notes=notes + comparison.notes)
 
 
 def _curves_of(run: Run) -> dict[str, Signal | None]:
@@ -150,7 +155,7 @@ def _with_parting(comparison: Comparison, pair: Sequence[Run]) -> Comparison:
         layers=tuple(result.layers),
         headline=headline,
         explanation=joined([cause, advice and f"Try: {advice}"]),
-        notes=tuple(words.notes()),
+        notes=(*words.notes(), *comparison.notes),
         _curves=(first, shifted),
         _unit=pair[0].logging.unit,
     )

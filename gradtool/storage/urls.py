@@ -32,7 +32,9 @@ _SECRETS = [  # each keeps its first group, and hides the rest
     ),
     re.compile(r"""((?:\b(?:sig|signature)|_key)=['"]?)[\w.~+/=%-]{16,}""", re.IGNORECASE),
     # A login with no scheme.
-    re.compile(r"(?<![^\s'\"=(\[])([\w.-]+:)[^\s@:/]+(?=@[a-z][\w.-]*[:/])", re.IGNORECASE),
+    re.compile(
+        r"(?<![^\s'\"=(\[])([\w.-]+:)[^\s@:/]+(?=@(?:[a-z][\w.-]*[:/(]|\d+(?:\.\d+){3}))", re.IGNORECASE
+    ),
     re.compile(
         r"((?<=://)[^\s/?:]+:)\d+/[^\s@/]+(?=@[\w-]+\.\w|@[a-z][\w-]*(?:[:/\s]|$))"
     ),  # no port, by the host after it

@@ -68,6 +68,11 @@ def test_a_command_line():
         ["--extra", "store=auth=hunter2"],
         ["--commit.tracker", KEY],
         ["--s3-sk", "hunter2"],
+        ["--dbpass", "hunter2"],
+        ["--token_hf", "hunter2"],
+        ["--proxy", "me:hunter2@10.0.0.1:3128"],
+        ["--db", "root:hunter2@tcp(host:3306)/runs"],
+        ["--notify", "https://host/bot123456789:AAH-hunter2_abcdefghij-klmnopqrstuv/send"],
         ["--shards", "pipe:curl -u me:hunter2 https://host/0.tar"],
         ["--proxies", "me:hunter2@proxy:80", "other"],
     ],
@@ -132,6 +137,9 @@ def test_what_only_sounds_like_a_secret_is_kept():
         "pad_token": "<pad>",
         "use_auth_token": True,
         "passes": 2,
+        "token_mixer.type": "attention",
+        "target_modules": "query,key,value",
+        "protein": "MKTAYIAKQR" * 10,
         "average_tokens": "true",
         "train_tokens": 10**9,
         "image_token_id": 151655,
@@ -140,6 +148,11 @@ def test_what_only_sounds_like_a_secret_is_kept():
     }
     settings |= {"d_key": 64, "text_key": "a", "revision": KEY, "kind": "Qwen2ForCausalLM1WithValueHead32B"}
     assert flat_settings(settings) == settings
+
+
+def test_flags_that_only_sound_like_secrets_are_kept():
+    words = ["train.py", "--targets", "query", "key", "value", "--pin_memory", "lr=0.1"]
+    assert list(command_line_settings(words).values()) == ["train.py", "[query, key, value]", True, 0.1]
 
 
 def test_other_objects():
@@ -172,6 +185,7 @@ def test_the_trainer_s_arguments_saved_and_recorded(tmp_path, monkeypatch):
         comparison = gradtool.compare(tmp_path / f"{prefix}a", tmp_path / f"{prefix}b")
         assert ("args.lr_scheduler_type", ("linear", "constant")) in comparison.settings
         assert comparison.parting[:2] == (step, "update") and "hunter2" not in repr(comparison.settings)
+        assert "not compared:" in comparison.message and "args.hub_token" in comparison.message
     assert "hunter2" not in (tmp_path / "grads_a" / "gradtool-journal.jsonl").read_text()
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from gradtool.formats.header import Shape
 from gradtool.names import unwrapped
-from gradtool.runs.fingerprints import Batch, Output, picked
+from gradtool.runs.fingerprints import Batch, Fingerprints, Output, picked
 from gradtool.runs.gradients import Gradients
 from gradtool.runs.snapshot import COLUMNS, Layout, Snapshot
 from gradtool.signals import Flags, Floats, Steps
@@ -32,11 +32,10 @@ class StepFigures(NamedTuple):
     # A row each for the gradient's norm as first read, and as the script left it, without the loss scale and inf if
     # not finite; the weight's norm; its fingerprint; and the norm of the update before this step.
     tensors: Floats
-    start: Mapping[
-        str, tuple[float, float]
-    ]  # at an attempt's first step, every weight's norm and fingerprint
+    start: Mapping[str, tuple[float, float]]  # at an attempt's start, each weight's norm and fingerprint
     batch: Batch | None
     outputs: Mapping[str, Output]
+    is_smooth: bool
 
 
 def step_figures(gradients: Gradients, row: int) -> StepFigures:
@@ -56,7 +55,9 @@ def step_figures(gradients: Gradients, row: int) -> StepFigures:
     first, prints = parts[0], all_prints[0]
     layout = _joined(tuple(part.layout for part in parts))
     figures = first.step, first.loss, first.lr
-    return StepFigures(*figures, layout, np.hstack(tables), start, prints.batch, prints.outputs)
+    return StepFigures(
+        *figures, layout, np.hstack(tables), start, prints.batch, prints.outputs, prints.is_smooth
+    )
 
 
 @lru_cache(maxsize=4)
@@ -196,13 +197,18 @@ def _row_with_the_weights_of(first: Snapshot, whole: Gradients) -> int | None:
 
 
 def _row_with_the_batches_of(resumed: Gradients, whole: Gradients) -> int:
-    start = [step.witness.fingerprints().batch for step in resumed.rows[:_PLACING_BATCHES]]
-    recent = deque[Batch | None](maxlen=_PLACING_BATCHES)
-    for row, step in enumerate(whole.rows if len(start) == _PLACING_BATCHES and all(start) else ()):
-        recent.append(step.witness.fingerprints().batch)
-        if list(recent) == start:
-            return row + 1 - _PLACING_BATCHES
-    return 0
+    """Epochs may repeat them. The nearest weights then decide, unless row 0 is about as near, as with two seeds."""
+    start = [step.witness.fingerprints() for step in resumed.rows[:_PLACING_BATCHES]]
+    wanted, weights = [one.batch for one in start], start[0].weights
+    if len(wanted) < _PLACING_BATCHES or not all(wanted) or weights is None:
+        return 0
+    recent, distances = deque[Fingerprints](maxlen=_PLACING_BATCHES), {}
+    for row, step in enumerate(whole.rows, 1 - _PLACING_BATCHES):
+        recent.append(step.witness.fingerprints())
+        other = recent[0].weights
+        if [one.batch for one in recent] == wanted and other is not None and other.shape == weights.shape:
+            distances[row] = np.abs(other[1] - weights[1]).sum() / (1 if row else 2)
+    return min(distances, key=distances.__getitem__, default=0)
 
 
 def common_rows(first: Gradients, second: Gradients, shift: int) -> Steps:

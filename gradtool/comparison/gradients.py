@@ -38,7 +38,8 @@ class GradientComparison:
     def _of_norms(self, pair: StepPair, norms: Floats, forward: float | None) -> Outcome:
         tensors, noise = pair.tensors, self._noise
         errors = errors_between(norms, _FLOOR * usual_norms(norms, tensors))
-        allowed = noise.of_gradient(forward)
+        # The other run may hide its graph, as a compiled one does.
+        allowed = noise.of_gradient(forward, is_smooth=any(side.is_smooth for side in pair.sides))
         differs = beyond(errors, allowed, UNSTEADY * allowed)
         steady = errors[tensors.is_matrix] if tensors.is_matrix.any() else errors
         error = max(float(steady.max(initial=0)), _upper_quartile(errors), math.ulp(0) * errors.any())

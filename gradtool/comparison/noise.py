@@ -30,6 +30,7 @@ _OF_THE_ARITHMETIC = (
     "threads",
     "version",
 )
+_SMOOTH_F32 = 1e-3  # what a gradient with no ReLU may have, since its terms can cancel
 _GROSS = math.log(2)
 
 
@@ -125,8 +126,9 @@ class Noise:
         """At an unstable step, a gradient's error grows far more than the loss's does."""
         return JUMP * UNSTEADY * self.level
 
-    def of_gradient(self, forward: float | None) -> float:
+    def of_gradient(self, forward: float | None, *, is_smooth: bool) -> float:
         """After this error of the forward pass, or None if that is not known. An exact one flips no ReLU."""
         error = max(self.compute.least, forward or 0)
         flips = 0 if forward == 0 and not self.level else relu_flip_error(error)
+        flips = min(flips, _SMOOTH_F32) if is_smooth and self.compute is F32 else flips
         return max(JUMP * error, self.of_a_later_gradient, flips)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import platform
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -53,7 +54,7 @@ class SettingsListener:
                 for call in last_pass(process.tape.segment.calls):
                     self._dtypes.update(call.state.autocast.values())
             case events.Observed(hooks.Clipping(_, limit)):
-                self._clip = float(limit)
+                self._clip = min(float(limit), self._clip or math.inf)  # a second clip may only measure
             case events.Committed(measurement) if self._model.optimizers or not self._is_noted:
                 self._is_noted, self._is_whole = True, bool(self._model.optimizers)
                 measurement.settings = self._settings(measurement)

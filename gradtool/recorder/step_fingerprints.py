@@ -10,6 +10,7 @@ from gradtool.recorder import events
 from gradtool.recorder.audits.model import AuditedModel
 from gradtool.recorder.fingerprints.batch import BatchSums, joined_batches, launch_batch_sums
 from gradtool.recorder.fingerprints.outputs import OutputSums, joined_outputs, output_sums
+from gradtool.recorder.fingerprints.smoothness import is_smooth
 from gradtool.recorder.fingerprints.step import StepSums
 from gradtool.recorder.fingerprints.weights import WeightSampler, local_weights
 from gradtool.recorder.hooks import events as hooks
@@ -30,9 +31,12 @@ class FingerprintListener:
         self._late: Callable[[], StepSums] | None = None
         self._read_by_hand: events.Measurement | None = None
         self._has_begun = False
+        self._is_smooth = True  # of this step's passes so far; only audited ones are looked at
 
     def handle(self, event: hooks.Event) -> None:
         match event:
+            case events.Observed(hooks.BackwardStarted(roots)):
+                self._is_smooth = self._is_smooth and self._model.is_audited and is_smooth(roots)
             case events.Observed(hooks.BackwardFinished()):
                 self._after_pass()
             case events.WillMeasure(is_needed_now=False):
@@ -48,7 +52,7 @@ class FingerprintListener:
                 self._sampler.earlier, self._has_begun = self._entries, True
             case events.Observed(hooks.UpdateFinished() | RecordCalled()) | events.GradientsDiscarded():
                 self._earlier_passes, self._last_pass = BatchSums(), BatchSums
-                self._outputs, self._read_by_hand = {}, None
+                self._outputs, self._read_by_hand, self._is_smooth = {}, None, True
                 process_hooks().outputs.switch(self, self._model.is_audited)
             case events.Observed(hooks.TrainingEnded()):
                 process_hooks().outputs.switch(self, False)
@@ -74,12 +78,12 @@ class FingerprintListener:
         if parts and not self._has_begun:
             parts = local_weights(stack, with_frozen=True)
             start = WeightSampler(stack, parts).exact_sums(parts)
-        has_weights = bool(parts)
+        has_weights, smooth = bool(parts), self._is_smooth and bool(outputs)
 
         def read() -> StepSums:
             self._entries = read_entries()
             weights = sampler.sums(self._entries) if has_weights else None
-            return StepSums(joined_batches([earlier, last()]), outputs, weights, start)
+            return StepSums(joined_batches([earlier, last()]), outputs, smooth, weights, start)
 
         return read
 

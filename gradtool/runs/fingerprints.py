@@ -10,14 +10,8 @@ import numpy as np
 
 from gradtool.signals import Floats
 
-INPUTS, OUTPUTS, START, WEIGHTS, EDITED, SETTINGS = (
-    "inputs",
-    "outputs",
-    "start",
-    "weights",
-    "edited",
-    "settings",
-)
+INPUTS, OUTPUTS, SMOOTH = "inputs", "outputs", "smooth"
+START, WEIGHTS, EDITED, SETTINGS = "start", "weights", "edited", "settings"
 WEIGHT_ENTRIES = 256  # that are followed. Runs can be compared only if it is the same for both.
 
 
@@ -56,6 +50,7 @@ class Fingerprints(NamedTuple):
     weights: Floats | None = None
     start: tuple[Sequence[str], Floats] | None = None  # the first two of those, for frozen weights too
     edited: Floats | None = None  # the gradients' norms after the script's own changes, with any loss scale
+    is_smooth: bool = False  # the loss's graph is known to have no ReLU, max or the like
 
 
 def fingerprints_in(record: Mapping[str, Any], tensors: int) -> Fingerprints:
@@ -72,4 +67,5 @@ def fingerprints_in(record: Mapping[str, Any], tensors: int) -> Fingerprints:
         if start
         else None,
         _unpacked(record[EDITED], 1, tensors)[0] if EDITED in record else None,
+        record.get(SMOOTH) is True,
     )

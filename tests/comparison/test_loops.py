@@ -103,6 +103,42 @@ def test_a_resume_from_other_weights_is_placed_by_its_batches(tmp_path):
     assert comparison.parting[:2] == (4, "weights") and "b was resumed" in comparison.parting.message
 
 
+def test_a_resume_is_placed_in_its_own_epoch(tmp_path):
+    rounded = {
+        name: weight.bfloat16() for name, weight in fit(tmp_path / "start", steps=[0, 1, 2, 3] * 2).items()
+    }
+    comparison = compared(tmp_path, {"steps": [0, 1, 2, 3] * 4}, steps=range(4), load=rounded)
+    assert comparison.parting[:2] == (8, "weights")
+
+
+@pytest.mark.parametrize(("activation", "is_found"), [(nn.GELU, True), (nn.ReLU, False)])
+def test_a_small_error_of_a_gradient_passes_for_rounding_only_with_a_relu(tmp_path, activation, is_found):
+    def build():
+        return nn.Sequential(nn.Linear(8, 16), activation(), nn.LayerNorm(16), nn.Linear(16, 2))
+
+    def with_an_error(model, x):
+        hidden = model[0](x) * (1 + 1e-6)  # as if it were rounded otherwise
+        hidden.register_hook(lambda gradient: 1.005 * gradient)
+        return model[3](model[2](model[1](hidden))).square().mean()
+
+    parting = compared(tmp_path, {"build": build, "steps": range(1)}, loss_of=with_an_error).parting
+    assert (parting and parting[:3]) == ((0, "gradient", "0.bias") if is_found else None)
+
+
+def test_a_step_that_a_scaler_skips(tmp_path):
+    for name, scale in (("a", 1.0), ("b", 2.0**30)):
+        torch.manual_seed(0)
+        optimizer = torch.optim.SGD((model := perceptron()).parameters(), 0.1)
+        scaler = torch.amp.GradScaler("cpu", scale)
+        with recording(tmp_path / name, optimizer):
+            with torch.autocast("cpu", torch.float16):
+                loss = model(torch.randn(16, 8)).float().square().mean()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+    parting = gradtool.compare(tmp_path / "a", tmp_path / "b").parting
+    assert "b has a loss scaler, which skips" in parting.message and "init_scale" in parting.advice
+
+
 def test_other_draws_under_another_torch_are_said_to_be_usual(tmp_path):
     compared(tmp_path, steps=range(100, 108))
     journal = tmp_path / "b" / "gradtool-journal.jsonl"

@@ -18,11 +18,11 @@ from gradtool.runs import fingerprints as stored
 class StepSums:
     batch: BatchSums
     outputs: Mapping[str, OutputSums]
+    is_smooth: bool
     weights: WeightSums | None  # of the trained ones
     start: WeightSums | None  # of all, at the first step
-    edited: Mapping[str, float] | None = (
-        None  # the gradients' norms, once the script has changed them by hand
-    )
+    # The gradients' norms, once the script has changed them by hand.
+    edited: Mapping[str, float] | None = None
 
 
 def record_of(
@@ -34,6 +34,8 @@ def record_of(
         record[stored.INPUTS] = batch.as_record()
     if outputs := joined_outputs(one.outputs for one in all_ranks):
         record[stored.OUTPUTS] = {name: one.as_record() for name, one in outputs.items()}
+    if all(one.is_smooth for one in all_ranks):
+        record[stored.SMOOTH] = True
     if parts := [one.start for one in team if one.start]:
         start = joined_weights(parts)
         record[stored.START] = {

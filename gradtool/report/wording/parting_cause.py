@@ -133,6 +133,11 @@ class PartingCause(PairPhrases):
                 )
             case What.LOSS:
                 return Words("", "Compare the loss functions, their masks and their reductions.")
+            case What.GRADIENT if skipping := self._overflowing_under_a_scaler(parting):
+                return Words(
+                    f"{skipping} has a loss scaler, which skips such a step, so it is then an update behind.",
+                    "Give its GradScaler a lower init_scale, so that it skips none of the steps that are compared.",
+                )
             case What.GRADIENT if parting.values and not math.isfinite(sum(parting.values)):
                 return Words(
                     self._differing("compute_dtype", "loss_scale"), "Run `gradtool diagnose` on that run."
@@ -145,6 +150,10 @@ class PartingCause(PairPhrases):
                     "Look for a detach, a frozen weight, or gradients that are not cleared or not reduced.",
                 )
         return self._of_update(parting, is_resumed=is_resumed)
+
+    def _overflowing_under_a_scaler(self, parting: Parting) -> str | None:
+        sides = zip(self._names, self._settings, parting.values or (), strict=False)
+        return next((name for name, one, norm in sides if math.isinf(norm) and one.get("loss_scale")), None)
 
     def _of_update(self, parting: Parting, *, is_resumed: bool) -> Words:
         names = dict.fromkeys(

@@ -77,6 +77,8 @@ class ProcessHooks:
     def _deliver(self, event: events.Event) -> None:
         if isinstance(event, events.ForwardStarted | events.BackwardFinished):
             patch_libraries(self.steps)
+        if isinstance(event, events.BackwardStarted):
+            self.outputs.before_backward(event.roots)
         self.tape.handle(event)
         for listener in list(self._listeners):
             listener.handle(event)

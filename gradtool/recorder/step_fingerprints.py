@@ -10,7 +10,6 @@ from gradtool.recorder import events
 from gradtool.recorder.audits.model import AuditedModel
 from gradtool.recorder.fingerprints.batch import BatchSums, joined_batches, launch_batch_sums
 from gradtool.recorder.fingerprints.outputs import OutputSums, joined_outputs, output_sums
-from gradtool.recorder.fingerprints.smoothness import is_smooth
 from gradtool.recorder.fingerprints.step import StepSums
 from gradtool.recorder.fingerprints.weights import WeightSampler, local_weights
 from gradtool.recorder.hooks import events as hooks
@@ -31,12 +30,10 @@ class FingerprintListener:
         self._late: Callable[[], StepSums] | None = None
         self._read_by_hand: events.Measurement | None = None
         self._has_begun = False
-        self._is_smooth = True  # of this step's passes so far; only audited ones are looked at
+        self._is_smooth = True  # of this step's passes so far
 
     def handle(self, event: hooks.Event) -> None:
         match event:
-            case events.Observed(hooks.BackwardStarted(roots)):
-                self._is_smooth = self._is_smooth and self._model.is_audited and is_smooth(roots)
             case events.Observed(hooks.BackwardFinished()):
                 self._after_pass()
             case events.WillMeasure(is_needed_now=False):
@@ -61,6 +58,7 @@ class FingerprintListener:
         process = process_hooks()
         self._earlier_passes = joined_batches([self._earlier_passes, self._last_pass()])
         self._last_pass = launch_batch_sums(given_tensors(last_pass(process.tape.segment.calls)))
+        self._is_smooth &= process.outputs.is_smooth
         if process.outputs.calls:
             self._outputs = joined_outputs(
                 [self._outputs, output_sums(process.outputs.calls, self._stack.modules)]

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gradtool.recorder.fingerprints.smoothness import is_smooth
 from gradtool.recorder.hooks import private
 from gradtool.recorder.hooks.calls import CallHooks
 from gradtool.recorder.trace.nests import tensors_in
@@ -52,11 +53,17 @@ class OutputWatcher:
         self._hooks, self._is_training = hooks, is_training
         self._askers: set[int] = set()
         self.calls: list[ModuleCall] = []  # since the last backward pass
+        self.is_smooth = False  # the graph of the latest one, if any call was measured for it
 
     def switch(self, asker: object, is_on: bool) -> None:
         """It is on while anyone asks for it."""
         (self._askers.add if is_on else self._askers.discard)(id(asker))
         self._hooks.switch_watcher(self._measure, bool(self._askers))
+
+    def before_backward(self, roots: Any) -> None:
+        self.is_smooth = False
+        with suppress(Exception):
+            self.is_smooth = bool(self.calls) and is_smooth(roots)
 
     def _measure(self, module: nn.Module, args: Any, result: Any) -> None:
         is_recomputed = private.graph_task() != -1  # by activation checkpointing

@@ -20,4 +20,6 @@ _SMOOTH = re.compile(
 
 def is_smooth(roots: Any) -> bool:
     one_of_each = {type(node): node for node in LossGraph(roots).nodes}.values()
-    return all(keeps_values(node) or _SMOOTH.fullmatch(operation_of(node)) for node in one_of_each)
+    return bool(one_of_each) and all(
+        keeps_values(node) or _SMOOTH.fullmatch(operation_of(node)) for node in one_of_each
+    )

@@ -22,19 +22,19 @@ _IF_PAIR = re.compile(r"(^u|user|user_?name)$")  # as curl takes a login
 _LONG_NUMBER = 100_000
 # Only whole phrases, whose other word can name no service: `image_token` may open a registry.
 _HARMLESS = re.compile(
-    r"(?<![a-z])((pad|[be]os|unk|sep|cls|mask|special|start|stop)_tokens?|token_(type|classification)"
-    r"|(sort|label|text|prompt|column)_keys?)(?![a-z])"
+    r"(?<![a-z])((pad|[be]os|unk|sep|cls|mask|special|start|stop)_tokens?"
+    r"|token_(type|classification|mixer)|tokens_seen|(sort|label|text|prompt|column)_keys?)(?![a-z])"
 )
-# As in `token_mixer=attention`. A token or key is made by a machine, and is no plain word.
-_MODIFIER, _PLAIN_WORD = re.compile(r"(token|key)s?_(?=[a-z])"), re.compile(r"[a-z_]{1,12}")
+_LAYERS = ("query", "value", "dense")  # that follow `key` in a list of LoRA's targets
 # It looks ahead, so that a value is searched for names too.
 _NAME_AND_VALUE = re.compile(
-    r"""(?<![\w.-]) (?= (-*) ([A-Za-z][\w.-]{0,60}) ['"]? (\s*[:=,]\s*|\s+) ['"]? ([^\s,;'"\]}]*) )""",
+    r"""(?<![\w.-]) (?= (-*) ([\w.][\w.-]*) ['"]? (\s*[:=,]\s*|\s+) ['"]? ([^\s,;'"\]}]*) )""",
     re.VERBOSE,
 )
 # As many keys are: W&B's 40 hex digits, a UUID, the end of a webhook's URL.
 _RANDOM_TEXT = re.compile(
-    r"[A-Za-z0-9+]{32,}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?<=[0-9]{8}:)[\w-]{30,}"
+    r"(?<![A-Za-z0-9+])(?=[A-Za-z+]*[0-9])[A-Za-z0-9+]{32,}"
+    r"|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?<=[0-9]{8}:)[\w-]{30,}"
     r"|(?<=hooks.slack.com/)\S+|(?<=/webhooks/)\S+|(?<=[Bb]earer )\S+"
 )
 _SHORTEST_VARIABLE = 6  # a shorter value would be found in other text by chance
@@ -47,14 +47,13 @@ def _snake_case(name: str) -> str:
 
 
 def is_secret(name: str, value: object) -> bool:
-    """By its name."""
-    if str(value).lower() in ("none", "true", "false"):
+    """Whether a setting with this name and this kind of value may be a secret."""
+    if str(value).lower() in ("none", "true", "false") or (name == "key" and value in _LAYERS):
         return False
     name = _HARMLESS.sub("", _snake_case(name))
     if _ALWAYS.search(name):
         return True
     if isinstance(value, str):
-        name = _MODIFIER.sub("", name) if _PLAIN_WORD.fullmatch(value) else name
         return bool(_IF_TEXT.search(name)) or bool(_IF_PAIR.search(name) and ":" in value)
     return isinstance(value, int) and value >= _LONG_NUMBER and bool(_IF_LONG_NUMBER.search(name))
 
@@ -68,30 +67,21 @@ def secrets_in_the_environment() -> list[str]:
 def without_secrets_in(text: str, name: str, known: Iterable[str]) -> str:
     """A text that holds a `known` secret, or sets one as a connection string or a dict does, is hidden whole."""
     sets_one = any(
-        _is_name(dashes + inner, separator.strip()) and is_secret(inner, _number_or_text(value))
+        (dashes or separator.strip()) and is_secret(inner, _number_or_text(value))
         for dashes, inner, separator, value in _NAME_AND_VALUE.findall(text)
     )
     if sets_one or any(secret in text for secret in known):
         return HIDDEN
     is_a_commit = re.search(r"(?<![a-z])(commit|revision|sha)(_id|_hash)?$", _snake_case(name))
-    return hide_secrets(text if is_a_commit else _RANDOM_TEXT.sub(_unless_words, text))
-
-
-def _is_name(word: str, separator: str) -> bool:
-    return word.startswith("-") or separator in (":", "=") or (separator == "," and may_name_the_next(word))
-
-
-def may_name_the_next(word: str) -> bool:
-    """In a list of names and values. `key` is a layer there, as among LoRA's `query, key, value`."""
-    return word != "key"
+    return hide_secrets(text if is_a_commit else _RANDOM_TEXT.sub(_hidden_unless_a_class_name, text))
 
 
 def _number_or_text(text: str) -> int | str:
     return int(text[:20]) if text.isdecimal() else text
 
 
-def _unless_words(found: re.Match[str]) -> str:
-    """Such as a sequence of letters, or `Qwen2ForCausalLMWithValueHead32B`, which is mostly words."""
+def _hidden_unless_a_class_name(found: re.Match[str]) -> str:
+    """A name such as `Qwen2ForCausalLMWithValueHead32B` is mostly words."""
     text = found[0]
-    in_words = len(text) if text.isalpha() else sum(map(len, re.findall("[A-Z][a-z]{2,}", text)))
+    in_words = sum(map(len, re.findall("[A-Z][a-z]{2,}", text)))
     return text if len(text) >= 32 and text.isalnum() and 4 * in_words > 3 * len(text) else HIDDEN

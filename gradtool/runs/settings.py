@@ -18,13 +18,7 @@ from typing import Any
 import numpy as np
 
 from gradtool.names import shortened
-from gradtool.runs.secrets import (
-    HIDDEN,
-    is_secret,
-    may_name_the_next,
-    secrets_in_the_environment,
-    without_secrets_in,
-)
+from gradtool.runs.secrets import HIDDEN, is_secret, secrets_in_the_environment, without_secrets_in
 
 Setting = str | float | bool | None
 _MOST_SETTINGS, _DEEPEST, _MOST_MEMBERS, _MOST_CHARACTERS = 1000, 5, 20, 1000
@@ -108,7 +102,7 @@ def command_line_settings(words: Sequence[str]) -> dict[str, Setting]:
             found[key], flag = [parsed(assignment[2])], None
         else:
             found.setdefault(flag or f"argv[{at}]", []).append(parsed(word))
-        name = word if at and re.fullmatch(r"[\w.-]+", word) and may_name_the_next(word) else ""
+        name = word if at and re.fullmatch(r"[\w.-]+", word) else ""
     return flat_settings(
         {key: given[0] if len(given) == 1 else given or True for key, given in found.items()}
     )

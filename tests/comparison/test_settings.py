@@ -106,6 +106,21 @@ def test_a_secret_is_hidden_by_any_part_of_its_name(name):
         assert "hunter2" not in repr(command_line_settings(["train.py", *words]))
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--token_hf", "letmein"],
+        ["--opts", "key", "letmein"],
+        ["--header", "key,letmein"],
+        ["--db", "host=a;_pwd=letmein"],
+        ["--db", f"host=a;{'x' * 70}_pwd=letmein"],
+        ["--notify", "https://host/webhooks/" + "letmein" * 5],
+    ],
+)
+def test_a_secret_of_letters_alone_is_hidden(words):
+    assert "letmein" not in repr(command_line_settings(["train.py", *words]))
+
+
 def test_a_long_number_can_be_a_secret():
     assert flat_settings({"db_pass": 902211, "token": 48151623}) == {"db_pass": "***", "token": "***"}
 

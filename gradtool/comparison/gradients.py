@@ -22,15 +22,16 @@ class GradientComparison:
     def __init__(self, first: Run, second: Run, noise: Noise) -> None:
         self._noise = noise
         self._may_clip_by_hand = first.settings.get("clip") != second.settings.get("clip")
-        self._agree_only_when_changed = False
+        # As when a script sums them over ranks itself. A step that is not audited then shows nothing.
+        self._differ_when_first_read = False
 
     def compare(self, pair: StepPair, forward: float | None) -> Outcome:
         """`forward` is the error of the forward pass, if it is known."""
         as_read = self._of_norms(pair, pair.first_read, forward)
         if np.array_equal(pair.first_read, pair.gradients):
             unknown = Outcome(None, relu_flip_error(self._noise.compute.least))
-            return unknown if self._agree_only_when_changed else as_read
-        self._agree_only_when_changed |= as_read.error > self._noise.allowed
+            return unknown if self._differ_when_first_read else as_read
+        self._differ_when_first_read |= as_read.error > self._noise.allowed
         if self._may_clip_by_hand and not as_read.parting:
             return as_read
         return self._of_norms(pair, pair.gradients, forward)

@@ -89,7 +89,7 @@ class Noise:
 
     def __init__(self, first: Run, second: Run) -> None:
         runs = first, second
-        self.recorded = _coarsest(*map(compute_precision, runs))  # that they compute in
+        self.coarser_precision = _coarsest(*map(compute_precision, runs))  # of the two that they compute in
         self.of_trained_weights = _coarsest(*(stored_precision(run, "dtype") for run in runs))
         self.of_all_weights = _coarsest(*(stored_precision(run, "dtype", "frozen_dtype") for run in runs))
         names = (name for name in {*first.settings, *second.settings} if name.startswith(_OF_THE_ARITHMETIC))
@@ -104,7 +104,7 @@ class Noise:
     def compute(self) -> Precision:
         """Runs that compute alike, and have been equal for some steps, round alike: 16 bits then explain nothing."""
         is_repeatable = self._compute_alike and not self.level and self._agreed_steps >= _FIRST_STEPS
-        return F32 if is_repeatable else self.recorded
+        return F32 if is_repeatable else self.coarser_precision
 
     @property
     def allowed(self) -> float:
@@ -113,7 +113,7 @@ class Noise:
     def note(self, error: float) -> None:
         """The least difference in a weight is rounded anew in each later pass, in the compute precision."""
         if 0 < error < math.inf:
-            self.level = max(self.level, error, self.recorded.least)
+            self.level = max(self.level, error, self.coarser_precision.least)
 
     def end_step(self, step: int) -> None:
         """The runs agreed at it."""

@@ -45,7 +45,7 @@ def compare_pair(first: Run, second: Run, *, is_one_dead: bool) -> PairResult:
     parting = parting or (curves if is_one_dead else None)
     noise, layers = steps.noise, typical_layers(own, other, rows)
     return PairResult(
-        parting, curves, len(rows), shift, noise.recorded.name, noise.level, noise.drifted_at, layers
+        parting, curves, len(rows), shift, noise.coarser_precision.name, noise.level, noise.drifted_at, layers
     )
 
 

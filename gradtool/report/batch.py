@@ -12,7 +12,8 @@ from gradtool.batches.tokenizer import Tokenizer
 from gradtool.names import counted
 from gradtool.report.dumps import ALARM, TOTAL
 from gradtool.report.formats import Record, Report, StreamedRecord
-from gradtool.report.screen import Row, Screen
+from gradtool.report.screen import Screen
+from gradtool.report.table import Row, draw_table
 from gradtool.report.text import number, percent, shape_text
 
 _SHOWN = 8  # samples in a table, unless --top says otherwise
@@ -96,8 +97,11 @@ def _draw(
 ) -> None:
     rank = "" if batch.rank is None else f", rank {batch.rank}"
     screen.line(f"Step {batch.step}{rank}: {counted(len(samples), 'sample')}", TOTAL)
-    screen.table(
-        ["input", "dtype", "shape", "min", "max", "NaN or Inf"], map(_input_row, inputs), left=(0, 1, 2)
+    draw_table(
+        screen,
+        ["input", "dtype", "shape", "min", "max", "NaN or Inf"],
+        map(_input_row, inputs),
+        left=(0, 1, 2),
     )
     if not (rows := [_record(tokenizer, sample) for sample in samples[:top]]):
         return
@@ -105,7 +109,8 @@ def _draw(
     hidden |= {key for key in ("nonfinite", "padding", "ignored_labels") if not any(row[key] for row in rows)}
     keys = [key for key in _COLUMNS if key not in hidden and any(row[key] is not None for row in rows)]
     screen.line()
-    screen.table(
+    draw_table(
+        screen,
         [_COLUMNS[key][0] for key in keys],
         (
             Row(

@@ -19,7 +19,8 @@ from gradtool.report.dumps import (
 )
 from gradtool.report.formats import Record, StreamedRecord
 from gradtool.report.listing import DESCRIBED, identity
-from gradtool.report.screen import Row, Screen
+from gradtool.report.screen import Screen
+from gradtool.report.table import Row
 from gradtool.report.text import norm_text
 from gradtool.summary import merge
 

@@ -8,7 +8,8 @@ from gradtool.names import counted
 from gradtool.ops.clip import Clipped, ClipReport
 from gradtool.report.dumps import ALARM, draw_figures, dump_record
 from gradtool.report.formats import Record, StreamedRecord
-from gradtool.report.screen import Row, Screen
+from gradtool.report.screen import Screen
+from gradtool.report.table import Row
 from gradtool.report.text import number
 from gradtool.strategies import ClipperStats
 

@@ -15,7 +15,8 @@ from gradtool.names import shortened, some_of
 from gradtool.report.comparison import UNREADABLE, ComparedRun, Comparison, setting_text
 from gradtool.report.dumps import ALARM, TOTAL, error_records
 from gradtool.report.formats import Record, Report, StreamedRecord
-from gradtool.report.screen import Row, Screen
+from gradtool.report.screen import Screen
+from gradtool.report.table import Row, draw_table
 from gradtool.report.text import number
 
 _MOST_SETTING_COLUMNS, _LONGEST_CELL, _MOST_LAYERS = 6, 40, 10
@@ -55,7 +56,7 @@ def _draw(comparison: Comparison, screen: Screen) -> None:
         screen.paragraph(text, "  ")
     for table in filter(None, tables_of(comparison).values()):
         screen.line()
-        screen.table(table.headings, table.rows, left=table.left)
+        draw_table(screen, table.headings, table.rows, left=table.left)
     if len(comparison.runs) > 2 and (
         rest := [one.name for one in _columns(comparison)[_MOST_SETTING_COLUMNS:]]
     ):

@@ -15,7 +15,8 @@ from gradtool.report.dumps import ALARM, TOTAL
 from gradtool.report.formats import Record, Report, StreamedRecord
 from gradtool.report.listing import Listing
 from gradtool.report.relation import doubt_text, relation_record, relation_text
-from gradtool.report.screen import Row, Screen
+from gradtool.report.screen import Screen
+from gradtool.report.table import Row, draw_table
 from gradtool.report.text import number, shape_text
 
 
@@ -127,7 +128,7 @@ def _draw(
         row(tensor["name"], tensor, ALARM if tensor["nonfinite_mismatches"] else "") for tensor in tensors
     ]
     headings = ["name", "relative", "diff norm", "max diff", "dot", "cosine", "differing"]
-    screen.table(headings, [*rows, row("total", document["total"], TOTAL)])
+    draw_table(screen, headings, [*rows, row("total", document["total"], TOTAL)])
     screen.line()
     for tensor in tensors:
         if tensor["nonfinite_mismatches"]:

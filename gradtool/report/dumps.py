@@ -10,7 +10,8 @@ from gradtool.dumps.dump import Dump
 from gradtool.errors import FileError
 from gradtool.names import counted, some_of
 from gradtool.report.formats import Record, Report, StreamedRecord
-from gradtool.report.screen import Row, Screen
+from gradtool.report.screen import Screen
+from gradtool.report.table import Row, draw_table
 from gradtool.report.text import order_key
 from gradtool.summary import Summary, summed_orders
 
@@ -148,11 +149,12 @@ def draw_figures(
 
     if many:
         names = (0, len(headings)) if ends_in_text else (0,)
-        screen.table(["dump", *headings], dump_rows(), left=names, names=names)
+        draw_table(screen, ["dump", *headings], dump_rows(), left=names, names=names)
         return last[0]
     (record,) = records
     draw_title(screen, record)
-    screen.table(
+    draw_table(
+        screen,
         ["name", *(heading for heading, _ in described), *headings],
         tensor_rows(record),
         left=range(len(described) + 1),

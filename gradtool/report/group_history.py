@@ -12,7 +12,8 @@ from gradtool.layers.grouping import Grouping, grouped
 from gradtool.report.dumps import ALARM, Orders
 from gradtool.report.formats import Record
 from gradtool.report.plots import history_line
-from gradtool.report.screen import Row, Screen
+from gradtool.report.screen import Screen
+from gradtool.report.table import Row, draw_table
 from gradtool.report.text import number, percent
 from gradtool.runs.gradients import Gradients
 from gradtool.runs.snapshot import COLUMNS, Snapshot, total_of
@@ -78,4 +79,4 @@ def draw_groups(screen: Screen, gradients: Gradients, by: Grouping) -> None:
         "Each group's L2 norm. Its share is of the squared joint norm, as a mean over the finite steps. "
         "Each history has a log scale of its own, and ! is mostly NaN or Inf."
     )
-    screen.table(["group", "share", "median", "largest", "at step", "history"], rows, left=(0, 5))
+    draw_table(screen, ["group", "share", "median", "largest", "at step", "history"], rows, left=(0, 5))

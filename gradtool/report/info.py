@@ -10,7 +10,8 @@ from gradtool.names import counted, shortened
 from gradtool.report.dumps import draw_figures, dump_record
 from gradtool.report.formats import Record, StreamedRecord
 from gradtool.report.listing import DESCRIBED, identity
-from gradtool.report.screen import Row, Screen
+from gradtool.report.screen import Screen
+from gradtool.report.table import Row
 from gradtool.report.text import size_text
 
 

@@ -16,7 +16,8 @@ from gradtool.report.dumps import (
 )
 from gradtool.report.formats import Record, StreamedRecord
 from gradtool.report.listing import DESCRIBED, Listing
-from gradtool.report.screen import Row, Screen
+from gradtool.report.screen import Screen
+from gradtool.report.table import Row
 from gradtool.report.text import exact, norm_text, percent
 from gradtool.summary import Summary, merge
 

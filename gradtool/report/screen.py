@@ -4,14 +4,10 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterable, Sequence
 from typing import TextIO
 
 from gradtool.report.long_names import wrapped
-from gradtool.report.table import Row, Table
 from gradtool.report.text import printable, width_of
-
-__all__ = ["Row", "Screen"]
 
 _WIDEST_PARAGRAPH = 110
 
@@ -30,17 +26,6 @@ class Screen:
     def paragraph(self, text: str, indent: str = "", style: str = "") -> None:
         """The same, in lines that are short enough to read."""
         self._wrap(indent + printable(text), style, min(self.width, _WIDEST_PARAGRAPH))
-
-    def table(
-        self,
-        headings: Sequence[str],
-        rows: Iterable[Row],
-        *,
-        left: Sequence[int] = (0,),
-        names: Sequence[int] | None = None,
-    ) -> None:
-        """Columns are right-aligned except for those in `left`. The first of those, or `names`, hold names."""
-        Table(self, headings, left, left[:1] if names is None else names).draw(rows, is_last=True)
 
     def write(self, text: str, style: str = "") -> None:
         """Printable lines, as they are."""

@@ -13,7 +13,8 @@ from gradtool.report.dumps import ALARM, TOTAL, Orders, draw_figures, dump_recor
 from gradtool.report.formats import Record, StreamedRecord
 from gradtool.report.listing import Listing
 from gradtool.report.plots import draw_histogram, sparkline, summed_in_bins
-from gradtool.report.screen import Row, Screen
+from gradtool.report.screen import Screen
+from gradtool.report.table import Row, draw_table
 from gradtool.report.text import number, percent
 from gradtool.summary import summed_orders
 
@@ -106,7 +107,8 @@ def _draw_shares(screen: Screen, rows: list[Record], total: Record) -> None:
         return [*map(percent, shares), f"|{sparkline(screen, summed_in_bins(padded, bin_size))}|"]
 
     screen.line()
-    screen.table(
+    draw_table(
+        screen,
         ["name", "zero", "negative", "subnormal", "fp16 under", f"2^{first} to 2^{first + span}"],
         [*(Row([row["name"], *cells(row)]) for row in rows), Row(["total", *cells(total)], TOTAL)],
         left=(0, 5),
@@ -128,7 +130,9 @@ def _draw_formats(screen: Screen, total: Record) -> None:
         ]
         rows.append(Row([label, percent(narrowing["underflow"]), percent(narrowing["overflow"]), *fitting]))
     screen.line()
-    screen.table(["stored as", "underflow", "overflow", "loss scales that fit all", "that fit 99%"], rows)
+    draw_table(
+        screen, ["stored as", "underflow", "overflow", "loss scales that fit all", "that fit 99%"], rows
+    )
 
 
 def _draw_top_rows(screen: Screen, rows: list[Record]) -> None:
@@ -144,6 +148,9 @@ def _draw_top_rows(screen: Screen, rows: list[Record]) -> None:
             [row["name"], ", ".join(f"{top['row']} ({percent(top['share'])})" for top in row["top_rows"])]
             for row in uneven
         )
-        screen.table(
-            ["most uneven", "rows with the largest share of the squared norm"], map(Row, listed), left=(0, 1)
+        draw_table(
+            screen,
+            ["most uneven", "rows with the largest share of the squared norm"],
+            map(Row, listed),
+            left=(0, 1),
         )

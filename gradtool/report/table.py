@@ -6,13 +6,11 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from gradtool.report.long_names import SharedEnds, shared_ends, split_to_fit
+from gradtool.report.screen import Screen
 from gradtool.report.text import printable, width_of
-
-if TYPE_CHECKING:
-    from gradtool.report.screen import Screen
 
 _GAP = "  "
 _INDENT = "  "
@@ -24,6 +22,18 @@ _REMARK = re.compile(r"(?= \()")  # as in `lm_head.weight (x3.1)`
 class Row(NamedTuple):
     cells: Sequence[str]
     style: str = ""  # a rich style
+
+
+def draw_table(
+    screen: Screen,
+    headings: Sequence[str],
+    rows: Iterable[Row],
+    *,
+    left: Sequence[int] = (0,),
+    names: Sequence[int] | None = None,
+) -> None:
+    """Draws a whole table. `left` lists the left-aligned columns; by default the first of them holds the names."""
+    Table(screen, headings, left, left[:1] if names is None else names).draw(rows, is_last=True)
 
 
 class _Rows:

@@ -17,9 +17,10 @@ from gradtool.report.eventful import steps_to_show
 from gradtool.report.formats import Record, Report, StreamedRecord
 from gradtool.report.group_history import GroupFigures, draw_groups
 from gradtool.report.plots import draw_series, history_line
-from gradtool.report.screen import Row, Screen
+from gradtool.report.screen import Screen
 from gradtool.report.step_rows import StepLister, StepRow, write_delimited
 from gradtool.report.step_table import StepTable
+from gradtool.report.table import Row, draw_table
 from gradtool.report.text import number
 from gradtool.runs.run import Run
 from gradtool.runs.stability import SIGNALS
@@ -146,7 +147,7 @@ def _draw_intervals(screen: Screen, intervals: Sequence[Interval], *, below_tabl
         "Between checkpoints. The norm is of the mean gradients after clipping, from Adam's second moment. "
         "The update is that of the matrix which moved most, over its own norm."
     )
-    screen.table(["from", "to", "norm", "update", "moved most"], map(row, intervals), left=(4,))
+    draw_table(screen, ["from", "to", "norm", "update", "moved most"], map(row, intervals), left=(4,))
 
 
 def _draw_plots(screen: Screen, run: Run, steps: list[StepRow], key: str) -> None:
@@ -176,5 +177,7 @@ def _draw_signals(screen: Screen, run: Run) -> None:
             history = history_line(screen, abs(values).tolist(), max(min(screen.width - 52, 60), 10))
             rows.append(Row([name, *figures, history]))
     if rows:
-        screen.table(["signal", "first", "largest", "last", "size over time"], rows, left=(0, 4), names=())
+        draw_table(
+            screen, ["signal", "first", "largest", "last", "size over time"], rows, left=(0, 4), names=()
+        )
         screen.line()

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradtool.dtypes import DType
-from gradtool.engines.base import Bytes, Engine, Term
+from gradtool.engines.base import Bytes, Engine, Term, finite_entries
 from gradtool.engines.matrices import span_sums
-from gradtool.engines.rows import finite_entries
 
 
 @np.errstate(all="ignore")

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradtool.dtypes import F64
-from gradtool.engines.base import L2, Array, Engine, Side
+from gradtool.engines.base import L2, Array, Engine, Side, finite_entries, real_values
 from gradtool.engines.difference import MOST_INDICES, Difference, Tolerance, unit_of
 from gradtool.engines.indices import Index
 from gradtool.engines.matrices import span_sums
 from gradtool.engines.places import first_indices
-from gradtool.engines.rows import finite_entries, real_values
 from gradtool.summary import Summary
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradtool.dtypes import DType
-from gradtool.engines.base import Array, Engine, Side
+from gradtool.engines.base import Array, Engine, Side, real_values
 from gradtool.engines.distribution import (
     BIAS,
     NARROW_FORMATS,
@@ -22,7 +22,8 @@ from gradtool.engines.distribution import (
 )
 from gradtool.engines.matrices import batched, span_matrices
 from gradtool.engines.power_sums import power_of_two_below
-from gradtool.engines.rows import AxisValues, DecodedRows, real_values, row_norms
+from gradtool.engines.row_norms import DecodedRows, row_norms
+from gradtool.engines.rows import AxisValues
 from gradtool.summary import Summary
 
 _FIELDS = 2048  # float64 exponent fields

@@ -9,12 +9,12 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gradtool.dtypes import DType
+from gradtool.engines.difference import Difference, Tolerance
 from gradtool.summary import Summary
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from gradtool.engines.difference import Difference, Tolerance
     from gradtool.engines.distribution import Distribution, SpanToDescribe
     from gradtool.engines.rows import AxisValues
 
@@ -160,3 +160,14 @@ def apply_steps(values: Array, steps: Array) -> None:
     values /= steps[1]
     values *= steps[2]
     values *= steps[3]
+
+
+def finite_entries(xp: Any, values: Array, dtype: DType) -> Array:
+    """A boolean column that marks the finite elements. A complex element is finite if both its parts are."""
+    finite = xp.isfinite(values).reshape(-1, dtype.parts)
+    return finite if dtype.parts == 1 else finite[:, :1] & finite[:, 1:]
+
+
+def real_values(xp: Any, values: Array, dtype: DType) -> Array:
+    """One real number per element: the value itself, or the modulus of a complex value."""
+    return values if dtype.parts == 1 else xp.hypot(values[..., 0::2], values[..., 1::2])

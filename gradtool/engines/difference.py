@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gradtool.engines.base import L2
 from gradtool.engines.indices import Index, index_of
 from gradtool.summary import Summary, merge
 
@@ -62,7 +61,7 @@ def unit_of(summary: Summary) -> float:
 def merge_differences(parts: Sequence[Difference]) -> Difference:
     if len(parts) == 1:
         return parts[0]
-    a, b, gap = (merge([part[side] for part in parts], L2.orders) for side in (0, 1, 2))  # type: ignore[misc]
+    a, b, gap = (merge([part[side] for part in parts], (2.0,)) for side in (0, 1, 2))  # type: ignore[misc]
     dots = (
         part.scaled_dot * (unit_of(part.a) / unit_of(a)) * (unit_of(part.b) / unit_of(b))
         for part in parts

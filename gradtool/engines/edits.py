@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gradtool.dtypes import DType
-from gradtool.engines.base import Array, Bytes, Engine, apply_steps
+from gradtool.engines.base import Array, Bytes, Engine, apply_steps, finite_entries
 from gradtool.strategies import Clamp, Scale, rounding_margin
 
 if TYPE_CHECKING:
@@ -39,8 +39,6 @@ def apply_edit(engine: Engine, data: Bytes, dtype: DType, edit: Edit, start: int
     if isinstance(change, Scale) and edit.nonfinite is None:
         engine.rescale(data, dtype, change.steps(dtype), nearest=edit.nearest)
         return None
-    from gradtool.engines.rows import finite_entries  # needs numpy, which plain scaling does without
-
     xp, changed = engine.xp, None
     values = engine.decode(data, dtype)
     if edit.nonfinite:
@@ -64,7 +62,7 @@ def apply_edit(engine: Engine, data: Bytes, dtype: DType, edit: Edit, start: int
 def _scale_rows(engine: Engine, values: Array, dtype: DType, start: int, scales: RowScales) -> None:
     import numpy as np
 
-    from gradtool.engines.rows import DecodedRows
+    from gradtool.engines.row_norms import DecodedRows
 
     for row, matrix in DecodedRows(values, dtype, start, scales.layout).blocks():
         limits, norms = scales.limits[row : row + len(matrix)], scales.norms[row : row + len(matrix)]

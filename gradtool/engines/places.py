@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradtool.dtypes import DType
-from gradtool.engines.base import Bytes, Engine
+from gradtool.engines.base import Bytes, Engine, finite_entries
 from gradtool.engines.indices import Index, index_of
 from gradtool.engines.matrices import row_blocks
-from gradtool.engines.rows import MOST_TRACKED, AxisValues, finite_entries, merge_axis
+from gradtool.engines.rows import MOST_TRACKED, AxisValues, merge_axis
 from gradtool.summary import Summary
 
 

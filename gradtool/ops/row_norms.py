@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from gradtool.dtypes import DType
 from gradtool.dumps.dump import Tensor
 from gradtool.engines.base import Array, Engine
-from gradtool.engines.rows import AxisValues, DecodedRows, RowLayout, merge_axis, row_norms
+from gradtool.engines.row_norms import DecodedRows, row_norms
+from gradtool.engines.rows import AxisValues, RowLayout, merge_axis
 from gradtool.execution.chunks import Chunk
 from gradtool.execution.stored import load
 from gradtool.formats.header import Slice

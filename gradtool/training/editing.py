@@ -15,7 +15,8 @@ from torch import Tensor
 
 from gradtool.engines.base import L2, Bytes, Engine
 from gradtool.engines.edits import Edit, RowScales, apply_edit
-from gradtool.engines.rows import AxisValues, DecodedRows, RowLayout, merge_axis, row_norms
+from gradtool.engines.row_norms import DecodedRows, row_norms
+from gradtool.engines.rows import AxisValues, RowLayout, merge_axis
 from gradtool.errors import UsageError
 from gradtool.execution.chunks import Chunk, plan_chunks
 from gradtool.formats.torch_tensors import STORED_TYPES, as_bytes

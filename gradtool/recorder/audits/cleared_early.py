@@ -1,7 +1,4 @@
-"""Gradients are cleared before any update has used them, at several updates in a row.
-
-A backward pass whose gradients the script reads first has served a purpose, as in SAM or an adversarial attack.
-"""
+"""The `cleared_early` audit."""
 
 from __future__ import annotations
 
@@ -20,6 +17,13 @@ _UPDATES = 3
 
 
 class ClearedEarly(Audit):
+    """Gradients are cleared before anything has used them: `zero_grad` comes between `backward` and `step`, or runs
+    for each micro-batch. It is only a finding if the discarded backward pass is at another line than the one that is
+    used.
+
+    A backward pass whose gradients the script reads is not wasted, as in SAM or an adversarial attack.
+    """
+
     cause = "cleared_early"
 
     def __init__(self, model: AuditedModel) -> None:

@@ -1,4 +1,4 @@
-"""A clip meets gradients that still hold the loss scale, or at several updates in a row it has no effect on any."""
+"""The `clip_misplaced` audit."""
 
 from __future__ import annotations
 
@@ -21,6 +21,10 @@ _LEAST_LIMIT = 0.01  # that a script would mean, if it has multiplied its limit 
 
 
 class ClipMisplaced(Audit):
+    """Gradients are clipped while they still hold the loss scale, as with `clip_grad_norm_` before `unscale_`. Or the
+    clip has no effect: it comes before `backward` or after `step`, or is given an exhausted generator of parameters.
+    """
+
     cause = "clip_misplaced"
 
     def __init__(self, model: AuditedModel) -> None:

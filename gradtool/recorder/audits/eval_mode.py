@@ -1,8 +1,4 @@
-"""A model, or a part of it, is trained in eval mode at many updates in a row, so its dropout or batch norm is off.
-
-Only layers at or behind trained weights count. A script that trains its model, and itself puts a part in eval mode,
-has frozen that part's batch norm on purpose, and may mean its dropout too.
-"""
+"""The `eval_mode` audit."""
 
 from __future__ import annotations
 
@@ -29,6 +25,14 @@ def _has_dropout(module: nn.Module) -> bool:
 
 
 class EvalMode(Audit):
+    """A module with dropout or batch norm is trained in eval mode, usually because `model.train()` is missing after
+    `from_pretrained` or an evaluation. It is only a finding if the script itself puts one part with dropout in eval
+    mode.
+
+    Only layers at or after trained weights count. If the script puts one part in eval mode, that part's batch norm is
+    taken to be frozen on purpose.
+    """
+
     cause = "eval_mode"
 
     def __init__(self, model: AuditedModel) -> None:

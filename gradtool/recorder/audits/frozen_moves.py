@@ -1,7 +1,4 @@
-"""Weights or entries that the script has frozen are changed by the optimizer, through its momentum or weight decay.
-
-An entry counts as frozen if backward gave it a gradient, and the script made that 0. So rows with no tokens do not.
-"""
+"""The `frozen_moves` audit."""
 
 from __future__ import annotations
 
@@ -34,6 +31,14 @@ class _Masked:
 
 
 class FrozenMoves(Audit):
+    """The optimizer changes frozen weights, or entries whose gradient the script zeroes. Usually weight decay or
+    momentum moves them, as AdamW does old embedding rows, or `requires_grad = False` was set on a module in place of
+    its weights.
+
+    An entry counts as frozen only if backward gave it a gradient and the script zeroed that. So embedding rows with
+    no tokens do not.
+    """
+
     cause = "frozen_moves"
 
     def __init__(self, model: AuditedModel) -> None:

@@ -1,4 +1,4 @@
-"""The loss is given the wrong thing. It is read from the autograd graph, so it does not matter where it is called."""
+"""The `loss_input` audit."""
 
 from __future__ import annotations
 
@@ -27,6 +27,13 @@ _LOGITS = "Give it the logits, and apply the {} only to predict."
 
 
 class LossInput(Audit):
+    """The loss gets the wrong input: probabilities in place of logits, as with a softmax before `cross_entropy`;
+    shapes that broadcast to N x N; only ignored labels; or labels that equal the input tokens. Compiled and fused
+    losses are not checked.
+
+    The audit reads the autograd graph, so it does not matter where the loss is called.
+    """
+
     cause = "loss_input"
 
     def __init__(self, model: AuditedModel) -> None:

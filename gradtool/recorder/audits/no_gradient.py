@@ -1,10 +1,4 @@
-"""Weights that an optimizer holds get no gradient, though the forward pass runs them.
-
-It is certain where no gradient reaches anything before them either, and trained modules follow, as behind a detach. A
-module beside the path of the gradient or under `no_grad`, and a gradient that is 0 for another reason than rounding,
-may be meant so. One that is never called, is in eval mode, is a copy of a trained one or changes in another way, as a
-target network does, is passed over.
-"""
+"""The `no_gradient` audit."""
 
 from __future__ import annotations
 
@@ -53,6 +47,15 @@ _WORDS = {  # by how the module ran, the most certain first
 
 
 class NoGradient(Audit):
+    """Weights that an optimizer holds are run but get no gradient: after a `detach()`, behind `round` or `sign`, or
+    in a reentrant checkpoint behind frozen layers. It is only a finding under `no_grad`, for an unused branch, or for
+    other gradients of 0.
+
+    It is certain if no earlier weight gets a gradient either, and trained modules run later. A module is ignored if
+    it is never called, is in eval mode, or looks like a target network: a copy of a trained module, or changed by
+    other means.
+    """
+
     cause = "no_gradient"
 
     def __init__(self, model: AuditedModel) -> None:

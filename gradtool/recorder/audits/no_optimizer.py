@@ -1,9 +1,4 @@
-"""Weights get gradients, but never change.
-
-Leaving a backbone, a teacher or a perceptual loss out of the optimizer is a usual way to freeze it. So it is certain
-only with a second sign: the optimizer holds weights that are no longer used, or never steps; the script has unfrozen
-the weights; or they are a small part in training mode that is applied to what the trained weights give.
-"""
+"""The `no_optimizer` audit."""
 
 from __future__ import annotations
 
@@ -28,6 +23,15 @@ _MOST_LEFT_OUT = 2  # times the trained entries; around a prompt or an adapter t
 
 
 class NoOptimizer(Audit):
+    """Weights get gradients but never change: a layer was replaced or unfrozen after the optimizer was created,
+    layers are in a plain list, or `optimizer.step()` is never called. A backbone that is left out of the optimizer is
+    not reported.
+
+    Leaving out a backbone, a teacher or a perceptual loss is a usual way to freeze it. So a report needs a second
+    sign: the optimizer holds weights that are no longer used, or never steps; the script has unfrozen the weights; or
+    they are a small part, in training mode, that runs after the trained weights.
+    """
+
     cause = "no_optimizer"
     is_kept = True  # to remember what was frozen, held or stepped
     at_every_step = ("after_backward", "at_end")

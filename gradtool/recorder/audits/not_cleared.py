@@ -1,7 +1,4 @@
-"""A backward pass adds to gradients that an update has used, and the next update uses the sum.
-
-Gradients that are cleared before their own optimizer's next turn, as a discriminator's are, do no harm.
-"""
+"""The `not_cleared` audit."""
 
 from __future__ import annotations
 
@@ -17,6 +14,12 @@ from gradtool.training.modules import weights_of
 
 
 class NotCleared(Audit):
+    """A backward pass adds to gradients that an update has already used, and the next update uses the sum. Usually
+    `zero_grad` is missing, or is missing from one branch of the loop.
+
+    Gradients that are cleared before their own optimizer's next step, as a discriminator's are, do no harm.
+    """
+
     cause = "not_cleared"
     is_kept = True
     # The call may be missing from a branch that is seldom taken.

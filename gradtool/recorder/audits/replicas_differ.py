@@ -1,9 +1,4 @@
-"""Two ranks hold copies of a weight, and these disagree at many updates in a row.
-
-They are copies if the two models were the same at first, if a DTensor says so, or if their gradients are equal.
-Stages of a pipeline and local experts are none, and local SGD agrees again after a few steps. Where nothing shows
-that the ranks mean to average each gradient, it is certain only once the script ends, or much later.
-"""
+"""The `replicas_differ` audit."""
 
 from __future__ import annotations
 
@@ -47,6 +42,14 @@ def _few(sample: Sample) -> Sample:
 
 
 class ReplicasDiffer(Audit):
+    """Two ranks' copies of a weight stay different: the loop calls `ddp.module`, or the ranks load or step
+    differently. Without DDP it may be local SGD, so it is only a finding until the script ends or 512 updates have
+    passed.
+
+    Two weights count as copies if the ranks' models were equal at first, if they are replicas of a DTensor, or if
+    their gradients are equal. That leaves out pipeline stages and local experts.
+    """
+
     cause = "replicas_differ"
     is_kept = True  # to remember which weights are copies
 

@@ -1,8 +1,4 @@
-"""The update of a 16-bit weight is smaller than half the gap to the next value of its dtype, so it stays as it is.
-
-Only torch's own optimizers are judged: another may round stochastically, or keep the remainder for later. Below the
-peak of a schedule, an entry counts only if Adam's step at the peak would be lost too.
-"""
+"""The `rounded_away` audit."""
 
 from __future__ import annotations
 
@@ -34,6 +30,13 @@ class _History:
 
 
 class RoundedAway(Audit):
+    """80% of a 16-bit tensor's entries never change although they have gradients, because each update is lost to
+    rounding. Norm gains at 1.0 in bf16 are the usual case. Only the optimizers of torch and transformers are checked.
+
+    Other optimizers may round stochastically, or carry the remainder over. Below the peak of a learning rate
+    schedule, an entry counts only if Adam's step at the peak would be lost too.
+    """
+
     cause = "rounded_away"
 
     def __init__(self, model: AuditedModel) -> None:

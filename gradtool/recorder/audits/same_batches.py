@@ -1,8 +1,4 @@
-"""Ranks, a loader's workers, epochs or steps are given the same batch.
-
-A batch that the loop keeps and uses again is meant so: for several epochs over a rollout, or to overfit it. Ranks
-that split a model between them, other than by FSDP or ZeRO, share their batch by design.
-"""
+"""The `same_batches` audit."""
 
 from __future__ import annotations
 
@@ -22,6 +18,14 @@ _UPDATES = 8
 
 
 class SameBatches(Audit):
+    """Ranks, DataLoader workers, shuffled epochs or successive steps get the same batches. Usually a
+    `DistributedSampler` or `set_epoch` is missing, or the loop uses an old variable. It is only a finding if each
+    step rebuilds the same tensors, as to overfit one batch.
+
+    A batch that the loop keeps and reuses is taken as intended, as for several epochs over a rollout. Tensor and
+    pipeline parallel ranks share their batch by design.
+    """
+
     cause = "same_batches"
     is_kept, at_every_step = True, ("before_backward",)  # an epoch may begin at any
 

@@ -1,7 +1,4 @@
-"""The learning rate scheduler is stepped more often than the optimizer or than its length allows, or never.
-
-One that is stepped each epoch looks the same as one that never is, until an epoch or the script has ended.
-"""
+"""The `schedule` audit."""
 
 from __future__ import annotations
 
@@ -46,6 +43,15 @@ def _counts_updates(scheduler: Any) -> bool:
 
 
 class Schedule(Audit):
+    """The scheduler is stepped several times per update, runs out within a few updates, belongs to
+    another optimizer, or is never stepped. It is only a finding if that may be intended: two epochs at a constant
+    rate, or several steps per backward pass.
+
+    A scheduler that is never stepped looks like one that is stepped each epoch. It is reported after 16 updates if it
+    counts updates (OneCycleLR, transformers), after one epoch if it holds the learning rate at 0, after two in a
+    warm-up or under a framework, and otherwise when the script ends.
+    """
+
     cause = "schedule"
     is_kept, at_every_step = True, ("before_update", "on_scheduler", "at_end")
 

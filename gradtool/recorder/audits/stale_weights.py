@@ -1,4 +1,4 @@
-"""The forward pass does not see the updates. It takes a result that was worked out before them, or another copy."""
+"""The `stale_weights` audit."""
 
 from __future__ import annotations
 
@@ -19,6 +19,10 @@ _MOVED, _MOVED_SHARE = 2.0**-6, 0.05  # so many of the entries have moved by mor
 
 
 class StaleWeights(Audit):
+    """The forward pass does not see the updates. It uses a result that was computed from the old weights, as with one
+    `autocast` around the whole loop, or the optimizer's master weights are never copied back into the model.
+    """
+
     cause = "stale_weights"
 
     def __init__(self, model: AuditedModel) -> None:

@@ -1,7 +1,4 @@
-"""A resumed run does not go on from where the journal left off: its weights, moments, rate or data start again.
-
-With no journal to compare with, loaded weights beside empty moments are only a finding, as a fine-tune starts so too.
-"""
+"""The `state_lost` audit."""
 
 from __future__ import annotations
 
@@ -40,6 +37,16 @@ def _column(lines: list[Line], key: str) -> list[Any]:
 
 
 class StateLost(Audit):
+    """A resume did not restore the weights, the optimizer's moments, the learning rate schedule or the position in
+    the data, judged against the journal. It is only a finding if a fine-tune or a new stage of training could start
+    that way.
+
+    Weights are lost if they are not the journal's and the loss is more than halfway back to its start. Moments are
+    lost if the optimizer's state is empty. The schedule is lost if it starts again; any other new learning rate is
+    taken as intended. The data position is lost if the first three batches were seen before, and not whole epochs
+    ago.
+    """
+
     cause = "state_lost"
     is_kept = True
 

@@ -1,8 +1,4 @@
-"""Two weights that were one are trained apart.
-
-It is certain if a transformers model says that they are tied, or if torch parted them, as `to_empty` and
-`load_state_dict(assign=True)` do. A copy of an embedding in an output layer may be only a way to initialise that.
-"""
+"""The `untied` audit."""
 
 from __future__ import annotations
 
@@ -32,6 +28,11 @@ def _trained_at(model: nn.Module, path: str) -> Tensor | None:
 
 
 class Untied(Audit):
+    """Two weights that were tied, or that the model's config ties, are trained separately. Usually `to_empty` or
+    `load_state_dict(assign=True)` has separated a head from its embedding. It is only a finding if the head merely
+    starts as a copy of the embedding.
+    """
+
     cause = "untied"
 
     def __init__(self, model: AuditedModel) -> None:

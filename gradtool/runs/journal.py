@@ -22,6 +22,7 @@ from gradtool.names import counted, some_of
 from gradtool.runs.faults import FAULT_KEY, Fault, fault_in
 from gradtool.runs.fingerprints import SETTINGS, Fingerprints, fingerprints_in
 from gradtool.runs.incidents import INCIDENT_KEY, MARKS, STARTS_AT, Incident, incident_in
+from gradtool.runs.secrets import environment_secrets
 from gradtool.runs.settings import Setting, flat_settings
 from gradtool.runs.snapshot import COLUMNS, SNAPSHOT_ORDERS, Change, Layout, Snapshot, joint_norms, total_of
 from gradtool.runs.stability import STABILITY, stability_in
@@ -344,7 +345,7 @@ class JournalReader:
             snapshot.has_scaler = scaler is not False
             snapshot.scaler_scale = None if scaler is False else float(scaler)
         if type(record.get(SETTINGS)) is dict:
-            self.settings = flat_settings(record[SETTINGS])
+            self.settings = flat_settings(record[SETTINGS], secrets=environment_secrets())
         if STABILITY in record:
             with suppress(*_DAMAGE, IndexError):  # it is optional, and a script may have edited the line
                 snapshot.stability = stability_in(record[STABILITY])

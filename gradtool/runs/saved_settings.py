@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import json
-import os
 import re
-import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 from gradtool.errors import DumpError
+from gradtool.formats.archive import Archive
 from gradtool.formats.pickles import DICT, Node, read_pickle
 from gradtool.inventory.walk import Folder
+from gradtool.runs.secrets import environment_secrets
 from gradtool.runs.settings import Setting, flat_settings, parsed, public_fields
 from gradtool.storage import stores
 
@@ -20,9 +21,8 @@ _WORDS = {"true": True, "false": False, "null": None}
 
 
 def _trainer_arguments(path: str) -> Any:
-    with stores.open_stream(path) as file, zipfile.ZipFile(file) as archive:
-        name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
-        root, _ = read_pickle(archive.open(name).read(_MOST_BYTES))
+    file = stores.open_file(path)
+    root, _ = read_pickle(Archive(file, 0, file.size or 0).read("data.pkl"))
     return {name: _unpickled(value, 0) for name, value in public_fields(root.fields()).items()}
 
 
@@ -66,24 +66,13 @@ _FILES: tuple[tuple[str, str, Callable[[str], Any]], ...] = (
 
 def saved_settings(folder: Folder, notify: Callable[[str], None]) -> dict[str, Setting]:
     """Of several files with one name, the last counts: that of the latest checkpoint or version."""
+    paths = {file.name: file.path for file in folder.below() if file.is_regular}
     found: dict[str, Setting] = {}
-    for path, prefix, read in _files_in(folder):
+    for (pattern, prefix, read), name in product(_FILES, paths):
+        if not re.fullmatch(pattern, name):
+            continue
         try:
-            found |= flat_settings(read(path), prefix)
-        except (
-            DumpError,
-            OSError,
-            ValueError,
-            AttributeError,
-            StopIteration,
-            RecursionError,
-            zipfile.BadZipFile,
-        ):
+            found |= flat_settings(read(path := paths[name]), prefix, environment_secrets())
+        except (DumpError, OSError, ValueError, AttributeError, KeyError, RecursionError):
             notify(f"{path}: its settings cannot be read")
     return found
-
-
-def _files_in(folder: Folder) -> Iterator[tuple[str, str, Callable[[str], Any]]]:
-    paths = {os.path.basename(file.path): file.path for file in folder.below() if file.is_regular}
-    for pattern, prefix, read in _FILES:
-        yield from ((path, prefix, read) for name, path in paths.items() if re.fullmatch(pattern, name))

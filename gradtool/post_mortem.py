@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -13,6 +12,7 @@ from gradtool.errors import UsageError
 from gradtool.examination import examine
 from gradtool.execution.context import Context
 from gradtool.execution.listener import Notices
+from gradtool.messages import warn
 from gradtool.report.comparison import Comparison, compared
 from gradtool.report.diagnosis import Diagnosis, worded
 from gradtool.runs.reading import RunReader, RunSettings
@@ -32,7 +32,8 @@ def load_run(
     "gradients" or "weights". Notices, and files that the run has to do without, come as warnings.
     """
     run, _, notices = _read(paths, log, columns, role)
-    _warn(notices)
+    for notice in notices:
+        warn(notice)
     return run
 
 
@@ -45,7 +46,8 @@ def diagnose(
 ) -> Diagnosis:
     """Says what killed a run: `.verdict`, `.findings`, `.conclusive`, `.resume_from`. It reads as `load_run` does."""
     run, partial, notices = _read(paths, log, columns, role)
-    _warn(notices)
+    for notice in notices:
+        warn(notice)
     return _diagnosed(run, partial, all_checkpoints)
 
 
@@ -59,7 +61,8 @@ def compare(*paths: Path, columns: Mapping[str, str] | None = None) -> Compariso
         raise UsageError("give two or more runs, or a folder that holds them")
     notices = Notices()
     comparison = _compared(_texts_of(paths), columns or {}, notices)
-    _warn([*notices.messages, *filter(None, [comparison.error])])
+    for notice in [*notices.messages, *filter(None, [comparison.error])]:
+        warn(notice)
     return comparison
 
 
@@ -72,11 +75,6 @@ def _texts_of(paths: Sequence[Path]) -> list[str]:
     if odd := [given for given in paths if not isinstance(given, str | os.PathLike)]:
         raise UsageError(f"give paths, not a {type(odd[0]).__name__}; a table can be saved as CSV first")
     return [without_secrets(os.fspath(path)) for path in paths]
-
-
-def _warn(notices: list[str]) -> None:
-    for message in notices:
-        warnings.warn(message, stacklevel=3)
 
 
 @eager

@@ -6,9 +6,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from gradtool.cli.console import ERROR, Console, say
+from gradtool.cli.console import ERROR, Console
 from gradtool.cli.options import DEBUG
 from gradtool.errors import GradtoolError, os_cause
+from gradtool.messages import say
 
 _CLOSED_PIPE = 141  # as if by SIGPIPE
 

@@ -5,25 +5,17 @@ from __future__ import annotations
 import io
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import TextIO, TypeVar
 
 from gradtool.cli.progress import ProgressBar
 from gradtool.errors import FileError
 from gradtool.execution.listener import Listener
+from gradtool.messages import printable, say
 from gradtool.report.formats import Report, write_report
-from gradtool.report.screen import Screen
-from gradtool.report.text import printable
 
 CLEAN, FINDING, ERROR = 0, 1, 2
 _MOST_REPEATS = 3
 Result = TypeVar("Result")
-
-
-def say(message: str) -> None:
-    with suppress(OSError):  # nowhere is left to report that
-        Screen(sys.stderr, sys.stderr.isatty()).line(f"gradtool: {message}")
-        sys.stderr.flush()
 
 
 class Console(Listener):

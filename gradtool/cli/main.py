@@ -17,8 +17,9 @@ import typer
 
 from gradtool import __version__
 from gradtool.cli.command import as_command
-from gradtool.cli.console import ERROR, say
+from gradtool.cli.console import ERROR
 from gradtool.cli.options import DEBUG
+from gradtool.messages import say
 from gradtool.storage.urls import without_secrets
 
 # Each is a function in a module of the same name.

@@ -8,8 +8,9 @@ from typing import IO, TYPE_CHECKING, Annotated
 
 import typer
 
-from gradtool.cli.console import Console, say
+from gradtool.cli.console import Console
 from gradtool.errors import GradtoolError, WriteError, os_cause
+from gradtool.messages import say
 
 if TYPE_CHECKING:
     from gradtool.recorder.launch.environment import Notes

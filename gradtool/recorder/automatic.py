@@ -18,7 +18,6 @@ from gradtool.recorder.backup import copies_of_buffers
 from gradtool.recorder.hooks import events
 from gradtool.recorder.hooks.in_backward import backward_optimizers
 from gradtool.recorder.hooks.steps import inner_optimizer
-from gradtool.recorder.messages import WarnOnce
 from gradtool.recorder.models import FoundModel, find_models, known_modules, wrapper_of
 from gradtool.recorder.process import process_hooks
 from gradtool.recorder.recording import Recording
@@ -26,6 +25,7 @@ from gradtool.recorder.settings import Settings
 from gradtool.recorder.stacks import ready_among
 from gradtool.recorder.stacks.unknown import GradientWatch
 from gradtool.recorder.step_count import StepCount
+from gradtool.recorder.warn_once import WarnOnce
 from gradtool.training.modules import weights_of
 
 _MOST_MODELS = 32  # one after another; a loop that makes more is an inner one

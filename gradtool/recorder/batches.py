@@ -19,11 +19,11 @@ from gradtool.formats.new_file import NewTensor, write_tensors
 from gradtool.formats.torch_tensors import STORED_TYPES, byte_blocks, stored_shape
 from gradtool.inventory.file_names import BATCHES, SUFFIX
 from gradtool.recorder.folder import OutputFolder
-from gradtool.recorder.messages import WarnOnce
 from gradtool.recorder.settings import Settings
 from gradtool.recorder.trace.calls import Call
 from gradtool.recorder.trace.taped_step import TapedStep, nbytes_of
 from gradtool.recorder.triggers import SPIKE
+from gradtool.recorder.warn_once import WarnOnce
 from gradtool.training import live
 
 _LATEST, _LARGEST = 2, 5  # of one trigger and rank, which are kept beside the first

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from gradtool.layers.grouping import grouped
-from gradtool.recorder.messages import WarnOnce
+from gradtool.recorder.warn_once import WarnOnce
 from gradtool.runs.snapshot import Snapshot
 
 OnNorms = Callable[[dict[str, float], int], object]

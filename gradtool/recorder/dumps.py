@@ -22,11 +22,11 @@ from gradtool.recorder.dump_retention import FIRST, Admission, DumpRetention
 from gradtool.recorder.folder import OutputFolder
 from gradtool.recorder.hooks import events as hooks
 from gradtool.recorder.hooks.frames import site_of_caller
-from gradtool.recorder.messages import WarnOnce
 from gradtool.recorder.ranks import Patience, RankSync
 from gradtool.recorder.settings import Settings
 from gradtool.recorder.stacks.plain import PlainStack
 from gradtool.recorder.triggers import OVERFLOW, SPIKE, Triggers
+from gradtool.recorder.warn_once import WarnOnce
 from gradtool.training.figures import Figures, combined
 from gradtool.training.saving import rank_file, write_gradients
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from gradtool.errors import TrainingFaultError
+from gradtool.messages import say
 from gradtool.recorder import events
 from gradtool.recorder.hooks import events as hooks
 from gradtool.recorder.journal import Journal
-from gradtool.recorder.messages import say
 from gradtool.recorder.ranks import RankSync
 from gradtool.recorder.settings import Settings
-from gradtool.report.origin import as_block, quoted
+from gradtool.report.origin import quoted
 from gradtool.runs.faults import Fault
 
 # A rank that stopped alone would leave the others waiting in a collective. By this many updates later, all have heard.
@@ -33,7 +33,7 @@ class FaultPolicy:
 
     def announce(self, headline: str, lines: list[str]) -> None:
         self.has_announced = True
-        say(as_block(f"gradtool: {headline}", list(filter(None, lines))))
+        say(headline, *lines)
         if self._stops and not self._stop:
             notice = _NOTICE if self._ranks.team.world > 1 and self._updates else 0
             self._stop = self._ranks.decide("stop", (self._updates + notice, headline))
@@ -49,5 +49,5 @@ class FaultPolicy:
         if self._stop and self._updates >= self._stop[0]:
             self._stops = False  # a script that catches the error may go on
             if self._ranks.rank == 0:
-                say("gradtool: training is stopped here, for that fault")
+                say("training is stopped here, for that fault")
             raise TrainingFaultError(self._stop[1])

@@ -12,8 +12,8 @@ from weakref import WeakValueDictionary
 
 from gradtool.errors import os_cause
 from gradtool.inventory.file_names import APART, BATCHES, journal_name
-from gradtool.recorder.messages import WarnOnce
 from gradtool.recorder.ranks import Patience, RankSync
+from gradtool.recorder.warn_once import WarnOnce
 from gradtool.storage.locks import Lock
 from gradtool.storage.temporaries import clear_abandoned
 

@@ -12,12 +12,12 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
+from gradtool.messages import say
 from gradtool.recorder import exit_replays
 from gradtool.recorder.batches import BatchWriter
 from gradtool.recorder.folder import OutputFolder
 from gradtool.recorder.hooks import private
 from gradtool.recorder.journal import Journal
-from gradtool.recorder.messages import WarnOnce, say
 from gradtool.recorder.ranks import Patience, RankSync
 from gradtool.recorder.settings import Settings
 from gradtool.recorder.sharded_replay import ShardedReplay
@@ -25,7 +25,8 @@ from gradtool.recorder.stacks.plain import PlainStack
 from gradtool.recorder.trace.origins import Limit, inspected_origin, replayed_origin
 from gradtool.recorder.trace.taped_step import TapedStep
 from gradtool.recorder.triggers import NONFINITE
-from gradtool.report.origin import alarm_text
+from gradtool.recorder.warn_once import WarnOnce
+from gradtool.report.origin import alarm_lines
 from gradtool.runs.incidents import BAD_GRADIENTS, BAD_LOSS, OVERFLOW, Incident, Origin
 
 # Of several ranks' origins, the first of these is the cause: DDP hands one rank's bad buffers to the others.
@@ -116,7 +117,7 @@ class IncidentReporter:
         news = incident.origin and (incident.origin.is_located, incident.origin.obstacle)
         if incident.kind != OVERFLOW and news not in said and (incident.origin or self._is_first_repeat()):
             is_follow_up, is_fatal = (bad.is_announced, bad.is_fatal) if bad else (False, False)
-            say(alarm_text(incident, self._folder.path, is_follow_up=is_follow_up, is_fatal=is_fatal))
+            say(*alarm_lines(incident, self._folder.path, is_follow_up=is_follow_up, is_fatal=is_fatal))
             said.add(news)
         return True
 

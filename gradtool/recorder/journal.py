@@ -20,10 +20,10 @@ from gradtool.recorder.curves import Curves
 from gradtool.recorder.fingerprints.step import record_of
 from gradtool.recorder.folder import OutputFolder
 from gradtool.recorder.hooks import events as hooks
-from gradtool.recorder.messages import WarnOnce
 from gradtool.recorder.ranks import AllRanksResult, Patience, RankSync
 from gradtool.recorder.stability.step import SpikeJoiner, with_prefix, with_update
 from gradtool.recorder.stage_names import RankChecksums, false_copy, prefixes
+from gradtool.recorder.warn_once import WarnOnce
 from gradtool.runs.earlier_steps import EarlierSteps
 from gradtool.runs.faults import Fault
 from gradtool.runs.fingerprints import INPUTS, SETTINGS

@@ -18,13 +18,12 @@ from gradtool.diagnosis.spikes import Episode, episodes_of
 from gradtool.diagnosis.thresholds import Thresholds
 from gradtool.examination import with_batch
 from gradtool.inventory.file_names import journal_name
+from gradtool.messages import say
 from gradtool.recorder.faults import FaultPolicy
 from gradtool.recorder.folder import OutputFolder
 from gradtool.recorder.journal import Journal
 from gradtool.recorder.live_diagnosis import is_rate_search
-from gradtool.recorder.messages import say
 from gradtool.recorder.settings import Settings
-from gradtool.report.origin import as_block
 from gradtool.report.wording import words_for
 from gradtool.report.wording.early_warnings import HEADLINES
 from gradtool.report.wording.phrases import Phrases
@@ -112,7 +111,7 @@ class LiveStability:
         if len(earlier) < _SPIKES or episode.peak.factor > 2 * max(earlier):
             earlier.append(episode.peak.factor)
             headline, lines = announcement(Phrases(facts.run, can_resume=False), with_batch(facts.run, event))
-            say(as_block(f"gradtool: {headline}", lines))
+            say(headline, *lines)
 
     def _should_announce(self, event: Spike, episode: Episode, step: int) -> bool:
         """A sound run has hard batches too, above all a classifier's. Those are left to `diagnose`."""
@@ -133,4 +132,4 @@ class LiveStability:
             for event in detect(facts):
                 del self._rules[kind]
                 evidence, advice = words_for(event, facts.run)
-                say(as_block(f"gradtool: step {step}: {HEADLINES[kind]}", [evidence, f"Try: {advice}"]))
+                say(f"step {step}: {HEADLINES[kind]}", evidence, f"Try: {advice}")

@@ -22,12 +22,12 @@ from torch.optim import Optimizer
 from gradtool.recorder import events
 from gradtool.recorder.hooks import events as hooks
 from gradtool.recorder.late_figures import LateFigures, LateReader
-from gradtool.recorder.messages import WarnOnce
 from gradtool.recorder.ranks import Patience, Posted, RankSync, Shard, StepReport
 from gradtool.recorder.stacks.plain import PlainStack
 from gradtool.recorder.stage_names import RankChecksums, rank_checksums
 from gradtool.recorder.step_count import StepCount
 from gradtool.recorder.trace.operands import numbers_of
+from gradtool.recorder.warn_once import WarnOnce
 from gradtool.training import live
 from gradtool.training.figures import Figures, layout_of
 from gradtool.training.gradients import with_scale

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from gradtool.recorder.curves import OnNorms
 from gradtool.recorder.hooks import events
 from gradtool.recorder.machine import RecordCalled
-from gradtool.recorder.messages import WarnOnce
 from gradtool.recorder.models import FoundModel
 from gradtool.recorder.process import process_hooks
 from gradtool.recorder.recording import Recording
 from gradtool.recorder.settings import Settings
 from gradtool.recorder.step_count import StepCount
+from gradtool.recorder.warn_once import WarnOnce
 from gradtool.training import live
 from gradtool.training.eager import eager
 from gradtool.training.saving import PathLike

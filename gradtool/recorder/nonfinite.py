@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradtool.messages import say
 from gradtool.recorder import events, exit_replays
 from gradtool.recorder.backup import Backup
 from gradtool.recorder.hooks import events as hooks
 from gradtool.recorder.hooks.frames import is_in_checkpoint
 from gradtool.recorder.incidents import BadStep, IncidentReporter
-from gradtool.recorder.messages import say
 from gradtool.recorder.process import process_hooks
 from gradtool.recorder.ranks import AllRanksResult, Patience
 from gradtool.recorder.settings import Settings
@@ -195,7 +195,7 @@ class NonfinitePolicy:
             raise stop_error(incident)
         if self._in_a_row in _LONG_SKIPS and not self._stack.team.rank:
             say(
-                f"gradtool: step {commit.measurement.step}: {self._in_a_row:,} updates in a row have been skipped, "
+                f"step {commit.measurement.step}: {self._in_a_row:,} updates in a row have been skipped, "
                 "so the model is not being trained."
             )
         # For a clip that would raise, and a loop that updates by hand. A scaler must see them, to lower its scale.

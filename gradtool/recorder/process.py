@@ -15,9 +15,9 @@ from gradtool.recorder.fingerprints.outputs import OutputWatcher
 from gradtool.recorder.hooks import events, private
 from gradtool.recorder.hooks.exits import before_threads_end
 from gradtool.recorder.hooks.steps import StepHooks
-from gradtool.recorder.messages import WarnOnce
 from gradtool.recorder.stacks import patch_libraries
 from gradtool.recorder.trace.tape import Tape
+from gradtool.recorder.warn_once import WarnOnce
 
 # A forked child must not free its parent's batches: for pinned memory that calls CUDA, which aborts it.
 _inherited: list[object] = []

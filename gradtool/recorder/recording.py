@@ -24,7 +24,6 @@ from gradtool.recorder.journal import Journal
 from gradtool.recorder.live_diagnosis import LiveDiagnosis
 from gradtool.recorder.live_stability import LiveStability
 from gradtool.recorder.machine import StepMachine
-from gradtool.recorder.messages import WarnOnce
 from gradtool.recorder.models import FoundModel
 from gradtool.recorder.moving_target import MovingTarget
 from gradtool.recorder.nonfinite import NonfinitePolicy
@@ -39,6 +38,7 @@ from gradtool.recorder.step_fingerprints import FingerprintListener
 from gradtool.recorder.step_stability import StabilityListener
 from gradtool.recorder.trace.taped_step import nbytes_of
 from gradtool.recorder.updates import UpdateCheck
+from gradtool.recorder.warn_once import WarnOnce
 
 
 class Recording:

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from gradtool.messages import printable
 from gradtool.report.diagnosis import Diagnosis
 from gradtool.report.heat_map import heat_map_of, levels_at
 from gradtool.report.long_names import SharedEnds, elided, shared_ends
-from gradtool.report.text import printable
 from gradtool.runs.gradients import Gradients, Levels
 from gradtool.runs.run import Run
 from gradtool.series import stretches

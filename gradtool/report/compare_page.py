@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import jinja2
 
 from gradtool.errors import FileError
+from gradtool.messages import printable
 from gradtool.report.chart_data import MOST_POINTS, line_data
 from gradtool.report.compare import tables_of
 from gradtool.report.comparison import Comparison
 from gradtool.report.html import asset, page_parts
-from gradtool.report.text import printable
 
 _FEWEST_POINTS = 400  # of a line, however many runs there are
 

@@ -26,9 +26,10 @@ from gradtool.comparison.sweep import (
 )
 from gradtool.errors import UsageError
 from gradtool.examination import examine
+from gradtool.messages import printable
 from gradtool.names import counted, some_of
 from gradtool.report.diagnosis import Finding, worded
-from gradtool.report.text import number, printable
+from gradtool.report.text import number
 from gradtool.report.wording.parting import PairWords
 from gradtool.report.wording.parting_cause import PartingCause
 from gradtool.report.wording.phrases import joined

@@ -12,10 +12,10 @@ from gradtool.attempts import Attempt
 from gradtool.checkpoints.choice import resume_point
 from gradtool.diagnosis.events import Doubt, Event, SkipReason
 from gradtool.examination import Outcome
+from gradtool.messages import printable
 from gradtool.names import counted, some_of
 from gradtool.report.checkpoints import CheckpointStatus, ResumePoint, resume_advice, status_of
 from gradtool.report.origin import Explanation, code_lines, explanation_of, quoted
-from gradtool.report.text import printable
 from gradtool.report.wording import words_for
 from gradtool.runs.incidents import Code, from_record
 from gradtool.runs.run import Input, Run

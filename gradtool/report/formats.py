@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, TextIO
 
+from gradtool.messages import printable
 from gradtool.report.screen import Screen
-from gradtool.report.text import exact, printable
+from gradtool.report.text import exact
 
 SCHEMA = 1
 Record = dict[str, Any]

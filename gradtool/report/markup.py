@@ -5,9 +5,9 @@ from __future__ import annotations
 import html
 from collections.abc import Sequence
 
+from gradtool.messages import printable
 from gradtool.names import counted, shortened
 from gradtool.report.long_names import parts_of
-from gradtool.report.text import printable
 
 OPEN_ROWS = 12  # the rest of a table is folded away
 _LONGEST_NAME = 500

@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 
+from gradtool.messages import indented
 from gradtool.names import counted, some_of
 from gradtool.report.causes import CAUSES, OBSTACLES
-from gradtool.report.text import printable
 from gradtool.runs.incidents import BAD_STATE, Code, Incident, Operand, Origin
 
 _PASSES = {
@@ -33,31 +33,29 @@ class Explanation(Origin):
     """An origin that prints as a report."""
 
     def __repr__(self) -> str:
-        return as_block(headline(self), _body(self))
+        return indented(headline(self), *_body(self))
 
 
 def explanation_of(origin: Origin) -> Explanation:
     return Explanation(**{field.name: getattr(origin, field.name) for field in fields(origin)})
 
 
-def alarm_text(incident: Incident, folder: str, *, is_follow_up: bool = False, is_fatal: bool = False) -> str:
+def alarm_lines(
+    incident: Incident, folder: str, *, is_follow_up: bool = False, is_fatal: bool = False
+) -> list[str]:
     """`is_follow_up` is for the replay of a step that has been announced already."""
     origin, rank = incident.origin, "" if incident.rank is None else f", rank {incident.rank}"
     if origin is None:
         head = f"the {incident.kind} turned nonfinite again. From here on, only the journal notes that."
-        return f"gradtool: step {incident.step}{rank}: {head}"
+        return [f"step {incident.step}{rank}: {head}"]
     if is_follow_up:
-        return as_block(f"gradtool: replayed step {incident.step}{rank}: {headline(origin)}", _body(origin))
+        return [f"replayed step {incident.step}{rank}: {headline(origin)}", *_body(origin)]
     saved = incident.batch and f"Its batch is in {shown_path(os.path.join(folder, incident.batch))}."
     action = "Training goes on." if incident.kind == BAD_STATE else _ACTIONS[incident.action]
     if is_fatal and incident.action == "warn":
         action = "The update spoils the weights. Training goes on, but is lost."
     closing = " ".join(filter(None, [saved, action]))
-    return as_block(f"gradtool: step {incident.step}{rank}: {headline(origin)}", [*_body(origin), closing])
-
-
-def as_block(head: str, lines: list[str]) -> str:
-    return "\n  ".join(map(printable, [head, *lines]))
+    return [f"step {incident.step}{rank}: {headline(origin)}", *_body(origin), closing]
 
 
 def _body(origin: Origin) -> list[str]:

@@ -6,8 +6,9 @@ import os
 import shutil
 from typing import TextIO
 
+from gradtool.messages import printable
 from gradtool.report.long_names import wrapped
-from gradtool.report.text import printable, width_of
+from gradtool.report.text import width_of
 
 _WIDEST_PARAGRAPH = 110
 

@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
+from gradtool.messages import printable
 from gradtool.report.long_names import SharedEnds, shared_ends, split_to_fit
 from gradtool.report.screen import Screen
-from gradtool.report.text import printable, width_of
+from gradtool.report.text import width_of
 
 _GAP = "  "
 _INDENT = "  "

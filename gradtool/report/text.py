@@ -6,13 +6,6 @@ import math
 from collections.abc import Sequence
 
 
-def printable(text: str) -> str:
-    """Spells out control characters, so that a name cannot move the cursor, break a line or reorder one."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
-
-
 def width_of(text: str) -> int:
     """In a terminal's cells."""
     if text.isascii():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 import sysconfig
 from enum import Enum
 from functools import cache
@@ -29,11 +28,3 @@ def owner_of(file: str) -> Owner:
     if "site-packages" in file or "dist-packages" in file:
         return Owner.LIBRARY
     return Owner.INTERNAL if file.startswith(_STANDARD) else Owner.USER
-
-
-def depth_of_caller() -> int:
-    """The `stacklevel` at which a warning points at the code that called gradtool."""
-    frame, depth = sys._getframe(1), 1
-    while frame.f_back is not None and owner_of(frame.f_code.co_filename) is Owner.INTERNAL:
-        frame, depth = frame.f_back, depth + 1
-    return depth

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from types import GeneratorType
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gradtool.errors import UsageError
+from gradtool.messages import warn
 from gradtool.strategies import (
     AGC,
     Adaptive,
@@ -26,7 +26,6 @@ from gradtool.strategies import (
 )
 from gradtool.summary import Summary
 from gradtool.training import live
-from gradtool.training.callers import depth_of_caller
 from gradtool.training.eager import eager
 from gradtool.training.editing import clamp_, clip_units_, mark_changed, require_floating, scale_
 from gradtool.training.lists import queued_lists
@@ -43,10 +42,7 @@ def _gradients(parameters: TensorOrTensors, limit: float, *, is_of_norm: bool) -
     for observer in observers:
         observer(found, limit, is_of_norm)
     if not found and isinstance(parameters, GeneratorType):
-        warnings.warn(
-            "`parameters` is an empty or used-up generator, so nothing is clipped",
-            stacklevel=depth_of_caller(),
-        )
+        warn("`parameters` is an empty or used-up generator, so nothing is clipped")
     return live.listed([parameter.grad for parameter in found])
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache
@@ -20,6 +19,7 @@ from gradtool.engines.torch_engine import TorchEngine
 from gradtool.engines.triton_check import TritonKernels
 from gradtool.execution.runner import Runner
 from gradtool.formats.torch_tensors import STORED_TYPES
+from gradtool.messages import warn
 
 if TYPE_CHECKING:
     from gradtool.engines.native import NativeEngine
@@ -184,13 +184,9 @@ def host_copy(tensor: Tensor) -> Callable[[], Tensor]:
     return wait
 
 
-def _warn(notice: str) -> None:
-    warnings.warn(notice, stacklevel=2)
-
-
 @cache
 def triton_kernels(device: torch.device) -> TritonKernels | None:
-    return TritonKernels.if_installed(device, _warn) if device.type == "cuda" else None
+    return TritonKernels.if_installed(device, warn) if device.type == "cuda" else None
 
 
 def native_engine(device: torch.device) -> NativeEngine | None:
@@ -211,4 +207,4 @@ def _runner(device: torch.device, threads: int, process: int) -> Runner:
     if device.type == "cuda":
         # It is used on the caller's thread and stream.
         return Runner(TorchEngine(1, device, _DEVICE_MEMORY, triton_kernels(device)))
-    return Runner(open_engine(EngineChoice(threads=threads), _warn))
+    return Runner(open_engine(EngineChoice(threads=threads), warn))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 import zlib
 from collections.abc import Mapping
 from dataclasses import replace
@@ -21,10 +20,10 @@ from gradtool.errors import DumpError, UsageError
 from gradtool.formats.new_file import NewTensor, write_tensors
 from gradtool.formats.provenance import Provenance, offsets_metadata
 from gradtool.formats.torch_tensors import STORED_TYPES, byte_blocks, from_bytes, stored_shape
+from gradtool.messages import warn
 from gradtool.storage.urls import without_secrets
 from gradtool.storage.writer import writing
 from gradtool.training import live
-from gradtool.training.callers import depth_of_caller
 from gradtool.training.eager import eager
 from gradtool.training.figures import combined, local_figures
 from gradtool.training.gradients import named_gradients, named_parameters, with_scale
@@ -95,10 +94,7 @@ def save_grads(model: nn.Module, path: PathLike, step: int | None = None, scaler
     gradients, scale = with_scale(named_gradients(parameters), parameters, scaler)
     gradients = {name: live.reduced(gradient) for name, gradient in gradients.items()}
     if not gradients:
-        warnings.warn(
-            "no parameter has a gradient; call save_grads after backward and before zero_grad",
-            stacklevel=depth_of_caller(),
-        )
+        warn("no parameter has a gradient; call save_grads after backward and before zero_grad")
     record = Provenance(step=None if step is None else int(step), loss_scale=scale)
     if not any(map(live.is_distributed, gradients.values())) or not (team := team_of(model)).is_sharded:
         rank, world = rank_and_world()
@@ -154,7 +150,7 @@ def load_grads(path: PathLike) -> dict[str, Tensor]:
     """A dump's tensors on the CPU, as stored and in the recorded order. Shards and slices are joined."""
     dump = open_dump(
         discover_one(without_secrets(os.fspath(path))),
-        lambda notice: warnings.warn(notice, stacklevel=depth_of_caller()),
+        warn,
         seekable=True,
     )
     loaded = {}

@@ -21,10 +21,10 @@ from gradtool.recorder.audits.audit import Audit, Report, Update
 from gradtool.recorder.audits.model import AuditedModel
 from gradtool.recorder.audits.samples import checksum_of, launch_checksum
 from gradtool.recorder.hooks import events as hooks
-from gradtool.recorder.messages import WarnOnce
 from gradtool.recorder.process import process_hooks
 from gradtool.recorder.trace.graph import LossGraph
 from gradtool.recorder.trace.trace import code_at
+from gradtool.recorder.warn_once import WarnOnce
 from gradtool.runs.faults import Fault
 
 # In updates: the first stretch, each later one, and the start of each in which modules and graphs are looked at.

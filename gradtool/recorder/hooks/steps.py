@@ -20,7 +20,7 @@ from gradtool.recorder.hooks.frames import Site
 from gradtool.recorder.hooks.in_backward import BackwardOptimizers, backward_optimizers
 from gradtool.recorder.hooks.logits import LogitHooks
 from gradtool.recorder.hooks.patches import BACKWARD, SCALE, Patch
-from gradtool.recorder.messages import WarnOnce
+from gradtool.recorder.warn_once import WarnOnce
 from gradtool.training import clipping
 from gradtool.training.loss_scale import know_optimizer
 

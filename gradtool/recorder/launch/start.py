@@ -9,15 +9,15 @@ from functools import cache
 from typing import Any, NoReturn
 
 from gradtool.errors import NonfiniteError, TrainingFaultError
+from gradtool.messages import say
 from gradtool.recorder import exit_replays
 from gradtool.recorder.automatic import AutomaticRecorder
 from gradtool.recorder.callbacks.fits import lightning_fit, trainer_fit
 from gradtool.recorder.hooks import events, setup, startup
 from gradtool.recorder.launch.environment import CUT_SHORT, FOLDER, TORCH, given_settings, was_cut_short
-from gradtool.recorder.messages import WarnOnce, say
 from gradtool.recorder.process import process_hooks
 from gradtool.recorder.settings import Settings
-from gradtool.report.text import printable
+from gradtool.recorder.warn_once import WarnOnce
 
 _STOPPED = 1
 
@@ -79,7 +79,7 @@ class _Starter:
     def recorder(self) -> AutomaticRecorder:
         if os.getpid() not in self._recorders:
             # The script may hide Python's warnings.
-            warn = WarnOnce(lambda message: say(f"gradtool: {printable(message)}"))
+            warn = WarnOnce(say)
             self._recorders[os.getpid()] = _CommandRecorder(self._settings, warn, self._note)
         return self._recorders[os.getpid()]
 

@@ -1,30 +1,18 @@
-"""What the recorder tells the user. A fault of its own is said once, and training goes on."""
+"""Reports each problem of the recorder once, and lets training go on."""
 
 from __future__ import annotations
 
-import sys
-import warnings
 from collections.abc import Callable
-from contextlib import suppress
 
 from gradtool.errors import GradtoolError, NonfiniteError, TrainingFaultError
-from gradtool.training.callers import depth_of_caller
-
-
-def say(text: str) -> None:
-    """Writes to stderr, at the start of a line even if a progress bar is drawn there."""
-    has_bar = bool(getattr(getattr(sys.modules.get("tqdm"), "tqdm", None), "_instances", None))
-    if sys.stderr:
-        with suppress(OSError, ValueError):  # it is closed
-            sys.stderr.write("\n" * has_bar + text + "\n")
-            sys.stderr.flush()
+from gradtool.messages import say, warn
 
 
 def _as_warning(message: str) -> None:
     try:
-        warnings.warn(f"gradtool.Recorder: {message}", RuntimeWarning, stacklevel=depth_of_caller())
-    except RuntimeWarning as warning:  # under `-W error`
-        say(str(warning))
+        warn(f"gradtool.Recorder: {message}", RuntimeWarning)
+    except RuntimeWarning:  # under `-W error`, which must not stop the training
+        say(message)
 
 
 class WarnOnce:
@@ -39,7 +27,7 @@ class WarnOnce:
             self._show(f"{message}; training goes on")
 
     def __enter__(self) -> None:
-        """Within it, an exception becomes a warning, unless it is the stop that the user asked for."""
+        """Turns an exception in the block into a warning, unless it is a stop that the user asked for."""
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if not isinstance(error, Exception) or isinstance(error, NonfiniteError | TrainingFaultError):
@@ -47,7 +35,7 @@ class WarnOnce:
         if isinstance(error, GradtoolError):
             self(str(error), kind=getattr(error, "cause", None))
         else:
-            self(f"a fault of its own ({type(error).__name__}: {error})", kind="fault")
+            self(f"internal error in the recorder ({type(error).__name__}: {error})", kind="fault")
         return True
 
     def on_errors(self) -> WarnOnce:

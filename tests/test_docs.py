@@ -1,4 +1,4 @@
-"""The manual's examples, run as they stand."""
+"""Runs the manual's examples, and checks its links and that it covers the public API."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import gradtool
 from tests.support import ROOT, SAMPLES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -18,7 +19,7 @@ def blocks(page, language):
 
 
 def examples(page):
-    """Each command with what it is shown to print. Of `sh` blocks, which show nothing, those on the samples."""
+    """Lists (command, expected output) for `console` blocks, and (command, None) for `sh` lines on samples."""
     found = []
     for language, block in re.findall(
         r"^```(sh|console)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE
@@ -35,7 +36,7 @@ def examples(page):
 
 
 def agrees(shown, printed):
-    """Spacing aside. `...` stands for any text."""
+    """Compares outputs, ignoring spacing. In `shown`, `...` matches any text."""
     parts = (re.escape(" ".join(part.split())) for part in shown.split("..."))
     return bool(re.fullmatch(".*?".join(parts), " ".join(printed.split())))
 
@@ -62,7 +63,7 @@ def test_commands(page, tmp_path):
             check=False,
         )
         stated = re.search(r"# exits (\d+)$", line)
-        # A finding that is shown needs no comment.
+        # Exit code 1 needs no comment if the output shows the finding.
         usual = [0, 1] if shown else [0]
         assert done.returncode in ([int(stated[1])] if stated else usual), f"$ {line}\n{done.stdout}"
         assert shown is None or agrees(shown, done.stdout), f"$ {line}\n{done.stdout}"
@@ -74,22 +75,27 @@ def run_python_of(name):
     exec("\n".join(["import torch; torch.manual_seed(0)", *code]), {})
 
 
-def test_the_examples_of_norms_and_clipping():
-    run_python_of("python.md")
-
-
-def test_the_examples_of_recording(cli, tmp_path, monkeypatch):
+def test_the_examples_of_the_python_api(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run_python_of("recording.md")
+    run_python_of("python.md")
     assert len(cli.json("timeline", "run")["steps"]) == 30
 
 
 def test_the_example_of_explain(capsys):
-    run_python_of("origins.md")
-    assert "born in the backward pass" in capsys.readouterr().out
+    run_python_of("nans.md")
+    assert "in the backward pass" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_exported_name_is_documented():
+    manual = "".join(page.read_text() for page in PAGES)
+    assert [name for name in gradtool.__all__ if not re.search(rf"[`.]{name}\b", manual)] == []
+
+
+@pytest.mark.parametrize(
+    "page",
+    [*PAGES, ROOT / "CHANGELOG.md", ROOT / "benchmarks" / "README.md"],
+    ids=lambda page: str(page.relative_to(ROOT)),
+)
 def test_links(page):
     for path, anchor in re.findall(r"\]\(([^):#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / (path or page.name)).read_text(errors="replace")

@@ -58,7 +58,7 @@ def compare(
     if comparison.error:
         console.fail(DumpError(comparison.runs[1].path, comparison.error))
     if html:
-        from gradtool.report.compare_page import render_comparison
+        from gradtool.report.page.comparison import render_comparison
 
-        save_report(html, render_comparison(comparison, console.shown, console.errors), force=force)
+        save_report(html, render_comparison(comparison, console.notices, len(console.errors)), force=force)
     console.write(compare_report(comparison, console.errors), form.value, output, force=force)

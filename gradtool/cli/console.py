@@ -23,7 +23,7 @@ class Console(Listener):
         super().__init__()
         self.errors: list[FileError] = []
         self.found = False
-        self.shown: list[str] = []  # the notices, for a page
+        self.notices: list[str] = []  # with the errors, and with the repeats that the terminal leaves out
         self._repeats: dict[str, int] = {}
         self._bar = ProgressBar()
 
@@ -34,12 +34,12 @@ class Console(Listener):
         return FINDING if self.found else CLEAN
 
     def show(self, message: str) -> None:
-        """A run of 1,000 steps should not say the same of each of them."""
+        """Prints a notice, unless three with the same cause have been printed."""
+        self.notices.append(message)
         cause = message.partition(": ")[2] or message
         self._repeats[cause] = self._repeats.get(cause, 0) + 1
         if self._repeats[cause] <= _MOST_REPEATS:
             self._bar.hide()
-            self.shown.append(message)
             say(message)
 
     def at_dump(self, path: str, done: int, count: int) -> None:
@@ -54,7 +54,8 @@ class Console(Listener):
     def fail(self, error: FileError) -> None:
         self.errors.append(error)
         self._bar.hide()
-        say(f"error: {error}")
+        self.notices.append(f"error: {error}")
+        say(self.notices[-1])
 
     def report_finding(self, message: str) -> None:
         self.found = True

@@ -119,9 +119,10 @@ class PostMortem:
 
         diagnosis = worded(run, examine(run, self.thresholds), partial=bool(self._console.errors))
         if self._html:
-            from gradtool.report.html import render_page
+            from gradtool.report.page.diagnosis import render_page
 
-            save_report(self._html, render_page(self.title, run, diagnosis), force=self._force)
+            page = render_page(self.title, run, diagnosis, self._console.notices, len(self._console.errors))
+            save_report(self._html, page, force=self._force)
         return diagnosis
 
 
@@ -129,10 +130,6 @@ def check_outputs(html: str | None, output: str | None, inputs: Sequence[str]) -
     for written in filter(None, (html, output)):
         refuse_data_file(written)
     refuse_to_overwrite((html, output), inputs)
-    if html:
-        from gradtool.report.html import require_plotly
-
-        require_plotly()
 
 
 def refuse_to_overwrite(outputs: Sequence[str | None], inputs: Sequence[str]) -> None:

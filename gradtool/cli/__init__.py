@@ -1,1 +1,1 @@
-"""The commands: parse, call, render."""
+"""The command line. Each command is a function in a module of the same name."""

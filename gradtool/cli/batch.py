@@ -3,7 +3,9 @@ from typing import Annotated
 import typer
 
 from gradtool.cli.console import Console
-from gradtool.cli.options import FORCE, FORMAT, REPORT_FILE, Format
+from gradtool.cli.options import (
+    Output,
+)
 from gradtool.cli.post_mortem import refuse_to_overwrite
 from gradtool.names import counted
 
@@ -17,17 +19,20 @@ def batch(
         typer.Option(
             "--tokenizer",
             metavar="NAME_OR_FOLDER",
-            help="A name on the Hugging Face Hub, or a folder with a tokenizer.json. By default, the run's own.",
+            help="Decode token ids with this tokenizer: a name on the Hugging Face Hub, or a folder with a "
+            "tokenizer.json. [default: the run's tokenizer, if it can be found]",
         ),
     ] = None,
     top: Annotated[
-        int | None, typer.Option("--top", min=1, metavar="N", help="Show only the N samples most to blame.")
+        int | None,
+        typer.Option("--top", min=1, metavar="N", help="Show the first N samples. [default: 8 in a table]"),
     ] = None,
-    form: FORMAT = Format.table,
-    output: REPORT_FILE = None,
-    force: FORCE = False,
+    out: Output,
 ) -> None:
-    """A batch that was saved at a spike or a NaN, with the sample most to blame first.
+    """Show the batch behind a spike or a NaN, sample by sample.
+
+    `gradtool run` saves such batches. The samples with the largest share of the gradient come first, each with its
+    range of values, its labels and, for token ids, its text.
 
     \b
     Examples:
@@ -39,7 +44,7 @@ def batch(
     from gradtool.batches.tokenizer import named_tokenizer, own_tokenizer
     from gradtool.report.batch import batch_report
 
-    refuse_to_overwrite([output], [file])
+    refuse_to_overwrite([out.output], [file])
     saved = read_batch(file)
     samples, decoder = samples_of(saved), None
     tokens = {token for sample in samples for token in sample.tokens or ()}
@@ -49,6 +54,6 @@ def batch(
         console.notify("the batch holds no token ids, so --tokenizer is not used")
     if decoder and (unknown := sum(not decoder.knows(token) for token in tokens)):
         console.notify(
-            f"{decoder.path} lacks {counted(unknown, 'id')} of the batch, so it may not be the run's"
+            f"{decoder.path} lacks {counted(unknown, 'id')} of the batch, so it may be the wrong tokenizer"
         )
-    console.write(batch_report(saved, samples, decoder, top), form.value, output, force=force)
+    out.write(console, batch_report(saved, samples, decoder, top))

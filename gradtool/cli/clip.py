@@ -1,9 +1,8 @@
 import math
 from collections.abc import Iterator
 from dataclasses import asdict
-from enum import Enum
 from functools import partial
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import typer
 
@@ -41,96 +40,90 @@ from gradtool.strategies import (
 )
 
 
-class AdaptiveRule(str, Enum):
-    ema = "ema"
-    autoclip = "autoclip"
-    zclip = "zclip"
-
-
-class Nonfinite(str, Enum):
-    refuse = "refuse"
-    zero = "zero"
-    keep = "keep"
-
-
-class Rounding(str, Enum):
-    zero = "zero"
-    nearest = "nearest"
-
-
-def _above_zero(*flags: str, help: str, metavar: str = "X") -> Any:
-    return number_option(
-        *flags, help=help, metavar=metavar, accepts=lambda value: value > 0, must_be="a number above 0"
-    )
-
-
-def _any_number(*flags: str, help: str) -> Any:
-    return number_option(*flags, help=help, accepts=lambda _: True, must_be="a number")
-
-
 class Rule(NamedTuple):
+    """The flags that choose a clipping strategy."""
+
     max_norm: Annotated[
         float | None,
-        _above_zero(
-            "--max-norm", help="Scale the dump to at most this joint norm. With ema or zclip, a ceiling."
+        positive_option(
+            "--max-norm",
+            help="Scale the gradients so that their joint norm is at most X. With ema or zclip, a cap on the limit.",
+            allows_inf=True,
         ),
     ] = None
     p: Annotated[
-        float | None, _above_zero("--p", "-p", metavar="P", help="Order of the norm. [default: 2]")
+        float | None,
+        positive_option("--p", "-p", metavar="P", help="Order of the norm. [default: 2]", allows_inf=True),
     ] = None
     per_tensor: Annotated[
-        bool, typer.Option("--per-tensor", help="Apply --max-norm to each tensor by itself.")
+        bool, typer.Option("--per-tensor", help="Apply --max-norm to each tensor separately.")
     ] = False
-    max_value: Annotated[float | None, _any_number("--max-value", help="Clamp each entry to [-X, X].")] = None
+    max_value: Annotated[float | None, number_option("--max-value", help="Clamp each entry to [-X, X].")] = (
+        None
+    )
     min_value: Annotated[
-        float | None, _any_number("--min-value", help="The lower bound, for an uneven range.")
+        float | None, number_option("--min-value", help="With --max-value, a different lower bound.")
     ] = None
     agc: Annotated[
-        float | None, positive_option("--agc", help="Clip each row to X times the norm of its weights.")
+        float | None,
+        positive_option(
+            "--agc", help="Adaptive gradient clipping: limit each row to X times its weights' norm."
+        ),
     ] = None
-    weights: Annotated[str | None, typer.Option(metavar="FILE", help="The weights, for --agc.")] = None
-    adaptive: Annotated[AdaptiveRule | None, typer.Option(help="Learn the limit from the steps so far.")] = (
+    weights: Annotated[str | None, typer.Option(metavar="FILE", help="The model's weights, for --agc.")] = (
         None
     )
+    adaptive: Annotated[
+        Literal["ema", "autoclip", "zclip"] | None,
+        typer.Option(
+            help="Set each step's limit from the norms so far: 1.5 times their moving average (ema), a percentile "
+            "(autoclip), or by z-score (zclip)."
+        ),
+    ] = None
     momentum: Annotated[
-        float | None, _any_number("--momentum", help="For ema and zclip. [default: 0.9 and 0.97]")
+        float | None,
+        number_option(
+            "--momentum", help="Decay of the moving average. [default: 0.9 for ema, 0.97 for zclip]"
+        ),
     ] = None
-    percentile: Annotated[float | None, _any_number("--percentile", help="For autoclip. [default: 10]")] = (
-        None
-    )
+    percentile: Annotated[
+        float | None, number_option("--percentile", help="The percentile for autoclip. [default: 10]")
+    ] = None
 
     def strategy(self) -> Strategy:
         momentum: dict[str, Any] = {} if self.momentum is None else {"momentum": self.momentum}
-        if self.adaptive is AdaptiveRule.autoclip:
-            self._only("adaptive", "percentile")
+        if self.adaptive == "autoclip":
+            self._allow_only("adaptive", "percentile")
             return AutoClip() if self.percentile is None else AutoClip(self.percentile)
         if self.adaptive:
-            self._only("adaptive", "momentum", "max_norm")
-            if self.adaptive is AdaptiveRule.ema:
+            self._allow_only("adaptive", "momentum", "max_norm")
+            if self.adaptive == "ema":
                 return Adaptive(self.max_norm, **momentum)
             return ZClip(max_norm=self.max_norm or ZClip.max_norm, **momentum)
         if self.agc is not None:
-            self._only("agc", "weights")
+            self._allow_only("agc", "weights")
             if self.weights is None:
                 raise UsageError("--agc needs --weights FILE")
             return AGC(self.agc)
         if self.max_norm is not None:
-            self._only("max_norm", "per_tensor", "p")
+            self._allow_only("max_norm", "per_tensor", "p")
             return (PerTensorNorm if self.per_tensor else GlobalNorm)(self.max_norm, self.p or 2.0)
         if self.max_value is None:
-            raise UsageError("give a rule: --max-norm, --max-value, --agc or --adaptive")
-        self._only("max_value", "min_value", "p")
+            raise UsageError("choose a clipping rule: --max-norm, --max-value, --agc or --adaptive")
+        self._allow_only("max_value", "min_value", "p")
         low = -self.max_value if self.min_value is None else self.min_value
         if not low < self.max_value or (math.isinf(low) and math.isinf(self.max_value)):
             raise UsageError(
-                f"the range to clip to, {low + 0:g} to {self.max_value:g}, must be wider than a point and have an end"
+                f"cannot clip to the range {low + 0:g} to {self.max_value:g}; "
+                "the minimum must be below the maximum, and at least one must be finite"
             )
         return ValueClip(low, self.max_value)
 
-    def _only(self, *allowed: str) -> None:
+    def _allow_only(self, *allowed: str) -> None:
+        """Refuses any flag but these. The first names the rule."""
         for name, value in self._asdict().items():
             if value is not None and value is not False and name not in allowed:
-                rule = f"adaptive {self.adaptive.value}" if self.adaptive else allowed[0]
+                rule = f"adaptive {self.adaptive}" if self.adaptive else allowed[0]
                 raise UsageError(f"--{name} does not go with --{rule}".replace("_", "-"))
 
 
@@ -145,26 +138,39 @@ def clip(
             "--output",
             "-o",
             metavar="OUT",
-            help="Write the result: a file, - for stdout, or a folder for shards or a run.",
+            help="Write the clipped gradients to a file, to stdout (-), or to a folder for shards or several dumps.",
         ),
     ] = None,
-    in_place: Annotated[bool, typer.Option("--in-place", help="Replace the input.")] = False,
+    in_place: Annotated[
+        bool, typer.Option("--in-place", help="Replace the input files, atomically.")
+    ] = False,
     force: Annotated[
         bool,
-        typer.Option("--force", help="Replace output that exists; clip shards in place where locks fail."),
+        typer.Option(
+            "--force", help="Overwrite existing output. Also allows --in-place on shards without file locks."
+        ),
     ] = False,
     nonfinite: Annotated[
-        Nonfinite, typer.Option(help="For NaN and Inf: write nothing and exit 1, zero them, or keep them.")
-    ] = Nonfinite.refuse,
+        Literal["refuse", "zero", "keep"],
+        typer.Option(
+            help="If a dump holds NaN or Inf: skip it and exit 1, set them to 0, or leave them as they are."
+        ),
+    ] = "refuse",
     rounding: Annotated[
-        Rounding, typer.Option(help="Toward zero keeps the stored norm under the limit; nearest is torch's.")
-    ] = Rounding.zero,
+        Literal["zero", "nearest"],
+        typer.Option(
+            help="Round toward zero, so the stored norm is within the limit, or to nearest as torch does."
+        ),
+    ] = "zero",
     form: FORMAT = Format.table,
     inputs: Inputs,
     loss_scale: LOSS_SCALE = None,
     compute: Compute,
 ) -> None:
-    """Report what clipping does; write the result when asked.
+    """Clip saved gradients, or preview what clipping would do.
+
+    Choose one rule: --max-norm, --max-value, --agc or --adaptive. Nothing is written without -o or --in-place. The
+    joint norm is that of all tensors together, as in torch's clip_grad_norm_.
 
     \b
     Examples:
@@ -175,15 +181,16 @@ def clip(
     """
     strategy, writes = rule.strategy(), in_place or output is not None
     if in_place and output is not None:
-        raise UsageError("give either -o or --in-place")
+        raise UsageError("give either -o or --in-place, not both")
     if inputs.salvage and writes:
         raise UsageError(
-            "with --salvage, clip only reports; `gradtool combine DUMP --salvage --scale 1 -o OUT` makes a whole file"
+            "clip cannot write with --salvage; first save the intact tensors with "
+            "`gradtool combine DUMP --salvage --scale 1 -o OUT`"
         )
     context = context_of(console, inputs, compute, loss_scale=loss_scale)
-    settings = ClipSettings(strategy, rule.p or 2.0, nonfinite.value, rounding is Rounding.nearest)
+    settings = ClipSettings(strategy, rule.p or 2.0, nonfinite, rounding == "nearest")
     if isinstance(strategy, AGC) and rule.weights:
-        from gradtool.ops.unit_limits import UnitLimits  # needs numpy, which the other rules do without
+        from gradtool.ops.unit_limits import UnitLimits  # imported late, since only this rule needs numpy
 
         settings = settings._replace(
             units=UnitLimits(strategy, context.open(discover_one(rule.weights), seekable=True))
@@ -200,7 +207,7 @@ def clip(
             yield clip_record(report)
 
     draw = partial(draw_clip, many=len(sources) > 1, stats=lambda: stats)
-    # All is written before any is reported, so that a closed pipe cannot leave a run half done.
+    # Write every dump before reporting any, so that a closed pipe cannot leave a run half clipped.
     done = iter(list(records())) if writes else records()
     report = dumps_report(done, console.errors, draw, stats=lambda: asdict(stats))
     console.write(report, form.value, to_stderr=is_stdout(output))

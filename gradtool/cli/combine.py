@@ -4,7 +4,17 @@ from typing import Annotated
 import typer
 
 from gradtool.cli.console import Console
-from gradtool.cli.options import DUMPS, FORCE, FORMAT, LOSS_SCALE, Compute, Format, Inputs, context_of
+from gradtool.cli.options import (
+    DUMP_FILE,
+    DUMPS,
+    FORCE_DUMP,
+    FORMAT,
+    LOSS_SCALE,
+    Compute,
+    Format,
+    Inputs,
+    context_of,
+)
 from gradtool.dtypes import DTYPES, DType
 from gradtool.dumps.discovery import discover
 from gradtool.errors import UsageError
@@ -18,7 +28,7 @@ _FLOATS = [dtype for dtype in DTYPES.values() if dtype.kind == "float"]
 _SHORT_NAMES = {"fp64": "f64", "fp32": "f32", "fp16": "f16", "half": "f16"}
 
 
-def _scale(text: str) -> float:
+def _parse_scale(text: str) -> float:
     numerator, slash, denominator = text.partition("/")
     try:
         value = float(numerator) / (float(denominator) if slash else 1)
@@ -29,25 +39,25 @@ def _scale(text: str) -> float:
     return value
 
 
-def _dtype(text: str) -> DType:
+def _parse_dtype(text: str) -> DType:
     wanted = _SHORT_NAMES.get(text.lower(), text.lower())
     for dtype in _FLOATS:
         if wanted in (dtype.name.lower(), dtype.torch_name):
             return dtype
-    raise UsageError(f"--dtype is one of {', '.join(dtype.name for dtype in _FLOATS)}, not '{text}'")
+    raise UsageError(f"--dtype must be one of {', '.join(dtype.name for dtype in _FLOATS)}, not '{text}'")
 
 
 def combine(
     console: Console,
     dumps: DUMPS,
     *,
-    output: Annotated[
-        str, typer.Option("--output", "-o", metavar="OUT", help="The file to write, or - for stdout.")
-    ],
+    output: DUMP_FILE,
     scale: Annotated[
         list[float] | None,
         typer.Option(
-            metavar="X", parser=_scale, help="One for each input, in the order given; 1/65536 works too."
+            metavar="X",
+            parser=_parse_scale,
+            help="A factor, such as -1 or 1/8. Give one for each input, in order.",
         ),
     ] = None,
     mean: Annotated[bool, typer.Option("--mean", help="Average the inputs.")] = False,
@@ -55,20 +65,25 @@ def combine(
         bool,
         typer.Option(
             "--unscale/--no-unscale",
-            help="Take each input's recorded loss scale out first, or use its values as stored.",
+            help="First divide each input by its recorded loss scale, or use its values as stored.",
         ),
     ] = True,
     dtype: Annotated[
         str | None,
-        typer.Option("--dtype", metavar="DTYPE", help="Store as F32, BF16, ... [default: the inputs']"),
+        typer.Option(
+            "--dtype", metavar="DTYPE", help="The output's dtype, such as F32 or BF16. [default: as input]"
+        ),
     ] = None,
-    force: FORCE = False,
+    force: FORCE_DUMP = False,
     form: FORMAT = Format.table,
     inputs: Inputs,
     loss_scale: LOSS_SCALE = None,
     compute: Compute,
 ) -> None:
-    """A linear combination of dumps, summed in float64 and rounded once. Exits 1 if it overflows.
+    """Add, average, subtract or rescale dumps, and write the result.
+
+    The inputs must have the same tensors and shapes. Each is multiplied by its --scale, and they are summed in float64
+    and rounded once. Exits 1 if a value overflows the output's dtype.
 
     \b
     Examples:
@@ -81,12 +96,12 @@ def combine(
         raise UsageError("give either one --scale for each input, or --mean")
     if not unscale and loss_scale:
         raise UsageError("--no-unscale uses the values as stored, so it takes no --loss-scale")
-    stored = _dtype(dtype) if dtype else None
+    stored = _parse_dtype(dtype) if dtype else None
     refuse_url(output)
     if not force:
         refuse_existing(output)
     context = context_of(console, inputs, compute, loss_scale=loss_scale)
-    # Path by path: the scales follow the order given, not natural order.
+    # Discover each path separately, since the scales follow the order on the command line.
     sources = (
         discover(dumps, shards=True)
         if inputs.shards

@@ -3,7 +3,10 @@ from typing import Annotated
 import typer
 
 from gradtool.cli.console import Console
-from gradtool.cli.options import FORCE
+from gradtool.cli.options import (
+    DUMP_FILE,
+    FORCE_DUMP,
+)
 from gradtool.names import counted
 from gradtool.ops import convert as converting
 
@@ -18,12 +21,12 @@ def convert(
         ),
     ],
     *,
-    output: Annotated[
-        str, typer.Option("--output", "-o", metavar="OUT", help="The file to write, or - for stdout.")
-    ],
-    force: FORCE = False,
+    output: DUMP_FILE,
+    force: FORCE_DUMP = False,
 ) -> None:
-    """torch.save and NumPy files to safetensors. No code in the file is run.
+    """Convert torch.save, distcp and NumPy files to safetensors.
+
+    No code in a pickled file is run. The other commands read torch.save files without converting them.
 
     \b
     Examples:

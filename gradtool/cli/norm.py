@@ -8,20 +8,17 @@ import typer
 from gradtool.cli.console import Console
 from gradtool.cli.options import (
     DUMPS,
-    FORCE,
-    FORMAT,
     INTEGERS,
     LOSS_SCALE,
     ORDERS,
-    REPORT_FILE,
     Cluster,
     Compute,
     Format,
     Inputs,
+    Output,
     Rows,
     context_of,
     number_option,
-    orders_of,
 )
 from gradtool.dumps.discovery import discover
 from gradtool.engines.base import Request
@@ -30,7 +27,7 @@ from gradtool.execution.dispatch import scan_sources
 from gradtool.execution.measure import Norms
 from gradtool.execution.scan import by_role
 from gradtool.names import counted
-from gradtool.report.dumps import dumps_report, each_apart, nonfinite_in
+from gradtool.report.dumps import Orders, dumps_report, nonfinite_in
 from gradtool.report.formats import StreamedRecord
 from gradtool.report.norm import draw_norms, draw_totals, norm_record
 from gradtool.report.text import exact
@@ -43,31 +40,27 @@ def norm(
     p: ORDERS = None,
     total: Annotated[
         bool,
-        typer.Option("--total", help="Print only the joint norm, at full precision: a line for each dump."),
+        typer.Option("--total", help="Print only the joint norm, at full precision, one line for each dump."),
     ] = False,
     error_if_nonfinite: Annotated[
         bool, typer.Option("--error-if-nonfinite", help="Exit 1 if any entry is NaN or Inf.")
     ] = False,
     fail_above: Annotated[
         float | None,
-        number_option(
-            "--fail-above",
-            help="Exit 1 if a joint norm is above X, or is NaN.",
-            accepts=lambda _: True,
-            must_be="a number",
-        ),
+        number_option("--fail-above", help="Exit 1 if a joint norm is above X, or is NaN."),
     ] = None,
     rows: Rows,
-    form: FORMAT = Format.table,
-    output: REPORT_FILE = None,
-    force: FORCE = False,
+    out: Output,
     inputs: Inputs,
     integers: INTEGERS = False,
     loss_scale: LOSS_SCALE = None,
     compute: Compute,
     cluster: Cluster,
 ) -> None:
-    """Per-tensor and joint norms, for any p.
+    """Print the per-tensor and joint norms of saved gradients.
+
+    The joint norm, in the row `total`, is that of all tensors together, as torch's clip_grad_norm_ returns it. `share`
+    is a tensor's part of the sum of |x|^p. With several dumps, each gets one row.
 
     \b
     Examples:
@@ -75,12 +68,12 @@ def norm(
       gradtool norm dump.safetensors --group-by block --top 5
       zcat dump.safetensors.gz | gradtool norm - --total --fail-above 10
     """
-    if total and form is not Format.table:
+    if total and out.form is not Format.table:
         raise UsageError("--total prints a bare number, so it takes no --format")
     context = context_of(console, inputs, compute, cluster, loss_scale=loss_scale, integers=integers)
-    orders, sources = orders_of(p), discover(dumps, shards=inputs.shards, notify=console.notify)
+    orders, sources = Orders(p), discover(dumps, shards=inputs.shards, notify=console.notify)
     many = len(sources) > 1
-    listing = rows.listing(console, overview=many and form is Format.table)
+    listing = rows.listing(console, overview=many and out.form is Format.table)
     scans = scan_sources(context, sources, lambda _: Norms(Request(orders.summed)))
 
     def records() -> Iterator[StreamedRecord]:
@@ -96,5 +89,5 @@ def norm(
                     )
             yield record
 
-    draw = draw_totals if total else each_apart(partial(draw_norms, many=many, orders=orders), many=many)
-    console.write(dumps_report(records(), console.errors, draw), form.value, output, force=force)
+    draw = draw_totals if total else partial(draw_norms, many=many, orders=orders)
+    out.write(console, dumps_report(records(), console.errors, draw))

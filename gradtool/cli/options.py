@@ -1,9 +1,9 @@
-"""The options that commands share, singly and in groups."""
+"""Options that several commands share. Each NamedTuple is a group of flags, which `command.py` expands."""
 
 import math
 from collections.abc import Callable
 from enum import Enum
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import typer
 
@@ -13,13 +13,19 @@ from gradtool.engines.choice import DEFAULT_DEVICE_MEMORY, EngineChoice
 from gradtool.errors import UsageError
 from gradtool.execution.context import ClusterSettings, Context
 from gradtool.layers.grouping import Grouping
-from gradtool.report.dumps import Orders
+from gradtool.report.formats import Report
 from gradtool.report.listing import Listing
 
 
 def number_option(
-    *flags: str, help: str, metavar: str = "X", accepts: Callable[[float], bool], must_be: str
+    *flags: str,
+    help: str,
+    metavar: str = "X",
+    accepts: Callable[[float], bool] = lambda _: True,
+    must_be: str = "a number",
 ) -> Any:
+    """Makes an option that takes a float other than NaN. `must_be` describes the values that `accepts` passes."""
+
     def parse(text: str) -> float:
         try:
             value = float(text)
@@ -32,10 +38,11 @@ def number_option(
     return typer.Option(*flags, help=help, metavar=metavar, parser=parse)
 
 
-def positive_option(*flags: str, help: str) -> Any:
-    return number_option(
-        *flags, help=help, accepts=lambda value: 0 < value < math.inf, must_be="a number above 0"
-    )
+def positive_option(*flags: str, help: str, metavar: str = "X", allows_inf: bool = False) -> Any:
+    def accepts(value: float) -> bool:
+        return value > 0 and (allows_inf or math.isfinite(value))
+
+    return number_option(*flags, help=help, metavar=metavar, accepts=accepts, must_be="a number above 0")
 
 
 class Format(str, Enum):
@@ -46,34 +53,11 @@ class Format(str, Enum):
     tsv = "tsv"
 
 
-class EngineName(str, Enum):
-    native = "native"
-    torch = "torch"
-
-
-class ClusterKind(str, Enum):
-    slurm = "slurm"
-    local = "local"
-
-
-class GroupBy(str, Enum):
-    block = "block"
-    kind = "kind"
-
-
-class SortKey(str, Enum):
-    order = "order"
-    name_ = "name"
-    norm = "norm"
-    numel = "numel"
-    nonfinite = "nonfinite"
-
-
 DUMPS = Annotated[
     list[str],
     typer.Argument(
         metavar="DUMP...",
-        help="safetensors or torch.save files, indexes, folders, URLs, or - for standard input.",
+        help="Saved gradients: safetensors or torch.save files, index files of shards, folders, URLs, or - for stdin.",
     ),
 ]
 ORDERS = Annotated[
@@ -82,87 +66,147 @@ ORDERS = Annotated[
         "--p",
         "-p",
         metavar="P",
-        help="Order of the norm: any number, 0, inf or -inf. Repeatable. [default: 2]",
-        accepts=lambda _: True,
+        help="Order of the norm: 2 is L2, inf is the largest magnitude, 0 counts nonzero entries. Any number "
+        "works. Repeatable. [default: 2]",
         must_be="a number, inf or -inf",
     ),
 ]
-FORMAT = Annotated[Format, typer.Option("--format", help="How to print the result.")]
+FORMAT = Annotated[
+    Format,
+    typer.Option("--format", help="A table to read, one JSON document, or rows of JSON, CSV or TSV."),
+]
 REPORT_FILE = Annotated[
     str | None,
-    typer.Option("--output", "-o", metavar="FILE", help="Write the result here instead of to stdout."),
+    typer.Option("--output", "-o", metavar="FILE", help="Write the report to this file instead of stdout."),
 ]
+DUMP_FILE = Annotated[
+    str, typer.Option("--output", "-o", metavar="OUT", help="The safetensors file to write, or - for stdout.")
+]
+FORCE = Annotated[
+    bool,
+    typer.Option(
+        "--force", help="Overwrite the output file if it exists. An earlier report needs no --force."
+    ),
+]
+FORCE_DUMP = Annotated[bool, typer.Option("--force", help="Overwrite the output file if it exists.")]
 LOSS_SCALE = Annotated[
     float | None,
-    positive_option("--loss-scale", help="Divide by this loss scale, instead of by the recorded one."),
+    positive_option(
+        "--loss-scale",
+        help="The fp16 loss scale to divide the gradients by. [default: the recorded one, if any]",
+    ),
 ]
-FORCE = Annotated[bool, typer.Option("--force", help="Replace output that exists.")]
+INTEGERS = Annotated[
+    bool, typer.Option("--integers", help="Include integer and bool tensors, which are otherwise skipped.")
+]
+GROUP_BY = Annotated[
+    Literal["block", "kind"] | None,
+    typer.Option(
+        help="Merge tensors into a row per numbered block (model.layers.3), or per kind of layer (q_proj, norm)."
+    ),
+]
+GROUP_DEPTH = Annotated[
+    int | None,
+    typer.Option(
+        min=1, metavar="N", help="Merge tensors whose names share their first N dot-separated parts."
+    ),
+]
 DEBUG = Annotated[bool, typer.Option("--debug", help="Show a traceback with an error.")]
 
 
-def orders_of(given: list[float] | None) -> Orders:
-    return Orders(given or [2.0])
+class Output(NamedTuple):
+    """The report's format and destination."""
+
+    form: FORMAT = Format.table
+    output: REPORT_FILE = None
+    force: FORCE = False
+
+    def write(self, console: Console, report: Report) -> None:
+        console.write(report, self.form.value, self.output, force=self.force)
 
 
 class Inputs(NamedTuple):
+    """Which tensors to read, and how to treat the files."""
+
     include: Annotated[
-        list[str] | None, typer.Option(metavar="GLOB", help="Only tensors whose name matches. Repeatable.")
+        list[str] | None,
+        typer.Option(
+            metavar="GLOB", help="Use only tensors whose whole name matches, as in '*.mlp.*'. Repeatable."
+        ),
     ] = None
     exclude: Annotated[
         list[str] | None,
-        typer.Option(metavar="GLOB", help="Leave out tensors whose name matches. Repeatable."),
+        typer.Option(metavar="GLOB", help="Skip tensors whose whole name matches. Repeatable."),
     ] = None
     min_ndim: Annotated[
         int,
-        typer.Option(min=0, metavar="N", help="Only tensors of at least N dimensions.", show_default=False),
+        typer.Option(
+            min=0, metavar="N", help="Use only tensors with at least N dimensions.", show_default=False
+        ),
     ] = 0
-    shards: Annotated[bool, typer.Option("--shards", help="Take all files as pieces of one dump.")] = False
+    shards: Annotated[bool, typer.Option("--shards", help="Treat all the files as shards of one dump.")] = (
+        False
+    )
     salvage: Annotated[
         bool,
         typer.Option(
-            "--salvage", help="Use the whole tensors of a damaged dump, and mark the result as partial."
+            "--salvage", help="Use the intact tensors of a damaged dump, and mark the result as partial."
         ),
     ] = False
 
 
-INTEGERS = Annotated[bool, typer.Option("--integers", help="Measure integer and bool tensors too.")]
-
-
 class Compute(NamedTuple):
-    device: Annotated[str, typer.Option(metavar="cpu|cuda|cuda:N", help="Where to compute.")] = "cpu"
-    engine: Annotated[EngineName | None, typer.Option(help="[default: native on the CPU, torch on CUDA]")] = (
-        None
-    )
+    """Where and how to do the arithmetic."""
+
+    device: Annotated[str, typer.Option(metavar="cpu|cuda|cuda:N", help="The device to compute on.")] = "cpu"
+    engine: Annotated[
+        Literal["native", "torch"] | None,
+        typer.Option(
+            help="Compute with gradtool's C code, or with torch. [default: native; torch with CUDA]"
+        ),
+    ] = None
     threads: Annotated[
         int | None,
         typer.Option(
-            min=1, max=256, metavar="N", help="[default: the cores, up to 8; 1 in a cluster job; 4 with CUDA]"
+            min=1,
+            max=256,
+            metavar="N",
+            help="Worker threads. [default: one per core, up to 8; 1 in a cluster job; 4 with CUDA]",
         ),
     ] = None
-    device_memory: Annotated[int, typer.Option(min=1, metavar="MB", help="The most GPU memory to use.")] = (
+    device_memory: Annotated[int, typer.Option(min=1, metavar="MB", help="Limit on GPU memory.")] = (
         DEFAULT_DEVICE_MEMORY >> 20
     )
 
 
 class Cluster(NamedTuple):
-    cluster: Annotated[ClusterKind | None, typer.Option(help="Spread the work over a job array.")] = None
+    """How to spread a scan over several jobs."""
+
+    cluster: Annotated[
+        Literal["slurm", "local"] | None,
+        typer.Option(help="Split the work over a Slurm job array, or over processes on this machine."),
+    ] = None
     jobs: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="How many jobs. [default: 8 on Slurm, 2 locally]")
+        int | None, typer.Option(min=1, metavar="N", help="Number of jobs. [default: 8 on Slurm, 2 locally]")
     ] = None
     partition: Annotated[str | None, typer.Option(metavar="NAME", help="Slurm partition.")] = None
     account: Annotated[str | None, typer.Option(metavar="NAME", help="Slurm account.")] = None
     time_limit: Annotated[
-        int | None, typer.Option(min=1, metavar="MINUTES", help="For each job. [default: 60]")
+        int | None, typer.Option(min=1, metavar="MINUTES", help="Time limit of each job. [default: 60]")
     ] = None
     memory: Annotated[
-        int | None, typer.Option(min=1, metavar="MB", help="For each Slurm job. [default: what it needs]")
+        int | None, typer.Option(min=1, metavar="MB", help="Memory of each Slurm job. [default: estimated]")
     ] = None
     sbatch: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME[=VALUE]", help="Another sbatch option, such as qos=high. Repeatable."),
     ] = None
     work_dir: Annotated[
-        str | None, typer.Option(metavar="FOLDER", help="For logs and finished work; all nodes must see it.")
+        str | None,
+        typer.Option(
+            metavar="FOLDER",
+            help="Folder for the jobs' logs and results. All nodes must see it. [default: in gradtool's cache]",
+        ),
     ] = None
 
     def settings(self) -> ClusterSettings | None:
@@ -171,8 +215,8 @@ class Cluster(NamedTuple):
                 raise UsageError(f"--{given[0].replace('_', '-')} needs --cluster")
             return None
         return ClusterSettings(
-            self.cluster.value,
-            self.jobs or (8 if self.cluster is ClusterKind.slurm else 2),
+            self.cluster,
+            self.jobs or (8 if self.cluster == "slurm" else 2),
             self.partition,
             self.account,
             self.time_limit,
@@ -182,38 +226,37 @@ class Cluster(NamedTuple):
         )
 
 
-GROUP_BY = Annotated[
-    GroupBy | None,
-    typer.Option(help="Roll up by numbered block, or by kind of layer: q_proj, up_proj, norm, lora_A..."),
-]
-GROUP_DEPTH = Annotated[
-    int | None, typer.Option(min=1, metavar="N", help="Roll up by the first N dotted parts of the names.")
-]
-
-
-def grouping_of(group_by: GroupBy | None, group_depth: int | None) -> Grouping | None:
+def grouping_of(group_by: Literal["block", "kind"] | None, group_depth: int | None) -> Grouping | None:
     if group_by and group_depth:
-        raise UsageError("--group-by and --group-depth are two ways to roll up; give one")
-    return group_by.value if group_by else group_depth
+        raise UsageError("give either --group-by or --group-depth, not both")
+    return group_by or group_depth
 
 
 class Rows(NamedTuple):
+    """Which tensors get a row, and in what order."""
+
     top: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="Only the first N rows; by norm unless --sort says otherwise."),
+        typer.Option(
+            min=1, metavar="N", help="Show only the first N rows. The total still covers all tensors."
+        ),
     ] = None
     sort: Annotated[
-        SortKey | None, typer.Option(help="[default: order, which is as recorded, or else by name]")
+        Literal["order", "name", "norm", "numel", "nonfinite"] | None,
+        typer.Option(
+            help="Sort the rows; 'order' is the model's, if recorded. [default: order; norm with --top]"
+        ),
     ] = None
     group_by: GROUP_BY = None
     group_depth: GROUP_DEPTH = None
 
     def listing(self, console: Console, *, overview: bool) -> Listing:
+        """`overview` says that the table has a row for each dump, so these options have no effect."""
         if overview and self != Rows():
             console.notify(
-                "a table of several dumps has no tensor rows to choose; add --format csv, or name one dump"
+                "a table of several dumps has no tensor rows to sort or group; add --format csv, or give one dump"
             )
-        return Listing(self.sort and self.sort.value, self.top, grouping_of(self.group_by, self.group_depth))
+        return Listing(self.sort, self.top, grouping_of(self.group_by, self.group_depth))
 
 
 def context_of(
@@ -225,14 +268,15 @@ def context_of(
     loss_scale: float | None = None,
     integers: bool = False,
 ) -> Context:
+    """Checks the options, and makes the Context in which a command reads and computes."""
     device, engine, threads, megabytes = compute or Compute()
-    choice = EngineChoice(engine and engine.value, device, threads, megabytes << 20)
+    choice = EngineChoice(engine, device, threads, megabytes << 20)
     choice.check()
     selection = Selection(tuple(inputs.include or ()), tuple(inputs.exclude or ()), inputs.min_ndim, integers)
     context = Context(
         console, choice, selection, inputs.salvage, loss_scale, cluster.settings() if cluster else None
     )
-    # A missing cluster or GPU is an error even if a cache has all the answers.
+    # A missing cluster or GPU is an error even if every result is cached.
     if context.cluster:
         from gradtool.execution.schedulers import require_cluster
 

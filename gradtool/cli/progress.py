@@ -1,4 +1,4 @@
-"""The progress bar: on stderr, if that is a terminal, and only once the work has proved long."""
+"""The progress bar. It is drawn on stderr if that is a terminal, and only once the work has taken a while."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class ProgressBar:
         if not (self._enabled and self.line_is_free and time.monotonic() - self._quiet_since > _DELAY):
             return
         self._progress = self._progress or _new_progress()
-        # The dumps to come are taken to be like those so far.
+        # Assume that the remaining dumps are as large as those so far.
         total = self._expected * self._count // self._begun
         self._progress.update(
             self._progress.task_ids[0], description=self._label, total=total, completed=self._done

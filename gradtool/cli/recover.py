@@ -11,9 +11,12 @@ from gradtool.storage.in_place import recover_folder
 
 def recover(
     console: Console,
-    folder: Annotated[str, typer.Argument(metavar="FOLDER", help="The folder that the error named.")],
+    folder: Annotated[str, typer.Argument(metavar="FOLDER", help="The folder that was being written to.")],
 ) -> None:
-    """Clean up after a write that was killed: complete its renames, or remove its temporary files.
+    """Finish or clean up a write that was killed.
+
+    If `clip --in-place` is killed while it renames shards, other commands refuse that dump until this completes the
+    renames. It also removes the temporary files that killed writers left.
 
     \b
     Example:

@@ -1,6 +1,7 @@
-"""Writes a report or page to a file, which must not be the user's own.
+"""Writes a report or an HTML page to a file, without overwriting the user's own files.
 
-A table or CSV has no room for a mark of its writer, so the cache keeps a checksum of each report that is written.
+An earlier report may be replaced. A table or CSV cannot be recognised by its content, so the cache keeps a checksum
+of each report that gradtool writes.
 """
 
 from __future__ import annotations
@@ -17,11 +18,13 @@ from gradtool.storage.files import reading
 from gradtool.storage.writer import refuse_url, write_file
 
 _START_BYTES = 4096
-_JSON_REPORT = re.compile(rb'\{"schema": [0-9]+, "(dumps|identical|steps|verdict|runs)": ')
+_JSON_REPORT = re.compile(
+    rb'\{"schema": [0-9]+, "(dumps|a|steps?|verdict|runs)": '
+)  # each command's first key
 
 
 def refuse_data_file(path: str) -> None:
-    """Not even --force puts a report over a dump or a journal."""
+    """Refuses a path that holds a dump, a journal or other binary data. Not even --force overrides this."""
     refuse_url(path)
     if os.path.isfile(path):
         if (
@@ -35,14 +38,15 @@ def refuse_data_file(path: str) -> None:
 
 
 def save_report(path: str, text: str, *, force: bool) -> None:
+    """Writes the text. Without `force`, it replaces only an empty file or an unchanged earlier report."""
     data = text.encode(errors="backslashreplace")
     if os.path.isfile(path) and not force and not _is_report(path, data):
-        raise WriteError(path, "exists, and is not a report as gradtool left it; pass --force to replace it")
+        raise WriteError(path, "exists, and is not an unchanged gradtool report; pass --force to replace it")
     write_file(path, data, overwrite=True)
     if os.path.isfile(path):
-        with suppress(OSError):  # then the next report needs --force, unless it is the same
+        with suppress(OSError):  # without the checksum, the next different report needs --force
             os.makedirs(cache_folder("reports"), mode=0o700, exist_ok=True)
-            with open(_record_of(path), "wb") as record:
+            with open(_checksum_path(path), "wb") as record:
                 record.write(hashlib.sha256(data).digest())
         trim_cache()
 
@@ -51,12 +55,12 @@ def _is_report(path: str, new: bytes) -> bool:
     old = _read(path)
     if old in (b"", new) or _JSON_REPORT.match(old):
         return True
-    with suppress(OSError), open(_record_of(path), "rb") as record:
+    with suppress(OSError), open(_checksum_path(path), "rb") as record:
         return record.read() == hashlib.sha256(old).digest()
     return False
 
 
-def _record_of(path: str) -> str:
+def _checksum_path(path: str) -> str:
     name = hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:32]
     return os.path.join(cache_folder("reports"), name)
 

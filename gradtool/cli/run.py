@@ -3,8 +3,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
-from enum import Enum
-from typing import IO, TYPE_CHECKING, Annotated
+from typing import IO, TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -18,66 +17,61 @@ if TYPE_CHECKING:
 _CANNOT_RUN, _NOT_FOUND = 126, 127  # as in a shell
 
 
-class OnNonfinite(str, Enum):
-    warn = "warn"
-    skip = "skip"
-    stop = "stop"
-
-
-class OnFault(str, Enum):
-    warn = "warn"
-    stop = "stop"
-
-
-class Replay(str, Enum):
-    auto = "auto"
-    always = "always"
-    never = "never"
-
-
 def run(
     console: Console,
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="What starts the training.")],
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="The training command.")],
     *,
     output: Annotated[
         str | None,
         typer.Option(
-            "-o", "--output", metavar="FOLDER", help="Where to record. [default: a new one in gradtool-runs]"
+            "-o",
+            "--output",
+            metavar="FOLDER",
+            help="The folder to record in. [default: a new one in ./gradtool-runs]",
         ),
     ] = None,
     steps: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, help="End the command after N updates, with exit code 0."),
+        typer.Option(metavar="N", min=1, help="Stop after N optimizer steps, with exit code 0."),
     ] = None,
     check: Annotated[
-        bool, typer.Option("--check", help="Exit 1 if the command ends well but the verdict is not healthy.")
+        bool, typer.Option("--check", help="Exit 1 if the command succeeds but the verdict is not healthy.")
     ] = False,
     on_fault: Annotated[
-        OnFault,
+        Literal["warn", "stop"],
         typer.Option(
-            help="At a miswired step, a divergence or a stall: say so, or also stop with exit code 1."
+            help="On a bug in the training step, a divergence or a stall: warn, or also stop with exit code 1."
         ),
-    ] = OnFault.warn,
+    ] = "warn",
     every: Annotated[
-        int | None, typer.Option(metavar="N", min=0, help="Also dump the gradients every N steps.")
+        int | None,
+        typer.Option(
+            metavar="N", min=0, help="Save the full gradients every N steps, not only at spikes and NaNs."
+        ),
     ] = None,
     on_nonfinite: Annotated[
-        OnNonfinite, typer.Option(help="Go on, skip that update, or stop before it with exit code 1.")
-    ] = OnNonfinite.warn,
-    replay: Annotated[
-        Replay,
+        Literal["warn", "skip", "stop"],
         typer.Option(
-            help="When to run a bad step again to find its line. auto: once the run is lost or has ended, "
-            "or at once with skip or stop."
+            help="On NaN or Inf: warn and continue, skip that update, or stop before it with exit code 1."
         ),
-    ] = Replay.auto,
+    ] = "warn",
+    replay: Annotated[
+        Literal["auto", "always", "never"],
+        typer.Option(
+            help="When to re-run a step that made a NaN, to find the line. auto waits until the run cannot recover or "
+            "has ended, unless --on-nonfinite is skip or stop."
+        ),
+    ] = "auto",
     no_batch: Annotated[
-        bool, typer.Option("--no-batch", help="Do not save a bad step's batch, as for private data.")
+        bool, typer.Option("--no-batch", help="Do not save the batch of a spike or NaN, as for private data.")
     ] = False,
 ) -> None:
-    """Record any PyTorch training unchanged. Say when its step is miswired, and where a NaN is born.
+    """Record and diagnose an unmodified PyTorch training command.
 
-    Standard output, signals and the exit code are the command's own. The verdict goes to stderr.
+    It records each step's loss and gradient norms in a journal, which `diagnose`, `timeline` and `compare` read. It
+    reports bugs in the training step, such as weights that get no gradient, and names the line that made the first NaN.
+
+    The command keeps its stdout, signals and exit code. gradtool's messages and verdict go to stderr.
 
     \b
     Examples:
@@ -89,14 +83,14 @@ def run(
     from gradtool.recorder.launch.process import die_by, run_command
     from gradtool.storage.urls import hide_secrets
 
-    folder = _usable(output or _new_folder())
+    folder = _checked_folder(output or _new_folder())
     settings = {
         "folder": folder,
         "every": every,
-        "on_nonfinite": on_nonfinite.value,
+        "on_nonfinite": on_nonfinite,
         "save_batch": not no_batch,
-        "replay": replay.value,
-        "on_fault": on_fault.value,
+        "replay": replay,
+        "on_fault": on_fault,
         "steps": steps,
         "command": os.urandom(4).hex(),
     }
@@ -108,18 +102,18 @@ def run(
             hint = "; for a script, give `python SCRIPT`" * command[0].endswith(".py")
             say(f"error: cannot run {hide_secrets(command[0])}: {os_cause(error)}{hint}")
             sys.exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN)
-        # Whatever goes wrong from here on, the ending stays the command's.
+        # A failure to report must not change the command's exit code.
         with suppress(OSError, SystemExit):
-            kinds = _tell_verdicts(console, read_notes(file.name), folder, sizes, code)
+            kinds = _report_verdicts(console, read_notes(file.name), folder, sizes, code)
     if code < 0:
         die_by(-code)
     # Some faults show only once the script has ended, when there is nothing left to stop.
-    is_at_fault = on_fault is OnFault.stop and not {"miswired", "diverged", "stalled"}.isdisjoint(kinds)
+    is_at_fault = on_fault == "stop" and not {"miswired", "diverged", "stalled"}.isdisjoint(kinds)
     sys.exit(code or int(is_at_fault or (check and any(kind != "healthy" for kind in kinds))))
 
 
 def _new_folder() -> str:
-    """The tasks of one `srun` share one."""
+    """Names a new output folder. All tasks of one `srun` get the same name."""
     job, step = os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_STEP_ID")
     if job and step and os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
         return os.path.join("gradtool-runs", f"slurm-{job}.{step}")
@@ -131,7 +125,7 @@ def _nearest_existing(path: str) -> str:
 
 
 def _notes_file(folder: str) -> IO[bytes]:
-    """Where the command's processes say what they have recorded."""
+    """Creates the temporary file in which the command's processes report what they recorded."""
     from gradtool.storage.writer import writing
 
     with suppress(OSError):
@@ -140,8 +134,8 @@ def _notes_file(folder: str) -> IO[bytes]:
         return tempfile.NamedTemporaryFile(prefix=".gradtool-run-", dir=nearest)
 
 
-def _usable(folder: str) -> str:
-    """It is made only once there is something to record, but a slip must not show after hours."""
+def _checked_folder(folder: str) -> str:
+    """Checks now that the output folder can be written, since it is created only at the first recorded step."""
     from gradtool.storage.urls import without_secrets
     from gradtool.storage.writer import refuse_url
 
@@ -162,28 +156,33 @@ def _journal_sizes(folder: str) -> dict[str, int]:
     return {}
 
 
-def _tell_verdicts(
+def _report_verdicts(
     console: Console, notes: "Notes", folder: str, sizes: dict[str, int], code: int
 ) -> list[str]:
-    """Returns their kinds; of the tasks of one `srun`, only the first has any. `sizes` are from before the command."""
+    """Prints each recorded folder's verdict, and returns their kinds. Under `srun`, only task 0 does.
+
+    `sizes` are the journals' sizes from before the command ran.
+    """
     # Ranks on other nodes leave no notes, so only the journals' growth shows that they recorded.
     is_from_other_nodes = not (notes.saw_torch or notes.refusals) and _journal_sizes(folder) != sizes
-    homes = notes.folders or ([folder] if is_from_other_nodes else [])
-    journals = {home: sorted(_journal_sizes(home)) for home in homes}
+    folders = notes.folders or ([folder] if is_from_other_nodes else [])
+    journals = {recorded_folder: sorted(_journal_sizes(recorded_folder)) for recorded_folder in folders}
     if not any(journals.values()):
-        say(f"nothing was recorded: {_why_nothing(notes)}")
+        say(f"nothing was recorded: {_why_nothing_was_recorded(notes)}")
         return ["inconclusive"]
     kinds = []
-    for home, paths in journals.items() if os.environ.get("SLURM_PROCID", "0") == "0" else ():
+    for recorded_folder, paths in journals.items() if os.environ.get("SLURM_PROCID", "0") == "0" else ():
         try:
-            kinds += [_tell_verdict(console, home, paths, code)] if paths else []
+            kinds += [_report_verdict(console, recorded_folder, paths, code)] if paths else []
         except Exception as error:
-            say(f"no verdict on {home}: {error if isinstance(error, GradtoolError) else repr(error)}")
+            say(
+                f"no verdict on {recorded_folder}: {error if isinstance(error, GradtoolError) else repr(error)}"
+            )
             kinds.append("inconclusive")
     return kinds
 
 
-def _tell_verdict(console: Console, folder: str, journals: list[str], code: int) -> str:
+def _report_verdict(console: Console, folder: str, journals: list[str], code: int) -> str:
     from gradtool.examination import examine
     from gradtool.execution.context import Context
     from gradtool.report.diagnose import diagnose_report
@@ -194,22 +193,21 @@ def _tell_verdict(console: Console, folder: str, journals: list[str], code: int)
     recorded, errors = RunReader(Context(console), list(map(shown_path, journals)), RunSettings()).read()
     if recorded.is_empty:
         raise errors[0] if errors else GradtoolError("it holds no step")
-    ending = f"; the command ended {f'by signal {-code}' if code < 0 else f'with exit code {code}'}" * bool(
-        code
-    )
+    how = f"by signal {-code}" if code < 0 else f"with exit code {code}"
+    ending = f"; the command ended {how}" if code else ""
     say(f"recorded in {shown_path(folder)}{ending}")
     diagnosis = worded(recorded, examine(recorded), partial=bool(errors))
     console.write(diagnose_report(diagnosis, recorded, errors), "table", to_stderr=True)
     return diagnosis.verdict.kind
 
 
-def _why_nothing(notes: "Notes") -> str:
+def _why_nothing_was_recorded(notes: "Notes") -> str:
     if notes.refusals:
         return notes.refusals[0]
     if notes.saw_torch:
-        return "the command trained nothing that can be seen: no backward pass left gradients for an update"
+        return "the command imported torch, but no backward pass left gradients for an update"
     if notes.saw_python:
-        return "the command saw no training: none of its Python processes imported torch"
+        return "none of the command's Python processes imported torch"
     return (
         "the command started no Python, or one that does not get PYTHONPATH (as with -I, -E or a container)"
     )

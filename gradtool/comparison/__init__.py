@@ -1,1 +1,4 @@
-"""Where two runs part, and which runs of a sweep lived. It takes Runs, and gives plain data for report/ to word."""
+"""Finds where two runs first differ, and which settings separate a sweep's healthy runs from its failed ones.
+
+It takes Runs and returns plain data. The sentences are in report/.
+"""

@@ -1,4 +1,4 @@
-"""Lines two recorded runs up, step by step and tensor by tensor."""
+"""Aligns two recorded runs, step by step and tensor by tensor."""
 
 from __future__ import annotations
 
@@ -19,32 +19,36 @@ from gradtool.runs.snapshot import COLUMNS, Layout, Snapshot
 from gradtool.signals import Flags, Floats, Steps
 
 _L2 = COLUMNS.index("l2")
-_PLACING_BATCHES = 3  # in a row; runs that only shuffle their batches otherwise share single ones
+_MATCHING_BATCHES = 3  # consecutive batches that must match, since two shuffles can share a single batch
 
 
-class StepFigures(NamedTuple):
-    """One run's step. NaN marks what was not recorded."""
+class StepValues(NamedTuple):
+    """What one run recorded at one step. NaN marks a value that was not recorded."""
 
     step: int
     loss: float | None
     lr: float | None
     layout: Layout
-    # A row each for the gradient's norm as first read, and as the script left it, without the loss scale and inf if
-    # not finite; the weight's norm; its fingerprint; and the norm of the update before this step.
+    # A column for each tensor, and a row for each array of StepPair. Gradient norms have the loss scale divided
+    # out, and are inf if the gradient holds NaN or Inf.
     tensors: Floats
-    start: Mapping[str, tuple[float, float]]  # at an attempt's start, each weight's norm and fingerprint
+    start: Mapping[str, tuple[float, float]]  # each weight's norm and fingerprint, at a start or resume
     batch: Batch | None
     outputs: Mapping[str, Output]
-    is_smooth: bool
+    is_smooth: bool  # the loss's graph has no ReLU, max or clamp
 
 
-def step_figures(gradients: Gradients, row: int) -> StepFigures:
+def _step_values(gradients: Gradients, row: int) -> StepValues:
     step = gradients.rows[row]
-    # Ranks that sum their gradients by hand each have a journal.
+    # Ranks that all-reduce their gradients by hand each have a journal. The lowest rank stands for all.
     is_reduced = step.witness.rank is None or not step.peers
     parts = step.parts if is_reduced else [min(step.peers, key=lambda peer: peer.rank or 0)]
-    tables, start, all_prints = [], dict[str, tuple[float, float]](), [part.fingerprints() for part in parts]
-    for part, prints in zip(parts, all_prints, strict=True):
+    tables, start, fingerprints = (
+        [],
+        dict[str, tuple[float, float]](),
+        [part.fingerprints() for part in parts],
+    )
+    for part, prints in zip(parts, fingerprints, strict=True):
         stored = np.frombuffer(part.figures).reshape(len(COLUMNS), -1)
         norms = np.where(stored[:3].any(axis=0), np.inf, stored[_L2])
         edited = norms if prints.edited is None else np.where(np.isinf(norms), norms, prints.edited)
@@ -52,84 +56,88 @@ def step_figures(gradients: Gradients, row: int) -> StepFigures:
         tables.append(np.vstack([norms / part.divisor, edited / part.divisor, weights]))
         if prints.start:
             start |= zip(map(unwrapped, prints.start[0]), map(tuple, prints.start[1].T.tolist()), strict=True)
-    first, prints = parts[0], all_prints[0]
-    layout = _joined(tuple(part.layout for part in parts))
+    first, prints = parts[0], fingerprints[0]
+    layout = _concatenated(tuple(part.layout for part in parts))
     figures = first.step, first.loss, first.lr
-    return StepFigures(
+    return StepValues(
         *figures, layout, np.hstack(tables), start, prints.batch, prints.outputs, prints.is_smooth
     )
 
 
 @lru_cache(maxsize=4)
-def _joined(stages: tuple[Layout, ...]) -> Layout:
+def _concatenated(stages: tuple[Layout, ...]) -> Layout:
+    """Joins the layouts of a pipeline's stages into one."""
     names, dtypes, shapes = (
-        sum((getattr(one, key) for one in stages), ()) for key in ("names", "dtypes", "shapes")
+        sum((getattr(stage, key) for stage in stages), ()) for key in ("names", "dtypes", "shapes")
     )
     return Layout(tuple(map(unwrapped, names)), dtypes, shapes)
 
 
-class Tensors(NamedTuple):
-    """Those that have a gradient in either run, by the first run's names."""
+class TensorUnion(NamedTuple):
+    """The tensors that have a gradient in either run, under the first run's names."""
 
     names: Sequence[str]
-    roots: Floats  # the square root of each one's number of entries
+    sqrt_numel: Floats
     is_matrix: Flags
-    reshaped: Mapping[str, tuple[Shape, Shape]]  # those whose shapes differ
-    sides: tuple[Sequence[str], Sequence[str]]  # each run's own
+    reshaped: Mapping[str, tuple[Shape, Shape]]  # the tensors whose shapes differ between the runs
+    sides: tuple[Sequence[str], Sequence[str]]  # the names in each run's order
 
-    def flags_from(self, other: Tensors, flags: Flags) -> Flags:
-        """From the order of another step's tensors to theirs. False for one that it lacks."""
+    def reordered_flags(self, other: TensorUnion, flags: Flags) -> Flags:
+        """Reorders flags from `other`'s tensors to these. A tensor that `other` lacks gets False."""
         return flags if other is self else np.isin(self.names, np.array(other.names)[flags])
 
 
-def _tensors_of(first: Layout, second: Layout) -> Tensors:
-    own, others = (dict(zip(layout.names, layout.shapes, strict=True)) for layout in (first, second))
-    shapes = own | others
-    reshaped = {name: (shape, shapes[name]) for name, shape in own.items() if shape != shapes[name]}
-    roots = np.sqrt([math.prod(shape) or 1 for shape in shapes.values()])
+def _tensor_union(first: Layout, second: Layout) -> TensorUnion:
+    shapes_a, shapes_b = (dict(zip(layout.names, layout.shapes, strict=True)) for layout in (first, second))
+    shapes = shapes_a | shapes_b
+    reshaped = {name: (shape, shapes[name]) for name, shape in shapes_a.items() if shape != shapes[name]}
+    sqrt_numel = np.sqrt([math.prod(shape) or 1 for shape in shapes.values()])
     is_matrix = np.array([len(shape) > 1 for shape in shapes.values()], bool)
-    return Tensors(list(shapes), roots, is_matrix, reshaped, (list(first.names), list(second.names)))
+    return TensorUnion(list(shapes), sqrt_numel, is_matrix, reshaped, (list(first.names), list(second.names)))
 
 
-def _name_mapping(first: StepFigures, second: StepFigures) -> dict[str, str]:
-    """From the second run's names of weights and modules to the first's, as a rewritten or wrapped model needs."""
-    own, others = (
+def _name_mapping(first: StepValues, second: StepValues) -> dict[str, str]:
+    """Maps the second run's weight and module names to the first's, for a rewritten or wrapped model."""
+    weights_a, weights_b = (
         side.start
         if first.start and second.start
         else dict(zip(side.layout.names, side.layout.shapes, strict=True))
         for side in (first, second)
     )
-    new, old = [name for name in own if name not in others], [name for name in others if name not in own]
-    if len(new) != len(old):
+    only_a, only_b = (
+        [name for name in weights_a if name not in weights_b],
+        [name for name in weights_b if name not in weights_a],
+    )
+    if len(only_a) != len(only_b):
         return {}
-    # By their values, if those are the same; else by their order.
-    if sorted(map(own.__getitem__, new)) == sorted(map(others.__getitem__, old)):
-        new, old = sorted(new, key=own.__getitem__), sorted(old, key=others.__getitem__)
-    weights = dict(zip(old, new, strict=True))
-    return {name.rpartition(".")[0]: one.rpartition(".")[0] for name, one in weights.items()} | weights
+    # Match the tensors by their values if both runs have the same values, and else by their order.
+    if sorted(map(weights_a.__getitem__, only_a)) == sorted(map(weights_b.__getitem__, only_b)):
+        only_a, only_b = sorted(only_a, key=weights_a.__getitem__), sorted(only_b, key=weights_b.__getitem__)
+    weights = dict(zip(only_b, only_a, strict=True))
+    return {name.rpartition(".")[0]: target.rpartition(".")[0] for name, target in weights.items()} | weights
 
 
-def _renamed(side: StepFigures, names: Mapping[str, str]) -> StepFigures:
+def _renamed(side: StepValues, names: Mapping[str, str]) -> StepValues:
     def name_of(name: str) -> str:
         return names.get(name, name)
 
     return side._replace(
         layout=replace(side.layout, names=tuple(map(name_of, side.layout.names))),
-        start={name_of(name): one for name, one in side.start.items()},
-        outputs={name_of(name): one for name, one in side.outputs.items()},
+        start={name_of(name): value for name, value in side.start.items()},
+        outputs={name_of(name): value for name, value in side.outputs.items()},
     )
 
 
 class StepPair(NamedTuple):
-    """The arrays have a row for each run, and a column for each tensor."""
+    """One step of both runs. Each array has a row for each run, and a column for each tensor."""
 
-    sides: tuple[StepFigures, StepFigures]
-    tensors: Tensors
-    first_read: Floats  # 0 for a tensor with no gradient
-    gradients: Floats
-    norms: Floats
+    sides: tuple[StepValues, StepValues]
+    tensors: TensorUnion
+    raw_gradients: Floats  # norms as backward left them; 0 for a tensor with no gradient
+    gradients: Floats  # norms after the script's own changes to `.grad`
+    weight_norms: Floats
     fingerprints: Floats
-    updates: Floats
+    updates: Floats  # norms of the update that led to this step's weights
 
     @property
     def step(self) -> int:
@@ -137,14 +145,15 @@ class StepPair(NamedTuple):
 
 
 def step_pairs(first: Gradients, second: Gradients, rows: Steps) -> Iterator[StepPair]:
+    """Yields a StepPair for each pair of row numbers that `common_rows` gave."""
     layouts, tensors, names = None, None, None
-    for own, other in rows.tolist():
-        sides = step_figures(first, own), step_figures(second, other)
+    for row_a, row_b in rows.tolist():
+        sides = _step_values(first, row_a), _step_values(second, row_b)
         names = _name_mapping(*sides) if names is None else names
         sides = (sides[0], _renamed(sides[1], names)) if names else sides
         if not tensors or layouts != (sides[0].layout, sides[1].layout):
             layouts = sides[0].layout, sides[1].layout
-            tensors = _tensors_of(*layouts)
+            tensors = _tensor_union(*layouts)
         table = np.stack(
             [
                 side.tensors if names == tensors.names else picked(side.tensors, names, tensors.names)
@@ -153,65 +162,77 @@ def step_pairs(first: Gradients, second: Gradients, rows: Steps) -> Iterator[Ste
             axis=1,
         )
         table[:2][np.isnan(table[:2])] = 0
-        if first.steps[own] - first.steps[own - 1] != second.steps[other] - second.steps[other - 1]:
-            table[-1] = np.nan  # one run's change since its last line is of several updates
+        if first.steps[row_a] - first.steps[row_a - 1] != second.steps[row_b] - second.steps[row_b - 1]:
+            table[-1] = np.nan  # one run skipped recording steps, so its change spans more updates
         yield StepPair(sides, tensors, *table)
 
 
 def shift_between(first: Gradients, second: Gradients) -> int:
-    """What to add to the second run's steps to get the first's.
+    """Returns the offset to add to the second run's steps to get the first's.
 
-    The Trainer counts from 1 and a loop from 0, and a run that is resumed into a new folder may count from 0 again.
+    The Trainer counts from 1 and a plain loop from 0. A run resumed into a new folder may count from 0 again.
     """
     starts = int(first.steps[0]), int(second.steps[0])
     if max(starts) > 1:
         return 0
-    if row := _row_with_the_start_of(second, first):
+    if row := _resume_row(second, first):
         return int(first.steps[row]) - starts[1]
-    if row := _row_with_the_start_of(first, second):
+    if row := _resume_row(first, second):
         return starts[0] - int(second.steps[row])
     return starts[0] - starts[1]
 
 
-def _row_with_the_start_of(resumed: Gradients, whole: Gradients) -> int:
-    """By the weights; or by the batches, if it starts from other weights than any row has. The default is 0."""
-    row = _row_with_the_weights_of(resumed.rows[0].witness, whole)
-    return _row_with_the_batches_of(resumed, whole) if row is None else row
+def _resume_row(resumed: Gradients, whole: Gradients) -> int:
+    """Finds the row of `whole` that `resumed` started from: by its weights, else by its batches, else 0."""
+    row = _row_with_same_weights(resumed.rows[0].witness, whole)
+    return _row_with_same_batches(resumed, whole) if row is None else row
 
 
-def _row_with_the_weights_of(first: Snapshot, whole: Gradients) -> int | None:
-    """A checkpoint brings its matrices back exactly. Those that it lacks are as at row 0."""
+def _row_with_same_weights(first: Snapshot, whole: Gradients) -> int | None:
+    """Finds the row of `whole` that has a weight matrix exactly as in `first`. None if no row has.
+
+    A matrix that the checkpoint lacked keeps its initial value, so a match at row 0 counts only if all match there.
+    """
     if (start := first.fingerprints().weights) is None:
         return 0
-    wanted = np.array([len(shape) > 1 for shape in first.layout.shapes])
+    unmatched = np.array([len(shape) > 1 for shape in first.layout.shapes])
     for row, step in enumerate(whole.rows):
         weights = step.witness.fingerprints().weights
         if weights is not None and weights.shape == start.shape:
-            are_same = (weights[:2] == start[:2]).all(axis=0) & wanted
+            are_same = (weights[:2] == start[:2]).all(axis=0) & unmatched
             if row and are_same.any():
                 return row
-            wanted &= ~are_same
-        if not wanted.any():
+            unmatched &= ~are_same
+        if not unmatched.any():
             return 0
     return None
 
 
-def _row_with_the_batches_of(resumed: Gradients, whole: Gradients) -> int:
-    """Epochs may repeat them. The nearest weights then decide, unless row 0 is about as near, as with two seeds."""
-    start = [step.witness.fingerprints() for step in resumed.rows[:_PLACING_BATCHES]]
-    wanted, weights = [one.batch for one in start], start[0].weights
-    if len(wanted) < _PLACING_BATCHES or not all(wanted) or weights is None:
+def _row_with_same_batches(resumed: Gradients, whole: Gradients) -> int:
+    """Finds the row of `whole` that has the first batches of `resumed`.
+
+    If epochs repeat them, the nearest weights decide. Row 0 is favoured, since two seeds are far apart at every row.
+    """
+    start = [step.witness.fingerprints() for step in resumed.rows[:_MATCHING_BATCHES]]
+    wanted, weights = [prints.batch for prints in start], start[0].weights
+    if len(wanted) < _MATCHING_BATCHES or not all(wanted) or weights is None:
         return 0
-    recent, distances = deque[Fingerprints](maxlen=_PLACING_BATCHES), {}
-    for row, step in enumerate(whole.rows, 1 - _PLACING_BATCHES):
+    recent, distances = deque[Fingerprints](maxlen=_MATCHING_BATCHES), {}
+    for row, step in enumerate(whole.rows, 1 - _MATCHING_BATCHES):
         recent.append(step.witness.fingerprints())
         other = recent[0].weights
-        if [one.batch for one in recent] == wanted and other is not None and other.shape == weights.shape:
+        if (
+            [prints.batch for prints in recent] == wanted
+            and other is not None
+            and other.shape == weights.shape
+        ):
             distances[row] = np.abs(other[1] - weights[1]).sum() / (1 if row else 2)
     return min(distances, key=distances.__getitem__, default=0)
 
 
 def common_rows(first: Gradients, second: Gradients, shift: int) -> Steps:
-    """For each step that both runs have, its row in each."""
-    _, own, other = np.intersect1d(first.steps, second.steps + shift, assume_unique=True, return_indices=True)
-    return np.stack([own, other], axis=1)
+    """Returns, for each step that both runs have, its row number in each run."""
+    _, rows_a, rows_b = np.intersect1d(
+        first.steps, second.steps + shift, assume_unique=True, return_indices=True
+    )
+    return np.stack([rows_a, rows_b], axis=1)

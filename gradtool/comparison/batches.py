@@ -11,13 +11,17 @@ from gradtool.runs.run import Run
 
 class BatchDifference(NamedTuple):
     parting: Parting
-    has_other_samples: bool  # the first input differs at the same size, which no padding or split explains
+    has_other_samples: (
+        bool  # the first input differs at equal size, so padding or splitting is not the reason
+    )
 
 
 class BatchComparison:
+    """Finds the first input tensor whose values differ between two runs."""
+
     def __init__(self, first: Run, second: Run) -> None:
         dtypes = {str(run.settings.get("compute_dtype")) for run in (first, second)}
-        self._cast_changes_hash = len(dtypes) > 1 and "float16" in dtypes  # one to bfloat16 does not
+        self._cast_changes_hash = len(dtypes) > 1 and "float16" in dtypes  # a cast to bfloat16 does not
         self._ignored: set[str] = set()
 
     def difference(self, pair: StepPair) -> BatchDifference | None:
@@ -32,19 +36,22 @@ class BatchComparison:
         )
 
     def accept(self, pair: StepPair) -> None:
-        """The runs agreed at this step, so an input that differed in it is not blamed later."""
+        """Ignores from now on the inputs that differ at this step, since the runs agreed in spite of them."""
         self._ignored.update(differing_inputs(pair))
 
 
 def differing_inputs(pair: StepPair) -> list[str]:
-    """By the first run's names. An input that only one run passes, such as a mask, counts for the forward pass."""
+    """Names the first run's inputs whose hashes the second run lacks.
+
+    An input that only one run passes, such as a mask, is left to the comparison of the forward pass.
+    """
     first, second = (side.batch for side in pair.sides)
-    # With as many entries in other rows, the first dimension is time, and does not count the samples.
+    # Equal entries with unequal sample counts mean that the first dimension is time, so the hashes do not compare.
     if not (first and second) or (first.entries == second.entries and first.samples != second.samples):
         return []
-    own, others = (
-        [name for name, hashes in one.hashes.items() if all(map(hashes.isdisjoint, other.hashes.values()))]
-        for one, other in ((first, second), (second, first))
+    only_first, only_second = (
+        [name for name, hashes in batch.hashes.items() if all(map(hashes.isdisjoint, other.hashes.values()))]
+        for batch, other in ((first, second), (second, first))
     )
-    is_padded_otherwise = first.entries != second.entries and next(iter(first.hashes)) not in own
-    return own if others and not is_padded_otherwise else []
+    differs_in_padding = first.entries != second.entries and next(iter(first.hashes)) not in only_first
+    return only_first if only_second and not differs_in_padding else []

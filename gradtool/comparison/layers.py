@@ -1,4 +1,4 @@
-"""Each layer's typical gradient and update, which runs with different seeds or data can still be compared by."""
+"""Each layer's median gradient and update norm. These compare even between runs with different seeds or data."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from gradtool.series import median
 from gradtool.signals import Floats, Steps
 
 _MOST_STEPS = 200
-DIFFERENT = 2  # times, which two seeds seldom are
+NOTABLE_RATIO = 2  # two seeds of one configuration seldom differ by this factor
 
 
 class TypicalLayer(NamedTuple):
-    """The medians of a block's L2 norms over the steps, in each run. None if a run has none."""
+    """A block's median L2 norms over the steps, with a value for each run. None if a run did not record it."""
 
     name: str
     gradient: tuple[float | None, float | None]
@@ -27,7 +27,7 @@ class TypicalLayer(NamedTuple):
 
     @property
     def spread(self) -> float:
-        """The larger of its two ratios, each taken above 1."""
+        """The factor by which the runs differ in the gradient or the update, whichever is larger. At least 1."""
         known = [
             (a, b) for a, b in (self.gradient, self.update) if a is not None and b is not None and (a or b)
         ]
@@ -36,19 +36,21 @@ class TypicalLayer(NamedTuple):
 
 @np.errstate(all="ignore")
 def typical_layers(first: Gradients, second: Gradients, rows: Steps) -> list[TypicalLayer]:
-    found: defaultdict[str, list[Floats]] = defaultdict(list)
+    norms_by_block: defaultdict[str, list[Floats]] = defaultdict(list)
     tensors, blocks = None, dict[str, list[int]]()
     for pair in step_pairs(first, second, rows[:: len(rows) // _MOST_STEPS + 1]):
         if pair.tensors is not tensors:
             tensors, blocks = pair.tensors, grouped(pair.tensors.names, "block")
         squares = np.square(np.vstack([pair.gradients, pair.updates]))
-        for block, places in blocks.items():
-            part = squares[:, places]
-            found[block].append(
+        for block, columns in blocks.items():
+            part = squares[:, columns]
+            norms_by_block[block].append(
                 np.where(np.isnan(part).all(axis=1), np.nan, np.sqrt(np.nansum(part, axis=1)))
             )
     layers = []
-    for block, norms in found.items():
-        a, b, c, d = (one if math.isfinite(one) else None for one in median(np.stack(norms, axis=1)).tolist())
+    for block, norms in norms_by_block.items():
+        a, b, c, d = (
+            value if math.isfinite(value) else None for value in median(np.stack(norms, axis=1)).tolist()
+        )
         layers.append(TypicalLayer(block, (a, b), (c, d)))
     return layers

@@ -1,8 +1,11 @@
-"""How far rounding moves two runs apart, by `diff`'s model of noise.
+"""Estimates how far rounding alone moves two runs apart, with the noise model of `gradtool diff`.
 
-Runs that have been equal bit for bit have no noise to hand on. Once they are not, each quantity takes its noise from
-those before it, and may have JUMP times the largest error so far. A fault shows as a larger jump than that.
-Errors are logarithms of ratios, so that a small one is a relative error and a factor has no bound.
+An error is the absolute logarithm of a ratio, so a small one equals the relative error. While the runs are equal
+bit for bit, only the precision's own rounding is allowed. After that, a quantity may have JUMP times the largest
+error so far. A real difference shows as a larger jump.
+
+Gradients are allowed more, since rounding can switch a ReLU on or off. At the first step, a quarter of the tensors
+may differ by 1% in f32, 10% in f16 or TF32, and 27% in bf16.
 """
 
 from __future__ import annotations
@@ -11,7 +14,7 @@ import math
 
 import numpy as np
 
-from gradtool.comparison.alignment import Tensors
+from gradtool.comparison.alignment import TensorUnion
 from gradtool.ops.relation.noise import JUMP, UNSTEADY, relu_flip_error
 from gradtool.ops.relation.precisions import BF16, F16, F32, Precision, are_of_16_bits
 from gradtool.runs.run import Run
@@ -20,7 +23,7 @@ from gradtool.signals import Flags, Floats
 
 _PRECISIONS = {"bfloat16": BF16, "BF16": BF16, "float16": F16, "F16": F16}
 _FIRST_STEPS = 8
-_OF_THE_ARITHMETIC = (
+_ARITHMETIC_SETTINGS = (
     "optimizer",
     "accumulation",
     "ranks",
@@ -30,8 +33,8 @@ _OF_THE_ARITHMETIC = (
     "threads",
     "version",
 )
-_SMOOTH_F32 = 1e-3  # what a gradient with no ReLU may have, since its terms can cancel
-_GROSS = math.log(2)
+_SMOOTH_F32 = 1e-3  # the error allowed to an f32 gradient with no ReLU, whose terms can still cancel
+_GROSS_ERROR = math.log(2)
 
 
 def _coarsest(*precisions: Precision) -> Precision:
@@ -39,14 +42,14 @@ def _coarsest(*precisions: Precision) -> Precision:
 
 
 def stored_precision(run: Run, *names: str) -> Precision:
-    """The coarsest among its gradients' dtypes and those of these settings."""
+    """Returns the coarsest precision among the run's gradient dtypes and the dtypes in the named settings."""
     dtypes = {*run.gradients.snapshots[0].layout.dtypes} if run.gradients else set()
     dtypes.update(dtype for name in names for dtype in str(run.settings.get(name)).split(", "))
     return _coarsest(*(_PRECISIONS.get(dtype, BF16 if "float8" in dtype else F32) for dtype in dtypes))
 
 
 def compute_precision(run: Run) -> Precision:
-    """Autocast within compiled code is not recorded, but the gradients' values show it."""
+    """Returns the precision that the run computes in. Autocast in compiled code shows only in the gradients' bits."""
     known = stored_precision(run, "dtype", "compute_dtype")
     if known is not F32 or not run.gradients:
         return known
@@ -61,74 +64,85 @@ def compute_precision(run: Run) -> Precision:
 
 @np.errstate(all="ignore")
 def errors_between(values: Floats, floor: Floats | float = 0.0) -> Floats:
-    """Of two rows of sizes. Sizes under `floor` count for little. Inf if just one side is not finite."""
+    """Returns |log(second / first)| for two rows of sizes, after adding `floor`. Inf if only one side is finite."""
     is_finite = np.isfinite(values)
     errors = np.nan_to_num(abs(np.log((values[1] + floor) / (values[0] + floor))), nan=0.0, posinf=np.inf)
     return np.asarray(np.where(is_finite[0] == is_finite[1], errors * is_finite[0], np.inf))
 
 
-def beyond(errors: Floats, allowed: float, singly: Floats | float) -> Flags:
-    """The tensors that differ: all over `allowed` if they are a quarter of all, and else those over `singly`."""
+def flag_differing(errors: Floats, allowed: float, outlier_limit: Floats | float) -> Flags:
+    """Flags the tensors over `allowed` if more than a quarter are, and else only those over `outlier_limit`."""
     is_over = errors > allowed
-    return is_over if 4 * np.count_nonzero(is_over) > max(len(errors), 4) else errors > singly
+    return is_over if 4 * np.count_nonzero(is_over) > max(len(errors), 4) else errors > outlier_limit
 
 
-def usual_norms(norms: Floats, tensors: Tensors) -> Floats:
-    """The norm that each gradient would have with entries of the median tensor's size."""
-    sizes = norms.max(axis=0) / tensors.roots
-    return np.asarray(np.nan_to_num(median(sizes[(sizes > 0) & np.isfinite(sizes)])) * tensors.roots)
+def typical_norms(norms: Floats, tensors: TensorUnion) -> Floats:
+    """Returns the norm that each gradient would have if its entries were as large as the median tensor's."""
+    sizes = norms.max(axis=0) / tensors.sqrt_numel
+    return np.asarray(np.nan_to_num(median(sizes[(sizes > 0) & np.isfinite(sizes)])) * tensors.sqrt_numel)
 
 
-def gradients_in_noise(norms: Floats, tensors: Tensors, precision: Precision) -> Flags:
-    """Those so small in either run that their true value may be 0, as that of an attention key's bias is."""
-    return np.asarray((norms.min(axis=0) <= precision.most * usual_norms(norms, tensors)) & norms.any(axis=0))
+def negligible_gradients(norms: Floats, tensors: TensorUnion, precision: Precision) -> Flags:
+    """Flags the gradients that are so small in either run that they may truly be 0, like an attention key's bias."""
+    return np.asarray(
+        (norms.min(axis=0) <= precision.most * typical_norms(norms, tensors)) & norms.any(axis=0)
+    )
 
 
 class Noise:
-    """The rounding error that two runs have gathered so far, and what it allows the next quantity."""
+    """Tracks the rounding error between two runs so far, and gives the limits for the next quantity."""
 
     def __init__(self, first: Run, second: Run) -> None:
         runs = first, second
-        self.coarser_precision = _coarsest(*map(compute_precision, runs))  # of the two that they compute in
-        self.of_trained_weights = _coarsest(*(stored_precision(run, "dtype") for run in runs))
-        self.of_all_weights = _coarsest(*(stored_precision(run, "dtype", "frozen_dtype") for run in runs))
-        names = (name for name in {*first.settings, *second.settings} if name.startswith(_OF_THE_ARITHMETIC))
+        self.coarser_precision = _coarsest(*map(compute_precision, runs))  # of the two compute precisions
+        self.trained_weight_precision = _coarsest(*(stored_precision(run, "dtype") for run in runs))
+        self.weight_precision = _coarsest(*(stored_precision(run, "dtype", "frozen_dtype") for run in runs))
+        names = (
+            name for name in {*first.settings, *second.settings} if name.startswith(_ARITHMETIC_SETTINGS)
+        )
         self._compute_alike = bool(first.settings) and all(
             first.settings.get(name) == second.settings.get(name) for name in names
         )
         self._agreed_steps = 0
         self.level = 0.0  # the largest error so far; 0 while the runs are equal
-        self.drifted_at: int | None = None  # the step from which it hides all but gross differences
+        self.drifted_at: int | None = None  # the step from which rounding hides all but gross differences
 
     @property
     def compute(self) -> Precision:
-        """Runs that compute alike, and have been equal for some steps, round alike: 16 bits then explain nothing."""
+        """The precision whose rounding is allowed for.
+
+        Runs with the same settings that have been equal for some steps also round alike, so they get f32's limits.
+        """
         is_repeatable = self._compute_alike and not self.level and self._agreed_steps >= _FIRST_STEPS
         return F32 if is_repeatable else self.coarser_precision
 
     @property
     def allowed(self) -> float:
+        """The largest error that the next quantity may have."""
         return max(JUMP * self.level, F32.least)
 
-    def note(self, error: float) -> None:
-        """The least difference in a weight is rounded anew in each later pass, in the compute precision."""
+    def record(self, error: float) -> None:
+        """Records an error that passed. Any nonzero error grows to the compute precision's in the next pass."""
         if 0 < error < math.inf:
             self.level = max(self.level, error, self.coarser_precision.least)
 
     def end_step(self, step: int) -> None:
-        """The runs agreed at it."""
+        """Records that the runs agreed at this step."""
         self._agreed_steps += 1
-        if self.drifted_at is None and self.of_a_later_gradient > _GROSS:
+        if self.drifted_at is None and self.inherited_gradient_error > _GROSS_ERROR:
             self.drifted_at = step
 
     @property
-    def of_a_later_gradient(self) -> float:
-        """At an unstable step, a gradient's error grows far more than the loss's does."""
+    def inherited_gradient_error(self) -> float:
+        """The gradient error that earlier errors explain. An unstable step amplifies it far more than the loss's."""
         return JUMP * UNSTEADY * self.level
 
-    def of_gradient(self, forward: float | None, *, is_smooth: bool) -> float:
-        """After this error of the forward pass, or None if that is not known. An exact one flips no ReLU."""
+    def allowed_gradient_error(self, forward: float | None, *, is_smooth: bool) -> float:
+        """Returns the error allowed to a gradient after a forward pass with this error, or None if unknown.
+
+        An exact forward pass flips no ReLU.
+        """
         error = max(self.compute.least, forward or 0)
         flips = 0 if forward == 0 and not self.level else relu_flip_error(error)
         flips = min(flips, _SMOOTH_F32) if is_smooth and self.compute is F32 else flips
-        return max(JUMP * error, self.of_a_later_gradient, flips)
+        return max(JUMP * error, self.inherited_gradient_error, flips)

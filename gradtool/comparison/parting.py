@@ -1,4 +1,4 @@
-"""The first difference between two runs that rounding does not explain."""
+"""A Parting: the first difference between two runs that rounding does not explain."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from gradtool.runs.settings import Setting
 from gradtool.series import median
 from gradtool.signals import Floats
 
-SAME_RATE = 1e-6  # relative; a rate may be kept as a float32
+RATE_TOLERANCE = 1e-6  # relative tolerance, since a learning rate may be stored as a float32
 _FACTOR_TOLERANCE, _WIDEST_SCATTER = 0.02, 0.1
 
 
 class What(str, Enum):
-    """In the order of a step."""
+    """The quantities that are compared, in the order in which a training step produces them."""
 
     WEIGHTS = "weights"
     BATCH = "batch"
@@ -33,30 +33,32 @@ class What(str, Enum):
 
 @dataclass(frozen=True)
 class Parting:
-    step: int  # as the first run counts
+    """Where two runs first differ, with the numbers that show it. Pairs hold a value for each run."""
+
+    step: int  # in the first run's numbering
     what: What
-    name: str | None = None  # the tensor, input or module
-    values: tuple[float, float] | None = None  # its size in each run
-    factor: float | None = None  # of the second run over the first, if one holds for all tensors
-    count: int = 0  # of the tensors that differ,
-    total: int = 0  # among so many
-    distance: float | None = None  # between the weights that differ, beside their norm
-    only_in: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())  # the weights that one run alone has
-    shapes: tuple[Shape, Shape] | None = None  # if they differ
+    name: str | None = None  # the tensor, input, module or curve
+    values: tuple[float, float] | None = None  # its norm, size or value
+    factor: float | None = None  # second run over first, if the differing tensors share one ratio
+    count: int = 0  # tensors that differ
+    total: int = 0  # tensors that were compared
+    distance: float | None = None  # between the differing weights, relative to their norm
+    only_in: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())  # weights that the other run lacks
+    shapes: tuple[Shape, Shape] | None = None  # set if they differ
     module_type: str | None = None
-    rates: tuple[float, float] | None = None  # if they differ
-    agreeing: tuple[What, ...] = ()  # what was compared before it in that step
-    is_of_weight_norms: bool = False  # the updates have one size, and `values` are the norms that they leave
-    values_step: int | None = None  # of the `values` of curves
-    is_of_curves: bool = False  # only the curves were compared, and `name` is a signal's
+    rates: tuple[float, float] | None = None  # the learning rates, if they differ
+    agreeing: tuple[What, ...] = ()  # earlier quantities of that step that agree
+    shows_weight_norms: bool = False  # the updates are equally large, and `values` are the weights' norms
+    values_step: int | None = None  # for curves, the step at which `values` were taken
+    is_from_curves: bool = False  # only the curves were compared
 
 
 def earliest(partings: Iterable[Parting | None]) -> Parting | None:
     return min(filter(None, partings), key=lambda parting: parting.step, default=None)
 
 
-class Outcome(NamedTuple):
-    """Of comparing one quantity at one step."""
+class Discrepancy(NamedTuple):
+    """The result of comparing one quantity at one step."""
 
     parting: Parting | None
     error: float  # the logarithm of a ratio
@@ -64,7 +66,7 @@ class Outcome(NamedTuple):
 
 @np.errstate(all="ignore")
 def common_factor(sizes: Floats) -> float | None:
-    """Of the second row over the first, if nine in ten of the ratios are far nearer to it than it is to 1."""
+    """Returns the ratio of the second row to the first, if 90% of the columns share it. Else None."""
     logs = np.log(sizes[1] / sizes[0])[sizes.any(axis=0)]
     middle = float(median(logs))
     is_near = abs(logs - middle) < min(abs(middle) / JUMP, _WIDEST_SCATTER)
@@ -74,7 +76,7 @@ def common_factor(sizes: Floats) -> float | None:
 def _usual_factors(
     first: Mapping[str, Setting], second: Mapping[str, Setting]
 ) -> Iterator[tuple[str, float]]:
-    """The numbers by which a script often forgets to divide, or divides twice, and what each is."""
+    """Yields the numbers that scripts often forget to divide by, or divide by twice, each with its name."""
 
     def ratio(*names: str) -> float:
         pairs = [(first.get(name), second.get(name)) for name in names]
@@ -89,7 +91,7 @@ def _usual_factors(
 
 
 def is_same_factor(factor: float | None, other: float | None) -> bool:
-    """To within a small share of its distance from 1."""
+    """Whether two factors are equal, to within a small share of the first one's distance from 1."""
     if not (factor and other and factor > 0 and other > 0):
         return False
     return abs(math.log(factor / other)) < min(abs(math.log(factor)) / JUMP, _FACTOR_TOLERANCE)
@@ -98,8 +100,13 @@ def is_same_factor(factor: float | None, other: float | None) -> bool:
 def cause_of_factor(
     factor: float | None, first: Mapping[str, Setting], second: Mapping[str, Setting]
 ) -> str | None:
+    """Names the setting, such as the number of ranks, that equals `factor` or its inverse. None if none does."""
     usual = ((cause, number) for cause, number in _usual_factors(first, second) if number > 0)
     return next(
-        (cause for cause, one in usual if is_same_factor(factor, one) or is_same_factor(factor, 1 / one)),
+        (
+            cause
+            for cause, value in usual
+            if is_same_factor(factor, value) or is_same_factor(factor, 1 / value)
+        ),
         None,
     )

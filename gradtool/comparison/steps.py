@@ -1,7 +1,7 @@
-"""Walks two recorded runs step by step, and finds the first thing that differs by more than noise.
+"""Walks two recorded runs step by step, and finds the first quantity that differs by more than rounding.
 
-An input's hash, a module's output or the loss can differ in runs that train alike, as with other padding. So those
-only say where a difference began, and it counts once the gradient shows it.
+A batch, a module's output or the loss can differ between runs that train identically, as with different padding.
+So such a difference counts only if the gradient differs too, and it then names the cause.
 """
 
 from __future__ import annotations
@@ -23,41 +23,46 @@ from gradtool.runs.run import Run
 
 
 class StepComparison:
+    """Compares the weights, batch, forward pass, loss and gradient of each step in turn."""
+
     def __init__(self, first: Run, second: Run) -> None:
         self._runs, self.noise = (first, second), Noise(first, second)
         self._weights, self._batches = WeightComparison(self.noise), BatchComparison(first, second)
         self._gradients = GradientComparison(first, second, self.noise)
-        # A loop that divides its gradients, and not its loss, trains alike with this factor on its loss.
+        # A loop that divides its gradients instead of its loss trains the same, but its loss has this factor.
         self._loss_factor = 1.0
-        self._negated_loss: Parting | None = None  # of the last step: only the update shows a sign
+        self._negated_loss: Parting | None = None  # kept for a step, since only the update shows a wrong sign
 
     @np.errstate(all="ignore")
     def first_parting(self, pairs: Iterable[StepPair]) -> Parting | None:
         remaining = iter(pairs)
         for pair in remaining:
-            if parting := self._weights.before(pair):
+            if parting := self._weights.compare(pair):
                 return self._negated_loss if self._negated_loss and parting.what is What.UPDATE else parting
-            if parting := self._within(pair):
+            if parting := self._compare_step(pair):
                 return self._earlier_update(parting, pair, next(remaining, None)) or parting
             self.noise.end_step(pair.step)
-        return self._weights.after_the_last()
+        return self._weights.compare_last_rates()
 
     def _earlier_update(self, parting: Parting, pair: StepPair, following: StepPair | None) -> Parting | None:
-        """Where optimizers take turns, as in a GAN, one's update comes before the next one's loss."""
+        """Looks for a differing update within the step. In a GAN, one optimizer steps before the other's loss."""
         takes_turns = self._runs[0].logging.has_rival_losses
         if not (following and takes_turns and parting.what in (What.LOSS, What.GRADIENT)):
             return None
         agrees = errors_between(pair.gradients) <= self.noise.allowed
-        return self._weights.of_update(pair, following, following.tensors.flags_from(pair.tensors, agrees))
+        return self._weights.compare_update(
+            pair, following, following.tensors.reordered_flags(pair.tensors, agrees)
+        )
 
-    def _within(self, pair: StepPair) -> Parting | None:
+    def _compare_step(self, pair: StepPair) -> Parting | None:
+        """Compares one step's batch, forward pass, loss and gradient."""
         noise = self.noise
         outputs = compare_outputs(pair, noise, self._weights.drift_by_module())
         loss = compare_losses(pair, noise, outputs, self._loss_factor)
         forward = (outputs and outputs.parting) or (loss and loss.parting)
         error = max(outputs.error if outputs else 0, loss.error if loss and not loss.parting else 0)
         gradient = self._gradients.compare(pair, error if outputs else None)
-        # An input that changes no output and no loss, such as a rank's own targets, is not the cause.
+        # An input that changes neither an output nor the loss is not the cause.
         batch = None if loss and loss.error <= F32.least and not forward else self._batches.difference(pair)
         factor = forward.factor if forward else None
         is_rescaled = cause_of_factor(factor, *(run.settings for run in self._runs))
@@ -71,15 +76,15 @@ class StepComparison:
         self._batches.accept(pair)
         self._loss_factor = factor if factor and is_rescaled else self._loss_factor
         self._negated_loss = replace(forward, factor=None) if forward and (factor or 0) < 0 else None
-        noise.note(max(error, gradient.error))
+        noise.record(max(error, gradient.error))
         return None
 
     def _cause(self, batch: Parting | None, forward: Parting | None, gradient: Parting | None) -> Parting:
-        """The first of those that differ. Weights that one run alone has explain another forward pass."""
+        """Picks the earliest difference of the step. Weights that only one run has explain a differing forward pass."""
         only_in = self._weights.only_in
         if forward and any(only_in):
             return Parting(forward.step, What.WEIGHTS, (only_in[0] + only_in[1])[0], only_in=only_in)
-        # Any two losses have a ratio. It is a factor if the gradients have it too.
+        # The losses' ratio is reported as a factor only if the gradients have the same ratio.
         if forward and not (gradient and is_same_factor(forward.factor, gradient.factor)):
             forward = replace(forward, factor=None)
         first = batch or forward or (gradient and replace(gradient, only_in=only_in))
@@ -87,8 +92,8 @@ class StepComparison:
         return first
 
     def _agreeing(self, what: What, pair: StepPair) -> tuple[What, ...]:
-        """The weights, and the last thing before `what`, if both runs recorded them and have them equal."""
-        has_weights = what is not What.WEIGHTS and not np.isnan(pair.norms).any(axis=0).all()
+        """Lists what is known to agree before `what`: the weights, and the quantity just before it."""
+        has_weights = what is not What.WEIGHTS and not np.isnan(pair.weight_norms).any(axis=0).all()
         has_batch = all(side.batch for side in pair.sides) and not differing_inputs(pair)
         has_loss = all(side.loss is not None for side in pair.sides) and self._loss_factor == 1
         are_equal = {
@@ -96,4 +101,4 @@ class StepComparison:
             What.BATCH: has_batch and what in (What.FORWARD, What.LOSS),
             What.LOSS: has_loss and what is What.GRADIENT,
         }
-        return tuple(one for one, is_equal in are_equal.items() if is_equal)
+        return tuple(quantity for quantity, is_equal in are_equal.items() if is_equal)

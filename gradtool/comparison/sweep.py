@@ -1,4 +1,4 @@
-"""What sets the runs of a sweep apart: their settings, and which of those divide the living from the dead."""
+"""The settings that differ within a sweep, and those that separate its healthy runs from its failed ones."""
 
 from __future__ import annotations
 
@@ -14,18 +14,20 @@ from gradtool.diagnosis.thresholds import Thresholds
 from gradtool.runs.settings import Setting
 from gradtool.signals import Signal
 
-_ONLY_A_LABEL = re.compile(
+_IDENTIFIER_NAME = re.compile(
     r"seed|(?<![a-z])(id|port|pid|time|timestamp|date|index|idx|trial)$", re.IGNORECASE
 )
 
 
 class DifferingSetting(NamedTuple):
+    """A setting whose value is not the same in all runs."""
+
     name: str
-    values: tuple[Setting, ...]  # for each run; None where it has none
+    values: tuple[Setting, ...]  # one for each run; None if the run lacks the setting
 
 
 class DividingSetting(NamedTuple):
-    """A setting whose values in the healthy runs are apart from those in the dead ones. Numbers are sorted."""
+    """A setting whose values in healthy runs (`living`) and in failed runs (`dead`) do not overlap."""
 
     name: str
     living: tuple[Setting, ...]
@@ -33,7 +35,7 @@ class DividingSetting(NamedTuple):
 
 
 def final_value(signal: Signal | None) -> float | None:
-    """The median of the last rows, as the diagnosis takes a level, since one alone is noise. NaN if the last is."""
+    """Returns the median of the last tenth of the rows, at most 50. A last value of NaN or Inf is returned as it is."""
     if not signal or not math.isfinite(last := float(signal.values[-1])):
         return last if signal else None
     curve = Curve(signal.where(np.isfinite(signal.values)), "loss", Thresholds())
@@ -41,17 +43,17 @@ def final_value(signal: Signal | None) -> float | None:
 
 
 def differing_settings(runs: Sequence[Mapping[str, Setting]]) -> list[DifferingSetting]:
-    """A run that has no settings of one origin, such as a log's beside a journal's, does not differ in them."""
-    origins = [set(map(_origin, settings)) for settings in runs]
+    """Lists the settings that differ. A run that lacks a whole source, such as `config.*`, is not counted for it."""
+    sources = [set(map(_source_of, settings)) for settings in runs]
     found = []
     for name in dict.fromkeys(name for settings in runs for name in settings):
-        values, origin = tuple(settings.get(name) for settings in runs), _origin(name)
-        if len({value for value, known in zip(values, origins, strict=True) if origin in known}) > 1:
+        values, source = tuple(settings.get(name) for settings in runs), _source_of(name)
+        if len({value for value, known in zip(values, sources, strict=True) if source in known}) > 1:
             found.append(DifferingSetting(name, values))
     return found
 
 
-def _origin(name: str) -> str:
+def _source_of(name: str) -> str:
     start = name.partition(".")[0]
     return start if start in ("args", "hparams", "config") else "recorder"
 
@@ -61,18 +63,23 @@ def is_number(value: Setting) -> bool:
 
 
 def divisions(
-    settings: Sequence[DifferingSetting], are_alive: Sequence[bool | None]
+    settings: Sequence[DifferingSetting], are_healthy: Sequence[bool | None]
 ) -> list[DividingSetting]:
-    """`are_alive` is None for a run that is not known to be either. Those with the fewest values come first."""
+    """Lists the settings that separate healthy from failed runs, those with the fewest values first.
+
+    `are_healthy` is None for a run whose outcome is unknown. Seeds, ids and ports are ignored.
+    """
     found = []
     for name, values in settings:
-        # A run with no number for a setting says nothing of it. A flag that is not set does.
+        # A missing number is unknown, but a missing flag is a value: off.
         is_numeric = all(is_number(value) for value in values if value is not None)
         known = [
-            pair for pair in zip(values, are_alive, strict=True) if pair[0] is not None or not is_numeric
+            pair for pair in zip(values, are_healthy, strict=True) if pair[0] is not None or not is_numeric
         ]
-        living, dead = ([value for value, is_alive in known if is_alive is side] for side in (True, False))
-        if not (living and dead) or set(living) & set(dead) or _ONLY_A_LABEL.search(name):
+        living, dead = (
+            [value for value, is_healthy in known if is_healthy is side] for side in (True, False)
+        )
+        if not (living and dead) or set(living) & set(dead) or _IDENTIFIER_NAME.search(name):
             continue
         if is_numeric:
             low, high = np.sort(np.array(living))[[0, -1]]
@@ -84,6 +91,6 @@ def divisions(
                         name, *(tuple(np.unique(np.array(side)).tolist()) for side in (living, dead))
                     )
                 )
-        elif len({*living, *dead}) < len(living + dead):  # else it names the run
+        elif len({*living, *dead}) < len(living + dead):  # a text that is unique to each run is just its name
             found.append(DividingSetting(name, tuple(dict.fromkeys(living)), tuple(dict.fromkeys(dead))))
-    return sorted(found, key=lambda one: len(one.living + one.dead))
+    return sorted(found, key=lambda setting: len(setting.living + setting.dead))

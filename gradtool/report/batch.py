@@ -10,18 +10,17 @@ from gradtool.batches.samples import Sample, range_of
 from gradtool.batches.saved import SavedBatch
 from gradtool.batches.tokenizer import Tokenizer
 from gradtool.names import counted
-from gradtool.report.dumps import ALARM, TOTAL
 from gradtool.report.formats import Record, Report, StreamedRecord
-from gradtool.report.screen import Screen
+from gradtool.report.screen import ALARM, BOLD, Screen
 from gradtool.report.table import Row, draw_table
 from gradtool.report.text import number, percent, shape_text
 
-_SHOWN = 8  # samples in a table, unless --top says otherwise
-_FIRST_TEXT, _OTHER_TEXTS = 2000, 200  # characters in a table
-_LEADING = 5  # tokens
+_DEFAULT_SAMPLES = 8  # samples in a table, unless --top says otherwise
+_FIRST_TEXT_LENGTH, _OTHER_TEXT_LENGTH = 2000, 200  # characters shown of the first sample, and of the others
+_TOP_POSITIONS = 5  # token positions
 _COLUMNS: dict[str, tuple[str, Callable[[Record], str]]] = {
     "index": ("sample", lambda row: str(row["index"])),
-    "share": ("share", lambda row: percent(row["share"])),
+    "share": ("gradient share", lambda row: percent(row["share"])),
     "min": ("min", lambda row: number(row["min"])),
     "max": ("max", lambda row: number(row["max"])),
     "nonfinite": ("NaN or Inf", lambda row: f"{row['nonfinite']:,}"),
@@ -40,13 +39,13 @@ def batch_report(
 ) -> Report:
     inputs = [
         {
-            "name": one.name,
-            "micro_batch": one.micro_batch,
-            "dtype": one.dtype,
-            "shape": list(one.values.shape),
+            "name": tensor.name,
+            "micro_batch": tensor.micro_batch,
+            "dtype": tensor.dtype,
+            "shape": list(tensor.values.shape),
         }
-        | range_of(one.values)._asdict()
-        for one in batch.inputs
+        | range_of(tensor.values)._asdict()
+        for tensor in batch.inputs
     ]
     records = map(partial(_record, tokenizer), samples[:top])
     document = StreamedRecord(
@@ -56,7 +55,9 @@ def batch_report(
         inputs=inputs,
         samples=records,
     )
-    return Report(document, records, partial(_draw, batch, inputs, samples, tokenizer, top or _SHOWN))
+    return Report(
+        document, records, partial(_draw, batch, inputs, samples, tokenizer, top or _DEFAULT_SAMPLES)
+    )
 
 
 def _record(tokenizer: Tokenizer | None, sample: Sample) -> Record:
@@ -96,7 +97,7 @@ def _draw(
     screen: Screen,
 ) -> None:
     rank = "" if batch.rank is None else f", rank {batch.rank}"
-    screen.line(f"Step {batch.step}{rank}: {counted(len(samples), 'sample')}", TOTAL)
+    screen.line(f"Step {batch.step}{rank}: {counted(len(samples), 'sample')}", BOLD)
     draw_table(
         screen,
         ["input", "dtype", "shape", "min", "max", "NaN or Inf"],
@@ -128,38 +129,43 @@ def _draw(
     if rows[0]["tokens"] is not None:
         screen.line()
         screen.line(
-            f"The tokenizer is {tokenizer.path}." if tokenizer else "--tokenizer shows the text.", "dim"
+            f"The tokenizer is {tokenizer.path}."
+            if tokenizer
+            else "Pass --tokenizer to see the text instead of token ids.",
+            "dim",
         )
 
 
-def _input_row(one: Record) -> Row:
-    name = one["name"] + f"#{one['micro_batch'] + 1}" * bool(one["micro_batch"])
+def _input_row(tensor: Record) -> Row:
+    name = tensor["name"] + f"#{tensor['micro_batch'] + 1}" * bool(tensor["micro_batch"])
     cells = [
         name,
-        one["dtype"],
-        shape_text(one["shape"]),
-        number(one["min"]),
-        number(one["max"]),
-        f"{one['nonfinite']:,}",
+        tensor["dtype"],
+        shape_text(tensor["shape"]),
+        number(tensor["min"]),
+        number(tensor["max"]),
+        f"{tensor['nonfinite']:,}",
     ]
-    return Row(cells, ALARM * bool(one["nonfinite"] and "mask" not in name))
+    return Row(cells, ALARM * bool(tensor["nonfinite"] and "mask" not in name))
 
 
 def _draw_text(screen: Screen, row: Record, ids: str, *, is_first: bool) -> None:
-    text, most = ids if row["text"] is None else row["text"], _FIRST_TEXT if is_first else _OTHER_TEXTS
+    text, most = (
+        ids if row["text"] is None else row["text"],
+        _FIRST_TEXT_LENGTH if is_first else _OTHER_TEXT_LENGTH,
+    )
     screen.line()
-    screen.line(f"Sample {row['index']}", TOTAL)
+    screen.line(f"Sample {row['index']}", BOLD)
     screen.paragraph(text[:most] + f" ... ({len(text) - most:,} more characters)" * (len(text) > most), "  ")
     if row["label_text"]:
-        screen.paragraph(f"Its labels: {row['label_text'][:most]}", "  ")
-    positions = [
-        one for one in row["positions"][:_LEADING] if one["share"] * row["tokens"] > 2
-    ]  # twice their due
+        screen.paragraph(f"Labels: {row['label_text'][:most]}", "  ")
+    # Positions with more than twice an even share of the gradient.
+    positions = [top for top in row["positions"][:_TOP_POSITIONS] if top["share"] * row["tokens"] > 2]
     if is_first and positions:
         named = map(_position_text, positions)
-        screen.paragraph(f"The positions with most of its gradient: {', '.join(named)}", "  ")
+        screen.paragraph(f"Token positions with the largest share of the gradient: {', '.join(named)}", "  ")
 
 
-def _position_text(one: Record) -> str:
-    token = f"id {one['token']}" if one["text"] is None else repr(one["text"])
-    return f"{one['position']} ({token}, {percent(one['share'])})"
+def _position_text(position: Record) -> str:
+    token = f"id {position['token']}" if position["text"] is None else repr(position["text"])
+    return f"{position['position']} ({token}, {percent(position['share'])})"

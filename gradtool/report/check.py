@@ -8,18 +8,19 @@ from gradtool.execution.scan import Scan
 from gradtool.names import counted
 from gradtool.ops.locate import Located
 from gradtool.report.dumps import (
-    ALARM,
     COUNT_HEADINGS,
     Orders,
     count_cells,
-    draw_figures,
+    draw_dump_table,
+    draw_tensor_table,
     draw_title,
     dump_record,
     nonfinite_in,
+    spaced,
 )
 from gradtool.report.formats import Record, StreamedRecord
-from gradtool.report.listing import DESCRIBED, identity
-from gradtool.report.screen import Screen
+from gradtool.report.listing import tensor_record
+from gradtool.report.screen import ALARM, Screen
 from gradtool.report.table import Row
 from gradtool.report.text import norm_text
 from gradtool.summary import merge
@@ -31,7 +32,7 @@ def check_record(scan: Scan[Located], loss_scale: float, orders: Orders) -> Stre
     whole = merge([located.summary for located in scan.results], orders.summed)
     rows = (
         {
-            **identity(tensor),
+            **tensor_record(tensor),
             **orders.record(located.summary.unscaled(loss_scale)),
             **dict(zip(located._fields[1:], located[1:], strict=True)),
         }
@@ -48,48 +49,47 @@ def check_record(scan: Scan[Located], loss_scale: float, orders: Orders) -> Stre
 
 
 def draw_check(screen: Screen, records: Iterator[StreamedRecord], *, many: bool, orders: Orders) -> None:
-    def figures(row: Record) -> Row:
-        norms = [norm_text(value, key) for key, value in row["finite_norms"].items()]
-        return Row([*count_cells(row), *norms], ALARM if nonfinite_in(row) else "")
-
     headings = [*COUNT_HEADINGS, *(f"finite p={key}" for key in orders.by_key)]
     if many:
-
-        def with_count(row: Record) -> Row:
-            bad = (tensor["name"] for tensor in row["tensors"] if nonfinite_in(tensor))
-            first = next(bad) if row["nonfinite_tensors"] else ""
-            cells, style = figures(row)
-            return Row([f"{row['nonfinite_tensors']:,} of {row['tensor_count']:,}", *cells, first], style)
-
-        draw_figures(
-            screen,
-            records,
-            True,
-            ["bad tensors", *headings, "such as"],
-            with_count,
-            total=lambda record: {**record, **record["total"]},
-            ends_in_text=True,
+        draw_dump_table(
+            screen, records, ["bad tensors", *headings, "such as"], _dump_cells, ends_in_name=True
         )
         return
-    (record,) = records
+    for record in spaced(screen, records):
+        _draw_dump(screen, record, headings)
+
+
+def _cells(row: Record) -> Row:
+    norms = [norm_text(value, key) for key, value in row["finite_norms"].items()]
+    return Row([*count_cells(row), *norms], ALARM if nonfinite_in(row) else "")
+
+
+def _dump_cells(dump: Record) -> Row:
+    bad = (tensor["name"] for tensor in dump["tensors"] if nonfinite_in(tensor))
+    first = next(bad) if dump["nonfinite_tensors"] else ""
+    cells, style = _cells(dump)
+    return Row([f"{dump['nonfinite_tensors']:,} of {dump['tensor_count']:,}", *cells, first], style)
+
+
+def _draw_dump(screen: Screen, record: Record, headings: list[str]) -> None:
     bad = [row for row in record["tensors"] if nonfinite_in(row)]
     size = counted(record["tensor_count"], "tensor")
     if not bad:
-        norms = ", ".join(
-            f"p={key} norm {norm_text(value, key)}" for key, value in record["total"]["norms"].items()
-        )
-        draw_title(screen, record, f"all finite ({size}; {norms})")
+        norms = (f"p={key} norm {norm_text(value, key)}" for key, value in record["total"]["norms"].items())
+        draw_title(screen, record, f"all finite ({size}; {', '.join(norms)})")
         return
-    draw_figures(screen, [StreamedRecord(record, tensors=bad)], False, headings, figures, described=DESCRIBED)
+    draw_tensor_table(screen, record | {"tensors": bad}, headings, _cells)
     screen.line()
     screen.line(f"NaN or Inf in {len(bad):,} of {size}:", ALARM)
     if throughout := sum(row["pattern"] == "all" for row in bad):
         screen.line(f"  in every entry of {throughout:,} of them")
-    for row in (row for row in bad if row["pattern"] != "all"):
-        screen.paragraph(f"{row['name']}: {_where(row)}", indent="  ")
+    for row in bad:
+        if row["pattern"] != "all":
+            screen.paragraph(f"{row['name']}: {_where(row)}", indent="  ")
 
 
 def _where(row: Record) -> str:
+    """Describes where a tensor's NaN and Inf entries are: whole rows and columns, then the first indices."""
     whole = {axis: (row[f"full_{axis}s"], row[f"full_{axis}_count"]) for axis in ("row", "column")}
     filled = [
         f"{counted(count, 'whole ' + axis)} ({_ranges(listed, count)})"
@@ -105,7 +105,7 @@ def _where(row: Record) -> str:
 
 
 def _ranges(listed: list[int], count: int) -> str:
-    """`3-5, 9`. `count` is how many there are in all."""
+    """Formats indices as `3-5, 9`. It ends in `...` if there are more; `count` is their full number."""
     ranges: list[list[int]] = []
     for index in listed:
         if ranges and ranges[-1][1] == index - 1:

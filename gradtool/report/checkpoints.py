@@ -1,4 +1,4 @@
-"""The state of each checkpoint, and the one to resume from, in words."""
+"""Each checkpoint's state in words, and the advice on which to resume from."""
 
 from __future__ import annotations
 
@@ -11,31 +11,36 @@ from gradtool.names import some_of
 
 
 class CheckpointStatus(NamedTuple):
+    """Whether a checkpoint is safe to resume from, and why."""
+
     path: str
     step: int | None
-    safe: bool | None  # None if that is not known, as when a newer one is safe and it was not read
+    safe: bool | None  # None if unknown, as for a checkpoint that was not read
     reason: str
 
 
 class ResumePoint(NamedTuple):
+    """The checkpoint to resume from."""
+
     path: str
     step: int
 
 
 def status_of(assessment: Assessment, trouble: Trouble | None) -> CheckpointStatus:
+    """Words a checkpoint's assessment. `trouble` says when the run went wrong, if it did."""
     checkpoint, state, figures = assessment
-    near = f"after step {trouble.last_sound}, the last that the record clears before" if trouble else ""
+    near = f"after step {trouble.last_sound}, the last step known to be sound" if trouble else ""
     if trouble and checkpoint.step == trouble.step - 1:
-        near = "just after the update that led to"
+        near = "just after the update that led to the failure"
     reason = {
         "unread": "not read, since a newer one is safe",
-        "unplaced": "nothing shows whether it was saved before the onset",
-        "contested": "two attempts passed its step, and nothing shows which of them saved it",
-        "doubted": "saved after what may be an onset",
-        "beside": "another file of its step is not sound",
-        "after_onset": "saved after the onset",
-        "near_onset": f"saved {near} the onset",
-        "abandoned": "saved by an abandoned attempt",
+        "unplaced": "it is unknown whether it was saved before the failure began",
+        "contested": "the run passed its step both before and after a resume, and either could have saved it",
+        "doubted": "saved after what may be the start of a failure",
+        "beside": "another file saved at the same step is not safe",
+        "after_onset": "saved after the failure began",
+        "near_onset": f"saved {near}",
+        "abandoned": "saved by an abandoned attempt, before the run was resumed from an earlier step",
     }.get(state, "")
     if figures and state in ("safe", "damaged", "spoiled", "unread"):
         reason = _condition(figures)
@@ -47,13 +52,14 @@ def status_of(assessment: Assessment, trouble: Trouble | None) -> CheckpointStat
 
 
 def _condition(figures: Figures) -> str:
+    """Describes what reading a checkpoint found, the worst first."""
     if figures.damage:
         return f"damaged: {figures.damage}"
     for part, what in (("weights", "weights"), ("buffers", "buffers"), ("optimizer", "optimizer's state")):
         if names := getattr(figures, part):
             return f"NaN or Inf in the {what}: {some_of(names, 2)}"
     if figures.underflowed:
-        return f"second moments that have lost their small entries: {some_of(figures.underflowed, 2)}"
+        return f"Adam's second moments have underflowed to zero: {some_of(figures.underflowed, 2)}"
     if figures.unread:
         return f"a part of it cannot be read: {some_of(figures.unread, 2)}"
     if "weights" not in figures.read:
@@ -64,6 +70,7 @@ def _condition(figures: Figures) -> str:
 def resume_advice(
     statuses: Sequence[CheckpointStatus], point: ResumePoint | None, unit: str, *, is_healthy: bool
 ) -> str | None:
+    """Says which checkpoint to resume from, or why there is none. None if the run has no checkpoints."""
     if not statuses:
         return None
     if point is None:
@@ -82,4 +89,4 @@ def resume_advice(
     sentence = f"Resume from {point.path} ({unit} {point.step}): {reason}."
     if is_healthy and not later:
         return f"The newest checkpoint, {point.path}, is {reason}."
-    return sentence + (f" The next, {later[0].path}, is passed over: {later[0].reason}." if later else "")
+    return sentence + (f" The next, {later[0].path}, is not recommended: {later[0].reason}." if later else "")

@@ -6,9 +6,13 @@ from collections.abc import Callable, Iterator
 
 from gradtool.names import counted
 from gradtool.ops.clip import Clipped, ClipReport
-from gradtool.report.dumps import ALARM, draw_figures, dump_record
+from gradtool.report.dumps import (
+    draw_dump_table,
+    draw_tensor_table,
+    dump_record,
+)
 from gradtool.report.formats import Record, StreamedRecord
-from gradtool.report.screen import Screen
+from gradtool.report.screen import ALARM, Screen
 from gradtool.report.table import Row
 from gradtool.report.text import number
 from gradtool.strategies import ClipperStats
@@ -38,29 +42,35 @@ def clip_record(report: ClipReport) -> StreamedRecord:
 def draw_clip(
     screen: Screen, records: Iterator[StreamedRecord], *, many: bool, stats: Callable[[], ClipperStats]
 ) -> None:
+    """Draws the table, and then the totals. `stats` is complete only once all records have been read."""
     written: list[str] = []
 
-    def total(record: StreamedRecord) -> Record:
-        written.extend(record["written"])
-        return record
+    def noting_files() -> Iterator[StreamedRecord]:
+        for record in records:
+            written.extend(record["written"])
+            yield record
 
-    def figures(row: Record) -> Row:
-        verdict = "yes" if row["was_clipped"] else "no"
-        if row["refused"] and row["nonfinite"]:
-            verdict = "refused"
-        cells = [number(row["original_norm"]), number(row["clipped_norm"]), verdict, f"{row['nonfinite']:,}"]
-        return Row(cells, ALARM if row["nonfinite"] else "")
-
-    draw_figures(
-        screen, records, many, ["original norm", "clipped norm", "clipped", "nonfinite"], figures, total=total
-    )
-    done = stats()
+    headings = ["original norm", "clipped norm", "clipped", "nonfinite"]
+    if many:
+        draw_dump_table(screen, noting_files(), headings, _cells)
+    else:
+        (record,) = noting_files()
+        draw_tensor_table(screen, record, headings, _cells, with_shapes=False)
+    totals = stats()
     screen.line()
     screen.line(
-        f"clipped {done.total_clipped:,} of {counted(done.total_tensors_processed, 'tensor')} "
-        f"in {counted(done.total_clip_calls, 'dump')}; mean clip ratio {number(done.avg_clip_ratio, 4)}"
+        f"clipped {totals.total_clipped:,} of {counted(totals.total_tensors_processed, 'tensor')} "
+        f"in {counted(totals.total_clip_calls, 'dump')}; mean clip ratio {number(totals.avg_clip_ratio, 4)}"
     )
     if written:
         screen.line(f"wrote {written[0] if len(written) == 1 else counted(len(written), 'file')}")
     else:
         screen.line("nothing was written")
+
+
+def _cells(row: Record) -> Row:
+    outcome = "yes" if row["was_clipped"] else "no"
+    if row["refused"] and row["nonfinite"]:
+        outcome = "refused"
+    cells = [number(row["original_norm"]), number(row["clipped_norm"]), outcome, f"{row['nonfinite']:,}"]
+    return Row(cells, ALARM if row["nonfinite"] else "")

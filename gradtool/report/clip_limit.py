@@ -1,4 +1,4 @@
-"""What a run's joint norms say about the choice of a clipping limit."""
+"""Percentiles of a run's joint gradient norm, to help choose a clipping limit."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from gradtool.series import median
 from gradtool.signals import Floats, Signal
 
 _PERCENTILES = (50, 90, 99)
-_ENOUGH_STEPS = 100  # with fewer, the 99th percentile is little but the largest
+_ENOUGH_STEPS = 100  # with fewer, the 99th percentile is about the maximum
 _SAME_NORM = 1e-3  # clipping in half precision misses its limit by about this much
 
 
 def clipping_record(run: Run, max_norm: float | None) -> Record | None:
-    """Of the finite joint L2 norms. None if the run has none."""
+    """Returns the percentiles of the finite joint L2 norms, and the share above `max_norm`. None if there are none."""
     if not run.norm or not len(norms := run.norm.values[np.isfinite(run.norm.values)]):
         return None
     return {
@@ -35,31 +35,35 @@ def clipping_record(run: Run, max_norm: float | None) -> Record | None:
 
 
 def _caveats(run: Run, signal: Signal, norms: Floats) -> Iterator[str]:
-    unit, source = run.logging.unit, next((one.role for one in run.inputs if one.path == signal.source), "")
+    """Yields a sentence for each reason why the percentiles may mislead."""
+    unit, source = (
+        run.logging.unit,
+        next((given.role for given in run.inputs if given.path == signal.source), ""),
+    )
     gap = float(median(np.diff(signal.steps).astype(float)))
     if signal.averaged:
         yield "Each logged norm is a mean, so single steps vary more than this."
     elif source == "gradients" and gap > 1:
-        yield "Only the steps that have dumps are seen."
+        yield "Only the steps that have dumps are counted."
     elif gap > 1:
-        yield f"Only one {unit} in {gap:,.0f} is on record."
+        yield f"Only one {unit} in {gap:,.0f} was recorded."
     if signal.is_disputed:
         used, other = ("log", "gradients") if source == "log" else ("gradients", "log")
-        yield f"These are from the {used}, and differ from those of the {other}."
+        yield f"These norms are from the {used}, and differ from those of the {other}."
     if len(norms) < _ENOUGH_STEPS:
-        yield "There are too few to trust the 99th percentile."
+        yield "There are too few norms to trust the 99th percentile."
     at_top = int(np.sum(norms >= norms.max() * (1 - _SAME_NORM)))
     if norms.max() and at_top >= max(5, len(norms) / 50):
-        yield f"{at_top:,} of them stop at {number(norms.max(), 3)}, so they may have been measured after clipping."
+        yield f"{at_top:,} norms equal the maximum, {number(norms.max(), 3)}, so they may be measured after clipping."
     if source != "log" and run.gradients:
         if run.precision.inferred:
-            yield "They seem to hold a loss scale that nothing gave; --loss-scale or a log takes it out."
+            yield "The norms seem to include an unrecorded loss scale; pass --loss-scale, or a log that has it."
         if any(
             row.peers and row.witness.rank is not None
             for row in run.gradients.rows
             if not row.witness.total.nonfinite
         ):
-            yield "They are the median rank's own, and the norm after the all-reduce is often lower."
+            yield "These are the median rank's norms before the all-reduce. The norm after it is often lower."
 
 
 def clipping_sentences(record: Record, unit: str) -> Iterator[str]:

@@ -6,17 +6,16 @@ from collections.abc import Iterator
 
 from gradtool.ops.combine import Combination, Combined, merge_combined
 from gradtool.report.dumps import (
-    ALARM,
     COUNT_HEADINGS,
     Orders,
     count_cells,
-    draw_figures,
+    draw_tensor_table,
     dumps_report,
     nonfinite_in,
 )
 from gradtool.report.formats import Record, Report, StreamedRecord
-from gradtool.report.listing import DESCRIBED, identity
-from gradtool.report.screen import Screen
+from gradtool.report.listing import tensor_record
+from gradtool.report.screen import ALARM, Screen
 from gradtool.report.table import Row
 from gradtool.report.text import number
 
@@ -40,11 +39,11 @@ def combine_report(combination: Combination) -> Report:
         partial=combination.partial,
         lost=combination.lost,
         total=figures(merge_combined([combined for _, combined in combination.tensors])),
-        tensors=({**identity(tensor), **figures(combined)} for tensor, combined in combination.tensors),
+        tensors=({**tensor_record(tensor), **figures(combined)} for tensor, combined in combination.tensors),
     )
     headings = ["p=2", *COUNT_HEADINGS, "overflowed", "underflowed"]
 
     def draw(screen: Screen, records: Iterator[StreamedRecord]) -> None:
-        draw_figures(screen, records, False, headings, cells, described=DESCRIBED)
+        draw_tensor_table(screen, next(records), headings, cells)
 
     return dumps_report(iter([record]), [], draw)

@@ -1,4 +1,4 @@
-"""The report of `gradtool compare`."""
+"""The output of `gradtool compare`: a Comparison as tables, JSON or rows."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ import os
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
+from itertools import starmap
 from typing import NamedTuple
 
-from gradtool.comparison.layers import DIFFERENT
+from gradtool.comparison.layers import NOTABLE_RATIO
 from gradtool.comparison.sweep import DifferingSetting
 from gradtool.errors import FileError
 from gradtool.names import shortened, some_of
 from gradtool.report.comparison import UNREADABLE, ComparedRun, Comparison, setting_text
-from gradtool.report.dumps import ALARM, TOTAL, error_records
-from gradtool.report.formats import Record, Report, StreamedRecord
-from gradtool.report.screen import Screen
+from gradtool.report.formats import Record, Report, StreamedRecord, error_records
+from gradtool.report.screen import ALARM, BOLD, Screen
 from gradtool.report.table import Row, draw_table
 from gradtool.report.text import number
 
@@ -23,9 +23,11 @@ _MOST_SETTING_COLUMNS, _LONGEST_CELL, _MOST_LAYERS = 6, 40, 10
 
 
 class TextTable(NamedTuple):
+    """A table that both the terminal and the HTML page draw."""
+
     headings: list[str]
     rows: list[Row]
-    left: tuple[int, ...] = (0,)  # the columns that hold text
+    left: tuple[int, ...] = (0,)  # the left-aligned columns
 
 
 def compare_report(comparison: Comparison, errors: Sequence[FileError]) -> Report:
@@ -33,10 +35,10 @@ def compare_report(comparison: Comparison, errors: Sequence[FileError]) -> Repor
     document = StreamedRecord(
         runs=map(asdict, comparison.runs),
         best=comparison.best,
-        settings=[one._asdict() for one in comparison.settings],
+        settings=[setting._asdict() for setting in comparison.settings],
         parting=parting,
-        divides=[one._asdict() for one in comparison.divides],
-        layers=[one._asdict() for one in comparison.layers],
+        divides=[setting._asdict() for setting in comparison.divides],
+        layers=[layer._asdict() for layer in comparison.layers],
         message=comparison.message,
         errors=error_records(errors),
     )
@@ -47,50 +49,53 @@ def compare_report(comparison: Comparison, errors: Sequence[FileError]) -> Repor
         record |= {"parting": parting} if parting else {}
         return record | {"setting": {name: values[at] for name, values in comparison.settings}}
 
-    return Report(document, (row(*one) for one in enumerate(comparison.runs)), partial(_draw, comparison))
+    return Report(document, starmap(row, enumerate(comparison.runs)), partial(_draw, comparison))
 
 
 def _draw(comparison: Comparison, screen: Screen) -> None:
-    screen.paragraph(comparison.headline, style=f"{TOTAL} {ALARM}" if comparison.parting else TOTAL)
+    screen.paragraph(comparison.headline, style=f"{BOLD} {ALARM}" if comparison.parting else BOLD)
     for text in filter(None, [comparison.explanation, *comparison.notes]):
         screen.paragraph(text, "  ")
     for table in filter(None, tables_of(comparison).values()):
         screen.line()
         draw_table(screen, table.headings, table.rows, left=table.left)
-    if len(comparison.runs) > 2 and (
-        rest := [one.name for one in _columns(comparison)[_MOST_SETTING_COLUMNS:]]
-    ):
+    rest = [setting.name for setting in _setting_columns(comparison)[_MOST_SETTING_COLUMNS:]]
+    if rest and len(comparison.runs) > 2:
         screen.line()
-        screen.paragraph(f"They also differ in {some_of(rest, 10)}; --format csv has all.")
+        screen.paragraph(f"The runs also differ in {some_of(rest, 10)}; --format csv lists every setting.")
 
 
 def tables_of(
     comparison: Comparison, most_columns: int | None = _MOST_SETTING_COLUMNS
 ) -> dict[str, TextTable | None]:
-    """By their titles. Two runs have their settings in rows, and more have them in columns."""
+    """Returns the tables by title. Two runs get a table of settings; more runs get a column for each setting."""
     is_pair = len(comparison.runs) == 2
     return {
-        "Runs": _runs(comparison, [] if is_pair else _columns(comparison)[:most_columns]),
-        "Settings that differ": _settings(comparison) if is_pair else None,
-        "Typical gradient and update, by layer": _layers(comparison),
+        "Runs": _runs_table(comparison, [] if is_pair else _setting_columns(comparison)[:most_columns]),
+        "Settings that differ": _settings_table(comparison) if is_pair else None,
+        "Median gradient and update norm, by layer": _layers_table(comparison),
     }
 
 
-def _columns(comparison: Comparison) -> list[DifferingSetting]:
-    """Those that divide the runs come first. One that repeats another, or the run's name, is left out."""
-    dividing, homes = (
-        [one.name for one in comparison.divides],
-        comparison.names,
-    )
+def _setting_columns(comparison: Comparison) -> list[DifferingSetting]:
+    """Picks the settings to show, those that separate healthy from failed runs first.
+
+    It leaves out a setting that repeats another's values, or is a path that holds the run's name.
+    """
+    dividing = [setting.name for setting in comparison.divides]
     found: dict[object, DifferingSetting] = {}
-    for one in sorted(comparison.settings, key=lambda one: one.name not in dividing):
-        texts = [(value, home) for value, home in zip(one.values, homes, strict=True) if value is not None]
-        if not all(isinstance(value, str) and os.sep + home in value for value, home in texts):
-            found.setdefault(one.values, one)
+    for setting in sorted(comparison.settings, key=lambda setting: setting.name not in dividing):
+        pairs = [
+            (value, name)
+            for value, name in zip(setting.values, comparison.names, strict=True)
+            if value is not None
+        ]
+        if not all(isinstance(value, str) and os.sep + name in value for value, name in pairs):
+            found.setdefault(setting.values, setting)
     return list(found.values())
 
 
-def _runs(comparison: Comparison, columns: Sequence[DifferingSetting]) -> TextTable:
+def _runs_table(comparison: Comparison, columns: Sequence[DifferingSetting]) -> TextTable:
     runs, rows = comparison.runs, []
     figures = {"final loss": "final_loss", "final reward": "final_reward", "peak lr": "peak_lr"}
     figures = {
@@ -109,25 +114,28 @@ def _runs(comparison: Comparison, columns: Sequence[DifferingSetting]) -> TextTa
             verdict.kind + cause + step + ", the best" * is_best,
             *("-" if count is None else f"{count:,}" for count in (run.steps, run.last_step)[: len(counts)]),
             *(number(getattr(run, key), 4) for key in figures.values()),
-            *(shortened(setting_text(one.values[at]), _LONGEST_CELL) for one in columns),
+            *(shortened(setting_text(setting.values[at]), _LONGEST_CELL) for setting in columns),
         ]
         is_bad = run.is_alive is False or verdict.kind == UNREADABLE
-        rows.append(Row(cells, ALARM if is_bad else TOTAL * is_best))
-    return TextTable(["run", "verdict", *counts, *figures, *(one.name for one in columns)], rows, (0, 1))
+        rows.append(Row(cells, ALARM if is_bad else BOLD * is_best))
+    return TextTable(
+        ["run", "verdict", *counts, *figures, *(setting.name for setting in columns)], rows, (0, 1)
+    )
 
 
-def _settings(comparison: Comparison) -> TextTable | None:
+def _settings_table(comparison: Comparison) -> TextTable | None:
     rows = [Row([name, *map(setting_text, values)]) for name, values in comparison.settings]
     names = comparison.names
     return TextTable(["setting", *names], rows, (0, 1, 2)) if rows else None
 
 
-def _layers(comparison: Comparison) -> TextTable | None:
-    unlike = [layer for layer in comparison.layers if layer.spread > DIFFERENT and comparison.parting]
-    unlike = sorted(unlike, key=lambda layer: -layer.spread)[:_MOST_LAYERS]
+def _layers_table(comparison: Comparison) -> TextTable | None:
+    differing = [layer for layer in comparison.layers if layer.spread > NOTABLE_RATIO and comparison.parting]
+    differing = sorted(differing, key=lambda layer: -layer.spread)[:_MOST_LAYERS]
     names = comparison.names
     headings = ["layer", *(f"{what} in {name}" for what in ("gradient", "update") for name in names)]
     rows = [
-        Row([name, *(number(one, 3) for one in (*gradient, *update))]) for name, gradient, update in unlike
+        Row([name, *(number(norm, 3) for norm in (*gradient, *update))])
+        for name, gradient, update in differing
     ]
     return TextTable(headings, rows) if rows else None

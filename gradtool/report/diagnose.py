@@ -1,4 +1,4 @@
-"""The report of `gradtool diagnose`."""
+"""The output of `gradtool diagnose`: a Diagnosis as text, JSON or rows."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ from functools import partial
 
 from gradtool.errors import FileError
 from gradtool.report.diagnosis import Diagnosis, Finding, lines_of
-from gradtool.report.dumps import ALARM, TOTAL, error_records
-from gradtool.report.formats import Cell, Record, Report, StreamedRecord
-from gradtool.report.screen import Screen
+from gradtool.report.formats import Cell, Record, Report, StreamedRecord, error_records
+from gradtool.report.screen import ALARM, BOLD, Screen
 from gradtool.runs.run import Run
 
 
@@ -48,7 +47,7 @@ def diagnose_report(diagnosis: Diagnosis, run: Run, errors: Sequence[FileError])
 
 def _draw(diagnosis: Diagnosis, screen: Screen) -> None:
     tone = {"healthy": "green", "inconclusive": "yellow"}.get(diagnosis.verdict.kind, ALARM)
-    styles = {"verdict": f"{TOTAL} {tone}", "finding": TOTAL}
+    styles = {"verdict": f"{BOLD} {tone}", "finding": BOLD}
     for text, role in lines_of(diagnosis):
         if role in styles or not text:
             screen.line(text, styles.get(role, ""))

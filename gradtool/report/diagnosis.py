@@ -1,4 +1,4 @@
-"""A diagnosis in words. It is what `gradtool.diagnose` returns, and what every format is made from."""
+"""Builds the Diagnosis that `gradtool.diagnose` returns, and that every output format is made from."""
 
 from __future__ import annotations
 
@@ -26,16 +26,16 @@ _SKIP_REASONS = {
     SkipReason.RATE: "there is no learning rate",
     SkipReason.TENSORS: "there are no per-tensor gradients",
     SkipReason.DUMPS: "there are no dumps",
-    SkipReason.RANKS: "there are no ranks' own gradients",
+    SkipReason.RANKS: "there are no per-rank gradients",
     SkipReason.STEPS: "there are too few steps",
     SkipReason.PROGRESS: "this kind of loss need not fall",
 }
-# Rows and ranks are left out: most runs have no dumps and one rank, and for them these are no gap.
+# The checks to mention when skipped. Those that need dumps or several ranks are not, since most runs have neither.
 _CHECKS = {
-    "lost_progress": "a rise of the loss",
-    "runaway_norm": "a runaway norm",
-    "rate_jump": "jumps of the rate",
-    "nonfinite_gradients": "the layer of a NaN",
+    "lost_progress": "a rising loss",
+    "runaway_norm": "a runaway gradient norm",
+    "rate_jump": "learning rate jumps",
+    "nonfinite_gradients": "the layer where a NaN began",
     "nonfinite_signals": "NaN and Inf",
     "stalled": "stalls",
     "spikes": "spikes",
@@ -46,7 +46,7 @@ _CHECKS = {
 
 @dataclass(frozen=True)
 class Finding:
-    """A verdict or a finding. What does not apply is None."""
+    """The verdict, or one further finding. Fields that do not apply are None."""
 
     kind: str
     step: int | None = None
@@ -55,22 +55,28 @@ class Finding:
     rows: tuple[int, ...] | None = None
     evidence: str = ""
     advice: str | None = None
-    figures: dict[str, Any] = field(default_factory=dict)  # the numbers that the evidence is made of
-    origin: Explanation | None = None  # where the recorder found that its NaN or Inf was born
+    figures: dict[str, Any] = field(default_factory=dict)  # the numbers behind the evidence
+    origin: Explanation | None = None  # the operation and line that produced the NaN or Inf, if recorded
 
 
 class Skipped(NamedTuple):
+    """A check that could not run, and why."""
+
     check: str
     reason: str
 
 
 class Line(NamedTuple):
+    """One line or paragraph of a diagnosis as text."""
+
     text: str
     role: str  # verdict, finding, body, code or note; a blank line is a note
 
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
+    """What happened to a run. `conclusive` is false if the verdict is `inconclusive`. Its repr is the report."""
+
     verdict: Finding
     findings: tuple[Finding, ...]
     conclusive: bool
@@ -103,14 +109,14 @@ class Diagnosis:
 
 
 def worded(run: Run, outcome: Outcome, *, partial: bool = False) -> Diagnosis:
-    """`partial` says that some input could not be read."""
+    """Makes the Diagnosis from the examination's outcome. `partial` says that some input could not be read."""
     checkpoint = resume_point(outcome.checkpoints)
 
     def finding(event: Event) -> Finding:
         evidence, advice = words_for(event, run, can_resume=checkpoint is not None)
         if event is outcome.verdict and run.precision.overruled:
             evidence += " The gradients look already unscaled, so the log's loss scale was not divided out."
-        if isinstance(event, Doubt):  # the verdict is no fault, so it has no place
+        if isinstance(event, Doubt):  # an inconclusive verdict names no step or tensor
             return Finding(
                 event.kind, evidence=evidence, advice=advice, figures=event.figures | {"step": event.step}
             )
@@ -137,7 +143,7 @@ def worded(run: Run, outcome: Outcome, *, partial: bool = False) -> Diagnosis:
 
 
 def _notes(run: Run, outcome: Outcome, partial: bool) -> Iterator[str]:
-    """What was read, and what could not be checked."""
+    """Yields the closing notes: what was read, and what could not be checked."""
     paths: dict[str, list[str]] = {}
     for path, role in run.inputs:
         paths.setdefault(role, []).append(path)
@@ -166,6 +172,7 @@ def _notes(run: Run, outcome: Outcome, partial: bool) -> Iterator[str]:
 
 
 def headline(diagnosis: Diagnosis, finding: Finding) -> str:
+    """Returns a finding's kind and location, as in `nan_backward at step 3 in h.2.mlp`."""
     places = {
         f"at {diagnosis._unit}": finding.step,
         "on rank": finding.rank,
@@ -178,7 +185,7 @@ def headline(diagnosis: Diagnosis, finding: Finding) -> str:
 
 
 def code_lines_of(finding: Finding) -> Iterator[str]:
-    """The lines of the script that it points at."""
+    """Yields the lines of the user's script that the finding points at."""
     if finding.origin:
         yield from code_lines(finding.origin)
     elif finding.figures.get("file"):
@@ -186,11 +193,13 @@ def code_lines_of(finding: Finding) -> Iterator[str]:
 
 
 def resume_sentence(diagnosis: Diagnosis) -> str | None:
-    is_healthy = diagnosis.verdict.kind in ("healthy", "miswired")  # no onset spoils the checkpoints
+    """Says which checkpoint to resume from. None if the run has no checkpoints."""
+    is_healthy = diagnosis.verdict.kind in ("healthy", "miswired")  # no failure has damaged the checkpoints
     return resume_advice(diagnosis.checkpoints, diagnosis.resume_from, diagnosis._unit, is_healthy=is_healthy)
 
 
 def lines_of(diagnosis: Diagnosis) -> Iterator[Line]:
+    """Yields the whole diagnosis as text: the verdict, the findings, and the notes."""
     for finding in (diagnosis.verdict, *diagnosis.findings):
         role = "verdict" if finding is diagnosis.verdict else "finding"
         yield Line(f"{role.title()}: {headline(diagnosis, finding)}", role)

@@ -11,16 +11,15 @@ from gradtool.layers.grouping import grouped
 from gradtool.names import counted, natural_key, some_of
 from gradtool.ops.compare import Comparison
 from gradtool.ops.relation.accounts import Relation
-from gradtool.report.dumps import ALARM, TOTAL
 from gradtool.report.formats import Record, Report, StreamedRecord
 from gradtool.report.listing import Listing
 from gradtool.report.relation import doubt_text, relation_record, relation_text
-from gradtool.report.screen import Screen
+from gradtool.report.screen import ALARM, BOLD, Screen
 from gradtool.report.table import Row, draw_table
 from gradtool.report.text import number, shape_text
 
 
-def _figures(difference: Difference) -> Record:
+def _difference_record(difference: Difference) -> Record:
     return {
         "dot": difference.dot,
         "cosine": difference.cosine,
@@ -35,16 +34,17 @@ def _figures(difference: Difference) -> Record:
     }
 
 
-def _kind(tensor: Tensor) -> str:
+def _dtype_and_shape(tensor: Tensor) -> str:
     return f"{tensor.dtype.name} {shape_text(tensor.shape)}"
 
 
-def _listed(comparison: Comparison, listing: Listing) -> list[tuple[str, Difference]]:
+def _listed_rows(comparison: Comparison, listing: Listing) -> list[tuple[str, Difference]]:
+    """Applies --group-by, --sort and --top to the pairs of tensors."""
     rows = [(group[0].name, difference) for group, difference in comparison.pairs]
     if listing.grouping:
         rows = [
-            (name, merge_differences([rows[at][1] for at in members])._replace(indices=()))
-            for name, members in grouped((name for name, _ in rows), listing.grouping).items()
+            (name, merge_differences([rows[at][1] for at in indices])._replace(indices=()))
+            for name, indices in grouped((name for name, _ in rows), listing.grouping).items()
         ]
     if listing.sort == "worst":
         rows.sort(
@@ -60,14 +60,14 @@ def diff_report(
 ) -> Report:
     a, b = comparison.dumps
     partial_result = a.partial or b.partial
-    listed = _listed(comparison, listing)
+    listed = _listed_rows(comparison, listing)
 
     def tensors() -> Iterator[Record]:
-        return ({"name": name, **_figures(difference)} for name, difference in listed)
+        return ({"name": name, **_difference_record(difference)} for name, difference in listed)
 
     def rows() -> Iterator[Record]:
-        """With a row for each unmatched tensor too, since a table of rows has no other place for them."""
-        blank = dict.fromkeys(_figures(merge_differences([])))
+        """Yields the rows for JSONL and CSV, including one for each unmatched tensor."""
+        blank = dict.fromkeys(_difference_record(merge_differences([])))
         unmatched = {
             "only_in_a": comparison.only_in_a,
             "only_in_b": comparison.only_in_b,
@@ -89,7 +89,7 @@ def diff_report(
         relation=relation_record(comparison, relation),
         partial=partial_result,
         lost=sorted({*a.lost, *b.lost}),
-        total=_figures(comparison.total),
+        total=_difference_record(comparison.total),
         tensors=tensors(),
         only_in_a=comparison.only_in_a,
         only_in_b=comparison.only_in_b,
@@ -106,11 +106,11 @@ def _differs(row: Record) -> bool:
 
 def _tolerance_text(comparison: Comparison) -> str:
     if comparison.within_tolerance:
-        return "They are the same within tolerance."
+        return "The dumps are the same within tolerance."
     needed = comparison.least_norm_rtol
-    # Two digits, which are never less than it.
+    # The 5% margin keeps rounding to two digits from going below the needed value.
     hint = f"; --norm-rtol {needed * 1.05:.2g} would pass" if needed else ""
-    return f"They are not within tolerance{hint}."
+    return f"The dumps are not within tolerance{hint}."
 
 
 def _draw(
@@ -128,7 +128,7 @@ def _draw(
         row(tensor["name"], tensor, ALARM if tensor["nonfinite_mismatches"] else "") for tensor in tensors
     ]
     headings = ["name", "relative", "diff norm", "max diff", "dot", "cosine", "differing"]
-    draw_table(screen, headings, [*rows, row("total", document["total"], TOTAL)])
+    draw_table(screen, headings, [*rows, row("total", document["total"], BOLD)])
     screen.line()
     for tensor in tensors:
         if tensor["nonfinite_mismatches"]:
@@ -141,7 +141,9 @@ def _draw(
         if names := document[f"only_in_{side}"]:
             screen.paragraph(f"only in {document[side]}: {some_of(names, 20)}")
     for x, y in comparison.incomparable:
-        screen.paragraph(f"{x.name}: shapes or kinds differ, {_kind(x)} against {_kind(y)}")
+        screen.paragraph(
+            f"{x.name}: the shapes or kinds of dtype differ, {_dtype_and_shape(x)} against {_dtype_and_shape(y)}"
+        )
     if document["partial"]:
         screen.paragraph(f"PARTIAL; lost: {some_of(document['lost']) or 'unknown'}")
     screen.paragraph(relation_text(comparison, relation, document["a"], document["b"]))

@@ -1,4 +1,4 @@
-"""What the per-dump reports share: a record for each dump, with a row for each tensor."""
+"""What the reports of norm, check, stats, clip, combine and info share: a record per dump, with a row per tensor."""
 
 from __future__ import annotations
 
@@ -9,26 +9,26 @@ from typing import Any
 from gradtool.dumps.dump import Dump
 from gradtool.errors import FileError
 from gradtool.names import counted, some_of
-from gradtool.report.formats import Record, Report, StreamedRecord
-from gradtool.report.screen import Screen
+from gradtool.report.formats import Record, Report, StreamedRecord, error_records
+from gradtool.report.screen import ALARM, BOLD, Screen
 from gradtool.report.table import Row, draw_table
-from gradtool.report.text import order_key
+from gradtool.report.text import order_key, shape_text
 from gradtool.summary import Summary, summed_orders
 
-ALARM = "red"
-TOTAL = "bold"
+COUNT_HEADINGS = ("NaN", "+Inf", "-Inf")
 
 
 class Orders:
-    """The norms to report."""
+    """The orders p of the norms to report. The default is p = 2."""
 
-    def __init__(self, orders: Sequence[float]) -> None:
+    def __init__(self, orders: Sequence[float] | None = None) -> None:
+        orders = orders or [2.0]
         self.by_key = {order_key(p): p for p in orders}
         self.first = orders[0]
         self.summed = summed_orders(orders)
 
     def record(self, summary: Summary) -> Record:
-        """The contract's S."""
+        """Returns a summary's counts and norms under their JSON keys."""
         finite = {key: summary.finite_norm(p) for key, p in self.by_key.items()}
         norms = {key: summary.norm(p) for key, p in self.by_key.items()} if summary.nonfinite else finite
         return {
@@ -42,6 +42,7 @@ class Orders:
 
 
 def nonfinite_in(record: Record) -> int:
+    """Counts a record's NaN and Inf entries."""
     return int(record["nan"] + record["posinf"] + record["neginf"])
 
 
@@ -49,9 +50,6 @@ def count_cells(record: Record) -> list[str]:
     if not (record["nan"] or record["posinf"] or record["neginf"]):
         return ["0", "0", "0"]
     return [f"{record['nan']:,}", f"{record['posinf']:,}", f"{record['neginf']:,}"]
-
-
-COUNT_HEADINGS = ("NaN", "+Inf", "-Inf")
 
 
 def dump_record(dump: Dump, **fields: Any) -> StreamedRecord:
@@ -64,17 +62,13 @@ def dump_record(dump: Dump, **fields: Any) -> StreamedRecord:
     )
 
 
-def error_records(errors: Sequence[FileError]) -> Callable[[], list[Record]]:
-    return lambda: [{"path": error.path, "error": error.cause} for error in errors]
-
-
-def title_of(record: Record) -> str:
+def _title(record: Record) -> str:
     role = f" ({record['role']})" if record.get("role") else ""
     return str(record["path"]) + role + (" (PARTIAL)" if record["partial"] else "")
 
 
 def draw_title(screen: Screen, record: Record, detail: str = "") -> None:
-    screen.line(title_of(record) + (f": {detail}" if detail else ""), TOTAL)
+    screen.line(_title(record) + (f": {detail}" if detail else ""), BOLD)
     if record["lost"]:
         screen.line(f"lost {counted(len(record['lost']), 'tensor')}: {some_of(record['lost'], 20)}", ALARM)
 
@@ -85,7 +79,7 @@ def dumps_report(
     draw: Callable[[Screen, Iterator[StreamedRecord]], None],
     **fields: Any,
 ) -> Report:
-    """`errors` fills as the records are drawn. Nothing is drawn if every dump fails."""
+    """Makes the report of a stream of dumps. `errors` grows as `records` is read. If all fail, nothing is drawn."""
 
     def draw_any(screen: Screen) -> None:
         if (first := next(records, None)) is not None:
@@ -100,63 +94,51 @@ def dumps_report(
     return Report(StreamedRecord(dumps=records, **fields, errors=error_records(errors)), rows, draw_any)
 
 
-def each_apart(
-    draw: Callable[[Screen, Iterator[StreamedRecord]], None], *, many: bool
-) -> Callable[[Screen, Iterator[StreamedRecord]], None]:
-    """One file gives a record for each of its roles, and each is drawn as a single dump is."""
-
-    def draw_each(screen: Screen, records: Iterator[StreamedRecord]) -> None:
-        for at, record in enumerate(records):
-            if at:
-                screen.line()
-            draw(screen, iter([record]))
-
-    return draw if many else draw_each
+def spaced(screen: Screen, records: Iterable[StreamedRecord]) -> Iterator[StreamedRecord]:
+    """Yields the records, and draws a blank line between them. A checkpoint has a record for each of its roles."""
+    for at, record in enumerate(records):
+        if at:
+            screen.line()
+        yield record
 
 
-def draw_figures(
+def draw_dump_table(
     screen: Screen,
     records: Iterable[StreamedRecord],
-    many: bool,
     headings: Sequence[str],
-    figures: Callable[[Record], Row],
+    cells_of: Callable[[Record], Row],
     *,
-    total: Callable[[StreamedRecord], Record] = lambda record: record["total"],
-    described: Sequence[tuple[str, Callable[[Record], str]]] = (),
-    ends_in_text: bool = False,
-) -> StreamedRecord:
-    """One dump gets a row for each tensor, and a total; many get a row each. Returns the last record.
+    ends_in_name: bool = False,
+) -> None:
+    """Draws a row for each dump. `cells_of` gets the dump's record, merged with its total."""
 
-    `described` gives the columns that only a tensor has, between its name and its figures.
-    """
-    last: list[StreamedRecord] = []
+    def row(record: Record) -> Row:
+        cells, style = cells_of(record | record.get("total", {}))
+        return Row([_title(record), *cells], style)
 
-    def dump_rows() -> Iterator[Row]:
-        for record in records:
-            last[:] = [record]
-            cells, style = figures(total(record))
-            yield Row([title_of(record), *cells], style)
+    names = (0, len(headings)) if ends_in_name else (0,)
+    draw_table(screen, ["dump", *headings], map(row, records), left=names, names=names)
 
-    def tensor_rows(record: StreamedRecord) -> Iterator[Row]:
+
+def draw_tensor_table(
+    screen: Screen,
+    record: Record,
+    headings: Sequence[str],
+    cells_of: Callable[[Record], Row],
+    *,
+    with_shapes: bool = True,
+) -> None:
+    """Draws one dump: its title, a row for each tensor, and the total."""
+    labels = ["name", "dtype", "shape"] if with_shapes else ["name"]
+
+    def rows() -> Iterator[Row]:
         for row in record["tensors"]:
-            cells, style = figures(row)
-            yield Row([row["name"], *[cell(row) for _, cell in described], *cells], style)
-        cells, style = figures(total(record))
-        yield Row(
-            ["total (PARTIAL)" if record["partial"] else "total", *[""] * len(described), *cells],
-            f"{TOTAL} {style}".strip(),
-        )
+            cells, style = cells_of(row)
+            details = (row["dtype"], shape_text(row["shape"])) if with_shapes else ()
+            yield Row([row["name"], *details, *cells], style)
+        cells, style = cells_of(record.get("total", record))
+        name = "total (PARTIAL)" if record["partial"] else "total"
+        yield Row([name, *[""] * (len(labels) - 1), *cells], f"{BOLD} {style}".strip())
 
-    if many:
-        names = (0, len(headings)) if ends_in_text else (0,)
-        draw_table(screen, ["dump", *headings], dump_rows(), left=names, names=names)
-        return last[0]
-    (record,) = records
     draw_title(screen, record)
-    draw_table(
-        screen,
-        ["name", *(heading for heading, _ in described), *headings],
-        tensor_rows(record),
-        left=range(len(described) + 1),
-    )
-    return record
+    draw_table(screen, [*labels, *headings], rows(), left=range(len(labels)))

@@ -1,4 +1,4 @@
-"""The steps to show of a run that has too many."""
+"""Chooses which steps `gradtool timeline` shows in a terminal when a run has too many."""
 
 from __future__ import annotations
 
@@ -16,18 +16,21 @@ from gradtool.runs.spikes import spikes_in
 from gradtool.series import stretches
 from gradtool.signals import Flags, Signal, Steps
 
-_LEAST_SAMPLE = 10
+_MIN_SAMPLED_STEPS = 10  # evenly spaced steps
 
 
 def steps_to_show(run: Run, steps: Steps, most: int, limits: Thresholds) -> dict[int, bool]:
-    """At most `most` of `steps`, and whether something happened at each. The others are evenly spaced."""
+    """Picks at most `most` steps, and maps each to whether something happened there.
+
+    The verdict, findings, resumes, spikes and ends of nonfinite stretches come first. An even sample fills the rest.
+    """
     shown: dict[int, bool] = {}
 
-    def add(row: int, is_eventful: bool) -> None:
+    def add(row: int, is_notable: bool) -> None:
         step = int(steps[min(max(row, 0), len(steps) - 1)])
-        shown[step] = is_eventful or shown.get(step, False)
+        shown[step] = is_notable or shown.get(step, False)
 
-    # Checkpoints and dumps can be huge, so what only they would tell is done without.
+    # Checkpoints and dumps can be huge, so this diagnosis does not read them.
     outcome = examine(replace(run, checkpoints=(), dumped_steps=(), abandoned=()), limits)
     if outcome.verdict.step is not None:
         row = int(np.searchsorted(steps, outcome.verdict.step))
@@ -40,9 +43,9 @@ def steps_to_show(run: Run, steps: Steps, most: int, limits: Thresholds) -> dict
         kinds.append(_edges(run.gradients.steps, run.gradients.finite & ~run.gradients.whole))
     if run.norm:
         kinds.append(_edges(run.norm.steps, run.norm.values == 0))
-    # Each kind in turn, so that a scaler's hundred overflows do not crowd out the one spike.
+    # Take from each kind in turn, so that a hundred scaler overflows do not crowd out the one spike.
     for step in chain.from_iterable(zip_longest(*kinds)):
-        if len(shown) >= most - _LEAST_SAMPLE:
+        if len(shown) >= most - _MIN_SAMPLED_STEPS:
             break
         if step is not None:
             add(int(np.searchsorted(steps, step)), True)
@@ -57,13 +60,13 @@ def _steps_of(findings: Iterable[Event]) -> Iterator[int]:
 
 
 def _edges(steps: Steps, flags: Flags) -> Iterator[int]:
-    """Where each flagged stretch begins and ends, the longest first."""
+    """Yields the first and last step of each flagged stretch, the longest stretch first."""
     for stretch in sorted(stretches(flags), key=len, reverse=True):
         yield from dict.fromkeys(steps[[stretch[0], stretch[-1]]].tolist())
 
 
 def _peaks(signal: Signal, limits: Thresholds) -> Iterator[int]:
-    """The highest value, and then each spike's top, the sharpest first."""
+    """Yields the step of the highest value, and then each spike's peak, the sharpest first."""
     signal = signal.where(np.isfinite(signal.values) & (signal.values > 0))
     if not signal:
         return

@@ -1,13 +1,14 @@
-"""One report in any of the five formats. Everything is written as it comes, so long output takes no memory."""
+"""Writes a report as a table, JSON, JSONL, CSV or TSV. Rows are streamed, so long output takes no memory."""
 
 from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TextIO
 
+from gradtool.errors import FileError
 from gradtool.messages import printable
 from gradtool.report.screen import Screen
 from gradtool.report.text import exact
@@ -20,20 +21,25 @@ _COLUMN_PREFIXES = {"norms": "norm", "finite_norms": "finite_norm"}
 
 
 class StreamedRecord(Record):
-    """A record whose values may be iterators, which become arrays, or functions, called when their turn comes."""
+    """A JSON object that is written lazily. An iterator value becomes an array, and a function value is called."""
 
 
 class Cell(Record):
-    """A record whose keys differ from row to row. In CSV it is one column of JSON."""
+    """A nested record that CSV keeps as one column of JSON, because its keys differ from row to row."""
 
 
 class Report(NamedTuple):
-    """Only one of them is used, so they may share an iterator."""
+    """A command's result in every format. Only one field is ever consumed, so they may share an iterator."""
 
-    document: StreamedRecord
-    rows: Iterable[Record]
-    draw: Callable[[Screen], None]
+    document: StreamedRecord  # for JSON
+    rows: Iterable[Record]  # for JSONL, CSV and TSV
+    draw: Callable[[Screen], None]  # for a table
     write_delimited: Callable[[str, TextIO], None] | None = None  # a faster way to write `rows`
+
+
+def error_records(errors: Sequence[FileError]) -> Callable[[], list[Record]]:
+    """Returns a document's lazy `errors` value, since errors are still added while it is written."""
+    return lambda: [{"path": error.path, "error": error.cause} for error in errors]
 
 
 def write_report(report: Report, form: str, stream: TextIO, *, terminal: bool = False) -> None:
@@ -50,32 +56,33 @@ def write_report(report: Report, form: str, stream: TextIO, *, terminal: bool = 
 
 
 def strict_json(value: object) -> str:
+    """Encodes valid JSON: NaN and Inf become the strings "NaN", "Infinity" and "-Infinity"."""
     try:
         return _encode(value)
     except ValueError:
-        return _encode(_spelled(value))
+        return _encode(_nonfinite_as_text(value))
 
 
-def _spelled(value: object) -> object:
+def _nonfinite_as_text(value: object) -> object:
     if isinstance(value, dict):
-        return {key: _spelled(member) for key, member in value.items()}
+        return {key: _nonfinite_as_text(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_spelled, value))
+        return list(map(_nonfinite_as_text, value))
     return exact(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _write_json(value: object, stream: TextIO) -> None:
     if type(value) is StreamedRecord:
         stream.write("{")
-        for at, (key, member) in enumerate(value.items()):
+        for at, (key, item) in enumerate(value.items()):
             stream.write(f"{', ' if at else ''}{_encode(key)}: ")
-            _write_json(member() if callable(member) else member, stream)
+            _write_json(item() if callable(item) else item, stream)
         stream.write("}")
     elif type(value) is not dict and isinstance(value, Iterator):
         stream.write("[")
-        for at, member in enumerate(value):
+        for at, item in enumerate(value):
             stream.write(",\n" if at else "\n")
-            _write_json(member, stream)
+            _write_json(item, stream)
         stream.write("]")
     else:
         stream.write(strict_json(value))
@@ -101,8 +108,9 @@ def _flattened(record: Record, prefix: str) -> Iterator[tuple[str, object]]:
 
 
 def csv_cell(value: object) -> object:
+    """Formats a value for CSV or TSV."""
     if isinstance(value, str):
-        # A spreadsheet would run it; the apostrophe is the convention for "this is text".
+        # A leading apostrophe keeps a spreadsheet from running the text as a formula.
         text = printable(value)
         return "'" + text if text.lstrip().startswith(_FORMULA_STARTS) else text
     if isinstance(value, float):

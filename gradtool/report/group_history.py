@@ -1,4 +1,4 @@
-"""Groups of tensors through a run: exact figures for each step, and a table that sums them up."""
+"""`gradtool timeline --group-by`: each group's norms at each step, and a table that summarises them."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from gradtool.layers.grouping import Grouping, grouped
-from gradtool.report.dumps import ALARM, Orders
+from gradtool.report.dumps import (
+    Orders,
+)
 from gradtool.report.formats import Record
 from gradtool.report.plots import history_line
-from gradtool.report.screen import Screen
+from gradtool.report.screen import ALARM, Screen
 from gradtool.report.table import Row, draw_table
 from gradtool.report.text import number, percent
 from gradtool.runs.gradients import Gradients
@@ -23,34 +25,35 @@ from gradtool.series import median
 _HISTORY_WIDTH = 16
 
 
-class GroupFigures:
-    """Groups are named as the run names its tensors, so a wrapper that comes or goes does not split one."""
+class GroupRecords:
+    """Computes each group's record at a step. It groups by the run's names, so a `module.` prefix splits no group."""
 
     def __init__(self, tensors: TensorIndex, by: Grouping, orders: Orders) -> None:
         self._tensors, self._orders, self._groups = tensors, orders, grouped(tensors.names, by)
-        self._members: dict[int, list[tuple[str, list[int], int]]] = {}  # by the identity of a layout
+        self._indices: dict[int, list[tuple[str, list[int], int]]] = {}  # by id(layout)
 
     def records(self, snapshot: Snapshot) -> Iterator[Record]:
         figures = np.asarray(snapshot.figures).reshape(len(COLUMNS), -1)
-        for name, members, numel in self._members_in(snapshot):
-            summary = total_of(array("d", figures[:, members].tobytes()), numel)
+        for name, indices, numel in self._groups_in(snapshot):
+            summary = total_of(array("d", figures[:, indices].tobytes()), numel)
             yield {
                 "name": name,
-                "tensors": len(members),
+                "tensors": len(indices),
                 **self._orders.record(summary.unscaled(snapshot.divisor)),
                 "share": summary.share_of(snapshot.total, self._orders.first),
             }
 
-    def _members_in(self, snapshot: Snapshot) -> list[tuple[str, list[int], int]]:
+    def _groups_in(self, snapshot: Snapshot) -> list[tuple[str, list[int], int]]:
+        """Returns each group's name, its tensors' indices in the snapshot, and its number of entries."""
         layout = snapshot.layout
-        if id(layout) not in self._members:
+        if id(layout) not in self._indices:
             place = {column: at for at, column in enumerate(self._tensors.columns(snapshot))}
-            self._members[id(layout)] = [
-                (name, members, sum(math.prod(layout.shapes[at]) for at in members))
+            self._indices[id(layout)] = [
+                (name, indices, sum(math.prod(layout.shapes[at]) for at in indices))
                 for name, columns in self._groups.items()
-                if (members := [place[column] for column in columns if column in place])
+                if (indices := [place[column] for column in columns if column in place])
             ]
-        return self._members[id(layout)]
+        return self._indices[id(layout)]
 
 
 @np.errstate(all="ignore")
@@ -62,10 +65,10 @@ def draw_groups(screen: Screen, gradients: Gradients, by: Grouping) -> None:
     shares = np.square(norms / np.hypot.reduce(norms))[:, gradients.whole & norms.any(axis=0)]
     rows = []
     for at, (name, columns) in enumerate(groups.items()):
-        spoiled = table.spoiled[:, columns].any(axis=1)
-        history = np.where(spoiled, np.nan, norms[at])
+        is_nonfinite = table.spoiled[:, columns].any(axis=1)
+        history = np.where(is_nonfinite, np.nan, norms[at])
         figures = ["-"] * 3
-        if not spoiled.all():
+        if not is_nonfinite.all():
             peak = int(np.nanargmax(history))
             figures = [
                 number(float(median(history)), 3),
@@ -74,9 +77,9 @@ def draw_groups(screen: Screen, gradients: Gradients, by: Grouping) -> None:
             ]
         share = percent(float(shares[at].mean()) if shares.size else None)
         line = history_line(screen, history.tolist(), _HISTORY_WIDTH)
-        rows.append(Row([name, share, *figures, f"|{line}|"], ALARM if spoiled.all() else ""))
+        rows.append(Row([name, share, *figures, f"|{line}|"], ALARM if is_nonfinite.all() else ""))
     screen.paragraph(
-        "Each group's L2 norm. Its share is of the squared joint norm, as a mean over the finite steps. "
-        "Each history has a log scale of its own, and ! is mostly NaN or Inf."
+        "Each group's L2 norm. The share is its mean part of the squared joint norm, over the finite steps. "
+        "Each history has its own log scale, and ! marks steps that are mostly NaN or Inf."
     )
     draw_table(screen, ["group", "share", "median", "largest", "at step", "history"], rows, left=(0, 5))

@@ -7,9 +7,13 @@ from collections.abc import Iterator
 
 from gradtool.dumps.dump import Dump, Tensor
 from gradtool.names import counted, shortened
-from gradtool.report.dumps import draw_figures, dump_record
+from gradtool.report.dumps import (
+    draw_dump_table,
+    draw_tensor_table,
+    dump_record,
+)
 from gradtool.report.formats import Record, StreamedRecord
-from gradtool.report.listing import DESCRIBED, identity
+from gradtool.report.listing import tensor_record
 from gradtool.report.screen import Screen
 from gradtool.report.table import Row
 from gradtool.report.text import size_text
@@ -31,34 +35,36 @@ def info_record(dump: Dump, tensors: list[Tensor]) -> StreamedRecord:
         metadata=dump.metadata,
         total=total,
         tensors=(
-            {**identity(tensor), "numel": tensor.numel, "bytes": tensor.nbytes, "slices": len(tensor.slices)}
+            {
+                **tensor_record(tensor),
+                "numel": tensor.numel,
+                "bytes": tensor.nbytes,
+                "slices": len(tensor.slices),
+            }
             for tensor in tensors
         ),
     )
 
 
 def draw_info(screen: Screen, records: Iterator[StreamedRecord], *, many: bool) -> None:
-    def figures(row: Record) -> Row:
-        counts = [f"{row['tensors']:,}", " ".join(row["dtypes"])] if many else []
-        return Row([*counts, f"{row['numel']:,}", size_text(row["bytes"])])
-
-    headings = [*(["tensors", "dtypes"] if many else []), "elements", "size"]
-    record = draw_figures(screen, records, many, headings, figures, described=DESCRIBED)
     if many:
+        draw_dump_table(screen, records, ["tensors", "dtypes", "elements", "size"], _dump_cells)
         return
-    known = [
-        f"{key.replace('_', ' ')} {record[key]:.12g}"
-        for key in ("step", "rank", "loss_scale")
-        if record[key] is not None
-    ]
+    (record,) = records
+    draw_tensor_table(screen, record, ["elements", "size"], _size_cells)
+    facts = [f"{counted(record['total']['tensors'], 'tensor')} in {counted(len(record['files']), 'file')}"]
+    for key in ("step", "rank", "loss_scale"):
+        if record[key] is not None:
+            facts.append(f"{key.replace('_', ' ')} {record[key]:.12g}")
     screen.line()
-    screen.line(
-        ", ".join(
-            [
-                f"{counted(record['total']['tensors'], 'tensor')} in {counted(len(record['files']), 'file')}",
-                *known,
-            ]
-        )
-    )
+    screen.line(", ".join(facts))
     for key, text in sorted(record["metadata"].items()):
         screen.line(f"  {key}: {shortened(text)}")
+
+
+def _size_cells(row: Record) -> Row:
+    return Row([f"{row['numel']:,}", size_text(row["bytes"])])
+
+
+def _dump_cells(total: Record) -> Row:
+    return Row([f"{total['tensors']:,}", " ".join(total["dtypes"]), *_size_cells(total).cells])

@@ -1,4 +1,4 @@
-"""Which rows a report shows: rolled up, sorted and cut short."""
+"""Chooses the rows of a table of tensors: grouped, sorted and cut to the top few."""
 
 from __future__ import annotations
 
@@ -10,20 +10,15 @@ from gradtool.dumps.dump import Tensor
 from gradtool.layers.grouping import Grouping, grouped
 from gradtool.names import natural_key
 from gradtool.report.formats import Record
-from gradtool.report.text import shape_text
 from gradtool.summary import Summary
 
 Result = TypeVar("Result")
-DESCRIBED: Sequence[tuple[str, Callable[[Record], str]]] = (
-    ("dtype", lambda row: str(row["dtype"])),
-    ("shape", lambda row: shape_text(row["shape"])),
-)
 
 
 class Listing(NamedTuple):
-    sort: str | None = (
-        None  # order, name, norm, numel or nonfinite; by default `norm` with `top`, else `order`
-    )
+    """The choices of --sort, --top and --group-by or --group-depth."""
+
+    sort: str | None = None  # by default `norm` if `top` is set, and else `order`
     top: int | None = None
     grouping: Grouping | None = None
 
@@ -35,30 +30,23 @@ class Listing(NamedTuple):
         summary_of: Callable[[Result], Summary],
         p: float,
     ) -> Iterable[tuple[Record, Result]]:
-        """Each row's name, dtype and shape, with its result. A group has no shape, but a count of tensors."""
-        rows = (
-            _group_rows(tensors, results, merge, self.grouping)
-            if self.grouping
-            else zip(map(identity, tensors), results, strict=True)
-        )
+        """Returns the rows to show, each as its name, dtype and shape, and its result. `merge` adds up a group."""
+        rows: Iterable[tuple[Record, Result]] = zip(map(tensor_record, tensors), results, strict=True)
+        if self.grouping:
+            rows = _group_rows(tensors, results, merge, self.grouping)
         sort = self.sort or ("norm" if self.top else "order")
-        keys: dict[str, Callable[[Record, Summary], Any]] = {
-            "name": lambda row, _: natural_key(row["name"]),
-            "norm": lambda _, summary: (
-                not math.isnan(summary.norm(p)),
-                0 if math.isnan(summary.norm(p)) else -summary.norm(p),
-            ),
-            "numel": lambda _, summary: -summary.numel,
-            "nonfinite": lambda _, summary: -summary.nonfinite,
-        }
-        if sort == "order" and not self.top:
-            return rows
-        ranked = (
-            list(rows)
-            if sort == "order"
-            else sorted(rows, key=lambda row: keys[sort](row[0], summary_of(row[1])))
-        )
-        return ranked[: self.top]
+        if sort != "order":
+            rows = sorted(rows, key=lambda row: _sort_key(sort, row[0]["name"], summary_of(row[1]), p))
+        return list(rows)[: self.top] if self.top else rows
+
+
+def _sort_key(sort: str, name: str, summary: Summary, p: float) -> Any:
+    if sort == "name":
+        return natural_key(name)
+    if sort == "norm":
+        norm = summary.norm(p)
+        return (0, 0.0) if math.isnan(norm) else (1, -norm)  # NaN first
+    return -summary.numel if sort == "numel" else -summary.nonfinite
 
 
 def _group_rows(
@@ -67,16 +55,16 @@ def _group_rows(
     merge: Callable[[list[Result]], Result],
     by: Grouping,
 ) -> Iterator[tuple[Record, Result]]:
-    for name, members in grouped((tensor.name for tensor in tensors), by).items():
-        dtypes = {tensors[at].dtype.name for at in members}
+    for name, indices in grouped((tensor.name for tensor in tensors), by).items():
+        dtypes = {tensors[at].dtype.name for at in indices}
         row = {
             "name": name,
             "dtype": dtypes.pop() if len(dtypes) == 1 else "mixed",
-            "shape": tensors[members[0]].shape if len(members) == 1 else None,
-            "tensors": len(members),
+            "shape": tensors[indices[0]].shape if len(indices) == 1 else None,
+            "tensors": len(indices),
         }
-        yield row, merge([results[at] for at in members])
+        yield row, merge([results[at] for at in indices])
 
 
-def identity(tensor: Tensor) -> Record:
+def tensor_record(tensor: Tensor) -> Record:
     return {"name": tensor.name, "dtype": tensor.dtype.name, "shape": tensor.shape}

@@ -1,4 +1,4 @@
-"""Long names in little room. They are cut or broken only between parts, and never at a layer's number."""
+"""Shortens and wraps long tensor names. A name is cut only at a dot or slash, and keeps its layer numbers."""
 
 from __future__ import annotations
 
@@ -13,19 +13,19 @@ from gradtool.report.text import width_of
 _BREAK = re.compile(r"(?<=/)(?=.)|(?<=[^./]\.)(?=[^\d./])")  # a number stays with the word before it
 _NUMBER = re.compile(r"(?:^|[._])\d+(?:\.|$)")
 _MOST_SAMPLED = 2000
-_NEARLY_ALL = 0.8  # so that one `lm_head` does not keep all the others long
-_BLAND = ("weight", "default.")  # any other ending tells what the layer is, so it goes only if all have it
+_NEARLY_ALL = 0.8  # share of names that must have a prefix, so that one `lm_head` does not prevent it
+_GENERIC_SUFFIXES = ("weight", "default.")  # other suffixes identify the layer, so all names must share them
 _LONG_END = 15  # characters
-_LEAST_SHARED = 4  # characters; less is not worth a mark
+_LEAST_SHARED = 4  # characters; a shorter prefix or suffix is not worth an ellipsis
 
 
 def parts_of(name: str) -> list[str]:
-    """Each with the dot or slash that ends it."""
+    """Splits a name where it may be broken. Each part keeps the dot or slash that ends it."""
     return _BREAK.split(name)
 
 
 class SharedEnds(NamedTuple):
-    """How most of some names begin and end. A mark stands for either, so a name with no mark is whole."""
+    """The prefix and suffix that most names share. `short` replaces them with `mark`."""
 
     start: str = ""
     end: str = ""
@@ -40,24 +40,25 @@ class SharedEnds(NamedTuple):
 
     @property
     def is_long(self) -> bool:
-        """If not, the names are better left whole while there is room."""
+        """Whether the shared ends are long enough to shorten the names even when there is room."""
         return max(len(self.start), len(self.end)) >= _LONG_END
 
     @property
     def legend(self) -> str:
-        """Empty if nothing is shared."""
+        """A line that says what the marks stand for. Empty if nothing is shared."""
         whole = f"{self.start}NAME{self.end}"
         return f"{self.short(whole)} is {whole}" if self.start or self.end else ""
 
 
 def shared_ends(names: Sequence[str], mark: str = "…") -> SharedEnds:
+    """Finds the prefix and suffix that most of the names share."""
     sample = dict.fromkeys(names[:: len(names) // _MOST_SAMPLED + 1])
     paths = [parts for parts in map(parts_of, sample) if len(parts) > 1]
     start = _shared_start([parts[:-1] for parts in paths], lambda _: _NEARLY_ALL)
     rests = (parts[len(start) :] if parts[: len(start)] == start else parts for parts in paths)
     end = _shared_start(
         [parts[:0:-1] if parts[0].endswith(".") else parts[:1:-1] for parts in rests],
-        lambda part: _NEARLY_ALL if part in _BLAND else 1,
+        lambda part: _NEARLY_ALL if part in _GENERIC_SUFFIXES else 1,
     )
     ends = "".join(start), "." + "".join(reversed(end))
     first, last = (text if len(text) >= _LEAST_SHARED else "" for text in ends)
@@ -65,6 +66,7 @@ def shared_ends(names: Sequence[str], mark: str = "…") -> SharedEnds:
 
 
 def _shared_start(paths: list[list[str]], share_needed: Callable[[str], float]) -> list[str]:
+    """Returns the leading parts that enough paths share. It stops before a layer number."""
     shared: list[str] = []
     total = len(paths)
     while counts := Counter(parts[len(shared)] for parts in paths if len(parts) > len(shared)):
@@ -77,14 +79,14 @@ def _shared_start(paths: list[list[str]], share_needed: Callable[[str], float]) 
 
 
 def split_to_fit(name: str, room: int) -> tuple[str, str]:
-    """The least that must stand elsewhere, and the rest, which fits the room."""
+    """Splits a name into the shortest possible head, and a tail that fits in `room` cells."""
     cuts = accumulate(map(len, parts_of(name)), initial=0)
     cut = next((cut for cut in cuts if width_of(name[cut:]) <= room), len(name))
     return name[:cut], name[cut:]
 
 
 def elided(name: str, room: int) -> str:
-    """For a label that has one line. Parts go from the left; the numbered ones and the last two stay."""
+    """Shortens a name to one line by dropping parts from the left. Numbered parts and the last two stay."""
     parts = parts_of(name)
     for at, part in enumerate(parts[:-2]):
         if width_of(name) > room and not _NUMBER.search(part):
@@ -94,7 +96,7 @@ def elided(name: str, room: int) -> str:
 
 
 def wrapped(text: str, room: int) -> Iterator[str]:
-    """Lines, each with the text's own indent. A name is broken only if no line could hold it."""
+    """Wraps text to `room` cells and keeps its indent. A name is broken only if no line could hold it."""
     body = text.lstrip(" ")
     line = indent = text[: len(text) - len(body)]
     for word in re.findall(r"[^ ]+ *", body):

@@ -1,4 +1,4 @@
-"""Lines and tables: fitted to a terminal, and whole and plain anywhere else."""
+"""Writes lines of text: wrapped and coloured in a terminal, and whole and plain in a pipe or file."""
 
 from __future__ import annotations
 
@@ -10,10 +10,13 @@ from gradtool.messages import printable
 from gradtool.report.long_names import wrapped
 from gradtool.report.text import width_of
 
+ALARM, BOLD = "red", "bold"  # rich styles
 _WIDEST_PARAGRAPH = 110
 
 
 class Screen:
+    """An output stream, with its width and whether it can show block characters."""
+
     def __init__(self, stream: TextIO, terminal: bool) -> None:
         self._stream, self.is_terminal = stream, terminal
         self.width = _columns(stream) if terminal else 100
@@ -21,15 +24,15 @@ class Screen:
         self._escapes: dict[str, list[str]] = {}
 
     def line(self, text: str = "", style: str = "") -> None:
-        """Wrapped on a terminal, if it must be; one line, for grep, in a pipe."""
+        """Writes a line. It is wrapped in a terminal, and stays one line in a pipe, for grep."""
         self._wrap(printable(text), style, self.width)
 
     def paragraph(self, text: str, indent: str = "", style: str = "") -> None:
-        """The same, in lines that are short enough to read."""
+        """Like `line`, but wraps at a readable width even in a wide terminal."""
         self._wrap(indent + printable(text), style, min(self.width, _WIDEST_PARAGRAPH))
 
     def write(self, text: str, style: str = "") -> None:
-        """Printable lines, as they are."""
+        """Writes text unchanged. The caller must have escaped its control characters."""
         if style and self.is_terminal:
             text = text.join(self._escapes_of(style))
         self._stream.write(text + "\n")
@@ -39,7 +42,7 @@ class Screen:
             self.write(line, style)
 
     def _escapes_of(self, style: str) -> list[str]:
-        """What goes before and after the text. Asked of rich once, since it is slow to print each line."""
+        """Returns the escape codes that go before and after styled text. Cached, since rich is slow for each line."""
         if style not in self._escapes:
             from rich.console import Console
 
@@ -51,9 +54,9 @@ class Screen:
 
 
 def _columns(stream: TextIO) -> int:
-    """The stream may be stderr, while stdout is a pipe."""
+    """Returns the terminal's width. It asks the stream itself, which may be stderr while stdout is a pipe."""
     try:
-        own = os.get_terminal_size(stream.fileno()).columns
+        columns = os.get_terminal_size(stream.fileno()).columns
     except (OSError, ValueError):
-        own = 0
-    return shutil.get_terminal_size((own or 80, 24)).columns
+        columns = 0
+    return shutil.get_terminal_size((columns or 80, 24)).columns

@@ -9,20 +9,29 @@ from gradtool.engines.distribution import NARROW_FORMATS
 from gradtool.execution.scan import Scan
 from gradtool.ops.describe import Described, merge_described
 from gradtool.ops.narrowing import narrowings
-from gradtool.report.dumps import ALARM, TOTAL, Orders, draw_figures, dump_record, nonfinite_in
+from gradtool.report.dumps import (
+    Orders,
+    draw_dump_table,
+    draw_tensor_table,
+    dump_record,
+    nonfinite_in,
+    spaced,
+)
 from gradtool.report.formats import Record, StreamedRecord
 from gradtool.report.listing import Listing
 from gradtool.report.plots import draw_histogram, sparkline, summed_in_bins
-from gradtool.report.screen import Screen
+from gradtool.report.screen import ALARM, BOLD, Screen
 from gradtool.report.table import Row, draw_table
 from gradtool.report.text import number, percent
 from gradtool.summary import summed_orders
 
+_STATISTICS = ("mean", "std", "rms", "min", "max")
 _SPARK_WIDTH = 20
 _MOST_ROW_LINES = 10
 
 
-def _figures(described: Described, orders: Orders) -> Record:
+def _statistics(described: Described, orders: Orders) -> Record:
+    """Returns the statistics of a tensor's finite entries under their JSON keys."""
     summary, spread, top_rows = described
     count = spread.count
 
@@ -60,42 +69,44 @@ def stats_record(
         lambda described: described.summary,
         orders.first,
     )
-    total = _figures(merge_described(scan.results, summed)._replace(top_rows=()), orders)
+    total = _statistics(merge_described(scan.results, summed)._replace(top_rows=()), orders)
     return dump_record(
         scan.dump,
         loss_scale=loss_scale,
         total=total,
-        tensors=({**row, **_figures(described, orders)} for row, described in listed),
+        tensors=({**row, **_statistics(described, orders)} for row, described in listed),
     )
 
 
 def draw_stats(screen: Screen, records: Iterator[StreamedRecord], *, many: bool) -> None:
-    def values(row: Record) -> Row:
-        cells = [number(row[key], 3) for key in ("mean", "std", "rms", "min", "max")]
-        return Row([*cells, f"{nonfinite_in(row):,}"], ALARM if nonfinite_in(row) else "")
-
-    headings = ["mean", "std", "rms", "min", "max", "nonfinite"]
+    headings = [*_STATISTICS, "nonfinite"]
     if many:
-
-        def overview(row: Record) -> Row:
-            cells, style = values(row)
-            return Row([*cells, percent(row["zero_share"]), percent(row["fp16"]["underflow"])], style)
-
-        draw_figures(screen, records, True, [*headings, "zero", "fp16 under"], overview)
+        draw_dump_table(screen, records, [*headings, "zero", "fp16 underflow"], _dump_cells)
         return
-    (record,) = records
-    rows, total = list(record["tensors"]), record["total"]
-    draw_figures(screen, [StreamedRecord(record, tensors=rows)], False, headings, values)
-    if total["histogram"]["counts"]:
-        _draw_shares(screen, rows, total)
-        screen.line()
-        screen.line("nonzero magnitudes, from", TOTAL)
-        draw_histogram(screen, total["histogram"]["first_exponent"], total["histogram"]["counts"])
-        _draw_formats(screen, total)
-        _draw_top_rows(screen, rows)
+    for record in spaced(screen, records):
+        rows, total = list(record["tensors"]), record["total"]
+        draw_tensor_table(screen, record | {"tensors": rows}, headings, _cells, with_shapes=False)
+        if total["histogram"]["counts"]:
+            _draw_shares(screen, rows, total)
+            screen.line()
+            screen.line("histogram of nonzero magnitudes, by lower bound", BOLD)
+            draw_histogram(screen, total["histogram"]["first_exponent"], total["histogram"]["counts"])
+            _draw_formats(screen, total)
+            _draw_top_rows(screen, rows)
+
+
+def _cells(row: Record) -> Row:
+    cells = [number(row[key], 3) for key in _STATISTICS]
+    return Row([*cells, f"{nonfinite_in(row):,}"], ALARM if nonfinite_in(row) else "")
+
+
+def _dump_cells(total: Record) -> Row:
+    cells, style = _cells(total)
+    return Row([*cells, percent(total["zero_share"]), percent(total["fp16"]["underflow"])], style)
 
 
 def _draw_shares(screen: Screen, rows: list[Record], total: Record) -> None:
+    """Draws each tensor's shares of zero, negative and tiny values, and a sparkline of its magnitudes."""
     first, span = total["histogram"]["first_exponent"], len(total["histogram"]["counts"])
     bin_size = math.ceil(span / _SPARK_WIDTH)
     span += -span % bin_size
@@ -109,13 +120,15 @@ def _draw_shares(screen: Screen, rows: list[Record], total: Record) -> None:
     screen.line()
     draw_table(
         screen,
-        ["name", "zero", "negative", "subnormal", "fp16 under", f"2^{first} to 2^{first + span}"],
-        [*(Row([row["name"], *cells(row)]) for row in rows), Row(["total", *cells(total)], TOTAL)],
+        ["name", "zero", "negative", "subnormal", "fp16 underflow", f"2^{first} to 2^{first + span}"],
+        [*(Row([row["name"], *cells(row)]) for row in rows), Row(["total", *cells(total)], BOLD)],
         left=(0, 5),
     )
 
 
 def _draw_formats(screen: Screen, total: Record) -> None:
+    """Draws what a cast to each narrow dtype would lose, and the loss scales that would avoid that."""
+
     def scales(low: float | None, high: float | None) -> str:
         return (
             f"2^{math.log2(low):.0f} to 2^{math.log2(high):.0f}" if low and high and low <= high else "none"
@@ -131,12 +144,14 @@ def _draw_formats(screen: Screen, total: Record) -> None:
         rows.append(Row([label, percent(narrowing["underflow"]), percent(narrowing["overflow"]), *fitting]))
     screen.line()
     draw_table(
-        screen, ["stored as", "underflow", "overflow", "loss scales that fit all", "that fit 99%"], rows
+        screen,
+        ["stored as", "underflow", "overflow", "loss scales that fit all values", "that fit 99%"],
+        rows,
     )
 
 
 def _draw_top_rows(screen: Screen, rows: list[Record]) -> None:
-    """The tensors in which the fewest rows stand out most, against an even spread."""
+    """Draws the tensors whose norm is most concentrated in a few rows."""
 
     def unevenness(row: Record) -> float:
         return float(sum(top["share"] for top in row["top_rows"]) - len(row["top_rows"]) / row["shape"][0])

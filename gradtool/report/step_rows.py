@@ -1,4 +1,4 @@
-"""The rows of `gradtool timeline`, one for each step and rank, and their form in JSON and CSV."""
+"""The rows of `gradtool timeline`, one for each step and rank, and their JSON and CSV forms."""
 
 from __future__ import annotations
 
@@ -19,16 +19,16 @@ from gradtool.runs.snapshot import Snapshot
 from gradtool.runs.stability import SIGNALS
 
 _NO_MOVE = (None,) * len(Move._fields)
-_UNKNOWN = (None,) * len(SIGNALS)
+_NO_STABILITY = (None,) * len(SIGNALS)
 _BLOCK_ROWS = 1024
 _NAME_COLUMNS = ("moved_most_tensor", "path")
-_SPELLINGS = {
+_SPECIAL_CELLS = {
     repr(value): str(csv_cell(value) or "") for value in (None, True, False, math.nan, math.inf, -math.inf)
 }
 
 
 class StepRow(NamedTuple):
-    """A step that only the log has counts no entries, and has only the L2 norm."""
+    """One step of one rank. A step that only a log has lacks the counts, and every norm but L2."""
 
     step: int
     numel: int | None
@@ -48,7 +48,7 @@ class StepRow(NamedTuple):
     snapshot: Snapshot | None
 
     @property
-    def is_spoiled(self) -> bool:
+    def has_nonfinite(self) -> bool:
         return bool(self.nan or self.posinf or self.neginf)
 
     def record(self, orders: Orders) -> Record:
@@ -74,15 +74,17 @@ class StepRow(NamedTuple):
 
 
 class StepLister:
-    """Lists a run's rows. Given a live run again, it lists those that are new."""
+    """Turns a run into StepRows. Called again on a live run, it yields only the new rows."""
 
     def __init__(self, orders: Orders, *, lists_logged: bool, is_live: bool) -> None:
         self._orders, self._lists_logged, self._is_live = list(orders.by_key.values()), lists_logged, is_live
         self._motions: dict[int | None, Motion] = {}  # by rank
-        self._listed: dict[tuple[int, int | None], int] = {}  # in which attempt each step and rank was
+        self._listed: dict[
+            tuple[int, int | None], int
+        ] = {}  # the attempt in which each (step, rank) was listed
 
     def new_rows(self, run: Run, moves_at: Container[int] | None = None) -> Iterator[StepRow]:
-        """`moves_at` spares the other steps the search for the tensor that moved most."""
+        """Yields the rows not listed yet. With `moves_at`, it finds the tensor that moved most only at those steps."""
         gradients, motions = run.gradients, self._motions
         if gradients:
             for motion in motions.values():
@@ -94,7 +96,7 @@ class StepLister:
         for step, loss, norm, lr, scale, *stability in _signal_rows(run):
             is_measured = snapshot is not None and snapshot.step == step
             if not is_measured and lists_logged and (not is_live or self._is_new(run, step, None)):
-                yield self._logged(step, loss, norm, lr, scale, path)
+                yield self._log_row(step, loss, norm, lr, scale, path)
             while gradients is not None and snapshot is not None and snapshot.step == step:
                 if not is_live or self._is_new(run, step, snapshot.rank):
                     if snapshot.rank not in motions:
@@ -104,9 +106,9 @@ class StepLister:
                         move = motions[snapshot.rank].moved_most(snapshot)
                     else:
                         motions[snapshot.rank].pass_over(snapshot)
-                    yield self._measured(snapshot, move, loss, lr, tuple(stability))
+                    yield self._gradient_row(snapshot, move, loss, lr, tuple(stability))
                 snapshot = next(snapshots, None)
-        if is_live:  # the journal may have been started anew by the next reading
+        if is_live:  # load the norms now, since the journal may be replaced before the next read
             for motion in motions.values():
                 motion.last_norms()
 
@@ -118,7 +120,7 @@ class StepLister:
         self._listed[step, rank] = attempt
         return True
 
-    def _measured(
+    def _gradient_row(
         self,
         snapshot: Snapshot,
         move: Move | None,
@@ -149,7 +151,7 @@ class StepLister:
             snapshot,
         )
 
-    def _logged(
+    def _log_row(
         self,
         step: int,
         loss: float | None,
@@ -162,12 +164,12 @@ class StepLister:
         finite = norms if math.isfinite(norm or 0) else [None] * len(norms)
         counts = (None, None, None, None)
         return StepRow(
-            step, *counts, norms, finite, None, _NO_MOVE, loss, lr, scale, path, False, _UNKNOWN, None
+            step, *counts, norms, finite, None, _NO_MOVE, loss, lr, scale, path, False, _NO_STABILITY, None
         )
 
 
 def _signal_rows(run: Run) -> Iterator[tuple[Any, ...]]:
-    """Yields each step with its signals, without holding them all."""
+    """Yields each step with its signals' values, a block at a time to save memory."""
     for start in range(0, len(run.axis), _BLOCK_ROWS):
         yield from zip(
             *run.signals_at(run.axis[start : start + _BLOCK_ROWS], **run.stability.signals).values(),
@@ -178,9 +180,9 @@ def _signal_rows(run: Run) -> Iterator[tuple[Any, ...]]:
 def write_delimited(
     readings: Iterable[Iterator[StepRow]], orders: Orders, delimiter: str, stream: TextIO
 ) -> None:
-    """Writes what `formats` would for the rows' records, but a column at a time, which is much faster.
+    """Writes the same CSV or TSV as `formats.py` would, but formats a column at a time, which is much faster.
 
-    A live run has rows for each reading, and they are all written before the next is waited for.
+    `readings` has the new rows of each read of a live run. They are written before the next read is awaited.
     """
 
     @cache
@@ -191,12 +193,12 @@ def write_delimited(
 
     def cells(key: str, values: Sequence[Any]) -> list[str]:
         first = values[0]
-        is_float_zero = isinstance(first, float) and not first  # -0.0 equals 0.0, but is spelled apart
+        is_float_zero = isinstance(first, float) and not first  # -0.0 equals 0.0, but prints differently
         if len(values) > 1 and not is_float_zero and values.count(first) == len(values):
             return cells(key, [first]) * len(values)
         if key in _NAME_COLUMNS:
             return list(map(quoted, values))
-        return [_SPELLINGS.get(text, text) for text in map(repr, values)]
+        return [_SPECIAL_CELLS.get(text, text) for text in map(repr, values)]
 
     blocks = (block for rows in readings for block in _blocks(rows))
     for at, block in enumerate(blocks):
@@ -206,7 +208,7 @@ def write_delimited(
         texts: list[list[str]] = []
         previous: Sequence[Any] = ()
         for key, values in columns.items():
-            # The finite norms are nearly always the norms, and a float is slow to spell.
+            # The finite norms nearly always repeat the norms, and formatting floats is slow.
             is_repeat = previous and all(map(is_, values, previous))
             texts.append(texts[-1] if is_repeat else cells(key, values))
             previous = values

@@ -7,8 +7,11 @@ from collections.abc import Mapping
 from itertools import groupby
 from operator import attrgetter
 
-from gradtool.report.dumps import ALARM, COUNT_HEADINGS, Orders
-from gradtool.report.screen import Screen
+from gradtool.report.dumps import (
+    COUNT_HEADINGS,
+    Orders,
+)
+from gradtool.report.screen import ALARM, Screen
 from gradtool.report.step_rows import StepRow
 from gradtool.report.table import Row, Table
 from gradtool.report.text import norm_text, number
@@ -18,6 +21,8 @@ _OPTIONAL = {"rank": "rank", "loss": "loss", "lr": "lr", "loss_scale": "loss sca
 
 
 class StepTable:
+    """Draws the timeline's rows. The first rows decide which columns there are."""
+
     def __init__(self, screen: Screen, run: Run, steps: list[StepRow], orders: Orders) -> None:
         self._screen, self._has_tensors, self._unit = screen, run.gradients is not None, run.logging.unit
         self._optional = [key for key in _OPTIONAL if set(map(attrgetter(key), steps)) != {None}]
@@ -32,19 +37,21 @@ class StepTable:
         self._table = Table(screen, self._headings, names or [0], names, known_names=known)
 
     def draw(self, rows: list[StepRow], shown: Mapping[int, bool] | None, *, is_last: bool) -> None:
-        """`shown` has the only steps to list, and whether each is eventful."""
+        """Draws the rows. `shown`, if given, maps the only steps to list to whether each is notable."""
         if shown is None:
             self._table.draw(map(self._row, rows), is_last=is_last)
             return
         steps = groupby(rows, attrgetter("step"))
-        chosen = [row for step, ranks in steps if step in shown for row in _telling(list(ranks), shown[step])]
+        chosen = [
+            row for step, ranks in steps if step in shown for row in _ranks_to_show(list(ranks), shown[step])
+        ]
         drawn = []
         for row in chosen:
             cells, style = self._row(row)
             drawn.append(Row(cells, f"bold {style}" if shown[row.step] else style))
         note = (
-            f"Here are {len(chosen)} of {len(rows):,} rows: the eventful {self._unit}s, in bold, and a sample of "
-            "the rest. --all-steps or a pipe gives them all."
+            f"Showing {len(chosen)} of {len(rows):,} rows: the notable {self._unit}s, in bold, and a sample of "
+            "the rest. Pass --all-steps, or pipe the output, to see all."
         )
         self._screen.paragraph(note, style="dim")
         self._table.draw(drawn, is_last=is_last)
@@ -65,15 +72,15 @@ class StepTable:
             moved += f" ({nonfinite:,} nonfinite)"
         elif before:
             moved += f" (x{number(after / before, 3)})"
-        if row.is_spoiled:
+        if row.has_nonfinite:
             return Row([*cells, f"{row.nan:,}", f"{row.posinf:,}", f"{row.neginf:,}", moved], ALARM)
         return Row([*cells, "0", "0", "0", moved])
 
 
-def _telling(ranks: list[StepRow], is_eventful: bool) -> list[StepRow]:
-    """One row for a step, and for an eventful one its worst rank too."""
+def _ranks_to_show(ranks: list[StepRow], is_notable: bool) -> list[StepRow]:
+    """Picks one rank's row for a step, and for a notable step also the worst rank's."""
     first = min(ranks, key=lambda row: row.rank is not None)
     others = [row for row in ranks if row is not first]
-    if not (others and is_eventful):
+    if not (others and is_notable):
         return [first]
-    return [first, max(others, key=lambda row: (row.is_spoiled, row.finite_norms[0]))]
+    return [first, max(others, key=lambda row: (row.has_nonfinite, row.finite_norms[0]))]

@@ -1,4 +1,4 @@
-"""Numbers and names as text for people."""
+"""Formats numbers, shapes and sizes for people to read."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 
 def width_of(text: str) -> int:
-    """In a terminal's cells."""
+    """Returns the text's width in terminal cells."""
     if text.isascii():
         return len(text)
     from rich.cells import cell_len
@@ -16,7 +16,7 @@ def width_of(text: str) -> int:
 
 
 def exact(value: float) -> str:
-    """Full precision, spelled as in JSON."""
+    """Formats a number at full precision, as JSON output does."""
     return repr(value) if math.isfinite(value) else _nonfinite(value, "Infinity")
 
 
@@ -27,6 +27,7 @@ def _nonfinite(value: float, infinity: str) -> str:
 
 
 def number(value: float | None, digits: int = 6) -> str:
+    """Formats a number to this many significant digits. None becomes a dash."""
     if value is None:
         return "-"
     if 1e-3 <= abs(value) < 10**digits or not value:
@@ -37,11 +38,12 @@ def number(value: float | None, digits: int = 6) -> str:
 
 
 def norm_text(value: float, order: str) -> str:
+    """Formats a norm. That of order 0 is a count."""
     return f"{value:,.0f}" if order == "0" else number(value)
 
 
 def percent(share: float | None) -> str:
-    """Never rounds some to none, or nearly all to all."""
+    """Formats a share as a percentage. It never rounds to 0% or 100%."""
     if share is None:
         return "-"
     if share in (0, 1):
@@ -64,5 +66,5 @@ def size_text(nbytes: float) -> str:
 
 
 def order_key(p: float) -> str:
-    """`2`, `0.5`, `inf`: the key of a norm in JSON, and its heading in a table."""
+    """Formats a norm's order as `2`, `0.5` or `inf`, for JSON keys and table headings."""
     return repr(p + 0.0).removesuffix(".0")

@@ -12,12 +12,14 @@ from gradtool.diagnosis.thresholds import Thresholds
 from gradtool.errors import FileError
 from gradtool.layers.grouping import Grouping
 from gradtool.report.clip_limit import clipping_sentences
-from gradtool.report.dumps import ALARM, Orders, error_records
+from gradtool.report.dumps import (
+    Orders,
+)
 from gradtool.report.eventful import steps_to_show
-from gradtool.report.formats import Record, Report, StreamedRecord
-from gradtool.report.group_history import GroupFigures, draw_groups
+from gradtool.report.formats import Record, Report, StreamedRecord, error_records
+from gradtool.report.group_history import GroupRecords, draw_groups
 from gradtool.report.plots import draw_series, history_line
-from gradtool.report.screen import Screen
+from gradtool.report.screen import ALARM, Screen
 from gradtool.report.step_rows import StepLister, StepRow, write_delimited
 from gradtool.report.step_table import StepTable
 from gradtool.report.table import Row, draw_table
@@ -35,13 +37,13 @@ _SIGNAL_NAMES = {
 }
 
 
-class View(NamedTuple):
-    """What the user asked to see."""
+class TimelineView(NamedTuple):
+    """The options of `gradtool timeline` that choose what is shown."""
 
     orders: Orders
     limits: Thresholds
-    lists_logged: bool = False  # beside gradients, also the steps that only the log has
-    lists_all: bool = False  # even in a terminal
+    lists_logged: bool = False  # also list the steps that only the log has
+    lists_all: bool = False  # do not shorten the table in a terminal
     is_live: bool = False
     grouping: Grouping | None = None
 
@@ -49,19 +51,19 @@ class View(NamedTuple):
 def timeline_report(
     runs: Iterable[Run],
     errors: Sequence[FileError],
-    view: View,
+    view: TimelineView,
     *,
     intervals: Sequence[Interval] = (),
     clipping: Record | None = None,
 ) -> Report:
-    """A finished run comes once; a live one comes again and again, and only what is new in it is reported."""
+    """Makes the report. `runs` yields a finished run once, or a live run after each read."""
     lister = StepLister(view.orders, lists_logged=view.lists_logged, is_live=view.is_live)
     between = list(map(_interval_record, intervals))
 
     def records() -> Iterator[Record]:
         by = view.grouping
         for run in runs:
-            groups = GroupFigures(run.gradients.tensors, by, view.orders) if run.gradients and by else None
+            groups = GroupRecords(run.gradients.tensors, by, view.orders) if run.gradients and by else None
             for row in lister.new_rows(run):
                 record = row.record(view.orders)
                 if by:
@@ -108,8 +110,8 @@ def timeline_report(
     return Report(document, rows(), draw, partial(write_delimited, map(lister.new_rows, runs), view.orders))
 
 
-def _chosen_steps(run: Run, view: View) -> dict[int, bool] | None:
-    """None if all the rows fit a screen or two."""
+def _chosen_steps(run: Run, view: TimelineView) -> dict[int, bool] | None:
+    """Chooses the steps to show in a terminal. None means all, since they fit on a screen or two."""
     steps = run.gradients.steps if run.gradients and not view.lists_logged else run.axis
     more_ranks = len(run.gradients.snapshots) - len(run.gradients) if run.gradients else 0
     if len(steps) + more_ranks <= _MOST_ROWS or len(steps) == 1:
@@ -127,7 +129,9 @@ def _interval_record(interval: Interval) -> Record:
 
 def _draw_intervals(screen: Screen, intervals: Sequence[Interval], *, below_table: bool) -> None:
     def row(interval: Interval) -> Row:
-        updates = {name: one.relative_update for name, one in interval.tensors.items() if len(one.shape) > 1}
+        updates = {
+            name: change.relative_update for name, change in interval.tensors.items() if len(change.shape) > 1
+        }
         known = {
             name: math.inf if math.isnan(update) else update for name, update in updates.items() if update
         }
@@ -144,17 +148,19 @@ def _draw_intervals(screen: Screen, intervals: Sequence[Interval], *, below_tabl
     if below_table:
         screen.line()
     screen.paragraph(
-        "Between checkpoints. The norm is of the mean gradients after clipping, from Adam's second moment. "
-        "The update is that of the matrix which moved most, over its own norm."
+        "Between checkpoints: norm is the mean gradient norm after clipping, estimated from Adam's second moment. "
+        "update is the largest relative change of a weight matrix."
     )
     draw_table(screen, ["from", "to", "norm", "update", "moved most"], map(row, intervals), left=(4,))
 
 
 def _draw_plots(screen: Screen, run: Run, steps: list[StepRow], key: str) -> None:
-    """`key` is that of the first order."""
+    """Plots the joint norm of order `key`, the update norm, the loss and the reward."""
     shown = [row for row in steps if row.rank is None] or steps
     norms = {row.step: norm for row in shown if (norm := row.norms[0]) is not None}
-    if run.gradients and any(row.stages for row in run.gradients.rows):  # each row is of one stage
+    if run.gradients and any(
+        row.stages for row in run.gradients.rows
+    ):  # each row has only one pipeline stage
         joint = run.norm if key == "2" else None
         norms = dict(zip(joint.steps.tolist(), joint.values.tolist(), strict=True)) if joint else {}
     if len(norms) > 1:
@@ -170,6 +176,7 @@ def _draw_plots(screen: Screen, run: Run, steps: list[StepRow], key: str) -> Non
 
 
 def _draw_signals(screen: Screen, run: Run) -> None:
+    """Draws a line for each signal of stability that the recorder measured."""
     rows = []
     for key, name in _SIGNAL_NAMES.items():
         if len(values := run.stability.signals[key].values) > 1:

@@ -80,3 +80,13 @@ def test_info_reads_no_data(cli, tmp_path, monkeypatch):
     ]
     assert dump["metadata"] == {"note": "hello"}
     assert "note: hello" in cli("info", path).out
+
+
+@pytest.mark.parametrize("command", ["norm", "diff", "timeline", "diagnose", "compare"])
+def test_a_json_report_is_replaced_without_its_checksum(cli, tmp_path, command):
+    dump, log = SAMPLES / "healthy_f32.safetensors", SAMPLES / "diverged_run" / "log.csv"
+    inputs = {"norm": [dump], "diff": [dump, dump], "compare": [log, log]}.get(command, [log])
+    report = tmp_path / "report.json"
+    report.write_text(cli(command, *inputs, "--format", "json").out)
+    assert cli("info", dump, "-o", report).code == 0
+    assert report.read_text().startswith(str(dump))

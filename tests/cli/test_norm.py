@@ -152,7 +152,7 @@ def test_grouping_by_block_and_by_kind(cli, tmp_path, command):
 
     assert groups("block") == {"m.h.0": (5, 2), "m.h.1": (4, 1), "head": (12, 1)}
     assert groups("kind") == {"q": (5, 2), "norm": (4, 1), "head": (12, 1)}
-    assert "give one" in cli.error(command, path, "--group-by", "kind", "--group-depth", 1)
+    assert "not both" in cli.error(command, path, "--group-by", "kind", "--group-depth", 1)
 
 
 @pytest.mark.parametrize(

@@ -188,13 +188,16 @@ def test_arguments_input_files_and_the_exit_code_are_the_command_s(tmp_path):
     )
     os.close(reader), os.close(writer)
     assert (done.returncode, done.stdout) == (5, f"{arguments} typed b'piped'\n")
-    assert "none of its Python processes imported torch" in done.stderr and not (tmp_path / "run").exists()
+    assert (
+        "none of the command's Python processes imported torch" in done.stderr
+        and not (tmp_path / "run").exists()
+    )
 
 
 def test_it_says_why_nothing_was_recorded(tmp_path):
     assert "started no Python" in run(tmp_path, "true").stderr
     assert (
-        "trained nothing"
+        "no backward pass left gradients"
         in run(tmp_path, PYTHON, "-c", "import torch; torch.nn.Linear(1, 1)(torch.ones(1))").stderr
     )
     subprocess.run([PYTHON, "-m", "venv", "--without-pip", tmp_path / "other"], check=True)

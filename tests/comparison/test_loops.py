@@ -54,7 +54,7 @@ def test_a_loss_with_the_wrong_sign(tmp_path):
 
 def test_a_batch_that_was_not_hashed_is_not_said_to_agree(tmp_path):
     comparison = compared(tmp_path, {"size": 5000}, loss_of=lambda model, x: model(x + 1).square().mean())
-    assert comparison.headline.endswith("Weights agree.")
+    assert comparison.headline.endswith("The weights agree.")
 
 
 def test_a_batch_whose_first_dimension_is_time(tmp_path):
@@ -73,7 +73,7 @@ def test_a_batch_whose_first_dimension_is_time(tmp_path):
 
 def test_another_width(tmp_path):
     assert (
-        "0.weight has the shape 16x8 in a and 32x8 in b"
+        "0.weight has the shape 16x8 in run a and 32x8 in run b"
         in compared(tmp_path, build=lambda: perceptron(32)).headline
     )
 
@@ -144,7 +144,7 @@ def test_other_draws_under_another_torch_are_said_to_be_usual(tmp_path):
     journal = tmp_path / "b" / "gradtool-journal.jsonl"
     journal.write_text(journal.read_text().replace(torch.__version__, "1.0"))
     parting = gradtool.compare(tmp_path / "a", tmp_path / "b").parting
-    assert parting.what == "batch" and "1.0 in b. Two versions can draw" in parting.message
+    assert parting.what == "batch" and "1.0 in run b. Two versions can draw" in parting.message
 
 
 def test_accelerate_s_clip_is_a_difference_of_the_update(tmp_path):
@@ -159,7 +159,7 @@ def test_accelerate_s_clip_is_a_difference_of_the_update(tmp_path):
                 optimizer.step()
                 optimizer.zero_grad()
     parting = gradtool.compare(tmp_path / "a", tmp_path / "b").parting
-    assert parting[:2] == (0, "update") and "clip is 1000.0 in a and 0.01 in b" in parting.message
+    assert parting[:2] == (0, "update") and "clip is 1000.0 in run a and 0.01 in run b" in parting.message
 
 
 def test_a_recorder_that_is_called_at_some_steps(tmp_path):

@@ -44,8 +44,8 @@ def compared(run, first, second):
 
 PLANTED = {
     "seed": (side(), side(seed=1), 0, "weights", "embed.weight", None, "different seeds"),
-    "data": (side(), side("other_data", micro=2), 4, "batch", "input_ids", None, "other values"),
-    "labels": (side(), side("swapped_labels"), 0, "batch", "input 3", None, "other values"),
+    "data": (side(), side("other_data", micro=2), 4, "batch", "input_ids", None, "different values"),
+    "labels": (side(), side("swapped_labels"), 0, "batch", "input 3", None, "different values"),
     "epsilon of a norm": (side(), side(norm_eps=1e-6), 0, "forward", "norm", None, "LayerNorm"),
     "eval mode": (side(dropout=0.1), side("eval", dropout=0.1), 6, "forward", "drop", None, "Dropout"),
     "mean of means": (side(), side("mean_of_means", micro=4), 0, "loss", None, None, "accumulation is 1"),
@@ -62,7 +62,15 @@ PLANTED = {
     "undivided": (side(), side("undivided", micro=4), 0, "loss", None, 4, "4 micro-batches"),
     "undivided in bf16": (side(), side("undivided", "bf16", micro=2), 0, "loss", None, 2, "2 micro-batches"),
     "untied": (side(), side(untied=True), 0, "gradient", "head.weight", None, "has head.weight"),
-    "detached": (side(), side(detached=True), 0, "gradient", "mlp.2.bias", None, "Weights and loss agree"),
+    "detached": (
+        side(),
+        side(detached=True),
+        0,
+        "gradient",
+        "mlp.2.bias",
+        None,
+        "The weights and the loss agree",
+    ),
     "detached, beside a loop that divides its gradients": (
         side(),
         side("divided_by_hand", "detached_late", micro=4),
@@ -70,7 +78,7 @@ PLANTED = {
         "gradient",
         "mlp.2.bias",
         None,
-        "Weights agree",
+        "The weights agree",
     ),
     "Adam's epsilon": (side(micro=2), adam(eps=1e-6), 0, "update", ..., None, "optimizer.eps is 1e-08"),
     "beta2": (side(), adam(betas=(0.9, 0.95)), 1, "update", ..., None, "optimizer.betas"),
@@ -106,7 +114,7 @@ ROUNDING = {
         side("divided_by_hand", micro=4, steps=range(40)),
         "f32 rounding",
     ),
-    "clipped by hand": (side("sgd", "clipped"), side("sgd", "clipped_by_hand"), "They "),
+    "clipped by hand": (side("sgd", "clipped"), side("sgd", "clipped_by_hand"), "The runs "),
     "other names": (side(), side("renamed"), "agree exactly"),
     "a longer run": (side(), side(steps=range(40)), f"over the {STEPS} steps that both have"),
 }
@@ -163,9 +171,9 @@ def test_ranks(run, tmp_path, cli):
 def test_different_seeds_are_compared_by_their_curves_and_layers(run):
     long = {"steps": range(40)}
     alike = gradtool.compare(run(**long), run(seed=1, **long))
-    assert "Each layer's typical gradient and update agree" in repr(alike)
+    assert "Each layer's median gradient and update agree" in repr(alike)
     unlike = gradtool.compare(run(**long), run(seed=1, optimizer=(("lr", 0.001),), **long))
-    assert "Their curves part at step" in repr(unlike)
+    assert "The curves separate at step" in repr(unlike)
     assert {layer.name for layer in unlike.layers if layer.update[0] > 2 * layer.update[1]} >= {
         "embed",
         "mlp.0",
@@ -200,7 +208,7 @@ def test_journals_without_fingerprints_are_compared_by_their_loss_and_gradients(
     assert "bf16 rounding" in gradtool.compare(tmp_path / "old", tmp_path / "rounded").headline
     comparison = gradtool.compare(run(), tmp_path / "detached")
     assert comparison.parting[:3] == (0, "gradient", "mlp.2.bias") and not comparison.settings
-    assert "Weights" not in comparison.headline
+    assert "weights" not in comparison.headline
 
 
 def test_dumps_and_released_journals_agree_with_themselves(tmp_path):

@@ -48,15 +48,15 @@ def test_the_rows_the_best_and_the_dividing_setting(cli, sweep):
     assert (dead["verdict"]["step"], dead["final_loss"]) == (200, "NaN")
     assert [one["name"] for one in report["settings"]] == ["config.lr", "config.model.norm", "config.seed"]
     assert report["divides"] == [{"name": "config.lr", "living": [1e-4, 1e-3], "dead": [1e-2, 1e-1]}]
-    assert "lived at 0.0001 to 0.001, and died at 0.01 or more" in cli("compare", sweep).out
+    assert "healthy at 0.0001 to 0.001, and failed at 0.01 or more" in cli("compare", sweep).out
     assert gradtool.compare(sweep).best == best["path"]
 
 
 @pytest.mark.parametrize(
     ("values", "deaths", "words"),
     [
-        (["a", "a", "b", "b"], [0, 0, 1, 1], "lived with a, and died with b"),
-        ([1, 2, 3, 4], [1, 0, 0, 1], "lived at 2 to 3, and died at 1 or less and at 4 or more"),
+        (["a", "a", "b", "b"], [0, 0, 1, 1], "is a in the healthy ones, and b in those that failed"),
+        ([1, 2, 3, 4], [1, 0, 0, 1], "healthy at 2 to 3, and failed at 1 or less and at 4 or more"),
         ([1, 2, 3, 4], [0, 1, 0, 1], None),
         (["a", "b", "c", "d"], [0, 0, 1, 1], None),  # as the runs' names are
     ],

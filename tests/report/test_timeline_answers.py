@@ -61,7 +61,7 @@ def test_a_log_that_disagrees_with_the_journal(cli, recorded, tmp_path, rows, st
     path = log(tmp_path / "log.csv", np.linspace(100, 200, rows))
     clipping = cli.json("timeline", recorded[0], "--log", path)["clipping"]
     assert (clipping["steps"], clipping["percentiles"]["50"] == 150) == (steps, used == "log")
-    assert f"These are from the {used}," in clipping["caveats"][0]
+    assert f"These norms are from the {used}," in clipping["caveats"][0]
 
 
 def test_clip_on_a_recorder_s_folder_points_to_timeline(cli, recorded):

@@ -1,16 +1,15 @@
-"""The sentences that say where two runs part."""
+"""The sentences that say where two runs first differ."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
 
-from gradtool.comparison.layers import DIFFERENT
+from gradtool.comparison.layers import NOTABLE_RATIO
 from gradtool.comparison.pair import PairResult
 from gradtool.comparison.parting import Parting, What
 from gradtool.names import abridged, counted
 from gradtool.report.text import number, shape_text
-from gradtool.report.wording.phrases import joined
 from gradtool.runs.run import Run
 
 _PLACES = {
@@ -24,28 +23,26 @@ _PLACES = {
 _SIGNALS = {"grad_norm": "gradient norm", "lr": "learning rate"}
 
 
-def figures_apart(values: Sequence[float]) -> list[str]:
-    """With the digits that tell them apart."""
-    digits = next((digits for digits in range(3, 10) if len({number(one, digits) for one in values}) > 1), 3)
-    return [number(one, digits) for one in values]
+def distinct_numbers(values: Sequence[float]) -> list[str]:
+    """Formats numbers with enough digits to tell them apart."""
+    digits = next(
+        (digits for digits in range(3, 10) if len({number(value, digits) for value in values}) > 1), 3
+    )
+    return [number(value, digits) for value in values]
 
 
 def _factor(factor: float) -> str:
-    """Of 1 or more."""
-    return (
-        figures_apart([factor, 1])[0]
-        if factor < 1.05
-        else f"{factor:.2f}"
-        if factor < 100
-        else f"{factor:,.0f}"
-    )
+    """Formats a factor of 1 or more."""
+    if factor < 1.05:
+        return distinct_numbers([factor, 1])[0]
+    return f"{factor:.2f}" if factor < 100 else f"{factor:,.0f}"
 
 
 class PairPhrases:
-    """Phrases that name the two runs."""
+    """The base of the classes that word a comparison: phrases that name the two runs."""
 
     def __init__(self, names: Sequence[str], runs: Sequence[Run], result: PairResult) -> None:
-        self._names, self._runs, self._result = names, runs, result
+        self._names, self._runs, self._result = [f"run {name}" for name in names], runs, result
         self._settings = [run.settings for run in runs]
         self._unit = runs[0].logging.unit
 
@@ -54,34 +51,37 @@ class PairPhrases:
 
     def _extra_weights(self, parting: Parting) -> Iterator[str]:
         for name, weights in zip(self._names, parting.only_in, strict=True):
-            yield from [f"only {name} has {abridged(weights)}"] * bool(weights)
+            if weights:
+                yield f"only {name} has {abridged(weights)}"
 
 
 class PairWords(PairPhrases):
+    """The headline of a comparison, and its notes."""
+
     def headline(self) -> str:
         parting = self._result.parting
         if parting is None:
             return self._agreement()
-        if parting.is_of_curves:
-            return f"They part at {self._unit} {parting.step}, in {self._curve(parting)}."
-        start = (
-            f"They part at {self._unit} {parting.step}, in {_PLACES[parting.what]}: {self._detail(parting)}."
-        )
+        start = f"The runs first differ at {self._unit} {parting.step}"
+        if parting.is_from_curves:
+            return f"{start}, in {self._curve(parting)}."
+        sentence = f"{start}, in {_PLACES[parting.what]}: {self._detail(parting)}."
         if parting.what is What.UPDATE:
-            return f"{start} The gradients before it agree."
-        agreeing = " and ".join(one.value for one in parting.agreeing if parting.what is not What.BATCH)
-        verb = "agree" if parting.agreeing[:1] == (What.WEIGHTS,) else "agrees"
-        return joined([start, agreeing and f"{agreeing.capitalize()} {verb}."])
+            return f"{sentence} The gradients agree up to there."
+        if parting.what is What.BATCH or not parting.agreeing:
+            return sentence
+        agreeing = " and the ".join(what.value for what in parting.agreeing)
+        return f"{sentence} The {agreeing} {'agree' if What.WEIGHTS in parting.agreeing else 'agrees'}."
 
     def _agreement(self) -> str:
         result = self._result
         kept = "recorded" if result.precision else "logged"
         extent = f"over the {counted(result.steps, self._unit)} that both have {kept}"
         if result.precision is None:
-            return f"Their curves agree to within noise, {extent}."
+            return f"The curves agree to within noise, {extent}."
         if not result.noise:
-            return f"They agree exactly, {extent}."
-        return f"They differ only by {result.precision} rounding, {extent}."
+            return f"The runs agree exactly in every recorded value, {extent}."
+        return f"The runs differ only by {result.precision} rounding, {extent}."
 
     def _times(self, factor: float) -> str:
         if 0 < factor < 1:
@@ -91,14 +91,16 @@ class PairWords(PairPhrases):
     def _curve(self, parting: Parting) -> str:
         name = _SIGNALS.get(str(parting.name), parting.name)
         if parting.rates:
-            return f"the {name}: it is {self._in_each(figures_apart(parting.rates))}"
+            return f"the {name}: it is {self._in_each(distinct_numbers(parting.rates))}"
         if parting.factor:
-            return f"the {name}: from there it is {self._times(parting.factor)}"
-        values = self._in_each(figures_apart(parting.values or ()))
+            return f"the {name}: from then on it is {self._times(parting.factor)}"
+        values = self._in_each(distinct_numbers(parting.values or ()))
         return f"the {name}: at {self._unit} {parting.values_step} it is {values}"
 
     def _detail(self, parting: Parting) -> str:
-        sizes = self._in_each(figures_apart(parting.values)) if parting.values else ""
+        sizes = self._in_each(distinct_numbers(parting.values)) if parting.values else ""
+        among = f"{parting.count:,} of {parting.total:,} tensors"
+        others = f"; {among} differ" if parting.count > 1 else ""
         match parting.what:
             case What.WEIGHTS if any(parting.only_in):
                 return " and ".join(self._extra_weights(parting))
@@ -107,48 +109,46 @@ class PairWords(PairPhrases):
             case What.WEIGHTS if not math.isfinite(sum(parting.values or ())):
                 return f"{parting.name} has a norm of {sizes}"
             case What.WEIGHTS:
-                others = f", the first of {parting.count:,} among {parting.total:,} tensors" * (
-                    parting.count > 1
-                )
-                return f"{parting.name} differs{others}, by about {number(parting.distance, 2)} of its norm"
+                return f"{parting.name} differs by about {number(parting.distance, 2)} times its norm{others}"
             case What.BATCH if parting.values and parting.values[0] != parting.values[1]:
                 return f"the number of samples is {self._in_each(parting.values)}"
             case What.BATCH:
-                return f"{parting.name} has other values"
+                return f"{parting.name} has different values"
             case What.FORWARD:
                 module = f"{parting.name or 'the model'} ({parting.module_type})"
                 return f"the output of {module} has a root mean square of {sizes}"
             case What.LOSS:
                 return f"it is {self._times(parting.factor) if parting.factor else sizes}"
             case What.UPDATE if not parting.total:
-                return f"the learning rate is {self._in_each(figures_apart(parting.rates or ()))}"
-            case What.UPDATE if parting.is_of_weight_norms:
-                return f"it is as large in both, but leaves {parting.name} with a norm of {sizes}"
+                return f"the learning rate is {self._in_each(distinct_numbers(parting.rates or ()))}"
+            case What.UPDATE if parting.shows_weight_norms:
+                return (
+                    f"the update is equally large in both, but leaves {parting.name} with a norm of {sizes}"
+                )
         if parting.name is None:
-            return f"every tensor's is {self._times(parting.factor or 1)}"
-        among = f"{parting.count:,} of {parting.total:,} tensors"
+            return f"every tensor's {parting.what.value} is {self._times(parting.factor or 1)}"
         if parting.factor and parting.count > 1:
-            return f"that of {among}, such as {parting.name}, is {self._times(parting.factor)}"
-        return f"that of {parting.name} has a norm of {sizes}" + f"; {among} differ" * (parting.count > 1)
+            return f"the {parting.what.value} of {among}, such as {parting.name}, is {self._times(parting.factor)}"
+        return f"the {parting.what.value} of {parting.name} has a norm of {sizes}{others}"
 
     def notes(self) -> Iterator[str]:
-        """On the curves and the layers, which can be compared whatever made the runs part."""
+        """Yields notes on the step numbering, the curves and the layers. They hold whatever the first difference is."""
         result = self._result
         if result.shift:
-            own = max(self._runs[0].axis[0], self._runs[1].axis[0] + result.shift)
-            steps = self._in_each([f"step {own}", f"step {own - result.shift}"])
-            yield f"They count differently: {steps} are the same. Steps here are those of {self._names[0]}."
+            step = max(self._runs[0].axis[0], self._runs[1].axis[0] + result.shift)
+            steps = self._in_each([f"step {step}", f"step {step - result.shift}"])
+            yield f"The runs number their steps differently: {steps} match. This report uses the first run's numbers."
         if result.drifted_at is not None and not result.parting:
-            yield f"From step {result.drifted_at} on, rounding has grown enough to hide all but a gross difference."
+            yield f"From step {result.drifted_at} on, rounding errors are large enough to hide a small difference."
         if (curves := result.curves) and not result.parting:
-            yield f"Rounding alone has moved their curves apart from step {curves.step} on, in {self._curve(curves)}."
-        elif curves and result.parting and (result.parting.rates or not result.parting.is_of_curves):
-            yield f"Their curves part at {self._unit} {curves.step}, in {self._curve(curves)}."
+            yield f"Rounding errors alone separate the curves at step {curves.step}, in {self._curve(curves)}."
+        elif curves and result.parting and (result.parting.rates or not result.parting.is_from_curves):
+            yield f"The curves separate at {self._unit} {curves.step}, in {self._curve(curves)}."
         elif result.parting and not curves:
-            yield "Their curves agree to within noise."
+            yield "The curves agree to within noise."
         known = [layer for layer in result.layers if None not in layer.gradient]
-        if result.parting and (unlike := sum(layer.spread > DIFFERENT for layer in known)):
-            layers = f"{unlike:,} of {counted(len(known), 'layer')}"
-            yield f"In {layers}, the typical gradient or update differs by over a factor of {DIFFERENT}."
+        if result.parting and (differing := sum(layer.spread > NOTABLE_RATIO for layer in known)):
+            layers = f"{differing:,} of {counted(len(known), 'layer')}"
+            yield f"In {layers}, the median gradient or update differs by more than a factor of {NOTABLE_RATIO}."
         elif result.parting and known:
-            yield f"Each layer's typical gradient and update agree to within a factor of {DIFFERENT}."
+            yield f"Each layer's median gradient and update agree to within a factor of {NOTABLE_RATIO}."

@@ -1,4 +1,8 @@
-"""Splits a log or a journal into attempts: when the steps go back, the later steps before that are abandoned."""
+"""Splits a log or a journal into attempts.
+
+An attempt is one start of the job. A new one begins where the steps go back, as after a resume, and replaces the
+earlier attempts' steps from there on.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +20,16 @@ _RANK_DRIFT = 3  # logged steps by which ranks drift apart in a shared file
 
 
 class Attempt(NamedTuple):
+    """The range of steps that one start of the job ran."""
+
     first_step: int
     last_step: int
 
 
 def attempt_starts(steps: Steps, *, is_ordered: bool = True) -> list[int]:
-    """The positions at which a later attempt begins.
+    """The positions at which a new attempt begins.
 
-    A journal is in order. A log may not be: ranks share its file, or a spreadsheet has sorted it.
+    A journal is in step order. A log may not be: ranks may share its file, or a spreadsheet may have sorted it.
     """
     changes = np.diff(steps)
     back = np.flatnonzero(changes < 0) + 1
@@ -38,7 +44,7 @@ def attempt_starts(steps: Steps, *, is_ordered: bool = True) -> list[int]:
 
 
 def _short_returns(steps: Steps) -> list[int]:
-    """A short way back is an attempt only if those steps then come more often than the others do."""
+    """Small backward jumps that are restarts, and not ranks out of order: their steps occur more often than usual."""
     changes = np.diff(steps)
     back = np.flatnonzero(changes < 0) + 1
     if not len(back):
@@ -55,7 +61,7 @@ def kept_until(first_steps: Sequence[float]) -> list[float]:
 
 
 def end_to_end(signals: Sequence[Signal]) -> Signal:
-    """The last of a quantity's attempts, with the steps that it resumed from."""
+    """Joins a signal's attempts into one: the last attempt, with the steps that it resumed from."""
     if len(signals) == 1:
         return signals[0]
     limits = kept_until([signal.steps[0] for signal in signals])

@@ -1,4 +1,4 @@
-"""Robust arithmetic on a figure that has one value for each step. NaN stands for a value that is missing."""
+"""Robust statistics of per-step values. Here NaN stands for a missing value."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ MEDIAN_DIFFERENCE = 0.954
 
 
 def joint_norm(norms: Floats) -> float:
+    """The L2 norm of several norms, without overflow."""
     largest = float(np.fmax.reduce(norms, initial=0))
     return (
         largest * float(np.sqrt(np.nansum(np.square(norms / largest)))) if 0 < largest < np.inf else largest
@@ -18,7 +19,7 @@ def joint_norm(norms: Floats) -> float:
 
 
 def median(values: Floats) -> Floats:
-    """Along the last axis, of the values that are there. np.nanmedian is slow, and warns if none is."""
+    """The median along the last axis, ignoring NaN. np.nanmedian is slower, and warns if all are NaN."""
     if not values.shape[-1]:
         return np.full(values.shape[:-1], np.nan)
     ordered = np.sort(values, axis=-1)
@@ -28,13 +29,13 @@ def median(values: Floats) -> Floats:
 
 
 def windows_before(values: Floats, rows: Steps, window: int) -> Floats:
-    """For each of `rows`, the `window` values before it."""
+    """For each of `rows`, the `window` values before it, padded with NaN."""
     positions = rows[:, None] + np.arange(-min(window, len(values)), 0)
     return np.where(positions >= 0, values[np.maximum(positions, 0)], np.nan)
 
 
 def noise(windows: Floats) -> Floats:
-    """Each row's standard deviation, taken from one value to the next so that a trend adds little."""
+    """Each row's standard deviation, estimated from successive differences so that a trend adds little."""
     return np.nan_to_num(median(np.abs(np.diff(windows))) / MEDIAN_DIFFERENCE, posinf=0)
 
 
@@ -45,12 +46,12 @@ def stretches(flags: Flags) -> list[range]:
 
 
 def first_lasting(flags: Flags, length: int) -> int | None:
-    """The first row that ends `length` Trues in a row."""
+    """The first index at which `length` consecutive flags have been True."""
     return next((span.start + length - 1 for span in stretches(flags) if len(span) >= length), None)
 
 
 def final_stretch(flags: Flags) -> int | None:
-    """Where the flags turn True for good. A lone False among many does not break the stretch."""
+    """The index from which the flags stay True to the end, or None. An occasional False is tolerated."""
     if not flags[-3:].any():
         return None
     lead = np.cumsum(np.where(flags, 1, -3)[::-1])

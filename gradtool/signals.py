@@ -1,4 +1,4 @@
-"""One quantity of a run, on a step axis of its own."""
+"""The Signal: one quantity of a run, such as the loss, with its own steps."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ Flags = NDArray[np.bool_]
 
 @dataclass(frozen=True)
 class Signal:
-    """NaN is a value. A step with no value is left out."""
+    """A quantity's value at each step. NaN is a real value; a step with no value is left out."""
 
     steps: Steps  # strictly rising
     values: Floats
     source: str  # the file that it was read from
     averaged: bool = False  # each value is a mean over the steps since the one before
-    is_disputed: bool = False  # a log and the gradients gave different values, and these are of one alone
-    derivation: str | None = None  # how the values were worked out, if they are not in the source as they are
+    is_disputed: bool = False  # the log and the gradients disagreed, and only one of them is used
+    derivation: str | None = None  # how the values were computed, such as "the sum of a and b"
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -34,7 +34,7 @@ class Signal:
         return float(self.values[row]) if row < len(self) and self.steps[row] == step else None
 
     def row_at(self, step: float) -> int:
-        """The first row from that step on, or the number of rows."""
+        """The index of the first row at or after the step, or the number of rows."""
         return int(np.searchsorted(self.steps, step))
 
     def before(self, step: float) -> Signal:

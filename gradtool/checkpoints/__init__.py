@@ -1,1 +1,1 @@
-"""A run's saved weights and optimizer state: the step of each checkpoint, its health, and the one to resume from."""
+"""A run's checkpoints: the step of each, whether it is intact, and which one to resume from."""

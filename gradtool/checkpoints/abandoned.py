@@ -1,4 +1,8 @@
-"""Which checkpoints an attempt saved after the step from which a later attempt went on."""
+"""Finds the abandoned checkpoints: those that an attempt saved after the step from which the run was later resumed.
+
+Where two attempts passed a step, the evidence is, in order: Lightning's `version_N` folder, the last loss in the
+checkpoint's trainer_state.json, and the files' mtimes.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from gradtool.checkpoints.checkpoint import Checkpoint
 from gradtool.signals import Signal
 from gradtool.storage.freshness import last_modified
 
-_SAME_LOSS = 1e-3  # logs round it to four digits
+_SAME_LOSS = 1e-3  # relative tolerance: logs round the loss to four digits
 _SHORTEST_RESTART = 1.0  # seconds; files that are closer in time than this were copied
 
 
@@ -20,32 +24,38 @@ class Attempts(NamedTuple):
 
     extents: Sequence[tuple[int, int]]  # the first and last step of each, in the order run
     stride: int  # the steps between two rows: an attempt may have gone up to that far past its last row
-    losses: Sequence[Signal]  # of the attempts that the log shows
-    records: Sequence[str]  # the paths of the log and the journals
+    losses: Sequence[Signal]  # one for each attempt in the log
+    log_paths: Sequence[str]  # the log's files and the journals
 
-    def begun(self, step: int) -> list[int]:
-        """The attempts that began before this step. The last one's weights there led to the run's end."""
+    @property
+    def begins_with_a_resume(self) -> bool:
+        """Whether a resume wrote the log anew, so that an unseen earlier attempt may have left checkpoints."""
+        return self.extents[0][0] > 2 * self.stride
+
+    def begun_before(self, step: int) -> list[int]:
+        """The attempts that began before this step. The last of them is the one whose weights the run kept."""
         start = self.extents[0][0]  # an attempt that logs from here began from scratch
         return [at for at, (first, _) in enumerate(self.extents) if first < step or first <= start]
 
     def passing(self, step: int) -> list[int]:
         """The attempts that may have saved this step."""
-        return [at for at in self.begun(step) if step <= self.extents[at][1] + self.stride]
+        return [at for at in self.begun_before(step) if step <= self.extents[at][1] + self.stride]
 
-    def work(self, attempt: int, step: int) -> int:
-        """How many steps all attempts had run when this one reached the step."""
+    def steps_run(self, attempt: int, step: int) -> int:
+        """The total number of steps that all attempts had run when this attempt reached the step."""
         return (
             sum(last - first + 1 for first, last in self.extents[:attempt]) + step - self.extents[attempt][0]
         )
 
 
 def mark_abandoned(checkpoints: Sequence[Checkpoint], attempts: Attempts) -> None:
-    steps = {one: one.step for one in checkpoints if one.step is not None}
+    """Sets `is_abandoned` and `is_contested` on the checkpoints."""
+    steps = {checkpoint: checkpoint.step for checkpoint in checkpoints if checkpoint.step is not None}
     if not attempts.extents:
         return
-    version = max(map(_version_in, attempts.records), default=-1)
+    version = max(map(_version_in, attempts.log_paths), default=-1)
     for checkpoint, step in steps.items():
-        current, passing = attempts.begun(step)[-1], attempts.passing(step)
+        current, passing = attempts.begun_before(step)[-1], attempts.passing(step)
         if 0 < current == len(attempts.extents) - 1 and 0 <= _version_in(checkpoint.path) < version:
             checkpoint.is_abandoned = True  # Lightning gives each attempt a folder of its own
         elif not passing:  # no log reaches it, as when the resume wrote the log anew
@@ -57,10 +67,12 @@ def mark_abandoned(checkpoints: Sequence[Checkpoint], attempts: Attempts) -> Non
         elif len(passing) > 1:
             by_time = _by_time(checkpoint, attempts, steps)
             checkpoint.is_abandoned = step > attempts.extents[current][1] + 1 if by_time is None else by_time
-            # One that is newer than a higher step's is the later attempt's.
+            # A checkpoint that is newer than one of a higher step belongs to the later attempt.
             higher = (other.saved_at for other, its_step in steps.items() if its_step > step)
             is_later = checkpoint.saved_at - min(higher, default=math.inf) > _SHORTEST_RESTART
             checkpoint.is_contested = by_time is None and not is_later
+        elif attempts.begins_with_a_resume:
+            checkpoint.is_contested = _is_out_of_order(checkpoint, attempts, steps)
 
 
 def _version_in(path: str) -> int:
@@ -68,14 +80,11 @@ def _version_in(path: str) -> int:
 
 
 def _by_logged_loss(checkpoint: Checkpoint, attempts: Attempts) -> bool | None:
-    """The last loss in its trainer_state.json is that of the attempt that saved it."""
+    """Whether the last loss in the checkpoint's trainer_state.json is an abandoned attempt's. None if unclear."""
     history = checkpoint.trainer_state.get("log_history")
-    rows = (
-        [row for row in history if isinstance(row, dict) and "loss" in row]
-        if isinstance(history, list)
-        else []
-    )
-    match rows:
+    if not isinstance(history, list):
+        return None
+    match [row for row in history if isinstance(row, dict) and "loss" in row]:
         case [*_, {"step": int(step), "loss": float(loss) | int(loss)}]:
             matches = [
                 _is_same(signal.at(step), loss) for signal in attempts.losses if signal.steps[0] <= step
@@ -92,16 +101,16 @@ def _is_same(logged: float | None, saved: float) -> bool:
 
 
 def _by_time(checkpoint: Checkpoint, attempts: Attempts, steps: dict[Checkpoint, int]) -> bool | None:
-    """Places its mtime between those of the checkpoints that only one attempt can have saved.
+    """Whether the checkpoint's mtime shows it to be abandoned. None if the mtimes are those of a copy.
 
-    Steps take about equally long, so that gives the work done by then, and so the attempt.
-    None if the times are those of a copy.
+    The mtime is interpolated between checkpoints that only one attempt can have saved. Steps take about equally
+    long, so that gives the number of steps run by then, and so the attempt.
     """
+    # Of several files of one step, the oldest comes last, and so is kept.
+    newest_first = sorted(steps.items(), key=lambda pair: -pair[0].saved_at)
     certain = {
-        attempts.work(passing[0], step): other.saved_at
-        for other, step in sorted(
-            steps.items(), key=lambda pair: -pair[0].saved_at
-        )  # the first of a step's files
+        attempts.steps_run(passing[0], step): other.saved_at
+        for other, step in newest_first
         if len(passing := attempts.passing(step)) == 1
     }
     marks = sorted(certain.items())
@@ -112,9 +121,12 @@ def _by_time(checkpoint: Checkpoint, attempts: Attempts, steps: dict[Checkpoint,
         return True
     last = len(attempts.extents) - 1
     marks.append(
-        (attempts.work(last, attempts.extents[last][1]) + attempts.stride, last_modified(attempts.records))
+        (
+            attempts.steps_run(last, attempts.extents[last][1]) + attempts.stride,
+            last_modified(attempts.log_paths),
+        )
     )
-    earlier_work, current_work = (attempts.work(at, step) for at in attempts.passing(step)[-2:])
+    earlier_work, current_work = (attempts.steps_run(at, step) for at in attempts.passing(step)[-2:])
     before = [mark for mark in marks if mark[0] < current_work]
     after = [mark for mark in marks if mark[0] >= current_work]
     if not (before and after) or after[0][1] - before[-1][1] < _SHORTEST_RESTART:
@@ -125,8 +137,8 @@ def _by_time(checkpoint: Checkpoint, attempts: Attempts, steps: dict[Checkpoint,
 
 
 def _is_out_of_order(checkpoint: Checkpoint, attempts: Attempts, steps: dict[Checkpoint, int]) -> bool:
-    """Whether the attempt that counts saved a lower step later than this checkpoint was saved."""
-    first, last = attempts.extents[attempts.begun(steps[checkpoint])[-1]]
+    """Whether the current attempt saved a lower step after this checkpoint was written."""
+    first, last = attempts.extents[attempts.begun_before(steps[checkpoint])[-1]]
     limit = min(steps[checkpoint] - 1, last + attempts.stride)
     lower = [other for other, step in steps.items() if first < step <= limit]
     return any(other.saved_at - checkpoint.saved_at > _SHORTEST_RESTART for other in lower)

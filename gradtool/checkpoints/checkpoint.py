@@ -1,4 +1,4 @@
-"""The weights and optimizer state that a run saved. They are read only when someone asks what state they are in."""
+"""One checkpoint of a run. Its files are read lazily, and the results are cached."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from gradtool.checkpoints.figures import Figures, measured, together
+from gradtool.checkpoints.figures import Figures, measure_source, merge_figures
 from gradtool.checkpoints.values import without_padding
 from gradtool.dumps.dump import Dump
 from gradtool.dumps.roles import Role
@@ -32,18 +32,20 @@ from gradtool.storage.files import reading
 from gradtool.storage.freshness import Fingerprint, is_settled, last_modified
 from gradtool.summary import Summary, merge
 
-_MOST_COUNTERS = 8  # of Adam's, which has one for each parameter
+_MOST_COUNTERS = 8  # step counters to read; Adam has one for each parameter
 
 
 @dataclass(eq=False)
 class Checkpoint:
+    """The files that hold the weights and optimizer state of one step."""
+
     path: str
     context: Context
     _cache: FileCache | None
     by_epoch: bool  # the log counts epochs, and so does `step`
     sources: dict[Source, Role] = field(default_factory=dict)
-    step: int | None = None  # None if nothing says, as of a model that was saved at the end
-    # Its neighbours among those that are named alike.
+    step: int | None = None  # None if unknown, as for a model that was saved at the end
+    # The previous and next checkpoints with the same pattern of names.
     earlier: Checkpoint | None = field(default=None, repr=False)
     later: Checkpoint | None = field(default=None, repr=False)
     is_abandoned: bool = False  # an attempt saved it after the step from which the next attempt went on
@@ -51,24 +53,25 @@ class Checkpoint:
 
     @cached_property
     def joined(self) -> dict[Source, Role]:
-        """Its sources, with ZeRO's ranks as one."""
+        """The checkpoint's sources, with ZeRO's per-rank files joined into one."""
         return {
             source: self.sources.get(source, Role.OPTIMIZER) for source in with_ranks_joined(self.sources)
         }
 
     @cached_property
     def figures(self) -> Figures:
+        """The result of reading all its tensors."""
         parts: list[Figures] = []
-        # The weights first: they are the smaller, and if they are bad the rest need not be read.
+        # Weights first: they are smaller, and if they are bad the rest need not be read.
         for source in sorted(self.joined, key=lambda source: self.joined[source] is not Role.WEIGHTS):
             if not any(part.damage or part.weights for part in parts):
                 parts.append(self._figures_of(source))
-        return together(parts)
+        return merge_figures(parts)
 
     @property
     def predecessors(self) -> list[Checkpoint]:
-        """Two, so that a save that goes wrong twice shows. A lasting change then costs only two checkpoints."""
-        return [one for one in (self.earlier, self.earlier and self.earlier.earlier) if one]
+        """The two previous checkpoints. Comparing with both catches a save that goes wrong twice in a row."""
+        return list(filter(None, [self.earlier, self.earlier and self.earlier.earlier]))
 
     @property
     def was_read(self) -> bool:
@@ -76,7 +79,7 @@ class Checkpoint:
 
     @property
     def has_fp16_moments(self) -> bool:
-        """By its headers."""
+        """Whether Adam's second moments are stored in fp16. Reads only the headers."""
         dumps = (self.opened(source) for source in self.sources if source.is_named_as_pickled)
         tensors = (tensor for dump in dumps if dump for tensor in dump.tensors)
         return any(tensor.name.endswith(".exp_avg_sq") and tensor.dtype.name == "F16" for tensor in tensors)
@@ -91,7 +94,10 @@ class Checkpoint:
 
     @cached_property
     def names(self) -> dict[Role | None, set[str]]:
-        """Of its tensors, by its headers. Buffers count as weights. A model that was not gathered saves empty ones."""
+        """The tensor names by role, from the headers. Buffers count as weights.
+
+        Empty tensors are left out, since a sharded model that was not gathered saves those.
+        """
         names: dict[Role | None, set[str]] = defaultdict(set)
         for source, role in self.sources.items():
             dump = self.opened(source)
@@ -103,14 +109,14 @@ class Checkpoint:
 
     @cached_property
     def state_files(self) -> list[str]:
-        """The small files in its folder that a resume needs, such as the scheduler's."""
+        """The small files in the checkpoint's folder that a resume needs, such as the scheduler's state."""
         paths = (os.path.join(self.path, name) for name in sorted(stores.readable_names(self.path)))
         roles = (FileRole.TRAINING_STATE, FileRole.TRAINER_STATE)
         return [path for path in paths if file_role(path, ())[0] in roles]
 
     @cached_property
     def trainer_state(self) -> dict[str, Any]:
-        """Empty if it has none, or that is damaged."""
+        """The contents of trainer_state.json. Empty if the file is missing or damaged."""
         path = os.path.join(self.path, TRAINER_STATE)
         if path not in self.state_files:
             return {}
@@ -120,18 +126,19 @@ class Checkpoint:
         return {}
 
     def is_cut(self, state_file: str) -> bool:
+        """Whether one of `state_files` is truncated or damaged."""
         if state_file.endswith(TRAINER_STATE):
             return not self.trainer_state
         try:
             return read_contents(state_file).is_cut
-        except UnreadableError:  # which says nothing about the checkpoint
+        except UnreadableError:  # a failure to read the storage says nothing about the checkpoint
             raise
         except FileError:
             return True
 
     @cached_property
     def saved_steps(self) -> dict[str, int]:
-        """The step that it holds, by what holds it. The first is the most direct."""
+        """The steps stored inside the checkpoint, keyed by where each was found, most reliable first."""
         saved: Any = None if self.by_epoch else self.trainer_state.get("global_step")
         counted = None
         for source in self.sources:
@@ -140,24 +147,30 @@ class Checkpoint:
                 saved = dump.state.values.get("epoch") if self.by_epoch else dump.state.step
             if dump and not self.by_epoch and (counted := self._optimizer_steps(dump)) is not None:
                 break
-        steps = {"its state": saved, "its optimizer": counted}
+        steps = {"its saved state": saved, "its optimizer state": counted}
         return {holder: step for holder, step in steps.items() if type(step) is int}
 
     def _optimizer_steps(self, dump: Dump) -> int | None:
         moments = dump.state.moments if dump.state else {}
-        counters = [one for one in dump.tensors if one.name in moments and moments[one.name].kind == "step"]
+        counters = [
+            tensor
+            for tensor in dump.tensors
+            if tensor.name in moments and moments[tensor.name].kind == "step"
+        ]
         with suppress(FileError, ValueError):
             found = measure_tensors(self.context.local_runner, counters[:_MOST_COUNTERS], Norms(Request(())))
             return int(max(summary.max_abs for summary in found))
         return None
 
     def summaries(self, names: Set[str]) -> dict[str, Summary]:
-        """Of those of these tensors that it holds, and that are finite."""
+        """Measures the named tensors. Those that are missing or hold NaN or Inf are left out."""
         parts: dict[str, list[Summary]] = defaultdict(list)
         for source in self.joined if names else ():
             with suppress(FileError):
                 dump = self.context.open_named(source)
-                tensors = [without_padding(one) or one for one in dump.tensors if one.name in names]
+                tensors = [
+                    without_padding(tensor) or tensor for tensor in dump.tensors if tensor.name in names
+                ]
                 found = measure_tensors(self.context.local_runner, tensors, Norms(Request(())))
                 for tensor, summary in zip(tensors, found, strict=True):
                     parts[tensor.name].append(summary)
@@ -165,6 +178,7 @@ class Checkpoint:
         return {name: summary for name, summary in merged.items() if not summary.nonfinite}
 
     def opened(self, source: Source) -> Dump | None:
+        """The source's headers, or None if they cannot be read."""
         try:
             return self.context.open(source)
         except FileError:
@@ -174,7 +188,7 @@ class Checkpoint:
         key, opened_ns = (Figures._fields, *source[:3], self.joined[source].value), time.time_ns()
         if self._cache and (known := self._cache.get(key)):
             return Figures(*known[1:])
-        figures, files = measured(self.context, source, self.joined[source])
+        figures, files = measure_source(self.context, source, self.joined[source])
         self._remember(key, files, opened_ns, tuple(figures))
         return figures
 
@@ -186,11 +200,12 @@ class Checkpoint:
             self._cache.save()
 
     def _weights(self) -> tuple[Source, Dump] | None:
+        """The trained floating-point weights, if one source holds them all."""
         # ZeRO's master weights are the more precise, and in stage 3 the only ones.
         partitioned = [source for source in self.joined if source.is_partitioned]
         if len(partitioned) == 1 and (dump := self.opened(partitioned[0])):
-            masters = (one for one in dump.tensors if one.name.endswith(f".{MASTER}"))
-            renamed = [one._replace(name=one.name.removesuffix(f".{MASTER}")) for one in masters]
+            masters = (tensor for tensor in dump.tensors if tensor.name.endswith(f".{MASTER}"))
+            renamed = [tensor._replace(name=tensor.name.removesuffix(f".{MASTER}")) for tensor in masters]
             return partitioned[0], replace(dump, tensors=renamed)
         found = [
             (source, dump)
@@ -202,11 +217,12 @@ class Checkpoint:
         source, dump = found[0]
         names = parameters_in(dump).shapes
         return source, replace(
-            dump, tensors=[one for one in dump.tensors if one.name in names and one.dtype.encoding]
+            dump,
+            tensors=[tensor for tensor in dump.tensors if tensor.name in names and tensor.dtype.encoding],
         )
 
     def updates_since(self, earlier: Checkpoint) -> dict[str, tuple[tuple[int, ...], float | None]]:
-        """Each weight's shape, and the norm of its change over the norm that it had. None if it moved from 0."""
+        """Each weight's shape, and the norm of its change over its earlier norm, or None if it moved from 0."""
         from gradtool.engines.difference import Tolerance
         from gradtool.ops.compare import compare
 
@@ -224,10 +240,8 @@ class Checkpoint:
             return {}
         updates = {}
         for (_, tensor), change in pairs:
-            size, moved = (
-                change.a.norm(2),
-                float("nan") if change.nonfinite_mismatches else change.gap.norm(2),
-            )
+            size = change.a.norm(2)
+            moved = float("nan") if change.nonfinite_mismatches else change.gap.norm(2)
             updates[tensor.name] = tensor.shape, None if moved and not size else moved / (size or 1)
         files = (
             before[1].fingerprint and after[1].fingerprint and before[1].fingerprint + after[1].fingerprint

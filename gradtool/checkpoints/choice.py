@@ -1,4 +1,4 @@
-"""Which checkpoints are safe to resume from. They are read from the newest back, only until one is."""
+"""Decides which checkpoints are safe to resume from. They are read from the newest back, until one is safe."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from gradtool.checkpoints.completeness import missing_part
 from gradtool.checkpoints.figures import Figures
 from gradtool.checkpoints.plausibility import implausible_values
 
-_MOST_UNPLACED = 3
+_MOST_WITHOUT_STEP = 3
 _UNKNOWN = ("unread", "unplaced", "doubted", "contested")
 _BAD = ("damaged", "spoiled", "incomplete", "implausible")
 
@@ -20,54 +20,55 @@ _BAD = ("damaged", "spoiled", "incomplete", "implausible")
 class Trouble(NamedTuple):
     """When the run went wrong."""
 
-    step: int
-    last_sound: int  # the last step whose checkpoint the record clears
-    is_certain: bool  # else the verdict is inconclusive
+    step: int  # the onset
+    last_sound: int  # the last step at which the log shows the run to be healthy
+    is_certain: bool  # False if the verdict is inconclusive
 
 
 class Assessment(NamedTuple):
+    """Whether a checkpoint is safe, and why."""
+
     checkpoint: Checkpoint
-    state: str  # which of the reasons that report/ has words for
+    state: str  # "safe", or a key of the reasons in report/
     figures: Figures | None = None  # if it was read
 
     @property
     def safe(self) -> bool | None:
+        """None if it is not known."""
         return None if self.state in _UNKNOWN else self.state == "safe"
 
 
 def assess_checkpoints(
     checkpoints: Sequence[Checkpoint], trouble: Trouble | None, *, are_placed: bool, read_all: bool
 ) -> list[Assessment]:
-    """In the order of the run's checkpoints. Those with no step are the last resort.
+    """An Assessment for each checkpoint, in the same order. Those without a step are read last.
 
-    `are_placed` says that their steps count what the trouble's do.
+    `are_placed` says that the checkpoints' steps are in the same unit as the onset's.
     """
-    # A `best` and a `last` are worth reading though they have no step. Fifty are not.
-    is_series = sum(checkpoint.step is None for checkpoint in checkpoints) > _MOST_UNPLACED
-    found: list[Assessment] = []
-    newest_first = sorted(checkpoints, key=lambda one: one.step is not None)[::-1]
+    # A `best` and a `last` are worth reading though they have no step. Fifty such files are not.
+    is_series = sum(checkpoint.step is None for checkpoint in checkpoints) > _MOST_WITHOUT_STEP
+    found: dict[Checkpoint, Assessment] = {}
+    newest_first = sorted(checkpoints, key=lambda checkpoint: checkpoint.step is not None)[::-1]
     for step, group in groupby(newest_first, attrgetter("step")):
-        is_settled = resume_point(found) is not None
-        alike = []
+        is_settled = resume_point(list(found.values())) is not None
+        of_step = []
         for checkpoint in group:
             state = _ruled_out(checkpoint, trouble, are_placed=are_placed)
             is_needed = not (is_series if step is None else state) and not is_settled
-            alike.append(
-                _read(checkpoint, state, trouble)
-                if read_all or is_needed
-                else Assessment(checkpoint, state or "unread")
-            )
-        # A generator and a discriminator, or each rank, may save a file of their own.
-        bad = [one for one in alike if _spoils_its_step(one)]
-        found += [
-            one._replace(state="beside") if one.safe and step is not None and bad else one for one in alike
-        ]
-    by_checkpoint = {one.checkpoint: one for one in found}
-    return [by_checkpoint[checkpoint] for checkpoint in checkpoints]
+            if read_all or is_needed:
+                of_step.append(_read(checkpoint, state, trouble))
+            else:
+                of_step.append(Assessment(checkpoint, state or "unread"))
+        # Files of one step, such as a generator's and a discriminator's, are safe only together.
+        has_bad_file = step is not None and any(map(_makes_step_unsafe, of_step))
+        for assessment in of_step:
+            is_beside = has_bad_file and assessment.safe
+            found[assessment.checkpoint] = assessment._replace(state="beside") if is_beside else assessment
+    return [found[checkpoint] for checkpoint in checkpoints]
 
 
-def _spoils_its_step(assessment: Assessment) -> bool:
-    """A cut `last.pt` is only a copy. A file that is saved at every step is a part of that step's state."""
+def _makes_step_unsafe(assessment: Assessment) -> bool:
+    """Whether a bad file makes its step's other files unsafe. A truncated `last.pt` is only a copy, and does not."""
     checkpoint = assessment.checkpoint
     if checkpoint.is_abandoned or assessment.state not in _BAD:
         return False
@@ -75,6 +76,7 @@ def _spoils_its_step(assessment: Assessment) -> bool:
 
 
 def _read(checkpoint: Checkpoint, state: str | None, trouble: Trouble | None) -> Assessment:
+    """Reads and checks a checkpoint. `state` is what its step alone has shown."""
     figures = checkpoint.figures
     if figures.damage or figures.spoiled:
         return Assessment(checkpoint, "damaged" if figures.damage else "spoiled", figures)
@@ -90,23 +92,30 @@ def _read(checkpoint: Checkpoint, state: str | None, trouble: Trouble | None) ->
 
 
 def _later_step_inside(checkpoint: Checkpoint, trouble: Trouble) -> str | None:
-    """A count that is ahead of the name in its neighbour too counts something else, such as micro-batches."""
+    """Says so if the checkpoint holds a step from after the onset, whatever its name says.
+
+    A counter that also runs ahead of the name in the neighbouring checkpoint counts something else, such as
+    micro-batches, and is ignored.
+    """
     other = checkpoint.earlier if checkpoint.earlier and checkpoint.earlier.step else checkpoint.later
     for holder, saved in checkpoint.saved_steps.items():
         # A loop that counts from 0 has made one update more than the step in the name.
         if saved > max((checkpoint.step or 0) + 1, trouble.last_sound) and not (
             other and other.saved_steps.get(holder, 0) > (other.step or 0) + 1
         ):
-            return f"{holder} is of {'epoch' if checkpoint.by_epoch else 'step'} {saved}"
+            return f"{holder} is from {'epoch' if checkpoint.by_epoch else 'step'} {saved}"
     return None
 
 
 def resume_point(assessments: Sequence[Assessment]) -> Checkpoint | None:
-    numbered = [one.checkpoint for one in assessments if one.safe and one.checkpoint.step is not None]
+    """The safe checkpoint with the highest step."""
+    safe = [assessment.checkpoint for assessment in assessments if assessment.safe]
+    numbered = [checkpoint for checkpoint in safe if checkpoint.step is not None]
     return max(numbered, key=lambda checkpoint: checkpoint.step or 0, default=None)
 
 
 def _ruled_out(checkpoint: Checkpoint, trouble: Trouble | None, *, are_placed: bool) -> str | None:
+    """Why a checkpoint cannot be called safe, judging by its step alone. None if it may be."""
     step = checkpoint.step
     if step is None or not are_placed:
         return None if trouble is None else "unplaced"

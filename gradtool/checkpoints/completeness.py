@@ -1,4 +1,4 @@
-"""Whether a checkpoint has all its parts. A save that was killed between two files leaves each of them whole."""
+"""Checks that a checkpoint has all its parts. A save that is killed between two files leaves each file intact."""
 
 from __future__ import annotations
 
@@ -14,21 +14,21 @@ from gradtool.names import natural_key, some_of
 # DeepSpeed's ZeRO and verl save a file for each data-parallel rank.
 _RANK = re.compile(r"(zero_pp_rank_|world_size_(?P<ranks>[0-9]+)_rank_)[0-9]+")
 _PARTITION_COUNT = re.compile(r"optimizer_state_dict\.partition_count(\.[0-9]+)?")
-# A model may gain a head or an adapter later, and its optimizer may hold a loss's weights. Neither doubles them.
+# A model may gain a head or an adapter, and its optimizer may hold a loss's weights. Neither doubles the count.
 _LEAST_SHARE = 0.5
 
 
 def missing_part(checkpoint: Checkpoint) -> str | None:
-    """What it lacks, in words."""
+    """A phrase that says what the checkpoint lacks, or None if it is complete."""
     if cut := next(filter(checkpoint.is_cut, checkpoint.state_files), None):
         return f"{os.path.basename(cut)} is cut short"
     if lacking := _missing_rank(checkpoint):
         return lacking
-    # The oldest is held against the next.
+    # The oldest checkpoint is compared with the next one.
     for other in checkpoint.predecessors or filter(None, [checkpoint.later]):
         if lacking := _missing_file(checkpoint, other) or _missing_tensors(checkpoint, other):
             return lacking
-    if any(source.is_partitioned for source in checkpoint.joined):  # which hold a copy of each trained weight
+    if any(source.is_partitioned for source in checkpoint.joined):  # ZeRO's files hold each trained weight
         return None
     names = checkpoint.names[Role.WEIGHTS]
     if 0 < len(names) < _LEAST_SHARE * (trained := len(checkpoint.figures.moments)):
@@ -38,7 +38,7 @@ def missing_part(checkpoint: Checkpoint) -> str | None:
 
 def _missing_rank(checkpoint: Checkpoint) -> str | None:
     ranks = _stated_ranks(checkpoint)
-    kinds = Counter(_RANK.sub(r"\1*", name) for name in _names(checkpoint) if _RANK.search(name))
+    kinds = Counter(_RANK.sub(r"\1*", name) for name in _file_names(checkpoint) if _RANK.search(name))
     for kind, count in kinds.items():
         if ranks and count < ranks:
             return f"it has {count} of the {ranks} files like {kind}"
@@ -51,6 +51,7 @@ def _missing_rank(checkpoint: Checkpoint) -> str | None:
 
 
 def _stated_ranks(checkpoint: Checkpoint) -> int | None:
+    """The number of ranks that saved the checkpoint, from verl's file names or ZeRO's `partition_count`."""
     for source, role in checkpoint.sources.items():
         found = _RANK.search(os.path.basename(source.path))
         if found and found["ranks"]:
@@ -61,17 +62,17 @@ def _stated_ranks(checkpoint: Checkpoint) -> int | None:
     return None
 
 
-def _names(checkpoint: Checkpoint) -> list[str]:
-    """An index stands for its shards, whose number may change."""
+def _file_names(checkpoint: Checkpoint) -> list[str]:
+    """The names of the checkpoint's files. An index stands for its shards, whose number may change."""
     paths = [source.first_file for source in checkpoint.sources if source.first_file]
     paths += [path for path in checkpoint.state_files if "rng" not in os.path.basename(path)]
     return [os.path.basename(path) for path in paths]
 
 
 def _missing_file(checkpoint: Checkpoint, other: Checkpoint) -> str | None:
-    own, others = (Counter(map(series, _names(one))) for one in (checkpoint, other))
-    for kind, count in sorted((others - own).items()):
-        if not own[kind]:
+    present, expected = (Counter(map(series, _file_names(each))) for each in (checkpoint, other))
+    for kind, count in sorted((expected - present).items()):
+        if not present[kind]:
             return f"it has no file like {kind}, which {os.path.basename(other.path)} has"
         if not _stated_ranks(checkpoint):  # else it was resumed on fewer ranks
             return f"it lacks {count} of the files like {kind} that {os.path.basename(other.path)} has"
@@ -79,15 +80,15 @@ def _missing_file(checkpoint: Checkpoint, other: Checkpoint) -> str | None:
 
 
 def _missing_tensors(checkpoint: Checkpoint, other: Checkpoint) -> str | None:
-    """By their number, since a wrapper such as torch.compile renames weights and loses none."""
+    """Compares the numbers of tensors, not their names: a wrapper such as torch.compile renames weights."""
     is_later = other is checkpoint.later
     share = _LEAST_SHARE if is_later else 1
-    # An optimizer gains state as layers are unfrozen, so a later one proves nothing.
+    # An optimizer gains state as layers are unfrozen, so a later checkpoint's state proves nothing.
     for role in (Role.WEIGHTS,) if is_later else (Role.WEIGHTS, Role.OPTIMIZER):
-        own, others = checkpoint.names[role], other.names[role]
-        has_part = own or (role is Role.WEIGHTS and Role.WEIGHTS.value in checkpoint.figures.read)
-        if has_part and len(own) < len(others) and len(own) <= share * len(others):
-            lacking = sorted(others - own, key=natural_key)
-            tensors = f"{len(lacking):,} of the {len(others):,} tensors"
+        present, expected = checkpoint.names[role], other.names[role]
+        has_part = present or (role is Role.WEIGHTS and Role.WEIGHTS.value in checkpoint.figures.read)
+        if has_part and len(present) < len(expected) and len(present) <= share * len(expected):
+            lacking = sorted(expected - present, key=natural_key)
+            tensors = f"{len(lacking):,} of the {len(expected):,} tensors"
             return f"it lacks {tensors} that {os.path.basename(other.path)} has: {some_of(lacking, 2)}"
     return None

@@ -1,4 +1,4 @@
-"""What one pass over a checkpoint tells: its bad values, their sizes, and what its optimizer remembers."""
+"""Summarises one pass over a checkpoint: its NaN and Inf, its largest values, and Adam's second moments."""
 
 from __future__ import annotations
 
@@ -23,52 +23,56 @@ from gradtool.summary import Summary
 
 _PARAMETER = re.compile(r"(weight|bias|kernel)(_[a-z]\w*)?$")
 _MASTER_WEIGHTS = re.compile(r"fp32_(flat_)?groups|\.(fp32_)?param(\.|$)")  # DeepSpeed's and Megatron's
-_LOST_SHARE = 0.01  # of a second moment, that is 0 where the first is not
+_UNDERFLOWED_SHARE = 0.01  # of a second moment's entries that are 0 where the first moment's are not
 
 # The kinds of tensors whose largest magnitudes are compared.
 MATRICES, OTHER_WEIGHTS, MASTER_WEIGHTS = "weight matrices", "weights", "master weights"
-_GRADIENTS = "moments' gradients"
+_GRADIENTS = "gradients in the optimizer's moments"
 
 Largest = tuple[float, str]  # a magnitude, and the tensor that holds it
 _States = dict[tuple[str, str], dict[str, Values]]  # each parameter's state, by kind
 
 
 class SecondMoment(NamedTuple):
-    name: str  # of its parameter, or its own number if that is not certain
+    """The sum of one parameter's `exp_avg_sq`, with what is needed to undo its decay."""
+
+    name: str  # the parameter's name, or its index if the name is not certain
     shape: Shape
     dtype: str
-    total: float  # of its entries
-    steps: int  # that it has been updated
+    total: float  # the sum of the entries
+    steps: int  # the number of updates
     beta: float
 
 
 class Figures(NamedTuple):
-    """Of one file, or of a checkpoint's files together. It is made of plain values, for the cache."""
+    """What reading one file, or a whole checkpoint, found. It holds only plain values, so that it can be cached."""
 
-    damage: str | None = None  # why it cannot be read
+    damage: str | None = None  # why the file cannot be parsed
     weights: tuple[str, ...] = ()  # these three name the tensors that hold NaN or Inf
     buffers: tuple[str, ...] = ()
     optimizer: tuple[str, ...] = ()
-    underflowed: tuple[str, ...] = ()  # second moments that have lost their small entries
+    underflowed: tuple[str, ...] = ()  # second moments whose small entries underflowed to 0
     negative: tuple[str, ...] = ()  # second moments with an entry below 0
     torn: tuple[str, ...] = ()  # weight matrices that are 0 from the middle of a row on
-    read: tuple[str, ...] = ()  # the roles that it holds
-    unread: tuple[str, ...] = ()  # what may hold tensors, and could not be read
-    stateless: tuple[str, ...] = ()  # the numbers of parameters that never got a gradient
-    moments: Mapping[str, tuple[object, ...]] = {}  # SecondMoments, by their optimizer and number
+    read: tuple[str, ...] = ()  # the parts found: weights, buffers, optimizer
+    unread: tuple[str, ...] = ()  # pickled objects that may hold tensors, and could not be read
+    stateless: tuple[str, ...] = ()  # the indices of parameters that never got a gradient
+    moments: Mapping[str, tuple[object, ...]] = {}  # SecondMoment tuples, by optimizer and index
     largest: Mapping[str, Largest] = {}  # by the kind of tensor
-    zero_tails: Mapping[str, int] = {}  # how many zeros a weight or second moment ends in, if any
-    flaw: str = ""  # what an assessment found missing, implausible or of a later step
+    zero_tails: Mapping[str, int] = {}  # the number of trailing zeros, by tensor
+    flaw: str = ""  # set by an assessment: what is missing, implausible or from a later step
 
     @property
     def spoiled(self) -> tuple[str, ...]:
+        """The tensors that hold NaN or Inf, or have underflowed."""
         return self.weights or self.buffers or self.optimizer or self.underflowed
 
 
-def together(parts: Sequence[Figures]) -> Figures:
+def merge_figures(parts: Sequence[Figures]) -> Figures:
+    """Combines the Figures of a checkpoint's files."""
     lists = [field for field, default in Figures._field_defaults.items() if default == ()]
     joined: dict[str, Any] = {field: sum((getattr(part, field) for part in parts), ()) for field in lists}
-    # Ranks that were not joined each number or name their own pieces alike.
+    # Unjoined ranks use the same keys for different shards, so their moments cannot be combined.
     moments = [part.moments for part in parts if part.moments]
     return Figures(
         next((part.damage for part in parts if part.damage), None),
@@ -79,12 +83,12 @@ def together(parts: Sequence[Figures]) -> Figures:
     )
 
 
-def measured(context: Context, source: Source, role: Role) -> tuple[Figures, Fingerprint | None]:
-    """`role` is that of the tensors whose names tell none."""
+def measure_source(context: Context, source: Source, role: Role) -> tuple[Figures, Fingerprint | None]:
+    """Reads one file of a checkpoint. `role` applies to the tensors whose names show no role."""
     try:
         dump, tensors = values_of(context, source)
         return _figures(dump, tensors, role), dump.fingerprint
-    except UnreadableError:  # which says nothing about the checkpoint
+    except UnreadableError:  # a failure to read the storage says nothing about the checkpoint
         raise
     except FileError as error:
         where = "" if error.path == source.root else f"{os.path.basename(error.path)}: "
@@ -93,21 +97,25 @@ def measured(context: Context, source: Source, role: Role) -> tuple[Figures, Fin
 
 def _figures(dump: Dump, tensors: list[Values], role: Role) -> Figures:
     parts: dict[str, list[Values]] = {}
-    for one in tensors:
-        if part := _part_of(one, dump, role):
-            parts.setdefault(part, []).append(one)
+    for measured in tensors:
+        if part := _part_of(measured, dump, role):
+            parts.setdefault(part, []).append(measured)
     weights, buffers, optimizer = (parts.get(part, []) for part in ("weights", "buffers", "optimizer"))
     trained, held = _floats(weights), _floats(optimizer)
-    # Beside tensors that are named as parameters, any other may be a mask, a queue or a counter.
-    parameters = [one for one in trained if _PARAMETER.search(one.name)] or trained
-    second_moments = [one for one in held if SECOND_MOMENT.search(one.name)]
-    tails = {one.name: tail for one in (*parameters, *second_moments) if (tail := zero_tail(one))}
+    # Beside tensors that are named like parameters, any other may be a mask, a queue or a counter.
+    parameters = [measured for measured in trained if _PARAMETER.search(measured.name)] or trained
+    second_moments = [measured for measured in held if SECOND_MOMENT.search(measured.name)]
+    tails = {
+        measured.name: tail for measured in (*parameters, *second_moments) if (tail := zero_tail(measured))
+    }
     figures = Figures(
-        weights=_spoiled(weights),
-        buffers=_spoiled(buffers),
-        optimizer=_spoiled(optimizer),
-        negative=tuple(one.name for one in second_moments if one.negative),
-        torn=tuple(one.name for one in parameters if _is_torn(one, tails.get(one.name, 0))),
+        weights=_nonfinite_names(weights),
+        buffers=_nonfinite_names(buffers),
+        optimizer=_nonfinite_names(optimizer),
+        negative=tuple(measured.name for measured in second_moments if measured.negative),
+        torn=tuple(
+            measured.name for measured in parameters if _is_torn(measured, tails.get(measured.name, 0))
+        ),
         read=tuple(parts),
         largest=dict(sorted(_sizes(trained, held))),
         zero_tails=tails,
@@ -115,9 +123,9 @@ def _figures(dump: Dump, tensors: list[Values], role: Role) -> Figures:
     if not (state := dump.state):
         return figures
     states: _States = {}
-    for one in tensors:
-        if moment := state.moments.get(one.name):
-            states.setdefault((moment.optimizer, moment.key), {})[moment.kind] = one
+    for measured in tensors:
+        if moment := state.moments.get(measured.name):
+            states.setdefault((moment.optimizer, moment.key), {})[moment.kind] = measured
     return figures._replace(
         underflowed=tuple(kinds["exp_avg_sq"].name for kinds in states.values() if _has_underflowed(kinds)),
         stateless=tuple(slot.key for slot in slots_of(state) if states and slot.shape is None),
@@ -126,67 +134,73 @@ def _figures(dump: Dump, tensors: list[Values], role: Role) -> Figures:
     )
 
 
-def _part_of(one: Values, dump: Dump, role: Role) -> str | None:
-    """None for what is no part of the model or its optimizer, such as a history of losses."""
+def _part_of(measured: Values, dump: Dump, role: Role) -> str | None:
+    """Returns `weights`, `buffers` or `optimizer`, or None for another tensor, such as a history of losses."""
     state = dump.state
-    if state and (one.name in state.bookkeeping or (state.roles and one.name not in state.roles)):
+    if state and (measured.name in state.bookkeeping or (state.roles and measured.name not in state.roles)):
         return None
-    role = dump.role_of(one.tensor) or (Role.OPTIMIZER if is_optimizer_state(one.name) else role)
-    return "buffers" if role is Role.WEIGHTS and is_buffer(one.name) else role.value
+    role = dump.role_of(measured.tensor) or (Role.OPTIMIZER if is_optimizer_state(measured.name) else role)
+    return "buffers" if role is Role.WEIGHTS and is_buffer(measured.name) else role.value
 
 
 def _floats(tensors: list[Values]) -> list[Values]:
-    return [one for one in tensors if one.tensor.dtype.kind == "float" and one.tensor.numel]
+    return [
+        measured for measured in tensors if measured.tensor.dtype.kind == "float" and measured.tensor.numel
+    ]
 
 
-def _spoiled(tensors: list[Values]) -> tuple[str, ...]:
-    """Masks, and the bounds of a quantizer that has seen nothing, are infinite by design."""
+def _nonfinite_names(tensors: list[Values]) -> tuple[str, ...]:
+    """The tensors with NaN or Inf. Inf is allowed in buffers such as masks and an unused quantizer's bounds."""
 
     def may_be_infinite(name: str) -> bool:
         return is_buffer(name) and not name.endswith(("running_mean", "running_var"))
 
-    bad = (one for one in tensors if one.summary.nonfinite)
-    return tuple(one.name for one in bad if one.summary.nan or not may_be_infinite(one.name))
+    bad = (measured for measured in tensors if measured.summary.nonfinite)
+    return tuple(
+        measured.name for measured in bad if measured.summary.nan or not may_be_infinite(measured.name)
+    )
 
 
 def _sizes(weights: list[Values], optimizer: list[Values]) -> Iterator[tuple[str, Largest]]:
-    for one in weights:
-        if one.name.endswith(("weight", "kernel")) and len(one.tensor.shape) > 1:
-            yield MATRICES, (one.summary.max_abs, one.name)
-        elif not _is_constant(one.summary):
-            yield OTHER_WEIGHTS, (one.summary.max_abs, one.name)
-    for one in optimizer:
-        if SECOND_MOMENT.search(one.name) or one.name.endswith(("exp_avg", "momentum_buffer")):
-            yield _GRADIENTS, (size_of(one.name, one.summary), one.name)
-        elif _MASTER_WEIGHTS.search(one.name):
-            yield MASTER_WEIGHTS, (one.summary.max_abs, one.name)
+    for measured in weights:
+        if measured.name.endswith(("weight", "kernel")) and len(measured.tensor.shape) > 1:
+            yield MATRICES, (measured.summary.max_abs, measured.name)
+        elif not _is_constant(measured.summary):
+            yield OTHER_WEIGHTS, (measured.summary.max_abs, measured.name)
+    for measured in optimizer:
+        if SECOND_MOMENT.search(measured.name) or measured.name.endswith(("exp_avg", "momentum_buffer")):
+            yield _GRADIENTS, (size_of(measured.name, measured.summary), measured.name)
+        elif _MASTER_WEIGHTS.search(measured.name):
+            yield MASTER_WEIGHTS, (measured.summary.max_abs, measured.name)
 
 
 def size_of(name: str, summary: Summary) -> float:
-    """Its largest magnitude. For a second moment, that of the gradient."""
+    """A tensor's largest magnitude. For a second moment, its square root, which is on the scale of the gradient."""
     return math.sqrt(summary.max_abs) if SECOND_MOMENT.search(name) else summary.max_abs
 
 
 def _is_constant(summary: Summary) -> bool:
-    """Whether it is a scalar, or a mask: zeros and one other magnitude. Either may be huge by design."""
+    """Whether a tensor is a scalar, or a mask of zeros and one other magnitude. Either may be huge by design."""
     has_one_magnitude = math.isclose(summary.finite_norm(1), summary.max_abs * summary.finite_norm(0))
     return summary.numel == 1 or (has_one_magnitude and 0 < summary.zeros < summary.numel)
 
 
-def _is_torn(one: Values, tail: int) -> bool:
-    """Padding is whole rows."""
+def _is_torn(measured: Values, tail: int) -> bool:
+    """Whether a matrix's trailing zeros begin in the middle of a row. Deliberate padding is whole rows."""
     return (
-        len(one.tensor.shape) > 1 and one.tensor.shape[0] > 1 and tail % math.prod(one.tensor.shape[1:]) > 0
+        len(measured.tensor.shape) > 1
+        and measured.tensor.shape[0] > 1
+        and tail % math.prod(measured.tensor.shape[1:]) > 0
     )
 
 
 def _has_underflowed(kinds: dict[str, Values]) -> bool:
-    """Where the first moment is above 0 and the second is not, an update is divided by epsilon alone."""
+    """Whether the second moment is 0 where the first is not. Adam then divides the update by epsilon alone."""
     if not {"exp_avg", "exp_avg_sq"} <= kinds.keys():
         return False
     first, second = kinds["exp_avg"].summary, kinds["exp_avg_sq"].summary
     # A gradient that is mere rounding noise has a square that even float32 cannot hold.
-    return second.zeros - first.zeros > _LOST_SHARE * first.numel and first.max_abs > 1e-7
+    return second.zeros - first.zeros > _UNDERFLOWED_SHARE * first.numel and first.max_abs > 1e-7
 
 
 def _second_moments(state: SavedState, states: _States) -> Iterator[tuple[str, SecondMoment]]:
@@ -195,9 +209,12 @@ def _second_moments(state: SavedState, states: _States) -> Iterator[tuple[str, S
     for (optimizer, key), kinds in states.items():
         beta = state.values.get(f"{optimizer}param_groups.{groups.get((optimizer, key))}.betas.1")
         beta = next(iter(betas)) if beta is None and len(betas) == 1 else beta
-        counter, one = kinds.get("step"), kinds.get("exp_avg_sq")
+        counter, measured = kinds.get("step"), kinds.get("exp_avg_sq")
         steps = counter.summary.max_abs if counter else state.values.get(f"{optimizer}state.{key}.step")
-        if one and isinstance(beta, float) and 0 < beta < 1 and isinstance(steps, int | float):
-            name = one.name.removesuffix(".exp_avg_sq") if key.isdecimal() else key
-            shape, dtype = one.tensor.shape, one.tensor.dtype.name
-            yield f"{optimizer}{key}", SecondMoment(name, shape, dtype, one.summary.norm(1), int(steps), beta)
+        if measured and isinstance(beta, float) and 0 < beta < 1 and isinstance(steps, int | float):
+            name = measured.name.removesuffix(".exp_avg_sq") if key.isdecimal() else key
+            shape, dtype = measured.tensor.shape, measured.tensor.dtype.name
+            yield (
+                f"{optimizer}{key}",
+                SecondMoment(name, shape, dtype, measured.summary.norm(1), int(steps), beta),
+            )

@@ -1,4 +1,7 @@
-"""Whether a checkpoint's finite values can be a training's. Of a neighbour, only suspect tensors are read."""
+"""Checks that training can have produced a checkpoint's finite values.
+
+Of a neighbouring checkpoint, only the suspect tensors are read.
+"""
 
 from __future__ import annotations
 
@@ -11,18 +14,18 @@ from gradtool.names import some_of
 
 # No weight or gradient is this large, even for targets that were never normalised. Its square still fits float32.
 LARGEST = 1e12
-# The largest weight, or the largest gradient that the moments remember, changes by less between two checkpoints.
+# Between two checkpoints, the largest weight or gradient changes by less than this factor.
 MOST_CHANGE = 100
-# A new model's largest weight is about this. A change toward it does not count: biases start at 0.
+# The typical largest weight of a new model. A change toward it does not count, since biases start at 0.
 USUAL_SIZE = 0.1
-# Training takes no entry back to exactly 0. Rounding makes a few zeros come and go, but does not double them.
+# Training takes no entry back to exactly 0. Rounding adds a few zeros, but does not double their number.
 MOST_NEW_ZEROS = 2
 # A weight that starts at 0 stays so while the learning rate warms up from 0, or a loss scale settles.
 ZERO_UNTIL_STEP = 20
 
 
 def implausible_values(checkpoint: Checkpoint) -> str | None:
-    """What is wrong with them, in words."""
+    """A phrase that says which values are implausible, or None if all are plausible."""
     figures = checkpoint.figures
     if figures.negative:
         return f"negative second moments: {some_of(figures.negative, 2)}"
@@ -40,6 +43,7 @@ def implausible_values(checkpoint: Checkpoint) -> str | None:
 
 
 def _change(checkpoint: Checkpoint, earlier: Checkpoint) -> str | None:
+    """Says so if a largest value grew or shrank by more than MOST_CHANGE since the earlier checkpoint."""
     if not earlier.step:  # the first updates may take weights anywhere
         return None
     for what, (size, name) in checkpoint.figures.largest.items():
@@ -47,15 +51,14 @@ def _change(checkpoint: Checkpoint, earlier: Checkpoint) -> str | None:
         is_small = size < USUAL_SIZE / MOST_CHANGE and what in (MATRICES, MASTER_WEIGHTS)
         for summary in earlier.summaries({name}).values() if is_large or is_small else ():
             before = size_of(name, summary)
-            if before <= LARGEST and (
-                size > MOST_CHANGE * before if is_large else before > MOST_CHANGE * size
-            ):
+            has_jumped = size > MOST_CHANGE * before if is_large else before > MOST_CHANGE * size
+            if before <= LARGEST and has_jumped:
                 return f"{name} went from {before:.3g} in {os.path.basename(earlier.path)} to {size:.3g}"
     return None
 
 
 def _new_zeros(checkpoint: Checkpoint, other: Checkpoint, names: Set[str] | None = None) -> str | None:
-    """A file whose end was never written has the right size, and reads as zeros from some byte on."""
+    """Says so if tensors end in zeros where the other checkpoint has values, as in a partly written file."""
     tails = checkpoint.figures.zero_tails
     summaries = other.summaries(tails.keys() if names is None else names)
     if new := [name for name, summary in summaries.items() if tails[name] > MOST_NEW_ZEROS * summary.zeros]:
@@ -64,6 +67,7 @@ def _new_zeros(checkpoint: Checkpoint, other: Checkpoint, names: Set[str] | None
 
 
 def _zeros_of_the_first(checkpoint: Checkpoint) -> str | None:
+    """Checks the trailing zeros of a checkpoint that has no earlier one to compare with."""
     figures = checkpoint.figures
     if figures.torn:
         return f"zeros from the middle of a row to the end: {some_of(figures.torn, 2)}"

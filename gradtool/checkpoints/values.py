@@ -1,4 +1,4 @@
-"""Measures each tensor of a checkpoint's file."""
+"""Measures each tensor in a checkpoint's file."""
 
 from __future__ import annotations
 
@@ -28,9 +28,11 @@ _BLOCK = 1 << 20  # entries
 
 
 class Values(NamedTuple):
+    """A tensor with its measured summary."""
+
     tensor: Tensor
     summary: Summary
-    negative: int  # entries, counted for second moments only
+    negative: int  # the number of negative entries, counted for second moments only
 
     @property
     def name(self) -> str:
@@ -41,7 +43,7 @@ _Signed = tuple[Summary, int]
 
 
 class _NormsAndSigns(NamedTuple):
-    """Signs take several times as long as norms, so they are counted only where a second moment lies."""
+    """A scan that measures norms, and counts negative entries only in chunks with a second moment, as that is slow."""
 
     request: Request = Request((1.0, 2.0))
 
@@ -62,6 +64,7 @@ class _NormsAndSigns(NamedTuple):
 
 
 def values_of(context: Context, source: Source) -> tuple[Dump, list[Values]]:
+    """Opens and measures a source. Raises FileError if it cannot be read."""
     (scan,) = scan_sources(context, [source], lambda _: _NormsAndSigns())
     if isinstance(scan, FileError):
         raise scan
@@ -78,7 +81,10 @@ def values_of(context: Context, source: Source) -> tuple[Dump, list[Values]]:
 
 
 def without_padding(tensor: Tensor) -> Tensor | None:
-    """Megatron saves the gaps between a bucket's parameters as slices of unwritten memory, and never loads them."""
+    """A Megatron bucket without its padding, or None for a tensor that has none.
+
+    Megatron saves the gaps between a bucket's parameters as uninitialised memory, and never loads them.
+    """
     slices = saved_slices(tensor) if _MEGATRON_BUCKET.search(tensor.name) else ()
     kept, length = list[Slice](), 0
     for piece in sorted(slices, key=lambda piece: piece.offsets or ()):
@@ -90,9 +96,9 @@ def without_padding(tensor: Tensor) -> Tensor | None:
     )
 
 
-def zero_tail(one: Values) -> int:
-    """How many zeros it ends in. 0 if most of its zeros lie elsewhere, as in a pruned tensor."""
-    tensor, zeros = one.tensor, one.summary.zeros
+def zero_tail(measured: Values) -> int:
+    """The number of zeros at a tensor's end. 0 if most of its zeros lie elsewhere, as in a pruned tensor."""
+    tensor, zeros = measured.tensor, measured.summary.zeros
     if zeros == tensor.numel:
         return zeros
     tail = 0

@@ -1,1 +1,1 @@
-"""What lies in a folder: one walk, and one table of names that gives each file and folder its role."""
+"""Lists a folder once, and gives each file and subfolder a role from its name."""

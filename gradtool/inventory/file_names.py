@@ -1,4 +1,4 @@
-"""What a file's or folder's name says: its step, its rank, its place among shards."""
+"""Parses file and folder names: the step, the rank, the shard number."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".tar")
 TORCH_INDEX_SUFFIX = ".bin.index.json"
-BATCHES = "gradtool-batches"  # the recorder's folder of inputs, which are no dumps
-APART = "gradtool-apart-"  # begins the name of its folder for a run that found the journal taken
+BATCHES = "gradtool-batches"  # the recorder's folder of saved batches
+APART = "gradtool-apart-"  # prefix of the folder for a run that found the journal locked by another
 TRAINER_STATE = "trainer_state.json"
 DISTCP_METADATA, DISTCP_SUFFIX = ".metadata", ".distcp"
 DISTCP_RANK_FILE = re.compile(r"__([0-9]+)(?:\.metadata|_[0-9]+\.distcp)")
@@ -36,6 +36,7 @@ def _stem(path: str) -> str:
 
 
 def holds_tensors(path: str) -> bool:
+    """Whether the name has the suffix of a tensor file or of an index of shards."""
     return _SUFFIX.search(path.lower()) is not None
 
 
@@ -58,14 +59,14 @@ def stated_step(path: str) -> int | None:
 
 
 def moment(path: str) -> tuple[int | None, int | None]:
-    """Files that differ in this are never pieces of one dump."""
+    """The epoch and step that the name states. Files that differ in these are never shards of one dump."""
     return _last(_EPOCH, _stem(path)), stated_step(path)
 
 
 def likely_step(names: list[str], folder: str) -> int | None:
-    """A stated step, else the last number of no other kind.
+    """The step that a dump's path states, or else its last number that is no rank, shard or dtype.
 
-    `names` lead from `folder` to a dump. The folder's own name counts only if it says nothing else.
+    `names` are the path's parts below `folder`. The folder's name counts only if it is nothing but a step.
     """
     stated = [step for name in names if (step := stated_step(name)) is not None]
     if stated:
@@ -79,6 +80,7 @@ def likely_step(names: list[str], folder: str) -> int | None:
 
 
 def stated_rank(names: list[str], folder: str) -> int | None:
+    """The last `rankN` in the path's parts below `folder`, or in the folder's name if that is only a rank."""
     outer = [folder] if _RANK.fullmatch(_stem(folder)) else []
     return _last(_RANK, "/".join(map(_stem, [*outer, *names])))
 
@@ -90,16 +92,17 @@ def part_of(path: str) -> tuple[int, int] | None:
 
 
 def writer_of(path: str) -> int | None:
+    """The rank, from 1, in the name of a torch.distributed.checkpoint safetensors shard."""
     return _last(_WRITER, _stem(path))
 
 
 def family(path: str) -> str:
-    """The same for the numbered shards of one save."""
+    """A key that is equal for the numbered shards of one save."""
     return _PART.sub(r"*-of-\2", _WRITER.sub("shard-*-", _stem(path)))
 
 
 def series(path: str) -> str:
-    """The same for files that differ only in their numbers, as a run's checkpoints do."""
+    """A key that is equal for paths that differ only in their numbers, as a run's checkpoints do."""
     return re.sub(r"[0-9.]*[0-9]", "N", path)
 
 
@@ -108,7 +111,7 @@ def journal_name(rank: int | None) -> str:
 
 
 def journal_ranks(names: Iterable[str]) -> list[int]:
-    """Of the files that are one rank's journal."""
+    """The ranks that have a journal of their own among these file names."""
     return [int(number) for name in names if is_journal(name) for number in re.findall("[0-9]+", name)]
 
 
@@ -117,7 +120,7 @@ def is_journal(path: str) -> bool:
 
 
 def title(path: str) -> str:
-    """What the name calls its contents: `model` for `shard-00002-model-00001-of-00003.safetensors`."""
+    """The name without suffix, shard and rank: `model` for `shard-00002-model-00001-of-00003.safetensors`."""
     return _RANK.sub("", _PART.sub("", _WRITER.sub("", _stem(path)))).strip("-_. ")
 
 

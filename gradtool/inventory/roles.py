@@ -1,4 +1,4 @@
-"""The table of names: what a file or folder probably holds, and why. No file is opened here."""
+"""The rules that tell from a name what a file or folder probably holds. No file is opened here."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class FileRole(Enum):
 
 class FolderRole(Enum):
     SKIPPED = auto()  # the walk does not enter it
-    SECOND_RUN = auto()  # likewise
+    SECOND_RUN = auto()  # a concurrent run's output, which the walk does not enter either
     CHECKPOINT = auto()  # its files are one checkpoint
     STEP = auto()  # its files are one checkpoint or one dump
     FOR_CHECKPOINTS = auto()
@@ -42,7 +42,11 @@ class FolderRole(Enum):
 
 
 class Rule:
-    """`name` must match the whole name, `inside` the end of its folder's path, and `beside` a name in that folder."""
+    """A file's role by its name.
+
+    `name` must match the whole name, `inside` the end of the folder's path, and `beside` another name in the
+    folder.
+    """
 
     def __init__(self, role: FileRole, name: str, reason: str, *, inside: str = "", beside: str = "") -> None:
         self.role, self.reason = role, reason
@@ -87,7 +91,7 @@ _FILES = (
         rf"{_NUMBER}(\.fp16)?{_TENSORS}",
         "a library's name for weights",
     ),
-    # Libraries call whatever they save `model`, gradients too, so what lies around it has to decide.
+    # Libraries call whatever they save `model`, even gradients, so the folder and its other files decide.
     Rule(_R.WEIGHTS, _MODEL, "a model in a checkpoint's folder", inside=_CHECKPOINT),
     Rule(
         _R.WEIGHTS,
@@ -160,7 +164,7 @@ LOG_ROLES = frozenset({_R.TRAINER_STATE, _R.EVENTS, _R.MLFLOW, _R.TABLE, _R.UNNA
 
 
 def file_role(path: str, neighbours: Sequence[str] | None = None) -> tuple[FileRole, str]:
-    """The role and the reason for it. Without `neighbours`, the folder is listed if a rule needs its names."""
+    """A file's role and the reason for it. Without `neighbours`, its folder is listed if a rule needs that."""
     name, folder = file_names.plain_name(path), os.path.dirname(stores.absolute(path))
     for rule in _rules_inside(folder):
         if not rule.name.fullmatch(name):
@@ -178,7 +182,7 @@ def _rules_inside(folder: str) -> list[Rule]:
 
 
 def folder_role(path: str) -> tuple[FolderRole, str]:
-    """The role and the reason for it."""
+    """A folder's role and the reason for it."""
     name = os.path.basename(stores.absolute(path)).lower()
     matches = (
         (role, reason)

@@ -1,4 +1,4 @@
-"""The one walk of a folder, on disk or at a URL."""
+"""Walks a folder, on disk or at a URL, into a tree of files and folders with roles."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class File(NamedTuple):
 
 @dataclass(eq=False)
 class Folder:
-    """Its files and folders are in natural order."""
+    """A listed folder. Its files and subfolders are in natural order."""
 
     path: str
     role: FolderRole
@@ -39,22 +39,22 @@ class Folder:
     error: DumpError | None = None  # why it could not be listed
 
     def tree(self, *skipping: FolderRole) -> Iterator[Folder]:
-        """This folder, then those below it, except for what lies in a folder with one of these roles."""
+        """Yields this folder and all below it, without the subtrees that have one of the `skipping` roles."""
         yield self
         for folder in self.folders:
             if folder.role not in skipping:
                 yield from folder.tree(*skipping)
 
     def below(self, *skipping: FolderRole) -> Iterator[File]:
-        """The files of its tree."""
+        """Yields the files of all the folders in `tree`."""
         return (file for folder in self.tree(*skipping) for file in folder.files)
 
 
 def walk(path: str) -> Folder:
-    """Lists each folder once. A link to a folder that is reached without it is left out, which ends every loop."""
+    """Lists each folder once. A symlink to a folder that is reached anyway is left out, which prevents loops."""
     top = Folder(path, *folder_role(path))
     seen = set(map(str, PurePath(stores.real(path)).parents))  # a link that leads up is a loop too
-    # Each with the folder that holds it, and its depth.
+    # Queues of (folder, parent, depth). Symlinks come last, so that a folder is found by its real path.
     waiting: deque[tuple[Folder, Folder | None, int]] = deque([(top, None, 0)])
     links: deque[tuple[Folder, Folder | None, int]] = deque()
     while waiting or links:
@@ -82,7 +82,7 @@ def walk(path: str) -> Folder:
 
 def _entries_of(folder: Folder, depth: int) -> list[stores.Entry]:
     if depth > limits.FOLDER_DEPTH:
-        cause = f"is more than {limits.FOLDER_DEPTH} folders down; name a folder nearer to it"
+        cause = f"is more than {limits.FOLDER_DEPTH} folders deep; give a path closer to it"
         folder.error = DumpError(folder.path, cause)
         return []
     try:

@@ -1,4 +1,4 @@
-"""What a training log's column or key holds, going by its name."""
+"""Tells from a column's name which quantity it holds."""
 
 from __future__ import annotations
 
@@ -8,21 +8,21 @@ from typing import NamedTuple
 
 STEP, LOSS, GRAD_NORM, LR, LOSS_SCALE = "step", "loss", "grad_norm", "lr", "loss_scale"
 REWARD, KL, ENTROPY, EQUAL_REWARDS = "reward", "kl", "entropy", "equal_rewards"
-SIGNALS = (LOSS, REWARD, GRAD_NORM, LR, LOSS_SCALE, KL, ENTROPY, EQUAL_REWARDS)  # the best witness first
-WITNESSES = SIGNALS[:3]
+SIGNALS = (LOSS, REWARD, GRAD_NORM, LR, LOSS_SCALE, KL, ENTROPY, EQUAL_REWARDS)  # most informative first
+CORE_SIGNALS = (LOSS, REWARD, GRAD_NORM)  # a run can be diagnosed from any one of these
 QUANTITIES = (STEP, LOSS, GRAD_NORM, LR, LOSS_SCALE, REWARD, KL, ENTROPY, EQUAL_REWARDS)
-# These are no signals, but tell which rows count, and in what order.
+# Columns that are not signals, but tell which rows to use and in what order.
 EPOCH, EPISODE, RANK, CLOCK, EVALUATION, EXTRA = "epoch", "episode", "rank", "clock", "evaluation", "extra"
-# These hold words. A table with one value in each row names that value, and maybe its run, in other columns.
+# Text columns. A table in long format names each row's metric, and maybe its run, in these.
 PHASE, KEY, RUN = LABELS = "phase", "key", "run"
 VALUE = "value"
-# What a line shows without a name: `10/500` after a bar or in brackets, that 500, and a first number.
+# Unnamed numbers in a printed line: the 10 of `10/500` after a bar or in brackets, the 500, a leading number.
 BAR, COUNTER, TOTAL, LEADING = "progress bar", "[n/total]", "[/total]", "first number"
 
-WEAK = 4  # the preference from which a counter may as well be a size, or count micro-batches
-GUESS = 10  # and from which a name only suggests its quantity
+WEAK_COUNTER = 4  # from this preference on, a counter may also be a size or count micro-batches
+GUESS = 10  # from this preference on, a name only suggests its quantity
 
-# Names without case or punctuation. Where a log has several, the earliest pattern is used.
+# Patterns for names in lower case without punctuation. A pattern's position is its preference.
 _ALIASES = {
     STEP: (
         r"(global|optim|optimizer)steps?",
@@ -81,20 +81,9 @@ EVALUATING = r"e?val|valid(?:ate|ation|ating)?|evaluat(?:ion|ing|e)|test(?:ing)?
 _EVALUATION = re.compile(rf"(?<![a-z])({EVALUATING}|v(?= ?loss))(loss)?(?![a-z])", re.IGNORECASE)
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _MEAN_WORDS = {"epoch", "avg", "ave", "average", "mean", "running", "smooth", "smoothed", "ema", "moving"}
-_PLAIN_WORDS = {
-    "train",
-    "training",
-    "tr",
-    "loss",
-    "losses",
-    "step",
-    "batch",
-    "iter",
-    "grad",
-    "norm",
-}
+_PLAIN_WORDS = {"train", "training", "tr", "loss", "losses", "step", "batch", "iter", "grad", "norm"}
 _TOTAL_WORDS = {"total", "tot", "all", "sum", "overall", "combined"}
-# With one of these, a name is a setting or a statistic of the quantity rather than the quantity.
+# These words make a name a setting or a statistic of the quantity, as in `loss_weight` or `max_lr`.
 _OTHER_FIGURE = re.compile(
     r"scal(e|er|ing)|weights?|coeff?|coefficient|lambda|factor|fn|func|function|type|name|time|ms|std|var|w"
     r"|min|max|best|lowest|final|initial|init|base|start|end|peak|warmup|decay|ratio|count|num|number|threshold"
@@ -111,17 +100,19 @@ _OTHER_LOSS = re.compile(r"\b(nll|mse|xent|cross entropy|ce|bce|cost|err [dg])\b
 
 
 class Meaning(NamedTuple):
+    """What a column's name says about its values."""
+
     quantity: str
     preference: int = 0  # lower is better
-    is_mean: bool = False  # over an epoch, or a running one
-    is_part: bool = False  # it may be one term of the loss, or one parameter group's figure
+    is_mean: bool = False  # an epoch's mean, or a running mean
+    is_part: bool = False  # may be one term of the loss, or one parameter group's value
 
 
 _UNNAMED = {
-    "_step": Meaning(STEP, 3),  # W&B's count of calls
-    COUNTER: Meaning(STEP, WEAK + 1),
-    BAR: Meaning(STEP, WEAK + 2),
-    LEADING: Meaning(STEP, WEAK + 3),
+    "_step": Meaning(STEP, 3),  # W&B counts calls to `log`
+    COUNTER: Meaning(STEP, WEAK_COUNTER + 1),
+    BAR: Meaning(STEP, WEAK_COUNTER + 2),
+    LEADING: Meaning(STEP, WEAK_COUNTER + 3),
     TOTAL: Meaning(TOTAL),
 }
 NO_MEANING = Meaning("", GUESS)
@@ -129,6 +120,7 @@ NO_MEANING = Meaning("", GUESS)
 
 @lru_cache(maxsize=1 << 14)
 def meaning_of(name: str) -> Meaning:
+    """Matches a name against the known aliases, and then against words that suggest a quantity."""
     run, key = run_and_key(re.sub(r" \([0-9]+\)$", "", name))
     if key in _UNNAMED:
         return _UNNAMED[key]
@@ -137,7 +129,7 @@ def meaning_of(name: str) -> Meaning:
     words = words_of(key)
     if names_evaluation(" ".join(words)) or _EVALUATION.fullmatch(run):
         return Meaning(EVALUATION)
-    letters = bare(key)
+    letters = normalized(key)
     if key.startswith("lr-"):  # Lightning's `lr-AdamW`, or `lr-AdamW/pg1` with several groups
         return NO_MEANING if key.endswith(("-momentum", "-weight_decay")) else Meaning(LR, 1)
     for quantity, preference, pattern in _PATTERNS:
@@ -155,7 +147,7 @@ def meaning_of(name: str) -> Meaning:
 
 
 def quantity_of(name: str) -> str:
-    """Empty if the name says nothing."""
+    """The quantity that a name stands for, or an empty string."""
     return meaning_of(name).quantity
 
 
@@ -164,12 +156,13 @@ def words_of(name: str) -> list[str]:
 
 
 def run_and_key(name: str) -> tuple[str, str]:
-    """A W&B chart export puts the run's name first."""
+    """Splits `run - key`, as a W&B chart export names its columns. The run is empty for other names."""
     run, _, key = name.rpartition(" - ")
     return run, key
 
 
-def bare(name: str) -> str:
+def normalized(name: str) -> str:
+    """The name in lower case, without punctuation."""
     return re.sub(r"[\W_]+", "", name.lower())
 
 

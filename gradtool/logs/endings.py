@@ -1,6 +1,6 @@
-"""How a job's output ends, and its warnings of a NaN.
+"""Finds the error or NaN warning that ended a job in its printed output.
 
-Many scripts raise at a NaN before they print its row, so the numbers alone look sound.
+Many scripts raise at a NaN before they print its row, so the numbers alone look healthy.
 """
 
 from __future__ import annotations
@@ -23,8 +23,8 @@ _NONFINITE = r"(?i:\b(?:nans?|inf|infinite|non-?finite|not finite)\b|loss scale 
 _GIVING_UP = (
     r"(?i:\b(?:stop(?:ping|ped)?|abort(?:ing|ed)?|exit(?:ing)?|terminat(?:ing|ed)|halting|quitting)\b)"
 )
-# A quick test, since every kind of line is put to it.
-_WORDS = re.compile(
+# A cheap filter, since every distinct line is tested.
+_ENDING_HINT = re.compile(
     r"Error|Exception|Interrupt|Killed|CANCELLED|fault|error|memory|kill|(?i:stop|abort|exit|termin|halt|quit)"
 )
 _SUBJECT, _BAD = r"(loss|grad)(?:ient)?s?(?:[ _]norm)?", r"(?:nan|inf|infinite|non-?finite|not finite)s?\b"
@@ -32,9 +32,8 @@ _WARNING = re.compile(
     rf"\b{_SUBJECT} (?:is|was|are|became|went|has|contains?) {_BAD}"
     rf"|^(?=.*(?:warn|detect|found|skip|encounter)).*?\b{_BAD} (?:(?:values?|detected|found|in|the) )*{_SUBJECT}\b"
 )
-_NO_WARNING = re.compile(
-    r"\b(no|if|whether|when|check\w*)\b|\(f?['\"]|[:=] ?(0|false)\s*$|^\s*#"
-)  # or is code
+# A negation, a condition, a count of 0, or quoted source code.
+_NO_WARNING = re.compile(r"\b(no|if|whether|when|check\w*)\b|\(f?['\"]|[:=] ?(0|false)\s*$|^\s*#")
 _INDENTED = r"^(\[?rank\d+\]?: |\d+: )?\s"
 _TRACEBACK = "Traceback (most recent call last)"
 # The line above a traceback that the program caught.
@@ -49,13 +48,15 @@ _LONGEST = 300
 
 
 class Ending(NamedTuple):
+    """The line of output that ended a job."""
+
     kind: str  # nonfinite, error or stopped
     text: str
     place: str  # the file and line
 
 
 class EndingFinder:
-    """Notes in a table the lines that may have ended the job, and the last that shows it going on."""
+    """Records in a table the lines that may have ended the job, and the last ordinary line after them."""
 
     def __init__(self, table: Table) -> None:
         self._table = table
@@ -66,7 +67,7 @@ class EndingFinder:
         if _TRACEBACK in line:
             self._has_traceback, self._is_caught = True, bool(_CAUGHT.search(previous[:_LONGEST]))
         elif self._is_caught and kind != "nonfinite":
-            if not re.match(_INDENTED, line):  # the exception's own line ends it
+            if not re.match(_INDENTED, line):  # the unindented exception line ends the traceback
                 self._is_caught = self._has_traceback = False
         elif kind:
             self._table.endings.append((row, kind, line))
@@ -80,10 +81,10 @@ class EndingFinder:
 
 
 def kind_of_ending(line: str) -> str | None:
-    """For a line that says that the job gave up."""
+    """Returns `nonfinite`, `error` or `stopped` for a line that says that the job ended, else None."""
     line = line[: 2 * _LONGEST].rstrip()
     # A traceback quotes the `raise` before it gives the error.
-    if not _WORDS.search(line) or re.search(r"\braise [\w.]+\(", line):
+    if not _ENDING_HINT.search(line) or re.search(r"\braise [\w.]+\(", line):
         return None
     is_error = bool(re.search(_ERROR, line))
     if re.search(_NONFINITE, line) and (is_error or re.search(_GIVING_UP, line)):
@@ -94,7 +95,7 @@ def kind_of_ending(line: str) -> str | None:
 
 
 def nan_warning_in(line: str) -> str | None:
-    """The quantity that a line such as `grad norm is nan, update skipped` speaks of."""
+    """The quantity that a line such as `grad norm is nan, update skipped` warns about, or None."""
     line = line[: 2 * _LONGEST].lower()
     if not (found := _WARNING.search(line)) or _NO_WARNING.search(line):
         return None
@@ -102,7 +103,7 @@ def nan_warning_in(line: str) -> str | None:
 
 
 def ending_after(table: Table, last_row: int) -> Ending | None:
-    """The first error causes the others, but one that names a NaN says most."""
+    """The ending after the last training row: the first line that names a NaN, or else the first error."""
     endings = [ending for ending in table.endings if ending[0] >= last_row]
     if not endings:
         return None

@@ -1,4 +1,4 @@
-"""Refusals that a search of a folder treats differently from a damaged log."""
+"""The errors that a folder search handles differently from a damaged log."""
 
 from __future__ import annotations
 
@@ -10,18 +10,24 @@ ONE_AT_A_TIME = "give one run at a time, or use `gradtool compare`"
 
 
 class NotALog(DumpError):
-    """No training figures were found in the file."""
+    """The file has no training metrics."""
 
 
 class EmptyLog(NotALog):
-    """No fault among other files: a job may die before it writes anything."""
+    """The file is empty. Beside other files that is no error, since a job may die before it prints anything."""
 
 
 class SeveralRuns(DumpError):
+    """The input holds more than one run."""
+
     def __init__(self, path: str, cause: str, runs: Sequence[str] = ()) -> None:
         super().__init__(path, cause)
         self.runs = runs  # the file or folder of each
 
 
 class MissingColumn(DumpError):
-    """The file lacks a name that the user gave."""
+    """The log lacks a column that the user named."""
+
+
+class AmbiguousColumn(DumpError):
+    """The log can be read only if the user names a column."""

@@ -1,4 +1,4 @@
-"""What a training log holds, whoever wrote it."""
+"""The contents of a training log, in the same form for every format and writer."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from gradtool.signals import Signal
 
 @dataclass(frozen=True)
 class Log:
-    """`Logging` in runs/run.py describes the fields that it shares with this."""
+    """A log's signals. `runs.run.Logging` describes the fields that have no comment here."""
 
     paths: tuple[str, ...]  # the files that were read
-    attempts: tuple[dict[str, Signal], ...]  # in the order written, by the names in `columns.SIGNALS`
+    attempts: tuple[dict[str, Signal], ...]  # in the order written, keyed by `columns.SIGNALS`
     hides_nan_loss: bool = False
     unit: str = "step"
     blank_from: int | None = None
@@ -21,7 +21,7 @@ class Log:
     counts_batches: bool = False
     has_rival_losses: bool = False
     columns: tuple[str, ...] = ()
-    resumed_at: tuple[int, ...] = ()  # first steps after a restart that shows, even if no step went back
-    epochs: tuple[float, float] | None = None  # of the first and last rows
-    is_open_ended: bool = False  # its last line has no end, so its last number may lack digits
+    resumed_at: tuple[int, ...] = ()  # the first step after each restart, even if no step went back
+    epochs: tuple[float, float] | None = None  # the epochs of the first and last rows
+    has_unfinished_line: bool = False  # the last line has no newline, so its last number may be cut
     notices: tuple[str, ...] = ()  # each begins with a path

@@ -1,1 +1,1 @@
-"""The Run, and what fills it: journals, logs and dumps."""
+"""The Run, and the readers that fill it from journals, dumps, checkpoints and a log."""

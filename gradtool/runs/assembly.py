@@ -1,4 +1,4 @@
-"""Joins what journals, dumps and a log hold into one Run. It reads nothing."""
+"""Joins the contents of journals, dumps and a log into one Run. It reads no files."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ from gradtool.inventory.file_names import is_journal
 from gradtool.logs.log import Log
 from gradtool.runs.gradients import Gradients
 from gradtool.runs.precision import precision_of, with_logged_scale
-from gradtool.runs.records import Record, attempts_in, joined, with_history
+from gradtool.runs.records import Record, attempts_in, join_records, with_history
 from gradtool.runs.run import Logging, Run
 from gradtool.runs.snapshot import Snapshot
 from gradtool.runs.stability import Stability, StepStability
 from gradtool.series import median
 from gradtool.signals import Signal
 
-_SAME_NORM = 1.25  # a log's norms and the gradients' are one signal if they are this close
-_ABANDONED_HISTORY = 1000  # steps before an abandoned attempt was left, at least, that it is judged against
+_SAME_NORM = 1.25  # logged and measured norms are one signal if they are within this factor
+_ABANDONED_HISTORY = 1000  # an abandoned attempt is diagnosed with at least this many earlier steps
 
 
 def assemble(
@@ -31,44 +31,49 @@ def assemble(
     log: Log | None = None,
     order: Sequence[str] | None = None,
 ) -> Run:
-    """Each journal's snapshots are in the order written. No dump is of a step and rank that a journal has."""
+    """Builds the Run of the last attempt, with the earlier attempts as `abandoned`.
+
+    Each journal's snapshots are in the order written. No dump may repeat a step and rank that a journal has.
+    """
     sources = [attempts_in(journal) for journal in journals if journal]
-    sources += [[joined([Record(dumps)])]] if dumps else []
+    sources += [[join_records([Record(dumps)])]] if dumps else []
     logging = Logging()
     if log:
-        logged, logging = _log_attempts(log, joined(map(with_history, sources)).snapshots)
+        logged, logging = _log_attempts(log, join_records(map(with_history, sources)).snapshots)
         sources += [logged] if logged else []
-    # Dumps show no attempts, and neither does a log that each attempt writes anew. The source that saw most leads.
-    leader = max(sources, key=len, default=[])
-    extents = [attempt.extent or Attempt(0, 0) for attempt in leader]
+    # Dumps show no attempts, nor does a log that each attempt overwrites. Use the source that shows the most.
+    most_attempts = max(sources, key=len, default=[])
+    extents = [attempt.extent or Attempt(0, 0) for attempt in most_attempts]
     reached = max((extent.last_step for extent in extents[:-1]), default=-math.inf)
 
     def current(source: list[Record]) -> Record:
         record = with_history(source)
-        if len(source) < len(leader) and (record.extent or extents[-1]).last_step <= reached:
+        if len(source) < len(most_attempts) and (record.extent or extents[-1]).last_step <= reached:
             return record.between(-math.inf, extents[-1].last_step)
         return record
 
     def earlier(position: int) -> Run:
         left_at, last = extents[position + 1].first_step, extents[position].last_step
-        behind = len(leader) - position - 1
-        record = joined(with_history(source[:-behind]) for source in sources if len(source) == len(leader))
+        behind = len(most_attempts) - position - 1
+        record = join_records(
+            with_history(source[:-behind]) for source in sources if len(source) == len(most_attempts)
+        )
         record = record.between(left_at - max(_ABANDONED_HISTORY, last - left_at), last)
         return _run_of(record, logging._replace(ending=None, blank_from=None), order)
 
-    run = _run_of(joined(map(current, sources)), logging, order)
+    run = _run_of(join_records(map(current, sources)), logging, order)
     if len(extents) == 1 and len(run.axis):
         extents = [Attempt(int(run.axis[0]), int(run.axis[-1]))]
     return replace(
         run,
         attempts=extents,
         resumed_at=[extent.first_step for extent in extents[1:]] + list(log.resumed_at if log else ()),
-        abandoned=[(position, partial(earlier, position)) for position in range(len(leader) - 1)],
+        abandoned=[(position, partial(earlier, position)) for position in range(len(most_attempts) - 1)],
     )
 
 
 def _log_attempts(log: Log, snapshots: Sequence[Snapshot]) -> tuple[list[Record], Logging]:
-    """Beside gradients, rows with no steps are of use only if they can be given some."""
+    """The log's attempts as Records. Beside gradients, rows without steps are used only if their counts match."""
     attempts = [
         Record((), {name: signal for name, signal in signals.items() if len(signal)})
         for signals in log.attempts
@@ -103,14 +108,14 @@ def _run_of(record: Record, logging: Logging, order: Sequence[str] | None) -> Ru
     def signal(name: str, recorded: Callable[[Snapshot], float | None]) -> Signal | None:
         return _overlaid(_recorded(gradients, recorded), logged.get(name))
 
-    # A recorded scale of 1 may only mean that the gradients had been unscaled, so a log's is the better.
+    # A recorded scale of 1 may only mean that the gradients had been unscaled, so the log's scale wins.
     scale = _overlaid(
         signal("loss_scale", lambda snapshot: snapshot.scaler_scale),
         _recorded(gradients, lambda snapshot: snapshot.loss_scale),
     )
-    source = next((one.path for one in snapshots if one.stability), "")
+    source = next((snapshot.path for snapshot in snapshots if snapshot.stability), "")
     nothing = StepStability()
-    noted = [(one.step, one.stability or nothing) for one in snapshots] if source else []
+    noted = [(snapshot.step, snapshot.stability or nothing) for snapshot in snapshots] if source else []
     return Run(
         signal("loss", lambda snapshot: snapshot.loss),
         _norm(gradients, logged.get("grad_norm")),
@@ -128,6 +133,7 @@ def _run_of(record: Record, logging: Logging, order: Sequence[str] | None) -> Ru
 
 
 def _recorded(gradients: Gradients | None, value_of: Callable[[Snapshot], float | None]) -> Signal | None:
+    """A signal of one value that was recorded with the gradients."""
     known = [row.witness for row in gradients.rows if value_of(row.witness) is not None] if gradients else []
     if not known:
         return None
@@ -136,7 +142,7 @@ def _recorded(gradients: Gradients | None, value_of: Callable[[Snapshot], float 
 
 
 def _overlaid(better: Signal | None, other: Signal | None) -> Signal | None:
-    """Every step of either. Where both have one, the better's value."""
+    """Merges two signals. At a step that both have, `better` wins."""
     if not (better and other):
         return better or other
     other = other.where(~np.isin(other.steps, better.steps))
@@ -146,7 +152,10 @@ def _overlaid(better: Signal | None, other: Signal | None) -> Signal | None:
 
 
 def _norm(gradients: Gradients | None, logged: Signal | None) -> Signal | None:
-    """Dumps may be of some tensors only, clipped or scaled. If the two differ, mixing them would make spikes."""
+    """The gradient norm, from the gradients, the log, or both if they agree.
+
+    Dumps may be partial, clipped or scaled. Mixing their norms with different logged ones would make false spikes.
+    """
     if gradients is None:
         return logged
     values = gradients.stored_norms / gradients.divisors
@@ -159,6 +168,6 @@ def _norm(gradients: Gradients | None, logged: Signal | None) -> Signal | None:
     _, here, there = np.intersect1d(measured.steps, logged.steps, assume_unique=True, return_indices=True)
     if median(np.abs(np.log(measured.values[here] / logged.values[there]))) < math.log(_SAME_NORM):
         return _overlaid(measured, logged)
-    # A journal has every tensor, from before any clipping, so only a log that is much longer outranks it.
+    # A journal has every tensor, before any clipping, so only a much longer log is preferred to it.
     weight = 2 if is_journal(measured.source) else 1
     return replace(measured if weight * len(measured) > len(logged) else logged, is_disputed=bool(len(here)))

@@ -1,4 +1,4 @@
-"""Keeps the snapshot of each dump in the scan cache."""
+"""Caches each dump's snapshot between commands."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from gradtool.summary import Summary
 
 
 class StepCache:
+    """Snapshots by source, in a FileCache. Each distinct layout is stored once."""
+
     def __init__(self, paths: Sequence[str], settings: object) -> None:
         self._cache = FileCache(paths, settings)
         self._layouts = [Layout(*layout) for layout in self._cache.shared]
@@ -20,7 +22,7 @@ class StepCache:
         self.save = self._cache.save
 
     def get(self, source: Source) -> tuple[Snapshot, Fingerprint, list[str]] | None:
-        """The snapshot, its files, and the notices that measuring it gave."""
+        """The cached snapshot, its files' fingerprint, and the notices from measuring it. None if there is no entry."""
         if (entry := self._cache.get(source[:3])) is None:
             return None
         files, notices, step, layout, figures, total, rank, loss_scale = entry

@@ -1,4 +1,4 @@
-"""A run's dumps as snapshots, each with a step and a rank."""
+"""Measures a run's dumps into snapshots, and gives each a step and a rank."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from gradtool.execution.dispatch import scan_sources
 from gradtool.execution.measure import Norms, measure_tensors
 from gradtool.execution.scan import Scan, by_role
 from gradtool.runs.cache import StepCache
-from gradtool.runs.recognition import gradients_in, role_by_figures
+from gradtool.runs.dump_roles import gradients_in, role_by_figures
 from gradtool.runs.snapshot import Layout, Snapshot, snapshot_of
 from gradtool.signals import Floats
 from gradtool.storage.freshness import Fingerprint, fingerprint, is_settled, seconds_unchanged, still_holds
@@ -26,31 +26,31 @@ from gradtool.storage.stores import is_file
 from gradtool.summary import Summary
 
 _UNNUMBERED = -(1 << 62)  # the step of a dump that states none, until it is given one
-_WRITER_PATIENCE = 10  # seconds that a live run's unreadable file must lie unchanged before it is reported
+_WRITE_TIMEOUT = 10  # seconds that a live run's unreadable file must stay unchanged before it is reported
 
 Place = tuple[int, int | None]  # a step and a rank
 
 
 class DumpSteps:
-    """Each `read` measures only what is new. A step that is in a journal is not read again from its dump."""
+    """The snapshots of a run's dumps. Each `read` measures only the new dumps whose steps are in no journal."""
 
     def __init__(
-        self, context: Context, request: Request, cache: StepCache | None, *, recognises: bool
+        self, context: Context, request: Request, cache: StepCache | None, *, checks_roles: bool
     ) -> None:
-        """With `recognises`, a dump whose figures are not those of gradients is set aside."""
-        self._context, self._request, self._cache, self._recognises = context, request, cache, recognises
+        """With `checks_roles`, a dump whose values look like weights or optimizer state goes to `not_gradients`."""
+        self._context, self._request, self._cache, self._checks_roles = context, request, cache, checks_roles
         self._seen: dict[str, Fingerprint] = {}  # by each source's path
         self._sources: dict[Place, Source] = {}
         self._layouts: dict[Layout, Layout] = {}
         self._by_position: bool | None = None
         self._positions: Counter[int | None] = Counter()
         self.snapshots: dict[Place, Snapshot] = {}
-        self.set_aside: dict[Source, Role] = {}
+        self.not_gradients: dict[Source, Role] = {}
 
     def read(
         self, sources: Sequence[Source], journalled: Collection[Place], errors: list[FileError], *, live: bool
     ) -> None:
-        """`live` leaves what is still being written for a later call."""
+        """Adds the new dumps to `snapshots`. With `live`, a file that is still being written is left for later."""
         new = []
         for source in sources:
             if journalled and (places := _journalled_places(source, journalled)):
@@ -67,31 +67,34 @@ class DumpSteps:
 
     @property
     def steps(self) -> set[int]:
-        """Those that have a dump, whether it was measured or a journal stood in for it."""
+        """The steps that have a dump, including those that were read from a journal."""
         return {step for step, _ in self._sources}
 
     def _gradients(self, measured: list[tuple[Source, Snapshot]]) -> Iterator[tuple[Source, Snapshot]]:
         for source, snapshot in measured:
-            if not self._recognises:
+            if not self._checks_roles:
                 yield source, snapshot
             elif (role := role_by_figures(source, snapshot)) is Role.GRADIENTS:
                 yield source, gradients_in(snapshot, self._context.listener.notify)
             else:
-                self.set_aside[source] = role
+                self.not_gradients[source] = role
 
     def _measured(
         self, sources: list[Source], errors: list[FileError], live: bool
     ) -> list[tuple[Source, Snapshot]]:
+        """The snapshot of each readable source, from the cache or from a scan."""
         listener, found = self._context.listener, {}
         for source in sources:
             if self._cache and (hit := self._cache.get(source)):
                 found[source], self._seen[source.path], notices = hit
                 for notice in notices:
                     listener.notify(notice)
-        for source, outcome, opened_ns in self._scan([source for source in sources if source not in found]):
+        uncached, opened_ns = [source for source in sources if source not in found], time.time_ns()
+        outcomes = scan_sources(self._context, uncached, lambda _: Norms(self._request)) if uncached else ()
+        for source, outcome in zip(uncached, outcomes, strict=True):
             if isinstance(outcome, FileError):
                 files = fingerprint((*source.files, *source.indexes) or [source.path]) or ()
-                if not live or (files and seconds_unchanged(files) > _WRITER_PATIENCE):
+                if not live or (files and seconds_unchanged(files) > _WRITE_TIMEOUT):
                     errors.append(outcome)
                     self._seen[source.path] = files
                 continue
@@ -102,19 +105,12 @@ class DumpSteps:
                 self._cache.put(source, snapshot, opened, list(outcome.notices))
         return [(source, found[source]) for source in sources if source in found]
 
-    def _scan(self, sources: list[Source]) -> Iterator[tuple[Source, Scan[Summary] | FileError, int]]:
-        started_ns = time.time_ns()
-        outcomes = scan_sources(self._context, sources, lambda _: Norms(self._request)) if sources else ()
-        return ((source, outcome, started_ns) for source, outcome in zip(sources, outcomes, strict=True))
-
     def _snapshot(self, scan: Scan[Summary]) -> Snapshot:
         # A pickled file may hold weights and optimizer state beside its gradients.
         scan = next((part for part in by_role([scan]) if part.dump.role is Role.GRADIENTS), scan)
         dump, tensors = scan.dump, scan.tensors
-        names, dtypes = (
-            tuple(tensor.name for tensor in tensors),
-            tuple(tensor.dtype.name for tensor in tensors),
-        )
+        names = tuple(tensor.name for tensor in tensors)
+        dtypes = tuple(tensor.dtype.name for tensor in tensors)
         layout = Layout(names, dtypes, tuple(tensor.shape for tensor in tensors), dump.ordered)
         step = _UNNUMBERED if dump.step is None else dump.step
         snapshot = snapshot_of(
@@ -125,7 +121,7 @@ class DumpSteps:
     def _numbered(
         self, measured: list[tuple[Source, Snapshot]], errors: list[FileError], has_journal: bool
     ) -> Iterator[Snapshot]:
-        """Gives each dump a step and rank of its own, or says why it has none."""
+        """Gives each dump a unique step and rank. If the names give no distinct steps, dumps are numbered in order."""
         notify = self._context.listener.notify
         if self._by_position is None and measured:
             places = {
@@ -134,26 +130,29 @@ class DumpSteps:
             self._by_position = not has_journal and len(places) <= len(measured) / 2
             if self._by_position and len(measured) > len({snapshot.rank for _, snapshot in measured}):
                 notify(
-                    "the names give no distinct step numbers, so the dumps are numbered from 0 in natural order"
+                    "the file names give no distinct step numbers, so the dumps are numbered from 0 in natural order"
                 )
         for source, snapshot in measured:
             if self._by_position:
                 snapshot = replace(snapshot, step=self._positions[snapshot.rank])
                 self._positions[snapshot.rank] += 1
             if snapshot.step == _UNNUMBERED:
-                notify(f"{source.path}: left out, as neither its name nor its metadata gives a step")
-            elif (
-                first := self._sources.setdefault((snapshot.step, snapshot.rank), source)
-            ).path != source.path:
-                cause = (
-                    f"is step {snapshot.step}, as is {first.path}; remove one, or name ranks' files `rankN`"
-                )
-                errors.append(DumpError(source.path, cause))
-            else:
+                notify(f"{source.path}: skipped, as neither its name nor its metadata gives a step")
+                continue
+            first = self._sources.setdefault((snapshot.step, snapshot.rank), source)
+            if first.path == source.path:
                 yield snapshot
+            else:
+                advice = "remove one, or put `rankN` in each rank's file name"
+                errors.append(
+                    DumpError(source.path, f"is step {snapshot.step}, as is {first.path}; {advice}")
+                )
 
     def row_norms(self, snapshot: Snapshot, name: str) -> Floats | None:
-        """As stored. None if the step has no dump that can be read again, or its dump is from another attempt."""
+        """The L2 norm of each row of a tensor, with the loss scale still in it.
+
+        None if the step has no dump that can be read again, or if its dump is from another attempt.
+        """
         from gradtool.ops.row_norms import RowNorms
 
         source = self._sources.get((snapshot.step, snapshot.rank))
@@ -161,24 +160,21 @@ class DumpSteps:
             return None
         try:
             dump = open_dump(source, lambda _: None, salvage=self._context.salvage)
-            found = measure_tensors(
-                self._context.local_runner,
-                [tensor for tensor in dump.tensors if tensor.name == name],
-                RowNorms(),
-            )
+            tensors = [tensor for tensor in dump.tensors if tensor.name == name]
+            found = measure_tensors(self._context.local_runner, tensors, RowNorms())
             dump.verify()
         except DumpError:
             return None
         expected = snapshot.columns()["l2"][snapshot.layout.names.index(name)]
-        return (
-            found[0]
-            if found and math.isclose(math.hypot(*found[0].tolist()), expected, rel_tol=1e-6)
-            else None
-        )
+        is_same_gradient = found and math.isclose(math.hypot(*found[0].tolist()), expected, rel_tol=1e-6)
+        return found[0] if is_same_gradient else None
 
 
 def _journalled_places(source: Source, journalled: Collection[Place]) -> dict[Place, Source]:
-    """The dumps of a pipeline's stages share no tensor, and so are found as one, though each has its own journal."""
+    """The source by step and rank, if journals already hold all of it. Else nothing.
+
+    The dumps of pipeline stages share no tensor, so they are found as one source, though each has its own journal.
+    """
     for parts in ([source], [source._replace(path=file, files=(file,)) for file in source.files]):
         places: dict[Place, Source] = {}
         for part in parts:

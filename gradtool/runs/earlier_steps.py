@@ -14,17 +14,19 @@ _STEP = b'\n{"step":'
 
 @dataclass(frozen=True)
 class EarlierSteps:
+    """Searches the part of a journal that was written before this attempt began."""
+
     path: str
-    size: int  # of the file, before this attempt
+    size: int  # the file's size when this attempt began
     is_of_this_process: bool = False
-    _found: dict[bytes, Line | None] = field(default_factory=dict)  # a search may go through the whole file
+    _found: dict[bytes, Line | None] = field(default_factory=dict)  # caches the searches
 
     def line_with(self, key: str, value: str) -> Line | None:
-        """The latest step that has this fingerprint."""
+        """The latest step line in which the key has this string value."""
         return self._line(f'"{key}":"{value}"'.encode())
 
     def lines(self, first: int, count: int) -> list[Line]:
-        """The latest lines of these steps, as far as there are any."""
+        """The latest line of each of `count` steps from `first`, up to the first step that is missing."""
         found: list[Line] = []
         while len(found) < count and (line := self._line(b"%s%d," % (_STEP, first + len(found)))):
             found.append(line)
@@ -42,7 +44,7 @@ class EarlierSteps:
 
     def _search(self, part: bytes, *, is_first: bool = False) -> Line | None:
         with (
-            suppress(OSError, ValueError),  # it is empty, or the line is damaged
+            suppress(OSError, ValueError),  # the file is empty, or the line is damaged
             open(self.path, "rb") as file,
             mmap(file.fileno(), 0, access=ACCESS_READ) as text,
         ):

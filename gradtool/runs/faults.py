@@ -1,4 +1,4 @@
-"""What an audit of the recorder found, as the journal keeps it."""
+"""The journal's record of a silent fault that one of the recorder's audits found."""
 
 from __future__ import annotations
 
@@ -13,17 +13,18 @@ FAULT_KEY = "fault"
 
 @dataclass(frozen=True)
 class Fault:
-    """It carries its sentences, so that any release can show the fault of an audit that it does not have."""
+    """A silent fault. It stores its own sentences, so that a release without that audit can still show it."""
 
     cause: str
     step: int
-    is_certain: bool  # it cannot be meant, and so gives the verdict
+    is_certain: bool  # the script cannot intend this, so the fault decides the verdict
     summary: str
     detail: str
     advice: str
     tensors: tuple[str, ...] = ()
     place: Code | None = None
-    command: str | None = None  # the `gradtool run` that found it, whose later trainings do not void it
+    # The id of the `gradtool run`; a later training in the same command keeps the fault.
+    command: str | None = None
 
     def as_record(self) -> dict[str, Any]:
         record = asdict(self)
@@ -31,6 +32,7 @@ class Fault:
 
 
 def fault_in(record: Mapping[str, Any]) -> Fault:
+    """Parses a journal line. Raises ValueError, TypeError or KeyError if it is malformed."""
     place = record.get("place") and from_record(Code, record["place"])
     fault: Fault = from_record(Fault, {**record, "cause": record[FAULT_KEY], "place": place})
     texts = fault.cause, fault.summary, fault.detail, fault.advice, *fault.tensors

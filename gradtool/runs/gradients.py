@@ -1,4 +1,4 @@
-"""A run's gradients: a row for each step that has them, and a column for each tensor in forward order."""
+"""A run's gradient statistics: a row for each step, and a column for each tensor in forward order."""
 
 from __future__ import annotations
 
@@ -18,25 +18,27 @@ from gradtool.runs.tensors import Figures, TensorIndex
 from gradtool.signals import Flags, Floats, Steps
 
 Levels = NDArray[np.float32]
-_HIGHEST_LEVEL = 309  # a norm beyond float64 must not pass for an Inf entry
-_BLOCK_CELLS = 1 << 14  # of the table, filled at once; a block stays within the CPU's cache
+_HIGHEST_LEVEL = 309  # log10 of a norm that overflows float64, which must not look like an Inf entry
+_BLOCK_CELLS = 1 << 14  # table cells that are filled at once, to stay within the CPU's cache
 
 
 class Table(NamedTuple):
-    """Sizes are base-10 logarithms, which fit float32 however large or small they are, and take half the room.
+    """Each tensor's statistics at each step.
 
-    They are of the finite entries, with a known loss scale taken out: -inf if all are zero, NaN if the tensor
-    is not there.
+    Sizes are base-10 logarithms, so any magnitude fits a small dtype. They cover the finite entries, with a known
+    loss scale divided out: -inf if all are zero, NaN if the tensor is missing.
     """
 
     norms: Levels
-    magnitudes: NDArray[np.float16]  # the mean of the nonzero entries; two digits are enough
+    magnitudes: NDArray[np.float16]  # the mean magnitude of the nonzero entries
     spoiled: Flags  # holds NaN or Inf
-    repeated: Flags  # nonzero, and with the same figures as at the step before
+    repeated: Flags  # nonzero, and with the same norms as at the previous step
     zero_share: Floats  # one for each step
 
 
 class Gradients:
+    """The steps that have gradients, with per-step arrays, and a per-tensor table that is built on demand."""
+
     def __init__(self, snapshots: Sequence[Snapshot], order: Sequence[str] | None = None) -> None:
         """`snapshots` are sorted by step and rank. `order` holds names or dotted prefixes, in forward order."""
         self.snapshots = snapshots
@@ -44,11 +46,11 @@ class Gradients:
         self.rows = [
             step_of(list(group), self.tensors) for _, group in groupby(snapshots, attrgetter("step"))
         ]
-        witnesses = [row.witness for row in self.rows]
-        self.steps: Steps = np.array([witness.step for witness in witnesses], np.int64)
-        self.finite: Flags = np.array([not witness.total.nonfinite for witness in witnesses])
-        self.whole: Flags = self.finite & ~np.array([witness.partial for witness in witnesses])
-        self.divisors: Floats = np.array([witness.divisor for witness in witnesses])
+        representatives = [row.witness for row in self.rows]
+        self.steps: Steps = np.array([snapshot.step for snapshot in representatives], np.int64)
+        self.finite: Flags = np.array([not snapshot.total.nonfinite for snapshot in representatives])
+        self.whole: Flags = self.finite & ~np.array([snapshot.partial for snapshot in representatives])
+        self.divisors: Floats = np.array([snapshot.divisor for snapshot in representatives])
         self.stored_norms: Floats = np.array([row.stored_norm for row in self.rows])
         self.stored_peaks: Floats = np.array([row.stored_peak for row in self.rows])
 
@@ -56,16 +58,16 @@ class Gradients:
         return len(self.rows)
 
     def row_at(self, step: int) -> int:
-        """The first row from that step on, or the number of rows."""
+        """The index of the first row at or after the step, or the number of rows."""
         return int(np.searchsorted(self.steps, step))
 
     def bad_loss_ranks(self, step: int) -> tuple[int, ...]:
-        """Those whose own loss was nonfinite at that step, while another's was not."""
+        """The ranks whose loss was nonfinite at the step, if another rank's was finite."""
         row = self.row_at(step)
         return self.rows[row].witness.bad_loss_ranks if step in self.steps[row : row + 1] else ()
 
     def figures(self, row: int) -> Figures:
-        """Exact, where the table is rounded."""
+        """The exact per-tensor statistics of a row. `table` is rounded."""
         step = self.rows[row]
         figures = self.tensors.figures(step.witness)
         for stage in step.stages:
@@ -99,20 +101,20 @@ class Gradients:
         return table
 
     def _blocks(self) -> Iterator[tuple[slice, Figures]]:
-        """Yields the figures of many rows at once, as far as they have one layout."""
+        """Yields the statistics of consecutive rows that share a layout, a block at a time."""
         length, start = max(_BLOCK_CELLS // max(len(self.tensors.names), 1), 1), 0
         for layout, group in groupby(self.rows, lambda row: None if row.stages else id(row.witness.layout)):
-            while witnesses := [row.witness for row in islice(group, length)]:
-                stop = start + len(witnesses)
+            while representatives := [row.witness for row in islice(group, length)]:
+                stop = start + len(representatives)
                 if layout is None:
                     figures = Figures(*np.stack([self.figures(row) for row in range(start, stop)], axis=1))
                 else:
-                    figures = self.tensors.stacked(witnesses)
+                    figures = self.tensors.stacked(representatives)
                 yield slice(start, stop), figures
                 start = stop
 
     def _zero_share(self, figures: Figures) -> Floats:
-        """Leaves out tensors that are all zero, while any weight is not: a frozen layer is no dying model."""
+        """Each row's share of zero entries. All-zero (frozen) tensors count only if every matrix is zero."""
         counted = figures.zeros < figures.numel
         is_dead = ~(counted & self.tensors.is_weight).any(axis=1)
         counted[is_dead] = figures.numel[is_dead] > 0

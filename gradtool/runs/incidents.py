@@ -1,4 +1,4 @@
-"""What the recorder found out about a nonfinite step, as the journal keeps it."""
+"""The journal's record of a nonfinite step, and of where its NaN or Inf came from."""
 
 from __future__ import annotations
 
@@ -8,15 +8,17 @@ from typing import Any
 
 PHASES = ("input", "weights", "forward", "backward", "optimizer")
 INCIDENT_KEY = "incident"
-# The keys of lines that mark the loss: it is a sum, as of a GAN's two; the model works out its own target.
+# Keys of lines that describe the loss: a sum over optimizers, as in a GAN; a target that the model computes.
 MARKS = RIVAL_LOSSES, MOVING_TARGET = "rival_losses", "moving_target"
-STARTS_AT = "starts_at"  # the key of a line that begins an attempt, where no layout line does
+STARTS_AT = "starts_at"  # the key of a line that begins an attempt without a new layout
 # The kinds of incident. An overflow is a nonfinite step whose replay was clean without the loss scale.
 BAD_LOSS, BAD_GRADIENTS, BAD_UPDATE, BAD_STATE, OVERFLOW = "loss", "gradients", "update", "state", "overflow"
 
 
 @dataclass(frozen=True)
 class Code:
+    """A line of source code."""
+
     file: str
     line: int
     code: str = ""
@@ -24,7 +26,7 @@ class Code:
 
 @dataclass(frozen=True)
 class Operand:
-    """What a tensor held."""
+    """Statistics of one input of the operation that failed."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -34,12 +36,12 @@ class Operand:
     zeros: int = 0
     min: float | None = None  # of its finite entries
     max: float | None = None
-    values: tuple[float, ...] = ()  # its least and greatest finite entry where the result was not finite
+    values: tuple[float, ...] = ()  # its min and max at the positions where the result was nonfinite
 
 
 @dataclass(frozen=True, kw_only=True)
 class Origin:
-    """Where a NaN or Inf was born. What is not known, or does not apply, is None."""
+    """Where a NaN or Inf first appeared. A field that is unknown or does not apply is None."""
 
     phase: str
     op: str | None = None
@@ -47,20 +49,20 @@ class Origin:
     file: str | None = None
     line: int | None = None
     inputs: tuple[Operand, ...] = ()
-    reproduced: bool | None = None  # None if there was no replay that could tell
+    reproduced: bool | None = None  # whether a replay gave the NaN again; None if none could tell
     value: str | None = None  # NaN or Inf
     code: str | None = None
     module_type: str | None = None
     library: Code | None = None  # the line of a library that the user's line led to
     name: str | None = None  # of the argument, weight or buffer
     samples: tuple[int, ...] = ()
-    cause: str | None = None  # one of those that report/ knows the usual fix for
+    cause: str | None = None  # a well-known cause, for which report/ has advice
     count: int | None = None  # of bad entries; of rows, for a softmax; of tensors, for an update
-    then_op: str | None = None  # that made NaN of an Inf
+    then_op: str | None = None  # the operation that turned the Inf into NaN
     then: Code | None = None
     backward: Code | None = None  # the line of a hook or a custom backward that made it
     obstacle: str | None = None  # why a replay could not tell
-    error: str | None = None  # that the replay raised
+    error: str | None = None  # the exception that the replay raised
 
     @property
     def is_located(self) -> bool:
@@ -69,12 +71,14 @@ class Origin:
 
 @dataclass(frozen=True)
 class Incident:
+    """A step with a nonfinite loss, gradient, update or state, and what the recorder did about it."""
+
     kind: str
     step: int
-    origin: Origin | None = None  # None for an overflow, and once enough steps have been replayed
+    origin: Origin | None = None  # None for an overflow, or when the replay budget is spent
     rank: int | None = None
-    action: str = "warn"  # or skip or stop; exit or dropped, if the script itself ended or left the batch out
-    batch: str | None = None  # its file, within the run's folder
+    action: str = "warn"  # docs/formats.md lists the actions
+    batch: str | None = None  # the saved batch, relative to the run's folder
 
     @property
     def is_located(self) -> bool:
@@ -86,7 +90,7 @@ class Incident:
 
 
 def incident_in(record: Mapping[str, Any]) -> Incident:
-    """Keys that a later release adds are passed over."""
+    """Parses a journal line. Raises ValueError, TypeError or KeyError if it is malformed."""
     origin = record.get("origin")
     if origin is not None:
         codes = {
@@ -101,5 +105,6 @@ def incident_in(record: Mapping[str, Any]) -> Incident:
 
 
 def from_record(kind: Any, record: Mapping[str, Any]) -> Any:
+    """Builds a dataclass from a JSON object. Lists become tuples, and keys from later releases are ignored."""
     known = {field.name: record[field.name] for field in fields(kind) if field.name in record}
     return kind(**{key: tuple(value) if isinstance(value, list) else value for key, value in known.items()})

@@ -12,8 +12,8 @@ from gradtool.errors import FileError
 from gradtool.inventory.file_names import holds_tensors, is_journal, series
 from gradtool.inventory.roles import FileRole, FolderRole, file_role
 from gradtool.inventory.walk import Folder, walk
-from gradtool.logs.formats.recognition import is_log
-from gradtool.runs.recognition import role_by_keys
+from gradtool.logs.formats.detection import is_log
+from gradtool.runs.dump_roles import role_by_keys
 from gradtool.storage import stores
 
 _JOURNAL_START = b'{"gradtool_journal"'
@@ -26,16 +26,18 @@ _PICKLED_ROLES = {
 
 
 class Inputs(NamedTuple):
+    """A run's files, by kind."""
+
     journals: list[str]
-    logs: list[str]  # that were named
+    logs: list[str]  # only those that the user named
     dumps: list[Source]
     saved_state: dict[Source, Role]
-    empty_folders: list[Source]  # with the error to give if nothing else is found in them
-    folders: list[Folder]  # that were named
+    empty_folders: list[Source]  # each has the error to give if the run has no log or journal either
+    folders: list[Folder]  # those that the user named
 
     @property
-    def runs_apart(self) -> list[str]:
-        """Folders of runs that found a journal taken."""
+    def second_runs(self) -> list[str]:
+        """The folders of concurrent runs that found the journal locked, and recorded elsewhere."""
         folders = (folder for top in self.folders for folder in top.tree())
         return [
             folder.path for folder in folders if folder.role is FolderRole.SECOND_RUN and not folder.is_listed
@@ -43,7 +45,7 @@ class Inputs(NamedTuple):
 
 
 def sort_inputs(paths: Sequence[str], *, shards: bool, role: Role | None) -> Inputs:
-    """Walks each folder once. `role` overrides what the dumps are recognised as."""
+    """Sorts the paths, walking each folder once. `role` overrides the role that is detected for the dumps."""
     walked = [walk(path) for path in paths if stores.is_folder(path)]
     texts = [path for path in paths if _is_text(path)]
     journals = [path for path in texts if _is_journal(path)]
@@ -59,11 +61,11 @@ def sort_inputs(paths: Sequence[str], *, shards: bool, role: Role | None) -> Inp
             inputs.dumps.append(source)
         elif found:
             inputs.saved_state[source] = found
-    # With no dump anywhere, a numbered folder that holds other things, as MLflow's do, has not lost one.
+    # If there is no dump at all, a numbered folder with other files, as MLflow makes, is no missing dump.
     if not any(source.first_file for source in inputs.dumps):
         filled = {folder.path for top in walked for folder in top.tree() if folder.files or folder.folders}
         inputs.dumps[:] = [source for source in inputs.dumps if source.path not in filled]
-    # Beside safetensors or a journal, other files of gradients are likely copies of the same steps.
+    # Beside safetensors or a journal, torch.save gradients are probably copies of the same steps.
     if journals or not all(source.is_named_as_pickled for source in inputs.dumps):
         inputs.dumps[:] = [
             source for source in inputs.dumps if not (source.is_named_as_pickled and source.root)
@@ -72,7 +74,7 @@ def sort_inputs(paths: Sequence[str], *, shards: bool, role: Role | None) -> Inp
 
 
 def _roles_of(sources: list[Source], walked: list[Folder], given: Role | None) -> dict[Source, Role | None]:
-    """By name where that tells, since a run may have many files. None for what is no part of the run."""
+    """Each source's role, or None if it is no part of the run. A file is opened only if its name does not tell."""
     folders = {folder.path: folder for top in walked for folder in top.tree()}
     named = {file.path: file.role for folder in folders.values() for file in folder.files}
     roles, unopened = dict[Source, Role | None](), []
@@ -88,7 +90,7 @@ def _roles_of(sources: list[Source], walked: list[Folder], given: Role | None) -
                 found = given
                 unopened += [] if given else [source]
             roles[source] = found if found is Role.OPTIMIZER and source.root else given or found
-    # A file that cannot be opened is what the others of its series are.
+    # A file that cannot be opened gets the role of the files that are named like it.
     of_series = {series(source.path): role for source, role in roles.items() if source not in unopened}
     for source in unopened:
         roles[source] = of_series.get(series(source.path), None if source.root else Role.GRADIENTS)
@@ -96,7 +98,7 @@ def _roles_of(sources: list[Source], walked: list[Folder], given: Role | None) -
 
 
 def _role_of_empty(folder: Folder | None) -> Role | None:
-    """A folder with no tensors is a step that has lost its dump, or a checkpoint that was never filled."""
+    """The role of a folder without tensors: a step whose dump is missing, or a checkpoint that was never written."""
     if folder is None or folder.role not in (FolderRole.CHECKPOINT, FolderRole.FOR_CHECKPOINTS):
         return Role.GRADIENTS
     is_unfilled = not folder.folders and all(file.role is FileRole.CONFIG for file in folder.files)
@@ -118,6 +120,6 @@ def _is_journal(path: str) -> bool:
 def _journals_in(folder: Folder) -> Iterator[str]:
     journals = [stores.normal(file.path) for file in folder.files if file.role is FileRole.JOURNAL]
     yield from journals
-    # Only its dumps lie below a journal.
+    # The subfolders of a recorder's folder hold only its dumps.
     for inner in () if journals else folder.folders:
         yield from _journals_in(inner)

@@ -1,4 +1,4 @@
-"""The intervals between a run's checkpoints, as steps of gradients."""
+"""Presents the intervals between checkpoints as steps of gradients, for the heat map."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ from gradtool.runs.snapshot import COLUMNS, Layout, Snapshot, total_of
 
 
 def as_gradients(intervals: Sequence[Interval]) -> Gradients | None:
-    """Each interval as one step of mean gradients, for the heat map."""
+    """One step for each interval, in which every entry of a tensor has its RMS gradient."""
     snapshots = []
     for interval in intervals:
-        known = {name: one for name, one in interval.tensors.items() if one.rms_gradient is not None}
-        # Spoiled weights leave the optimizer's state unread.
+        known = {name: change for name, change in interval.tensors.items() if change.rms_gradient is not None}
+        # If the weights hold NaN, the optimizer's state was not read.
         known = known or {
-            name: one._replace(rms_gradient=math.nan)
-            for name, one in interval.tensors.items()
-            if math.isnan(one.relative_update or 0)
+            name: change._replace(rms_gradient=math.nan)
+            for name, change in interval.tensors.items()
+            if math.isnan(change.relative_update or 0)
         }
-        layout = Layout(tuple(known), ("F32",) * len(known), tuple(one.shape for one in known.values()))
-        rows = [_figures(math.prod(one.shape), one.rms_gradient or 0.0) for one in known.values()]
+        layout = Layout(tuple(known), ("F32",) * len(known), tuple(change.shape for change in known.values()))
+        rows = [_figures(math.prod(change.shape), change.rms_gradient or 0.0) for change in known.values()]
         figures = array("d", [row[column] for column in COLUMNS for row in rows])
         if known:
             snapshots.append(

@@ -1,4 +1,7 @@
-"""The recorder's journal: JSON lines, one for each layout, step and incident. docs/formats.md has the keys."""
+"""Writes and reads the recorder's journal: a JSON line for each layout, step and incident.
+
+docs/formats.md has the keys.
+"""
 
 from __future__ import annotations
 
@@ -33,10 +36,10 @@ from gradtool.storage.urls import is_url
 from gradtool.summary import Summary
 
 JOURNAL_VERSION = 1
-_KEPT_BYTES = 16 << 20  # of a journal, for which the figures stay in memory
+_KEPT_BYTES = 16 << 20  # per-tensor data beyond this many bytes of a journal is read from disk on demand
 _READ_BYTES = 1 << 18
 WEIGHTS_AFTER, BATCH = "weights_after", "batch"  # the keys of a step's fingerprints
-_DAMAGE = (
+_PARSE_ERRORS = (
     ValueError,
     TypeError,
     KeyError,
@@ -53,22 +56,23 @@ _decode_start = json.JSONDecoder().raw_decode
 # and hold nothing that JSON escapes.
 _SUMMARY_KEY, _FIGURES_KEY, _CRC_KEY = b',"summary":"', b'","figures":"', b'","crc":"%08x"}\n'
 _CRC_BYTES = len(_CRC_KEY % 0)
-_SUMMARY = struct.Struct("<4q3dqi2d")  # the total's counts, L2 norm, L1 norm and largest magnitude; a Change
+# Four counts, the L2 and L1 norms, the largest magnitude; then a Change.
+_SUMMARY = struct.Struct("<4q3dqi2d")
 _UNKNOWN_CHANGE = Change(-1, -1, 0.0, 0.0)
 
 
-def _plain(value: float | None) -> float | str | None:
+def _json_number(value: float | None) -> float | str | None:
     """Strict JSON has no NaN or Infinity, so they go as strings."""
     return value if value is None or math.isfinite(value) else json.dumps(value)
 
 
 def _checksum(text: bytes, layout: Layout) -> int:
-    """It starts from the number of tensors, so that a line fails under the layout of another model."""
+    """A line's CRC-32. It is seeded with the number of tensors, so that it fails under another model's layout."""
     return zlib.crc32(text, len(layout.names))
 
 
 class _Norms(NamedTuple):
-    """Each tensor's L2 norm at a finite step, with the loss scale taken out."""
+    """Each tensor's L2 norm at a finite step, with the loss scale divided out."""
 
     layout: Layout
     values: Floats
@@ -76,10 +80,13 @@ class _Norms(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def _compared(
+def _norms_and_change(
     last: _Norms | None, layout: Layout, figures: array[float], divisor: float
 ) -> tuple[Floats, Change | None]:
-    """A step's norms, and their largest change. A tie gives none: it goes by forward order, as Motion knows it."""
+    """A step's per-tensor norms, and the largest change since `last`.
+
+    A tie gives no Change: it is broken by forward order, which only the reader knows.
+    """
     count = len(layout.names)
     norms = np.frombuffer(figures, float, count, 8 * count * COLUMNS.index("l2")) / divisor
     if not (last and last.layout is layout and count):
@@ -95,14 +102,15 @@ def _compared(
 
 
 class JournalWriter:
-    """Each step is one append with no buffering, so a kill can cut only the last line."""
+    """Appends to a journal. Each step is one unbuffered write, so a kill can cut only the last line."""
 
     def __init__(self, path: str) -> None:
         self._path = path
-        self._layout: Layout | None = None  # None: the file's end is not known to be ours, or whole
+        self._layout: Layout | None = None  # None until a write of ours is known to end the file
         self._last: _Norms | None = None
 
     def append(self, snapshot: Snapshot, extras: Mapping[str, Any] = {}) -> None:
+        """Writes a step, after a layout line if its tensors have changed. Empty `extras` are left out."""
         layout, figures, header = snapshot.layout, snapshot.figures, b""
         if layout == self._layout:
             layout = self._layout
@@ -112,19 +120,19 @@ class JournalWriter:
         total = snapshot.total
         record: dict[str, Any] = {
             "step": snapshot.step,
-            "norm": _plain(snapshot.norm),
+            "norm": _json_number(snapshot.norm),
             "nonfinite": total.nonfinite,
-            "loss": _plain(snapshot.loss),
-            "lr": _plain(snapshot.lr),
-            "loss_scale": _plain(snapshot.loss_scale),
-            "scaler": _plain(snapshot.scaler_scale) if snapshot.has_scaler else snapshot.has_scaler,
+            "loss": _json_number(snapshot.loss),
+            "lr": _json_number(snapshot.lr),
+            "loss_scale": _json_number(snapshot.loss_scale),
+            "scaler": _json_number(snapshot.scaler_scale) if snapshot.has_scaler else snapshot.has_scaler,
         }
         if snapshot.bad_loss_ranks:
             record["bad_loss_ranks"] = snapshot.bad_loss_ranks
         if snapshot.stability and (stability := snapshot.stability.as_record()):
             record[STABILITY] = stability
         record |= {key: value for key, value in extras.items() if value}
-        norms, change = _compared(self._last, layout, figures, snapshot.divisor)
+        norms, change = _norms_and_change(self._last, layout, figures, snapshot.divisor)
         counts = total.nan, total.posinf, total.neginf, total.zeros
         # The total's own norms can differ in the last bit from those that a reader adds up from the figures.
         summary = _SUMMARY.pack(*counts, *joint_norms(figures), total.max_abs, *(change or _UNKNOWN_CHANGE))
@@ -144,7 +152,7 @@ class JournalWriter:
             self._last = _Norms(layout, norms, checksum)
 
     def note(self, record: Mapping[str, Any]) -> None:
-        """A line that is no step."""
+        """Writes a line that is not a step, such as an incident."""
         self._write(_line_of(record))
 
     def _write(self, text: bytes) -> None:
@@ -165,6 +173,7 @@ def _line_of(record: Mapping[str, Any]) -> bytes:
 
 
 def _inflated(text: bytes, layout: Layout) -> array[float]:
+    """Decodes and decompresses a line's `figures`."""
     size = 8 * len(COLUMNS) * len(layout.names)
     inflater = zlib.decompressobj()
     raw = inflater.decompress(a2b_base64(text), size + 1)
@@ -181,13 +190,13 @@ def _bytes_at(path: str, position: int, length: int) -> bytes:
 def _fingerprints_of(read: Callable[[], bytes], tensors: int) -> Fingerprints:
     try:
         return fingerprints_in(json.loads(read()), tensors)
-    except _DAMAGE:  # they are optional, and a script may have edited the line
+    except _PARSE_ERRORS:  # they are optional, and a script may have edited the line
         return Fingerprints()
 
 
 @dataclass(slots=True)
 class _FiguresOnDisk:
-    """Call it to read a step's figures."""
+    """A callable that reads a step's per-tensor figures from the journal."""
 
     path: str
     position: int
@@ -197,35 +206,35 @@ class _FiguresOnDisk:
     def __call__(self) -> array[float]:
         try:
             return _inflated(_bytes_at(self.path, self.position, self.length), self.layout)
-        except _DAMAGE as error:
+        except _PARSE_ERRORS as error:
             raise DumpError(self.path, "was rewritten while it was being read; try again") from error
 
 
 class JournalReader:
-    """Reads what has been added since the last call, so that a live run can be followed."""
+    """Reads a journal. Each `read` continues where the last one ended, so that a live run can be followed."""
 
     def __init__(self, path: str, notify: Callable[[str], None], *, fingerprints: bool = False) -> None:
         self._path, self._notify, self._wants_fingerprints = path, notify, fingerprints
         self._kept_bytes = math.inf if is_url(path) else _KEPT_BYTES
         self._position = self._line = 0
         self._layout: Layout | None = None
-        self._last: _Norms | None = None  # of the last finite line whose figures were read
+        self._last: _Norms | None = None  # from the last finite line whose figures were decoded
         self._rank: int | None = None
         self._may_have_resumed = False
         self._has_new_layout = False
-        self._has_started = False  # by a `starts_at` line, so the incidents since then are this attempt's
+        self._has_started = False  # a `starts_at` line has already dropped the earlier attempt's incidents
         self._last_step = -math.inf
         self.resumed_at: list[int] = []  # the steps at which a new recorder took over
         self.incidents: list[Incident] = []  # of the last attempt, and of the steps that it resumed from
-        self.faults: list[Fault] = []  # of the last attempt or command, which audits its steps anew
+        self.faults: list[Fault] = []  # of the last attempt, or of the last `gradtool run`
         self.marks: set[str] = set()
         self.settings: dict[str, Setting] = {}  # of the last attempt
 
     def read(self, *, live: bool = False) -> list[Snapshot]:
-        """With `live`, an unfinished last line is left for the next call."""
+        """The new steps. With `live`, an unfinished last line is left for the next call."""
         snapshots, damaged = [], []
         with reading(self._path), self._open() as file:
-            if file.seek(0, os.SEEK_END) < self._position:  # it has been started anew
+            if file.seek(0, os.SEEK_END) < self._position:  # the journal was replaced
                 self._position = self._line = 0
                 self.incidents, self.faults = [], []
             file.seek(self._position)
@@ -238,17 +247,13 @@ class JournalReader:
                         snapshots.append(snapshot)
                         if self._wants_fingerprints:
                             snapshot.fingerprints = self._fingerprints(line, snapshot.layout)
-                except _DAMAGE:
+                except _PARSE_ERRORS:
                     damaged.append(self._line)
                     if b'"gradtool_journal"' in line:
                         self._layout = None
                 self._position += len(line)
-        if (
-            damaged
-            and self._layout is None
-            and not (snapshots or self.incidents or self.faults)
-            and self._line > 1
-        ):
+        has_records = snapshots or self.incidents or self.faults
+        if damaged and self._layout is None and not has_records and self._line > 1:
             raise DumpError(self._path, "is not a gradtool journal, or its first line is lost")
         if damaged:
             lines = counted(len(damaged), "cut or damaged line")
@@ -259,7 +264,7 @@ class JournalReader:
         return open_stream(self._path) if is_url(self._path) else open(self._path, "rb", _READ_BYTES)
 
     def _summarized_step(self, line: bytes) -> Snapshot | None:
-        """A step whose line is as it was written, with its figures left unread. None for any other line."""
+        """The fast path: a step from its `summary`, with its figures undecoded. None unless the line's CRC matches."""
         layout, text = self._layout, line[:-_CRC_BYTES]
         if layout is None or not line.endswith(_CRC_KEY % (checksum := _checksum(text, layout))):
             return None
@@ -282,14 +287,16 @@ class JournalReader:
             return None
         record = json.loads(line)
         if "gradtool_journal" in record:
-            self._begin(record)
+            self._read_layout(record)
         elif INCIDENT_KEY in record:
             self.incidents.append(incident_in(record))
         elif FAULT_KEY in record:
             self.faults.append(fault_in(record))
         elif STARTS_AT in record:
             self.incidents = [incident for incident in self.incidents if incident.step < record[STARTS_AT]]
-            self.faults = [one for one in self.faults if one.command and one.command == record.get("command")]
+            self.faults = [
+                fault for fault in self.faults if fault.command and fault.command == record.get("command")
+            ]
             self._has_started = True
         elif marks := {key for key in MARKS if key in record}:
             self.marks |= marks
@@ -298,7 +305,7 @@ class JournalReader:
         return None
 
     def _step_from_figures(self, line: bytes, record: dict[str, Any]) -> Snapshot:
-        """For a line that has no summary, or that was changed after it was written."""
+        """The slow path, for a step line that has no summary or was edited."""
         if (layout := self._layout) is None:
             raise ValueError("not a step of a known layout")
         text = record["figures"].encode()
@@ -306,19 +313,19 @@ class JournalReader:
         kept = self._kept(text, line.find(text), layout)
         snapshot = self._step(record, layout, kept, total_of(figures, layout.numel))
         snapshot.checksum = _checksum(line, layout)
-        norms, snapshot.change = _compared(self._last, layout, figures, snapshot.divisor)
+        norms, snapshot.change = _norms_and_change(self._last, layout, figures, snapshot.divisor)
         if not snapshot.total.nonfinite:
             self._last = _Norms(layout, norms, snapshot.checksum)
         return snapshot
 
     def _kept(self, figures: bytes, offset: int, layout: Layout) -> Callable[[], array[float]]:
-        """`offset` is where the line has these bytes, or -1 if it spells them with escapes."""
+        """A loader of a step's figures. `offset` is their position in the line, or -1 if they are escaped there."""
         if self._position < self._kept_bytes or offset < 0:
             return partial(_inflated, figures, layout)
         return _FiguresOnDisk(self._path, self._position + offset, len(figures), layout)
 
     def _fingerprints(self, line: bytes, layout: Layout) -> Callable[[], Fingerprints]:
-        """Gives a way to read them, since those of a long journal would fill the memory."""
+        """A loader of a step's fingerprints, since those of a long journal would fill the memory."""
         is_kept = self._position < self._kept_bytes
         read = line.strip if is_kept else partial(_bytes_at, self._path, self._position, len(line))
         return partial(_fingerprints_of, read, len(layout.names))
@@ -347,7 +354,9 @@ class JournalReader:
         if type(record.get(SETTINGS)) is dict:
             self.settings = flat_settings(record[SETTINGS], secrets=environment_secrets())
         if STABILITY in record:
-            with suppress(*_DAMAGE, IndexError):  # it is optional, and a script may have edited the line
+            with suppress(
+                *_PARSE_ERRORS, IndexError
+            ):  # it is optional, and a script may have edited the line
                 snapshot.stability = stability_in(record[STABILITY])
         if "bad_loss_ranks" in record:
             snapshot.bad_loss_ranks = tuple(map(int, record["bad_loss_ranks"]))
@@ -359,7 +368,7 @@ class JournalReader:
             self._may_have_resumed = False
         return snapshot
 
-    def _begin(self, record: dict[str, Any]) -> None:
+    def _read_layout(self, record: dict[str, Any]) -> None:
         if record["gradtool_journal"] > JOURNAL_VERSION:
             raise DumpError(
                 self._path, f"is a journal of version {record['gradtool_journal']}; upgrade gradtool"
@@ -369,7 +378,7 @@ class JournalReader:
         if not len(names) == len(dtypes) == len(shapes):
             raise ValueError("columns of unequal length")
         layout = Layout(names, dtypes, shapes, ordered=True)
-        # A recorder that goes on writes a layout only when it has changed.
+        # A running recorder writes a layout only when it changes, so a repeated layout means a new process.
         self._may_have_resumed, self._has_new_layout = layout == self._layout, True
         self._layout = self._layout if self._may_have_resumed else layout
         self._rank = None if record["rank"] is None else int(record["rank"])

@@ -9,8 +9,8 @@ from dataclasses import replace
 from gradtool.errors import DumpError
 from gradtool.inventory.walk import walk
 from gradtool.logs.errors import NotALog, SeveralRuns
-from gradtool.logs.finding import log_of_files, log_of_folders
 from gradtool.logs.log import Log
+from gradtool.logs.search import log_of_files, log_of_folders
 from gradtool.runs.inputs import Inputs
 from gradtool.storage import stores
 
@@ -24,6 +24,7 @@ def read_run_log(
     *,
     live: bool,
 ) -> Log | None:
+    """The log from `--log` or the named files, or else from the run's folders. None if the run has no usable log."""
     named = list(dict.fromkeys([*inputs.logs, *filter(None, [given])]))
     folders = [walk(path) for path in named if stores.is_folder(path)] if named else inputs.folders
     try:
@@ -32,7 +33,7 @@ def read_run_log(
         else:
             log = log_of_folders(folders, columns)
     except DumpError as error:
-        if not _does_without(error, inputs, is_asked_for=bool(named or columns), live=live):
+        if not _can_do_without(error, inputs, is_asked_for=bool(named or columns), live=live):
             raise
         notify(f"no log is used{' yet' * live}: {error}")
         return None
@@ -42,15 +43,15 @@ def read_run_log(
         )
     for notice in log.notices if log else ():
         notify(notice)
-    return _without_open_row(log) if log and log.attempts and live and log.is_open_ended else log
+    return _without_open_row(log) if log and log.attempts and live and log.has_unfinished_line else log
 
 
-def _does_without(error: DumpError, inputs: Inputs, *, is_asked_for: bool, live: bool) -> bool:
-    """A file that merely lies beside the gradients must not keep them from being read."""
+def _can_do_without(error: DumpError, inputs: Inputs, *, is_asked_for: bool, live: bool) -> bool:
+    """Whether the log's error is only a notice. A stray file must not keep the gradients from being read."""
     gradients = [*inputs.journals, *(source.path for source in inputs.dumps)]
     if isinstance(error, SeveralRuns):
-        homes = tuple(os.path.join(stores.normal(run), "") for run in error.runs)
-        if any(stores.normal(path).startswith(homes) for path in gradients):
+        run_folders = tuple(os.path.join(stores.normal(run), "") for run in error.runs)
+        if any(stores.normal(path).startswith(run_folders) for path in gradients):
             return False
     if is_asked_for:
         return live and isinstance(error, NotALog)  # the job has printed no row so far
@@ -58,6 +59,7 @@ def _does_without(error: DumpError, inputs: Inputs, *, is_asked_for: bool, live:
 
 
 def _without_open_row(log: Log) -> Log:
+    """Drops a live log's last step, whose line is still being written."""
     last = max(int(signal.steps[-1]) for signal in log.attempts[-1].values())
     whole = {name: signal.before(last) for name, signal in log.attempts[-1].items()}
     return replace(log, attempts=(*log.attempts[:-1], whole))

@@ -1,4 +1,4 @@
-"""Reads a Run from whatever it left behind."""
+"""Reads a Run from the files that a training left: journals, dumps, checkpoints and a log."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from gradtool.checkpoints.abandoned import Attempts
-from gradtool.checkpoints.finding import checkpoints_of
+from gradtool.checkpoints.grouping import checkpoints_of
 from gradtool.dtypes import F64
 from gradtool.dumps.dump import Dump, SlicedTensor, Tensor
 from gradtool.dumps.roles import Role
@@ -36,23 +36,27 @@ from gradtool.summary import summed_orders
 
 @dataclass(frozen=True)
 class RunSettings:
+    """The options for reading a run."""
+
     log: str | None = None
     columns: Mapping[str, str] = field(default_factory=dict)
     role: Role | None = None
     order: Sequence[str] | None = None  # tensor names or dotted prefixes, in forward order
-    norm_orders: Sequence[float] = ()  # beyond those of a snapshot
+    norm_orders: Sequence[float] = ()  # values of p besides 0, 1, 2 and inf
     shards: bool = False
     cached: bool = True
     all_checkpoints: bool = False
-    fingerprints: bool = False  # of each step in a journal
+    fingerprints: bool = False  # also load the journal's fingerprints, for `compare`
 
     def __post_init__(self) -> None:
         if unknown := [quantity for quantity in self.columns if quantity not in QUANTITIES]:
-            raise UsageError(f"a column is one of {', '.join(QUANTITIES)}, not {unknown[0]!r}")
+            raise UsageError(
+                f"a column's quantity must be one of {', '.join(QUANTITIES)}, not {unknown[0]!r}"
+            )
 
 
 class RunReader:
-    """It can be read again, to follow a live run: journals and dumps are then read only as far as they are new."""
+    """Reads a run. To follow a live run, call `read` again: only the new journal lines and dumps are read."""
 
     def __init__(self, context: Context, paths: Sequence[str], settings: RunSettings) -> None:
         self._context, self._paths, self._settings = context, paths, settings
@@ -60,17 +64,17 @@ class RunReader:
         flags = (settings.shards, self._request, context.selection, context.engine[:2])
         cache = StepCache(paths, flags) if settings.cached else None
         self._checkpoint_cache = FileCache(paths, "checkpoints") if settings.cached else None
-        self._dumps = DumpSteps(context, self._request, cache, recognises=settings.role is None)
+        self._dumps = DumpSteps(context, self._request, cache, checks_roles=settings.role is None)
         self._journals: dict[str, tuple[JournalReader, list[Snapshot]]] = {}
         self._journalled: dict[Place, str] = {}
 
     def read(self, *, live: bool = False) -> tuple[Run, list[FileError]]:
-        """The errors are of inputs that the run does without. `live` leaves what is still being written."""
+        """The run, and the errors of the inputs that it lacks. With `live`, unfinished files are left for later."""
         settings, errors = self._settings, list[FileError]()
         stores.forget()
         inputs = sort_inputs(self._paths, shards=settings.shards, role=settings.role)
         notify = self._context.listener.notify_once if live else self._context.listener.notify
-        # First, so that no long scan is wasted on a slip.
+        # The log comes first, so that a wrong --column fails before a long scan.
         log = read_run_log(inputs, self._paths, settings.log, settings.columns, notify, live=live)
         for path in inputs.journals:
             try:
@@ -87,7 +91,8 @@ class RunReader:
         ]
         journals = [self._rescaled(snapshots) for _, snapshots in self._journals.values()]
         run = assemble(journals, self._rescaled(dumps), log, settings.order)
-        saved_state = inputs.saved_state | self._dumps.set_aside
+        saved_state = inputs.saved_state | self._dumps.not_gradients
+        readers = [reader for reader, _ in self._journals.values()]
         run = replace(
             run,
             inputs=[
@@ -100,18 +105,11 @@ class RunReader:
                 *(Input(snapshot.path, Role.GRADIENTS.value) for snapshot in dumps),
                 *(Input(source.path, role.value) for source, role in saved_state.items()),
             ],
-            resumed_at=sorted(
-                {
-                    *run.resumed_at,
-                    *(step for reader, _ in self._journals.values() for step in reader.resumed_at),
-                }
-            ),
+            resumed_at=sorted({*run.resumed_at, *(step for reader in readers for step in reader.resumed_at)}),
             incidents=self._incidents(),
-            faults=[fault for reader, _ in self._journals.values() for fault in reader.faults],
-            logging=run.logging.marked(
-                {mark for reader, _ in self._journals.values() for mark in reader.marks}
-            ),
-            settings=next((reader.settings for reader, _ in self._journals.values() if reader.settings), {}),
+            faults=[fault for reader in readers for fault in reader.faults],
+            logging=run.logging.marked({mark for reader in readers for mark in reader.marks}),
+            settings=next((reader.settings for reader in readers if reader.settings), {}),
             reads_all_checkpoints=settings.all_checkpoints,
             dumped_steps=self._dumps.steps,
             row_norms=self._dumps.row_norms,
@@ -122,12 +120,17 @@ class RunReader:
         )
         run = replace(run, checkpoints=checkpoints)
         self._note_mismatches(run, log)
-        for folder in inputs.runs_apart:
-            self._context.listener.notify_once(f"a second run was recorded apart, and is not read: {folder}")
+        for folder in inputs.second_runs:
+            self._context.listener.notify_once(
+                f"a concurrent run was recorded apart from this one, and is not read: {folder}"
+            )
         return run, errors
 
     def _incidents(self) -> list[Incident]:
-        """A rank that journals no steps shows no resume, so its last words count only if the run ended there."""
+        """The incidents of all ranks, by step.
+
+        A rank's journal without steps shows no resume, so its `exit` incident counts only if the run ended there.
+        """
         last = max((steps[-1].step for _, steps in self._journals.values() if steps), default=None)
         found = {
             (incident.step, incident.kind, incident.rank): incident
@@ -141,7 +144,9 @@ class RunReader:
 
     def _read_journal(self, path: str, live: bool) -> None:
         if self._request.orders != SNAPSHOT_ORDERS:
-            raise UsageError(f"{path} holds the norms for p = 0, 1, 2 and inf only; name the dumps instead")
+            raise UsageError(
+                f"{path} holds the norms for p = 0, 1, 2 and inf only; for another p, give the dumps"
+            )
         new_reader = JournalReader(
             path, self._context.listener.notify, fingerprints=self._settings.fingerprints
         )
@@ -156,7 +161,7 @@ class RunReader:
         snapshots += new
 
     def _filtered(self, snapshots: list[Snapshot]) -> list[Snapshot]:
-        """Applies the filters to a journal's steps."""
+        """Applies the tensor filters, such as --include, to a journal's steps."""
         selection, kept = self._context.selection, {}
         if not selection.filters:
             return snapshots
@@ -182,7 +187,7 @@ class RunReader:
             notify("the gradients look unscaled already, so the log's loss scale is not divided out")
         if log and not run.logging.is_joined:
             notify(
-                f"{log.paths[0]}: its rows cannot be matched with the gradients' steps; diagnose it by itself too"
+                f"{log.paths[0]}: its rows cannot be matched with the gradients' steps; diagnose it separately"
             )
         if run.gradients and (
             unmatched := unmatched_entries(run.gradients.tensors.names, self._settings.order or ())
@@ -191,9 +196,9 @@ class RunReader:
         if len(run.attempts) > 1:
             starts = some_of(list(dict.fromkeys(attempt.first_step for attempt in run.attempts[1:])))
             hint = ", but `gradtool compare` takes separate runs" * run.has_restarted_in_another_log
-            notify(f"the steps go back to {starts}, as after a resume; the last attempt counts{hint}")
+            notify(f"the steps go back to {starts}, as after a resume; only the last attempt counts{hint}")
         elif sum(len(snapshots) for _, snapshots in self._journals.values()) > len(self._journalled):
-            notify("a step is recorded twice, as after a resume; the later counts")
+            notify("a step is recorded twice, as after a resume; the later record is used")
 
 
 def _attempts_of(run: Run, log: Log | None) -> Attempts:

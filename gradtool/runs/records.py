@@ -1,4 +1,4 @@
-"""What journals, dumps and a log hold of each attempt, and how those records are joined."""
+"""The Record: the snapshots and logged signals of a range of steps, and how attempts' Records are joined."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from gradtool.signals import Signal
 
 
 class Record(NamedTuple):
-    """What one or more sources hold of some steps."""
+    """The snapshots and logged signals of some steps."""
 
     snapshots: Sequence[Snapshot] = ()
     logged: dict[str, Signal] = {}  # noqa: RUF012 (never changed)
@@ -36,8 +36,8 @@ class Record(NamedTuple):
         )
 
 
-def joined(records: Iterable[Record]) -> Record:
-    """Of records that follow one another, or that hold different ranks or quantities."""
+def join_records(records: Iterable[Record]) -> Record:
+    """Merges records that follow one another, or that hold different ranks or quantities."""
     snapshots: list[Snapshot] = []
     pieces: dict[str, list[Signal]] = {}
     for record in records:
@@ -49,17 +49,20 @@ def joined(records: Iterable[Record]) -> Record:
 
 
 def attempts_in(snapshots: Sequence[Snapshot]) -> list[Record]:
-    """Of one journal, in the order written. A step that is written twice in a row counts once, as the later."""
+    """Splits a journal's snapshots into attempts. Of a step that is written twice in a row, the later counts."""
     starts = attempt_starts(np.array([snapshot.step for snapshot in snapshots], np.int64))
     spans = itertools.pairwise([0, *starts, len(snapshots)])
-    return [Record(list({one.step: one for one in snapshots[start:end]}.values())) for start, end in spans]
+    return [
+        Record(list({snapshot.step: snapshot for snapshot in snapshots[start:end]}.values()))
+        for start, end in spans
+    ]
 
 
 def with_history(attempts: Sequence[Record]) -> Record:
     """The last attempt, with the steps that it resumed from."""
     filled = [(attempt, extent) for attempt in attempts if (extent := attempt.extent)]
     limits = kept_until([extent.first_step for _, extent in filled])
-    return joined(
+    return join_records(
         attempt if extent.last_step < limit else attempt.between(-np.inf, limit - 1)
         for (attempt, extent), limit in zip(filled, limits, strict=True)
     )

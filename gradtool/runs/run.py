@@ -1,4 +1,4 @@
-"""The one model of a training run, which `diagnose`, `timeline`, the page and the Python API all read."""
+"""The Run: the one model of a training run, read by `diagnose`, `timeline`, the page and the Python API."""
 
 from __future__ import annotations
 
@@ -27,26 +27,28 @@ from gradtool.signals import Floats, Signal, Steps
 
 
 class Input(NamedTuple):
+    """A file or folder that the run was read from."""
+
     path: str
     role: str  # log, journal, gradients, weights or optimizer
 
 
 class Logging(NamedTuple):
-    """How the log's rows are to be taken."""
+    """How to interpret the run's logged values."""
 
-    hides_nan_loss: bool = False  # it logs a NaN loss as a running mean, and then as 0
-    unit: str = "step"  # or "epoch" or "episode", or "row" if it counts nothing
+    hides_nan_loss: bool = False  # the logger replaces a NaN loss by the running mean, and then by 0
+    unit: str = "step"  # what the steps count: step, epoch, episode or row
     has_rewards: bool = False  # as in reinforcement learning, whose loss is no measure of progress
-    blank_from: int | None = None  # the step from which its loss is empty to the end
-    ending: Ending | None = None  # what follows its last row, if the job gave up
-    counts_batches: bool = False  # its steps are a counter's, which may count batches or samples
-    is_joined: bool = True  # false if its rows could not be matched with the gradients' steps
+    blank_from: int | None = None  # the step from which the loss column is empty to the end
+    ending: Ending | None = None  # the error or stop after the last row
+    counts_batches: bool = False  # the steps come from a progress bar, so may count batches or samples
+    is_joined: bool = True  # False if the log's rows could not be matched with the gradients' steps
     has_rival_losses: bool = False  # the loss is the sum of several optimizers', as in a GAN
     columns: tuple[str, ...] = ()  # the names that the log has numbers for
-    has_moving_target: bool = False  # the model works out its own target, as in Q-learning
+    has_moving_target: bool = False  # the model computes its own target, as in Q-learning
 
     def marked(self, marks: Collection[str]) -> Logging:
-        """With what a journal says of its loss."""
+        """A copy with the journal's marks about the loss applied."""
         return self._replace(
             has_rival_losses=self.has_rival_losses or RIVAL_LOSSES in marks,
             has_moving_target=MOVING_TARGET in marks,
@@ -55,16 +57,16 @@ class Logging(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Run:
-    """The last attempt, with the history that it resumed from. `steps` and `tensors` are public."""
+    """A training run: its last attempt, with the steps that it resumed from. `steps()` and `tensors()` are public."""
 
     loss: Signal | None
-    norm: Signal | None  # the joint L2 norm, with a known loss scale taken out
+    norm: Signal | None  # the total L2 gradient norm, with a known loss scale divided out
     lr: Signal | None
-    loss_scale: Signal | None  # the scaler's own
+    loss_scale: Signal | None  # the GradScaler's scale
     gradients: Gradients | None
     precision: Precision
     logging: Logging = field(default_factory=Logging)
-    # These four are of reinforcement learning.
+    # These four come from reinforcement learning.
     reward: Signal | None = None
     kl: Signal | None = None
     entropy: Signal | None = None
@@ -73,14 +75,14 @@ class Run:
     inputs: Sequence[Input] = ()
     attempts: Sequence[Attempt] = ()
     resumed_at: Sequence[int] = ()
-    abandoned: Sequence[tuple[int, Callable[[], Run]]] = ()  # attempts by position, built when asked for
+    abandoned: Sequence[tuple[int, Callable[[], Run]]] = ()  # earlier attempts: (index, builder)
     checkpoints: Sequence[Checkpoint] = ()
     incidents: Sequence[Incident] = ()  # by step
-    faults: Sequence[Fault] = ()  # that the recorder's audits found
-    settings: Mapping[str, Setting] = field(default_factory=dict)  # that the recorder noted
-    reads_all_checkpoints: bool = False  # and not only those that the verdict needs
+    faults: Sequence[Fault] = ()  # found by the recorder's audits
+    settings: Mapping[str, Setting] = field(default_factory=dict)  # from the journal
+    reads_all_checkpoints: bool = False  # False: only those that the verdict needs are read
     dumped_steps: Collection[int] = ()
-    # A tensor's rows' norms, as stored; None if that step has no dump.
+    # Gives the norm of each row of a tensor, still loss-scaled, or None if the step has no dump.
     row_norms: Callable[[Snapshot, str], Floats | None] = lambda *_: None
 
     @property
@@ -89,7 +91,7 @@ class Run:
 
     @cached_property
     def axis(self) -> Steps:
-        """Every step of which anything is known."""
+        """Every step that has a signal or gradients, in order."""
         axes = [signal.steps for signal in (*self.signals.values(), self.reward) if signal]
         axes += [self.gradients.steps] if self.gradients else []
         if axes and all(np.array_equal(axis, axes[0]) for axis in axes[1:]):
@@ -105,10 +107,10 @@ class Run:
 
     @property
     def has_restarted_in_another_log(self) -> bool:
-        """Whether its attempts may be separate runs, as Lightning's versions often are."""
+        """Whether a log in another folder starts from scratch, so that the attempts may be separate runs."""
         folders = {os.path.dirname(source.path) for source in self.inputs if source.role == "log"}
         return len(folders) > 1 and any(
-            one.first_step <= self.attempts[0].first_step for one in self.attempts[1:]
+            attempt.first_step <= self.attempts[0].first_step for attempt in self.attempts[1:]
         )
 
     @property
@@ -117,7 +119,7 @@ class Run:
 
     @cached_property
     def intervals(self) -> list[Interval] | None:
-        """Between all its checkpoints, if it has no gradients. None if they are too large to read unasked."""
+        """The intervals between all checkpoints, for a run without gradients. None if they are too large to read."""
         if self.gradients and not self.reads_all_checkpoints:
             return []
         sizes = accumulate(checkpoint.nbytes for checkpoint in self.checkpoints)
@@ -130,7 +132,7 @@ class Run:
         return self.signals_at(self.axis, **{name: signal for name, signal in others.items() if signal})
 
     def signals_at(self, steps: Steps, **others: Signal) -> dict[str, list[Any]]:
-        """The columns of `steps()`, for a stretch of the axis."""
+        """The columns of `steps()` for a contiguous part of the axis."""
         columns = {"step": steps.tolist()}
         for name, signal in (self.signals | others).items():
             column = np.full(len(steps), None)
@@ -141,9 +143,9 @@ class Run:
         return columns
 
     def tensors(self) -> dict[str, list[Any]]:
-        """The same, with a row for each step and tensor, and for each rank that has gradients of its own.
+        """Equal-length columns with a row for each step and tensor, and for each rank with its own gradients.
 
-        Norms and magnitudes are of the finite entries, with the loss scale taken out.
+        Norms and magnitudes cover the finite entries, with the loss scale divided out.
         """
         counts, sizes = ("nan", "posinf", "neginf", "zeros"), {"norm": "l2", "l1": "l1", "max_abs": "max_abs"}
         columns: dict[str, list[Any]] = {

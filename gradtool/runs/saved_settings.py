@@ -1,4 +1,4 @@
-"""Reads the arguments that a framework or a script saved in a run's folder. Nothing in them is run."""
+"""Reads the settings files that a framework or script saved in a run's folder. No code in them is run."""
 
 from __future__ import annotations
 
@@ -21,12 +21,14 @@ _WORDS = {"true": True, "false": False, "null": None}
 
 
 def _trainer_arguments(path: str) -> Any:
+    """The fields of the pickled TrainingArguments in a training_args.bin."""
     file = stores.open_file(path)
     root, _ = read_pickle(Archive(file, 0, file.size or 0).read("data.pkl"))
     return {name: _unpickled(value, 0) for name, value in public_fields(root.fields()).items()}
 
 
 def _unpickled(value: Any, depth: int) -> Any:
+    """A pickled value as plain data: a dict, an enum's value, or else the object's class name."""
     if type(value) is not Node:
         return value
     if value.name == DICT and depth < _DEEPEST:
@@ -44,7 +46,7 @@ def _yaml(path: str) -> Any:
     import yaml
 
     class Loader(yaml.BaseLoader):  # type: ignore[misc]
-        """It ignores tags, such as those of the Python objects that Lightning writes. Numbers stay numbers."""
+        """Ignores tags, such as those of the Python objects that Lightning writes, but parses numbers."""
 
         def construct_scalar(self, node: Any) -> Any:
             return node.value if node.style else _WORDS.get(node.value, parsed(node.value))
@@ -55,7 +57,7 @@ def _yaml(path: str) -> Any:
         raise ValueError("is not valid YAML") from error
 
 
-# A file's name, the start of its settings' names, and its reader.
+# The file name's pattern, the prefix of its settings, and its reader.
 _FILES: tuple[tuple[str, str, Callable[[str], Any]], ...] = (
     (r"training_args\.bin", "args.", _trainer_arguments),
     (r"hparams\.yaml", "hparams.", _yaml),
@@ -65,7 +67,7 @@ _FILES: tuple[tuple[str, str, Callable[[str], Any]], ...] = (
 
 
 def saved_settings(folder: Folder, notify: Callable[[str], None]) -> dict[str, Setting]:
-    """Of several files with one name, the last counts: that of the latest checkpoint or version."""
+    """The settings saved below a folder. Of files with one name, the latest checkpoint's or version's is used."""
     paths = {file.name: file.path for file in folder.below() if file.is_regular}
     found: dict[str, Setting] = {}
     for (pattern, prefix, read), name in product(_FILES, paths):
@@ -74,5 +76,5 @@ def saved_settings(folder: Folder, notify: Callable[[str], None]) -> dict[str, S
         try:
             found |= flat_settings(read(path := paths[name]), prefix, environment_secrets())
         except (DumpError, OSError, ValueError, AttributeError, KeyError, RecursionError):
-            notify(f"{path}: its settings cannot be read")
+            notify(f"{path}: its settings cannot be read, so they are not compared")
     return found

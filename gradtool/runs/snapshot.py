@@ -1,4 +1,4 @@
-"""One step of a run, reduced to a few figures per tensor. Dumps and the recorder's journal both give these."""
+"""The Snapshot: one step's gradients, reduced to seven statistics per tensor. Dumps and journals both give these."""
 
 from __future__ import annotations
 
@@ -39,12 +39,13 @@ class Layout:
         return np.array([len(shape) > 1 for shape in self.shapes], bool)
 
     def subset(self, positions: Sequence[int]) -> Layout:
+        """The layout of only the tensors at these positions."""
         names, dtypes = (tuple(column[at] for at in positions) for column in (self.names, self.dtypes))
         return Layout(names, dtypes, tuple(self.shapes[at] for at in positions), self.ordered)
 
 
 class Change(NamedTuple):
-    """The tensor whose L2 norm changed most since an earlier step. The loss scale is taken out."""
+    """The tensor whose unscaled L2 norm changed most since an earlier step."""
 
     since: int  # the checksum of that step's line
     position: int  # in the layout, or -1 if no norm changed
@@ -52,43 +53,43 @@ class Change(NamedTuple):
     after: float
 
 
-@dataclass(slots=True)  # never changed once it is read, but a frozen one takes five times as long to make
+@dataclass(slots=True)  # treated as immutable; frozen=True would make it five times slower to create
 class Snapshot:
-    """Figures are as stored: `loss_scale` has not been taken out. Norms are of the finite entries."""
+    """One step's gradient statistics on one rank. They cover the finite entries, and still include `loss_scale`."""
 
     step: int
     path: str
     layout: Layout
-    # The figures take 56 bytes a tensor, so a long journal leaves them on disk, and gives a way to read them.
+    # The per-tensor figures, or a loader of them: at 56 bytes a tensor, a long journal leaves them on disk.
     kept: array[float] | Callable[[], array[float]]
     total: Summary
-    rank: int | None = None  # set when these are one rank's own gradients
+    rank: int | None = None  # set only for one rank's unreduced gradients
     loss_scale: float | None = None
     loss: float | None = None
     lr: float | None = None
-    partial: bool = False  # salvaged: some tensors were lost
+    partial: bool = False  # salvaged from a damaged file, so some tensors are missing
     has_scaler: bool | None = None  # None if the recorder did not say
-    scaler_scale: float | None = None  # the scaler's own, even once it has been divided out
-    bad_loss_ranks: tuple[int, ...] = ()  # whose own loss was nonfinite, unless that is all of them
-    fingerprints: Callable[[], Fingerprints] = Fingerprints  # reads a journal's, if they were asked for
+    scaler_scale: float | None = None  # the GradScaler's scale, even if the gradients were unscaled
+    bad_loss_ranks: tuple[int, ...] = ()  # ranks with a nonfinite loss, unless that is all of them
+    fingerprints: Callable[[], Fingerprints] = Fingerprints  # a loader, set if the reader was asked for them
     stability: StepStability | None = None
-    # These two are of a journal's line as it was written, so `replace` leaves them out of its copy.
+    # These two describe the journal's line as written, so `replace` does not copy them.
     checksum: int | None = field(default=None, init=False)
     change: Change | None = field(default=None, init=False)
 
     @property
     def figures(self) -> array[float]:
-        """One column after another, as in COLUMNS, each with a value for each of `layout.names`."""
+        """The per-tensor statistics: the COLUMNS one after another, each with a value for each of `layout.names`."""
         return self.kept() if callable(self.kept) else self.kept
 
     @property
     def divisor(self) -> float:
-        """What takes the loss scale out, if it is known."""
+        """The loss scale if it is known and valid, else 1."""
         return self.loss_scale if self.loss_scale and 0 < self.loss_scale < math.inf else 1.0
 
     @property
     def norm(self) -> float:
-        """The joint L2 norm of all entries, without the loss scale."""
+        """The total L2 norm, unscaled. NaN or Inf if any entry is."""
         return self.total.norm(2) / self.divisor
 
     def columns(self) -> dict[str, array[float]]:
@@ -96,7 +97,7 @@ class Snapshot:
         return {name: figures[at * count : (at + 1) * count] for at, name in enumerate(COLUMNS)}
 
     def subset(self, layout: Layout, positions: Sequence[int]) -> Snapshot:
-        """Only the tensors at these positions, which `layout` describes."""
+        """A snapshot of only the tensors at these positions, which `layout` describes."""
 
         def picked() -> array[float]:
             return array("d", [column[at] for column in self.columns().values() for at in positions])
@@ -105,7 +106,7 @@ class Snapshot:
 
 
 def _columns_of(summaries: Sequence[Summary]) -> array[float]:
-    """From one Summary per tensor, each holding SNAPSHOT_ORDERS."""
+    """The figures of a step, from one Summary per tensor. Each must hold SNAPSHOT_ORDERS."""
     rows = [
         (s.nan, s.posinf, s.neginf, s.zeros, s.finite_norm(2), s.finite_norm(1), s.max_abs) for s in summaries
     ]
@@ -113,7 +114,7 @@ def _columns_of(summaries: Sequence[Summary]) -> array[float]:
 
 
 def total_of(figures: array[float], numel: int) -> Summary:
-    """The joint Summary, where only the figures have been kept."""
+    """The Summary of all tensors together, computed from their figures."""
     columns = np.frombuffer(figures).reshape(len(COLUMNS), -1)
     nan, posinf, neginf, zeros = map(int, columns[:4].sum(axis=1).tolist())
     largest = float(columns[6].max(initial=0.0))
@@ -135,5 +136,5 @@ def snapshot_of(
     summaries: Sequence[Summary],
     orders: tuple[float, ...] = SNAPSHOT_ORDERS,
 ) -> Snapshot:
-    """`orders` are those that the summaries hold."""
+    """A Snapshot from one Summary per tensor. `orders` are the values of p that the summaries hold."""
     return Snapshot(step, path, layout, _columns_of(summaries), merge(summaries, orders))

@@ -1,4 +1,4 @@
-"""What the recorder notes of each step to explain spikes and to warn of blow-ups. docs/formats.md has the keys."""
+"""The per-step signals that explain spikes and warn of blow-ups. docs/formats.md has the journal's keys."""
 
 from __future__ import annotations
 
@@ -18,13 +18,15 @@ SIGNALS = "update_norm", "update_ratio", "moment_ratio", "attention_logit", "log
 
 
 class SampleShare(NamedTuple):
+    """One sample's part in a step's gradient."""
+
     rank: int | None
-    sample: int  # its index in that rank's batch, counted on through the micro-batches
+    sample: int  # the index in that rank's batch, counted across micro-batches
     share: float  # of the sum of all samples' squared gradient norms
 
 
 class Span(NamedTuple):
-    """The positions that give most of a sample's gradient."""
+    """The range of token positions that gives most of a sample's gradient."""
 
     first: int
     last: int
@@ -32,27 +34,27 @@ class Span(NamedTuple):
 
 
 class SpikeRecord(NamedTuple):
-    """Of a step whose gradient norm or loss rose."""
+    """What the recorder noted about a step whose gradient norm or loss rose."""
 
-    samples: int = 0  # that have a share
+    samples: int = 0  # how many samples were measured
     largest: tuple[SampleShare, ...] = ()
     median_share: float = 0.0
-    span: Span | None = None  # these two are of the sample with the largest share
-    first_led_at: int | None = None  # the first step at which the same sample had it
-    # That sample's share over the median one's, as a multiple of the run's ordinary highs of that figure.
+    span: Span | None = None  # this and the next two describe the sample with the largest share
+    first_led_at: int | None = None  # the first step at which this sample had the largest share
+    # Its share over the median share, as a multiple of that ratio's usual highs in this run.
     sample_rise: float | None = None
     clip: float | None = None  # the limit of the gradient norm; 0 for a clip of another kind
     epoch: tuple[int, int] | None = None  # the DataLoader's epoch, and the batch's position in it
-    batch: str | None = None  # its file within the run's folder, of the rank with the largest share
+    batch: str | None = None  # the saved batch of the rank with the largest share, within the run's folder
 
 
 class StepStability(NamedTuple):
-    """The first five are of the update before the step, since only the next step sees what that changed."""
+    """One step's stability signals. The first five describe the previous step's update, which is seen only now."""
 
     update_norm: float | None = None
-    update_ratio: float | None = None  # the largest of a matrix: its update's norm over its own
+    update_ratio: float | None = None  # update norm / weight norm, the largest over the matrices
     update_ratio_in: str | None = None
-    moment_ratio: float | None = None  # the largest of a tensor: the RMS of gradient / sqrt(second moment)
+    moment_ratio: float | None = None  # RMS of gradient / sqrt(second moment), the largest over the tensors
     moment_ratio_in: tuple[str, ...] = ()
     attention_logits: Mapping[str, float] | None = None  # the largest, by module
     logsumexp: float | None = None  # of the output logits: the mean over tokens or samples
@@ -64,7 +66,7 @@ class StepStability(NamedTuple):
 
 
 def rounded(value: float) -> float | None:
-    """To keep the journal short. None if it is not finite."""
+    """Rounds to four digits, to keep the journal short. None if the value is not finite."""
     return float(f"{value:.4g}") if math.isfinite(value) else None
 
 
@@ -94,7 +96,7 @@ def _spike_in(record: Mapping[str, Any]) -> SpikeRecord:
 
 
 def stability_in(record: Mapping[str, Any]) -> StepStability:
-    """Names are interned, since a long journal repeats them on every line."""
+    """Parses a line's `stability` object. Names are interned, since a long journal repeats them on every line."""
     logits = record.get("attention_logits")
     return StepStability(
         _optional(float, record.get("update_norm")),
@@ -110,25 +112,26 @@ def stability_in(record: Mapping[str, Any]) -> StepStability:
 
 
 class Stability:
-    """A run's StepStability, as signals. An update's figures are at the step that made it."""
+    """A run's StepStability records as signals. An update's values are placed at the step that made the update."""
 
     def __init__(self, steps: Iterable[tuple[int, StepStability]] = (), source: str = "") -> None:
-        """`steps` are in order. Each stage of a pipeline has its own, and the largest figure counts."""
+        """`steps` are in order. Pipeline stages have a record each for a step, and the largest value counts."""
         self._steps, self.source = list(steps), source
 
     @cached_property
     def _updates(self) -> list[tuple[int, StepStability]]:
-        """Each with the step of the line before, which need not be one less."""
+        """Each record paired with the previous recorded step, whose update it describes."""
         before = {step: earlier for earlier, step in pairwise(dict.fromkeys(step for step, _ in self._steps))}
-        return [(before[step], one) for step, one in self._steps if step in before]
+        return [(before[step], record) for step, record in self._steps if step in before]
 
     @staticmethod
     def _largest(steps: Iterable[tuple[int, StepStability]], field: str) -> dict[int, StepStability]:
+        """For each step, the record with the largest value of a field."""
         chosen: dict[int, StepStability] = {}
-        for step, one in steps:
-            value, earlier = getattr(one, field), chosen.get(step)
+        for step, record in steps:
+            value, earlier = getattr(record, field), chosen.get(step)
             if value is not None and (earlier is None or value > getattr(earlier, field)):
-                chosen[step] = one
+                chosen[step] = record
         return chosen
 
     def _signal(self, values: Mapping[int, float | None]) -> Signal:
@@ -137,9 +140,9 @@ class Stability:
     @cached_property
     def update_norm(self) -> Signal:
         norms: dict[int, float] = {}
-        for step, one in self._updates:
-            if one.update_norm is not None:
-                norms[step] = math.hypot(norms.get(step, 0), one.update_norm)
+        for step, record in self._updates:
+            if record.update_norm is not None:
+                norms[step] = math.hypot(norms.get(step, 0), record.update_norm)
         return self._signal(norms)
 
     @cached_property
@@ -156,34 +159,38 @@ class Stability:
 
     @cached_property
     def update_ratio(self) -> Signal:
-        return self._signal({step: one.update_ratio for step, one in self.updates.items()})
+        return self._signal({step: record.update_ratio for step, record in self.updates.items()})
 
     @cached_property
     def moment_ratio(self) -> Signal:
-        return self._signal({step: one.moment_ratio for step, one in self.moments.items()})
+        return self._signal({step: record.moment_ratio for step, record in self.moments.items()})
 
     @cached_property
     def logsumexp(self) -> Signal:
-        return self._signal({step: one.logsumexp for step, one in self.outputs.items()})
+        return self._signal({step: record.logsumexp for step, record in self.outputs.items()})
 
     @cached_property
     def attention_logits(self) -> dict[str, Signal]:
-        """By module."""
+        """The largest attention logit of each module."""
         modules: dict[str, dict[int, float]] = {}
-        for step, one in self._steps:
-            for name, logit in one.attention_logits.items() if one.attention_logits else ():
+        for step, record in self._steps:
+            for name, logit in record.attention_logits.items() if record.attention_logits else ():
                 modules.setdefault(name, {})[step] = logit
         return {name: self._signal(logits) for name, logits in modules.items()}
 
     @cached_property
     def spikes(self) -> dict[int, SpikeRecord]:
-        return {step: one.spike for step, one in self._steps if one.spike}
+        return {step: record.spike for step, record in self._steps if record.spike}
 
     @cached_property
     def attention_logit(self) -> Signal:
-        """The largest of any module."""
+        """The largest attention logit over all modules."""
         return self._signal(
-            {step: max(one.attention_logits.values()) for step, one in self._steps if one.attention_logits}
+            {
+                step: max(record.attention_logits.values())
+                for step, record in self._steps
+                if record.attention_logits
+            }
         )
 
     @property

@@ -1,4 +1,4 @@
-"""One step's snapshots, which are several when ranks record apart."""
+"""Combines one step's snapshots. There are several when ranks record separately."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from gradtool.runs.tensors import TensorIndex
 
 
 class Step(NamedTuple):
-    witness: Snapshot  # the one that speaks for the step
-    peers: tuple[
-        Snapshot, ...
-    ] = ()  # ranks with gradients of their own for the same tensors, the loudest last
+    """All the snapshots of one step."""
+
+    witness: Snapshot  # the snapshot that represents the step
+    peers: tuple[Snapshot, ...] = ()  # data-parallel ranks' unreduced gradients, by ascending norm
     stages: tuple[Snapshot, ...] = ()  # ranks that hold different tensors, as in a pipeline
-    spoiled_ranks: tuple[int, ...] = ()  # those with nonfinite entries, unless all have them
+    spoiled_ranks: tuple[int, ...] = ()  # ranks with nonfinite entries, unless all have them
 
     @property
     def parts(self) -> tuple[Snapshot, ...]:
-        """The snapshots that together hold its gradients."""
+        """The snapshots that together hold the step's gradients."""
         return self.stages or (self.witness,)
 
     @property
@@ -32,14 +32,14 @@ class Step(NamedTuple):
 
     @property
     def stored_peak(self) -> float:
-        """Their largest magnitude."""
+        """The largest magnitude of the finite entries, with the loss scale still in it."""
         if not self.stages:
             return self.witness.total.max_abs
         return max(stage.total.max_abs for stage in self.stages)
 
     @property
     def loudness(self) -> float:
-        """The loudest rank's norm over the median rank's."""
+        """The largest rank's norm over the median rank's."""
         if not self.peers or self.witness.total.nonfinite:
             return 1.0
         usual = finite_norm(self.peers[(len(self.peers) - 1) // 2])
@@ -47,17 +47,21 @@ class Step(NamedTuple):
 
 
 def finite_norm(snapshot: Snapshot) -> float:
+    """The unscaled L2 norm of a snapshot's finite entries."""
     return snapshot.total.finite_norm(2) / snapshot.divisor
 
 
 def step_of(snapshots: Sequence[Snapshot], tensors: TensorIndex) -> Step:
-    """The witness is the least spoiled bad snapshot, else the reduced gradients, else the median rank."""
+    """Builds a Step. It is represented by the nonfinite snapshot with the fewest bad entries, if there is one.
+
+    Otherwise it is represented by the all-reduced gradients, or else by the median rank.
+    """
     if len(snapshots) == 1:
         return Step(snapshots[0])
     reduced = [snapshot for snapshot in snapshots if snapshot.rank is None]
     ranks = sorted((snapshot for snapshot in snapshots if snapshot.rank is not None), key=finite_norm)
     ranks = [snapshot for snapshot in ranks if not snapshot.partial] or ranks
-    are_peers = len(ranks) > 1 and all(tensors.hold_the_same(ranks[0], other) for other in ranks[1:])
+    are_peers = len(ranks) > 1 and all(tensors.have_same_tensors(ranks[0], other) for other in ranks[1:])
     peers = tuple(ranks) if are_peers else ()
     stages = () if are_peers or reduced or len(ranks) == 1 else _stages(snapshots, tensors)
     if bad := [snapshot for snapshot in snapshots if snapshot.total.nonfinite]:
@@ -72,7 +76,7 @@ def step_of(snapshots: Sequence[Snapshot], tensors: TensorIndex) -> Step:
 
 
 def _stages(snapshots: Sequence[Snapshot], tensors: TensorIndex) -> tuple[Snapshot, ...]:
-    """A stage that several ranks have copies of counts once, by a spoiled copy if there is one."""
+    """One snapshot for each pipeline stage. Of a stage's replicas, a nonfinite one is preferred."""
     stages: dict[tuple[object, ...], Snapshot] = {}
     for snapshot in sorted(snapshots, key=lambda snapshot: not snapshot.total.nonfinite):
         stages.setdefault((tuple(tensors.columns(snapshot)), snapshot.layout.shapes), snapshot)

@@ -1,4 +1,4 @@
-"""The tensors of a whole run, in forward order, and any snapshot's figures in that order."""
+"""Puts the tensors of a whole run in forward order, and arranges any snapshot's statistics in that order."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from gradtool.signals import Flags, Floats
 
 
 class Figures(NamedTuple):
-    """As stored, in forward order. A tensor that is not there has NaN throughout."""
+    """Per-tensor statistics in forward order, still loss-scaled. A missing tensor has NaN throughout."""
 
     numel: Floats
     nan: Floats
@@ -35,10 +35,10 @@ class Figures(NamedTuple):
 class _Placement(NamedTuple):
     """Where a layout's tensors are among those of the run."""
 
-    columns: NDArray[np.intp]  # for each of the layout's
-    # For each of the run's, its position in the layout, or -1 if it is missing or empty. None if nothing moves.
+    columns: NDArray[np.intp]  # the run's column for each of the layout's tensors
+    # For each of the run's tensors, its position in the layout, or -1 if missing or empty. None if all in place.
     positions: NDArray[np.intp] | None
-    numel: Floats  # for each of the run's
+    numel: Floats  # of each of the run's tensors
 
 
 def _placement(layout: Layout, columns: list[int], count: int) -> _Placement:
@@ -56,7 +56,9 @@ class TensorIndex:
     def __init__(self, snapshots: Iterable[Snapshot], order: Sequence[str] | None) -> None:
         # Hashing a Layout walks all its names, so identity comes first.
         layouts = {id(snapshot.layout): snapshot.layout for snapshot in snapshots}
-        distinct = sorted(dict.fromkeys(layouts.values()), key=lambda one: (not one.ordered, -len(one.names)))
+        distinct = sorted(
+            dict.fromkeys(layouts.values()), key=lambda layout: (not layout.ordered, -len(layout.names))
+        )
         keys = {layout: _keys(layout) for layout in distinct}
         known: dict[str, tuple[str, tuple[int, ...]]] = {}
         for layout in distinct:
@@ -86,7 +88,7 @@ class TensorIndex:
         return Figures(*(figure[0] for figure in self.stacked([snapshot])))
 
     def stacked(self, snapshots: Sequence[Snapshot]) -> Figures:
-        """Each figure with a row for each of the snapshots, which share one layout."""
+        """The statistics of snapshots that share one layout, with a row for each snapshot."""
         columns, positions, numel = self._placed[id(snapshots[0].layout)]
         stored = np.frombuffer(bytearray().join([snapshot.figures for snapshot in snapshots]))
         table = stored.reshape(len(snapshots), len(COLUMNS), len(columns))
@@ -103,7 +105,9 @@ class TensorIndex:
         found = np.flatnonzero(self._placed[id(snapshot.layout)].columns == column)
         return snapshot.layout.names[found[0]] if len(found) else None
 
-    def hold_the_same(self, first: Snapshot, second: Snapshot) -> bool:
+    def have_same_tensors(self, first: Snapshot, second: Snapshot) -> bool:
+        """Whether two snapshots have the same tensors with the same shapes."""
+
         def sizes(snapshot: Snapshot) -> dict[int, tuple[int, ...]]:
             return dict(zip(self.columns(snapshot), snapshot.layout.shapes, strict=True))
 

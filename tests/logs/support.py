@@ -4,9 +4,9 @@ import math
 from typing import NamedTuple
 
 from gradtool.inventory.walk import walk
-from gradtool.logs.finding import find_log
 from gradtool.logs.log import Log
 from gradtool.logs.reading import read_log
+from gradtool.logs.search import find_log
 
 NAN = "nan"  # in place of the float, so that results compare equal
 
@@ -25,7 +25,7 @@ class Reading(NamedTuple):
     def spans(self, quantity="loss"):
         return [(min(attempt), max(attempt)) for attempt in self.attempts(quantity)]
 
-    def told(self, words):
+    def has_notice(self, words):
         return any(words in notice for notice in self.notices)
 
 

@@ -27,7 +27,7 @@ def test_an_attempt_begins_only_where_the_run_started_again(tmp_path, steps, spa
 def test_of_rows_that_share_a_step_a_nonfinite_one_counts_or_else_the_last(tmp_path):
     found = read_text(tmp_path, table([(1, 3), (1, 4), (2, "nan"), (2, 5)]))
     assert found.only() == {1: 4, 2: NAN}
-    assert found.told("steps repeat on 2 rows")
+    assert found.has_notice("steps repeat on 2 rows")
 
 
 def test_signals_on_rows_of_their_own_stay_with_their_attempt(tmp_path):
@@ -53,7 +53,20 @@ def test_a_counter_that_starts_again_each_epoch_is_added_up(tmp_path):
     rows = [(epoch, step, 1.5) for epoch in (1, 2, 3, 2) for step in (10, 20, 30)]
     found = read_text(tmp_path, table(rows, "epoch,step,loss"))
     assert [list(attempt) for attempt in found.attempts()] == [list(range(10, 100, 10)), [40, 50, 60]]
-    assert found.told("starts again each epoch")
+    assert found.has_notice("starts again each epoch")
+
+
+@pytest.mark.parametrize(
+    ("starts", "spans"),
+    [
+        ((0, 20), [(1, 40)]),
+        ((0, 20, 40), [(1, 60)]),
+        ((0, 0), [(1, 20), (1, 20)]),  # the loss is back at its first value
+    ],
+)
+def test_with_no_epoch_the_loss_tells_a_new_epoch_from_a_restart(tmp_path, starts, spans):
+    rows = [(step, 1 + 4 * 0.95 ** (done + step)) for done in starts for step in range(1, 21)]
+    assert read_text(tmp_path, table(rows)).spans() == spans
 
 
 def test_epochs_are_the_steps_if_nothing_else_is_counted(tmp_path):
@@ -68,7 +81,7 @@ def test_epochs_are_the_steps_if_nothing_else_is_counted(tmp_path):
 def test_rows_with_no_step_are_numbered(tmp_path, text):
     found = read_text(tmp_path, text)
     assert found.only() == {1: 3, 2: NAN, 3: 2}
-    assert found.log.unit == "row" and found.told("numbered from 1")
+    assert found.log.unit == "row" and found.has_notice("numbered from 1")
 
 
 def printed(steps, loss=1.5):

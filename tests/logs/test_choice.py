@@ -29,7 +29,7 @@ def test_one_witness_is_enough_under_any_of_its_names(tmp_path, quantity, name, 
     found = read_text(tmp_path, table([(1, 9, 9, 9, 9, 9, 9, 2.5)], f"step,{decoys},{name}"))
     assert list(found.log.attempts[0]) == [quantity]
     assert found.only(quantity) == {1: 2.5}
-    assert found.told("is taken for") == is_guess
+    assert found.has_notice("is used as") == is_guess
 
 
 def test_settings_beside_each_step_are_not_guessed_to_be_figures(tmp_path):
@@ -63,7 +63,7 @@ def test_one_part_can_be_asked_for(tmp_path):
     text = table([(1, 0.5, 4), (2, 0.25, 5)], "step,d loss,g loss")
     assert read_text(tmp_path, text, loss="g loss").only() == {1: 4, 2: 5}
     with pytest.raises(
-        DumpError, match="'g', given for the loss, is not there; it has 'step', 'd loss', 'g loss'"
+        DumpError, match="the loss column 'g' does not exist; the log has 'step', 'd loss', 'g loss'"
     ):
         read_text(tmp_path, text, loss="g")
 
@@ -88,7 +88,7 @@ def test_a_loss_that_is_measured_only_at_evaluations_is_no_rival(tmp_path):
 def test_an_epochs_mean_is_used_only_when_nothing_else_is_there(tmp_path):
     found = read_text(tmp_path, table([(9, 3), (19, 2)], "step,train_loss_epoch"))
     assert found.only() == {9: 3, 19: 2}
-    assert found.log.attempts[0]["loss"].averaged and found.told("a mean")
+    assert found.log.attempts[0]["loss"].averaged and found.has_notice("a mean")
     found = read_text(tmp_path, table([(9, 3, 1), (19, 2, 4)], "step,train_loss_epoch,train_loss_step"))
     assert found.only() == {9: 1, 19: 4}
     assert not found.log.attempts[0]["loss"].averaged
@@ -170,13 +170,13 @@ def test_null_is_missing_and_a_lasting_one_is_pointed_out(tmp_path):
     cells = ["3", '"NaN"', "2", "null", "null", "null"]
     found = read_text(tmp_path, "".join(f'{{"step": {s}, "loss": {cell}}}\n' for s, cell in enumerate(cells)))
     assert found.only() == {0: 3, 1: NAN, 2: 2}
-    assert found.log.blank_from == 3 and found.told("'loss' is empty from line 4 to the end")
+    assert found.log.blank_from == 3 and found.has_notice("'loss' is empty from line 4 to the end")
 
 
 def test_a_bad_norm_does_not_spoil_the_loss(tmp_path):
     found = read_text(tmp_path, table([(1, 3, "inf"), (2, 2, "skipped")], "step,loss,grad_norm"))
     assert (found.only(), found.only("grad_norm")) == ({1: 3, 2: 2}, {1: float("inf")})
-    assert found.told("line 3: 'skipped' under 'grad_norm'")
+    assert found.has_notice("line 3: 'skipped' under 'grad_norm'")
 
 
 def test_one_run_of_a_wandb_export_brings_its_own_columns(tmp_path):
@@ -191,7 +191,7 @@ def test_one_run_of_a_wandb_export_brings_its_own_columns(tmp_path):
         read_text(tmp_path, text)
     found = read_text(tmp_path, text, loss="b - train/loss")
     assert (found.only(), found.only("grad_norm")) == ({0: 3}, {0: 4})
-    assert found.log.hides_nan_loss and found.told("W&B's count of calls")
+    assert found.log.hides_nan_loss and found.has_notice("W&B's count of calls")
 
 
 def exported(steps, values):

@@ -142,7 +142,7 @@ def test_first_parameter_group_gives_the_rate_with_a_notice(read, notices):
 
 def test_the_only_loss_under_another_name_is_used_with_a_notice(read, notices):
     assert read("step,lr,mse_loss,val_loss\n1,0.1,2,3\n") == {1: Entry(2, 0.1)}
-    assert "'mse_loss' is taken for the loss" in notices[0]
+    assert "'mse_loss' is used as the loss" in notices[0]
 
 
 @pytest.mark.parametrize(
@@ -232,7 +232,7 @@ def test_a_cut_trainer_state_gives_its_whole_entries(read, notices):
     history = [{"loss": 3.0, "step": 1}, {"loss": 2.5, "step": 2}, {"loss": 2.25, "step": 30}]
     state = json.dumps({"log_history": history}, indent=2)
     assert losses(read(state[: state.index("30") + 1])) == {1: 3.0, 2: 2.5}
-    assert "cut short; its 2 whole rows" in notices[0]
+    assert "cut short; its 2 complete rows" in notices[0]
 
 
 def test_a_cut_gzip_file_gives_what_came_before(read, notices):
@@ -297,10 +297,10 @@ def test_an_endless_file_that_is_no_log_is_given_up(monkeypatch, row):
     [
         ("", "is empty"),
         (b"\x10\0\0\0\0\0\0\0{}", "binary file"),
-        ("step,loss\n", "it begins 'step,loss'"),
+        ("step,loss\n", "the file begins with 'step,loss'"),
         ("step,loss\n1,\n", "'loss' (empty)"),
-        ("step,eval_loss\n1,2\n", "it has 'step', 'eval_loss'"),
-        ("1,2\n3,4\n", "it begins '1,2'"),
+        ("step,eval_loss\n1,2\n", "the file has 'step', 'eval_loss'"),
+        ("1,2\n3,4\n", "the file begins with '1,2'"),
         ("learning_rate=5e-05\nLoss: 0.4\n", "found no training loss"),
         ('  File "a.py", line 3, in f\n  File "b.py", line 4, in g\n', "found no training loss"),
         ("step,loss\n1.5,2\n", "line 2: 1.5 under 'step' is not a whole number"),

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from gradtool.errors import DumpError
-from gradtool.logs.formats.recognition import is_log
+from gradtool.logs.formats.detection import is_log
 from tests.logs.support import NAN, find, read_paths, read_text
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -56,7 +56,7 @@ def test_an_event_file_that_is_cut_or_damaged_never_crashes(tmp_path, summary_wr
     for cut in range(1, 30):
         path.write_bytes(whole[:-cut])
         found = read_paths([path])
-        assert found.only() == {0: 0.5, 1: 1.5} and found.told("cut short")
+        assert found.only() == {0: 0.5, 1: 1.5} and found.has_notice("cut short")
     for at in range(len(whole)):
         path.write_bytes(whole[:at] + b"\xff" + whole[at + 1 :])
         with contextlib.suppress(DumpError):
@@ -192,7 +192,7 @@ def test_lightnings_epoch_mean_has_no_suffix(tmp_path, summary_writer, logger):
     losses, _ = train_with_lightning(tmp_path, logger, 3, on_step=False)
     found = find(tmp_path)
     assert found.only() == pytest.approx({end: np.mean(losses[end - 3 : end + 1]) for end in (3, 7, 11)})
-    assert found.log.attempts[0]["loss"].averaged and found.told("once an epoch")
+    assert found.log.attempts[0]["loss"].averaged and found.has_notice("once an epoch")
 
 
 def test_mlflows_folder_of_metrics(tmp_path, monkeypatch):
@@ -225,5 +225,5 @@ def test_mlflows_folder_of_metrics(tmp_path, monkeypatch):
 
 def test_none_of_the_writers_is_imported():
     heavy = "{'torch', 'tensorflow', 'tensorboard', 'pandas', 'google.protobuf'}"
-    code = f"import sys, gradtool.logs.finding; sys.exit(bool({heavy} & sys.modules.keys()))"
+    code = f"import sys, gradtool.logs.search; sys.exit(bool({heavy} & sys.modules.keys()))"
     subprocess.run([sys.executable, "-c", code], check=True)

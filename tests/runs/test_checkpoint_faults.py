@@ -101,7 +101,7 @@ HARMS = {
     ),
     "2 of 6 weights": (lambda s: keep_two(s["model"]), "incomplete", True),
     "2 of 6 moments": (lambda s: keep_two(s["optimizer"]["state"]), "incomplete", False),
-    "a later count": (lambda s: each(moments(s, "step"), lambda t: t.fill_(120)), "of step 120", True),
+    "a later count": (lambda s: each(moments(s, "step"), lambda t: t.fill_(120)), "from step 120", True),
 }
 
 
@@ -292,6 +292,12 @@ def resumed(folder, trained, times, first, second):
 )
 def test_mtimes_show_which_attempt_saved_it(cli, tmp_path, trained, times, right):
     resumed(tmp_path, trained, times, SOUND[:50] + RUINED[:40], SOUND[40:99] + RUINED[:16])
+    assert outcome(cli, tmp_path, None)[0] == right
+
+
+@pytest.mark.parametrize(("saved_80_at", "right"), [(80, 70), (160, 80)])
+def test_a_leftover_within_a_log_that_the_resume_wrote_anew(cli, tmp_path, trained, saved_80_at, right):
+    resumed(tmp_path, trained, {40: 40, 70: 150, 80: saved_80_at, "log": 195}, [], SOUND[40:99] + RUINED[:16])
     assert outcome(cli, tmp_path, None)[0] == right
 
 

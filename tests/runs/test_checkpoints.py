@@ -132,9 +132,9 @@ def test_moments_that_were_cast_to_fp16(cli, tmp_path):
 def test_only_what_the_answer_needs_is_read_and_only_once(cli, tmp_path, monkeypatch):
     plain_loop(tmp_path, 45)
     time.sleep(0.05)  # a file that was written in this tick of the clock is not cached
-    read, measured = [], checkpoints.measured
+    read, measured = [], checkpoints.measure_source
     monkeypatch.setattr(
-        checkpoints, "measured", lambda *given: read.append(given[1].path[-5:-3]) or measured(*given)
+        checkpoints, "measure_source", lambda *given: read.append(given[1].path[-5:-3]) or measured(*given)
     )
     monkeypatch.setattr(run, "SMALL_RUN_BYTES", 1000)
     first = cli.json("diagnose", tmp_path, code=1)

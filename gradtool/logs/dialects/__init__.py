@@ -1,37 +1,32 @@
-"""A file for each writer of logs. Its `read` gives None for a table that is not that writer's."""
+"""One module for each program that writes logs.
+
+To add a dialect, write a module with `read(table) -> DialectHints | None`, which returns None for another program's
+table, and add the module's name to `_DIALECTS`.
+"""
 
 from __future__ import annotations
 
-from gradtool.logs.dialects import (
-    detectron2,
-    fairseq,
-    general,
-    keras,
-    lightning,
-    megatron,
-    nanogpt,
-    openmmlab,
-    torchtitan,
-    trainer,
-    ultralytics,
-    verl,
-)
+from importlib import import_module
+
+from gradtool.logs.dialects import general
 from gradtool.logs.table import Table
 
+# The first that recognises a table reads it.
 _DIALECTS = (
-    trainer.read,
-    megatron.read,
-    torchtitan.read,
-    verl.read,
-    fairseq.read,
-    detectron2.read,
-    openmmlab.read,
-    ultralytics.read,
-    keras.read,
-    nanogpt.read,
-    lightning.read,
+    "trainer",
+    "megatron",
+    "torchtitan",
+    "verl",
+    "fairseq",
+    "detectron2",
+    "openmmlab",
+    "ultralytics",
+    "keras",
+    "nanogpt",
+    "lightning",
 )
 
 
-def reading_of(table: Table) -> general.Reading:
-    return next(filter(None, (read(table) for read in _DIALECTS)), None) or general.read(table)
+def apply_dialect(table: Table) -> general.DialectHints:
+    answers = (import_module(f"{__name__}.{name}").read(table) for name in _DIALECTS)
+    return next(filter(None, answers), None) or general.read(table)

@@ -6,14 +6,14 @@ Each loss is a median over the last 20 iterations, so `total_loss` is not the su
 from __future__ import annotations
 
 from gradtool.logs.columns import LOSS, STEP
-from gradtool.logs.dialects.general import Reading
+from gradtool.logs.dialects.general import DialectHints
 from gradtool.logs.table import Table
 
 
-def read(table: Table) -> Reading | None:
+def read(table: Table) -> DialectHints | None:
     if "total_loss" not in table.columns or not (
-        "eta_seconds" in table.names or table.shows(r"eta: .* iter: ")
+        "eta_seconds" in table.names or table.has_line(r"eta: .* iter: ")
     ):
         return None
     counter = "iteration" if "eta_seconds" in table.names else "iter"
-    return Reading(table, {LOSS: "total_loss", STEP: counter}, loss_is_mean=True)
+    return DialectHints(table, {LOSS: "total_loss", STEP: counter}, loss_is_mean=True)

@@ -1,4 +1,4 @@
-"""fairseq's `train_inner` lines, plain or as JSON, whose figures are means since the line before.
+"""fairseq's `train_inner` lines, plain or as JSON, whose values are means since the line before.
 
 The `train` line at the end of an epoch repeats the epoch as one mean, under the same names.
 """
@@ -6,14 +6,14 @@ The `train` line at the end of an epoch repeats the epoch as one mean, under the
 from __future__ import annotations
 
 from gradtool.logs.columns import LOSS, SIGNALS, STEP
-from gradtool.logs.dialects.general import Reading
+from gradtool.logs.dialects.general import DialectHints
 from gradtool.logs.table import Table
 
 
-def read(table: Table) -> Reading | None:
+def read(table: Table) -> DialectHints | None:
     if not ({"num_updates", "loss"} <= table.columns.keys() and "wps" in table.names):
         return None
-    summaries = table.rows_showing(r"\| (train \| )?epoch \d+ \| loss|\[train\]\[INFO\]")
+    summaries = table.rows_matching(r"\| (train \| )?epoch \d+ \| loss|\[train\]\[INFO\]")
     if len(summaries) < len(table.columns["loss"]):
-        table = table.without_rows(summaries, table.holding(*SIGNALS))
-    return Reading(table, {STEP: "num_updates", LOSS: "loss"}, loss_is_mean=True)
+        table = table.without_rows(summaries, table.names_of(*SIGNALS))
+    return DialectHints(table, {STEP: "num_updates", LOSS: "loss"}, loss_is_mean=True)

@@ -8,20 +8,20 @@ from __future__ import annotations
 import numpy as np
 
 from gradtool.logs.columns import LOSS, meaning_of
-from gradtool.logs.dialects.general import Reading
+from gradtool.logs.dialects.general import DialectHints
 from gradtool.logs.table import Format, Table
 
-_DEFAULT_INTERVAL = 50  # which may happen to be about an epoch
+_DEFAULT_INTERVAL = 50  # Lightning's `log_every_n_steps`, which may equal an epoch by chance
 
 
-def read(table: Table) -> Reading | None:
+def read(table: Table) -> DialectHints | None:
     if table.format is Format.TEXT or not {"step", "epoch"} <= table.columns.keys():
         return None
-    name = min(table.holding(LOSS), key=meaning_of, default="")
+    name = min(table.names_of(LOSS), key=meaning_of, default="")
     rows = table.columns[name].rows if name and not name.endswith("_step") else np.zeros(0, np.int64)
     epochs, steps = (np.diff(table.columns[counter].at(rows)) for counter in ("epoch", "step"))
     is_mean = bool(len(epochs) and epochs.all() and np.median(epochs) == 1)
     is_mean = is_mean and np.median(steps) not in (1, _DEFAULT_INTERVAL)
     if is_mean and not meaning_of(name).is_mean:
-        table.tell(f"{name!r} is logged once an epoch, so it is taken for the epoch's mean")
-    return Reading(table, loss_is_mean=is_mean)
+        table.add_notice(f"{name!r} is logged once an epoch, so it is treated as the epoch's mean")
+    return DialectHints(table, loss_is_mean=is_mean)

@@ -8,19 +8,18 @@ from __future__ import annotations
 import numpy as np
 
 from gradtool.logs.columns import EVALUATION, LOSS, LR, STEP, TOTAL
-from gradtool.logs.dialects.general import Reading
+from gradtool.logs.dialects.general import DialectHints
 from gradtool.logs.table import Column, Format, Table
 
 
-def read(table: Table) -> Reading | None:
+def read(table: Table) -> DialectHints | None:
     loss, counter = table.columns.get("loss"), table.columns.get("iter")
-    if loss and table.shows(r"(Epoch|Iter)(\(train\))? +\[ *\d+[\]/].*lr: .*eta: .*loss"):
-        return Reading(table, {LOSS: "loss", LR: "lr"}, loss_is_mean=True)
-    if not (
-        loss and counter and table.format is Format.RECORDS and {"mode", "data_time"} & table.names.keys()
-    ):
+    if loss and table.has_line(r"(Epoch|Iter)(\(train\))? +\[ *\d+[\]/].*lr: .*eta: .*loss"):
+        return DialectHints(table, {LOSS: "loss", LR: "lr"}, loss_is_mean=True)
+    is_json_log = table.format is Format.RECORDS and {"mode", "data_time"} & table.names.keys()
+    if not (loss and counter and is_json_log):
         return None
-    # mmcv rounds the rate to 5 decimals.
+    # mmcv rounds the learning rate to 5 decimals, so 0 means unknown.
     rates = table.columns.get("lr")
     changes = {"lr": rates.where(rates.values > 0) if rates and "mode" in table.names else rates}
     if evaluations := table.columns.get(EVALUATION):
@@ -28,4 +27,6 @@ def read(table: Table) -> Reading | None:
         trained, ended = np.unique(counter.at(loss.rows)), counter.at(evaluations.rows)[0]
         if trained[-1] <= ended < trained[-1] + trained[0]:
             changes[TOTAL] = Column(loss.rows, np.full(len(loss), ended))
-    return Reading(table.with_columns(changes), {LOSS: "loss", LR: "lr", STEP: "iter"}, loss_is_mean=True)
+    return DialectHints(
+        table.with_columns(changes), {LOSS: "loss", LR: "lr", STEP: "iter"}, loss_is_mean=True
+    )

@@ -1,1 +1,1 @@
-"""Each way of writing a log, read into a Table. What the columns mean is decided elsewhere."""
+"""One parser for each file format of logs. Each fills a Table, and leaves the columns' meaning to others."""

@@ -1,4 +1,4 @@
-"""Gathers the cells of a log's rows, and turns them into columns of numbers."""
+"""Collects the cells of a log's rows, and converts them into columns of numbers."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from gradtool.logs.columns import LABELS, LR, SIGNALS, VALUE, quantity_of
-from gradtool.logs.table import Column, Table, joined
+from gradtool.logs.table import Column, Table, join_columns
 
 _ABSENT = {"", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "na", "n/a", "#n/a", "<na>", "none", "null", "no log"}
 # `tensor(2.5, device='cuda:0')`, the first of `[0.1, 0.2]`, and a spreadsheet's `="2.5"` and `'-2.5`.
@@ -25,14 +25,14 @@ _MOST_NAMES, _DEEPEST_KEY = 2000, 5
 
 
 def number_in(cell: Any) -> float | None:
-    """None for a cell that is missing. Raises ValueError for one that is no number."""
+    """Parses a cell. Returns None for a missing value, and raises ValueError for other text."""
     text = unicodedata.normalize("NFKC", str(cell)).strip().lower().replace("\N{MINUS SIGN}", "-")
     if text in _ABSENT:
         return None
     text = wrapped[1] if (wrapped := _WRAPPED.fullmatch(text)) else text
     if _THOUSANDS.fullmatch(text):
         text = re.sub(r"[^-\d.]", "", text)
-    # As YAML and Windows' C library spell them.
+    # NaN and Inf as YAML and Windows' C library spell them.
     text = re.sub(
         r"^(-?)(?:1\.#q?|\.)?(nan|inf)(?:\(\w*\)|0*)$", r"\1\2", text.replace("\N{INFINITY}", "inf")
     )
@@ -47,7 +47,7 @@ def is_number(cell: Any) -> bool:
 
 
 class TableBuilder:
-    """Rows with the same names are converted together, a column at a time."""
+    """Builds a Table row by row. For speed, rows with the same names are converted together, a column at a time."""
 
     def __init__(self, table: Table, requested: Collection[str]) -> None:
         self.table, self.requested = table, requested
@@ -55,12 +55,13 @@ class TableBuilder:
         self._parts: dict[str, list[Column]] = defaultdict(list)
 
     def add(self, row: int, names: tuple[str, ...], cells: Collection[Any]) -> None:
-        """A cell whose name is empty is passed over."""
+        """Queues a row. A cell whose name is empty is ignored."""
         rows, waiting = self._waiting[names]
         rows.append(row)
-        waiting.extend(cells)  # in one flat list, which the garbage collector passes quickly
+        waiting.extend(cells)  # one flat list is cheap for the garbage collector
 
     def flush(self) -> None:
+        """Converts the queued rows."""
         for names, (rows, cells) in self._waiting.items():
             packed = array("q", rows)
             for at, name in enumerate(names):
@@ -68,15 +69,14 @@ class TableBuilder:
         self._waiting.clear()
 
     def add_column(self, name: str, rows: Sequence[int], cells: Sequence[Any]) -> None:
+        """Keeps the values of a recognised or requested column. Of any other, it only counts the numbers."""
         names = self.table.names
         if not name or (name not in names and len(names) > _MOST_NAMES and not quantity_of(name)):
             return
         if not all(cells):
             is_filled = [cell != "" and cell is not None for cell in cells]
-            rows, cells = (
-                list(itertools.compress(rows, is_filled)),
-                list(itertools.compress(cells, is_filled)),
-            )
+            rows = list(itertools.compress(rows, is_filled))
+            cells = list(itertools.compress(cells, is_filled))
         if cells and isinstance(cells[0], dict):
             self._add_nested(name, rows, cells)
             return
@@ -99,11 +99,11 @@ class TableBuilder:
             self.add_column(f"{name}/{key}", *zip(*pairs, strict=True))
 
     def _numbers(self, name: str, rows: Sequence[int], cells: Sequence[Any]) -> Column:
+        """Converts a column at once if `float` can, else cell by cell. A learning rate of `0.000` is missing."""
         with contextlib.suppress(ValueError, TypeError, OverflowError):
             values = np.fromiter(map(float, cells), float, len(cells))
-            if not isinstance(cells[0] if cells else None, bool) and (
-                quantity_of(name) != LR or values.all()
-            ):
+            are_booleans = bool(cells) and isinstance(cells[0], bool)
+            if not are_booleans and (quantity_of(name) != LR or values.all()):
                 return Column(np.array(rows, np.int64), values)
         found = {}
         for row, cell in zip(rows, cells, strict=True):
@@ -112,13 +112,14 @@ class TableBuilder:
                 if not is_rounded and (value := number_in(cell)) is not None:
                     found[row] = value
             except ValueError:
-                self.table.faults.setdefault(name, []).append((row, str(cell)[:200]))
+                self.table.bad_cells.setdefault(name, []).append((row, str(cell)[:200]))
         return Column(np.array(list(found), np.int64), np.array(list(found.values()), float))
 
-    def has_figures(self) -> bool:
+    def has_metrics(self) -> bool:
+        """Whether any training metric has been seen more than once."""
         names = (name for name, count in self.table.names.items() if count > 1)
         return any(name in self.requested or quantity_of(name) in (*SIGNALS, VALUE) for name in names)
 
     def finished(self) -> Table:
         self.flush()
-        return self.table.with_columns({name: joined(parts) for name, parts in self._parts.items()})
+        return self.table.with_columns({name: join_columns(parts) for name, parts in self._parts.items()})

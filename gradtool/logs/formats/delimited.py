@@ -1,4 +1,4 @@
-"""Tables whose cells are parted by commas, semicolons or tabs."""
+"""Parses CSV and TSV logs, with commas, semicolons or tabs."""
 
 from __future__ import annotations
 
@@ -18,21 +18,23 @@ from gradtool.names import some_of
 _MLFLOW_LINE = re.compile(r"[0-9]{12,14} \S+ -?[0-9]+( \S+ \S+)?\s*")
 _PRINTED_VALUE = re.compile(r"[a-zA-Z] *[:=] *[-\d]|(?i:loss) +-?\d+\.\d|^\W*[{\[]")
 _DECIMAL = {mark: re.compile(rf" *-?\d*[{mark}]\d+([eE][-+]?\d+)? *") for mark in ".,"}
-_EITHER_WAY = re.compile(r" *-?[1-9]\d{0,2}[.,]\d{3} *")
-_FIGURES = (*SIGNALS, VALUE)
+_DECIMAL_OR_THOUSANDS = re.compile(r" *-?[1-9]\d{0,2}[.,]\d{3} *")
+_METRICS = (*SIGNALS, VALUE)
 _SAMPLED_LINES, _LONGEST_LINE = 50, 100_000
 
 
 class Header(NamedTuple):
+    """A table's column names and layout."""
+
     names: tuple[str, ...]
     delimiter: str
     line: int  # from 1, or 0 if the file has none
     has_decimal_commas: bool = False
-    ambiguous: str | None = None  # a cell such as `2,345`, if no other shows what its mark means
+    ambiguous: str | None = None  # a cell such as `2,345`, if no other cell shows which mark is decimal
 
 
 def find_header(lines: list[str], requested: Collection[str]) -> Header | None:
-    """The first line with a known name that has rows of numbers below it. Else the first line, if that has."""
+    """The first line that has a known column name and rows of numbers below it, or else a plausible first line."""
     if _MLFLOW_LINE.fullmatch(lines[0]):
         return Header(("timestamp", VALUE, STEP, "", ""), " ", 0)
     filled = [(number, line[:_LONGEST_LINE]) for number, line in enumerate(lines, 1) if line.strip(",; \t\n")]
@@ -42,7 +44,7 @@ def find_header(lines: list[str], requested: Collection[str]) -> Header | None:
         if _PRINTED_VALUE.search(line) and not line.startswith('"'):
             continue
         names = _names(_cells(line.lstrip("#"), delimiter))
-        known = [i for i, name in enumerate(names) if name in requested or quantity_of(name) in _FIGURES]
+        known = [i for i, name in enumerate(names) if name in requested or quantity_of(name) in _METRICS]
         is_title = len(names) == 1 and (not known or len(names[0].split()) > 2)
         if is_title or not (known or (at == 0 and not any(map(is_number, names)))):
             continue
@@ -57,11 +59,11 @@ def find_header(lines: list[str], requested: Collection[str]) -> Header | None:
     return unknown
 
 
-def _is_row(cells: list[str], width: int, figures: list[int]) -> bool:
-    """Below a title, only rows that fit the header closely tell a table from prose or code."""
+def _is_row(cells: list[str], width: int, metrics: list[int]) -> bool:
+    """Whether cells are a data row. Below a title the test is stricter, to tell a table from prose or code."""
     numbers = [is_number(cell) or is_number(cell.replace(",", ".")) for cell in cells]
-    if figures:
-        return len(cells) == width and any(numbers) and any(numbers[at] or not cells[at] for at in figures)
+    if metrics:
+        return len(cells) == width and any(numbers) and any(numbers[at] or not cells[at] for at in metrics)
     return (len(cells) > 1) == (width > 1) and any(numbers)
 
 
@@ -70,7 +72,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _names(cells: list[str]) -> tuple[str, ...]:
-    """A name that comes again is numbered: `loss`, `loss (2)`."""
+    """A header's column names. A repeated name is numbered: `loss`, `loss (2)`."""
     names, seen = [], Counter[str]()
     for name in map(str.strip, cells):
         seen[name] += 1
@@ -80,12 +82,12 @@ def _names(cells: list[str]) -> tuple[str, ...]:
 
 def _with_decimal_mark(header: Header, rows: list[list[str]]) -> Header:
     cells = [cell for row in rows for cell in row]
-    clear = [cell for cell in cells if not _EITHER_WAY.fullmatch(cell)]
+    clear = [cell for cell in cells if not _DECIMAL_OR_THOUSANDS.fullmatch(cell)]
     if any(map(_DECIMAL[","].fullmatch, clear)):
         return header._replace(has_decimal_commas=True)
     if header.delimiter != ";" or any(map(_DECIMAL["."].fullmatch, clear)):
         return header
-    return header._replace(ambiguous=next((c for c in cells if _EITHER_WAY.fullmatch(c)), None))
+    return header._replace(ambiguous=next((c for c in cells if _DECIMAL_OR_THOUSANDS.fullmatch(c)), None))
 
 
 def _with_decimal_point(cell: str) -> str:
@@ -94,11 +96,12 @@ def _with_decimal_point(cell: str) -> str:
 
 
 def read_delimited(builder: TableBuilder, lines: Iterator[str], header: Header) -> None:
-    table, names, odd = builder.table, header.names, []
+    table, names, malformed = builder.table, header.names, []
     if cell := header.ambiguous:
         readings = f"{cell.replace(',', '.')} or {re.sub('[.,]', '', cell)}"
         raise DumpError(
-            table.paths[0], f"{cell!r} could be {readings}; save the file with commas between its cells"
+            table.paths[0],
+            f"{cell!r} could be {readings}; save the file comma-separated, with decimal points",
         )
     known, count, row = set(names) - {""}, 0, header.line
     below = (line if line[:1] != "#" else "\n" for line in itertools.islice(lines, header.line, None))
@@ -113,7 +116,7 @@ def read_delimited(builder: TableBuilder, lines: Iterator[str], header: Header) 
                     names = _names(cells)  # a resumed job writes its header again
                     continue
                 if len(cells) < 2 or any(cells[len(names) :]):
-                    odd += [row] * any(map(str.strip, cells))
+                    malformed += [row] * any(map(str.strip, cells))
                     continue
                 cells = (cells + [""] * len(names))[: len(names)]
             builder.add(
@@ -122,9 +125,13 @@ def read_delimited(builder: TableBuilder, lines: Iterator[str], header: Header) 
             count += 1
     except csv.Error as error:
         raise DumpError(table.paths[0], f"line {row + 1}: {error}") from error
-    if len(odd) > count:
-        raise DumpError(table.paths[0], f"line {odd[0]} does not have the header's {len(names)} cells")
-    if odd:
-        table.tell(f"left out what does not have the header's {len(names)} cells: line {some_of(odd)}")
-    if table.is_open_ended and row not in odd:
-        table.tell(f"line {row} has no line end; if a kill cut it, its last number is wrong")
+    if len(malformed) > count:
+        raise DumpError(table.paths[0], f"line {malformed[0]} does not have the header's {len(names)} cells")
+    if malformed:
+        table.add_notice(
+            f"skipped rows that do not have the header's {len(names)} cells: line {some_of(malformed)}"
+        )
+    if table.has_unfinished_line and row not in malformed:
+        table.add_notice(
+            f"line {row} has no newline; if the job was killed while writing it, its last number may be cut"
+        )

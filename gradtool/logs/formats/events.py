@@ -1,4 +1,4 @@
-"""TensorBoard's event files: length-prefixed records, each an `Event` in protobuf's wire format."""
+"""Parses TensorBoard's event files: length-prefixed records, each an `Event` in protobuf's wire format."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ _FIXED_BYTES = {1: 8, 5: 4}
 
 
 def is_events(start: bytes) -> bool:
+    """Whether the bytes begin with a TFRecord header."""
     return len(start) >= _HEAD.size and _masked_crc(start[:8]) == _HEAD.unpack_from(start)[1]
 
 
@@ -41,7 +42,7 @@ def _masked_crc(data: bytes) -> int:
 
 
 def read_events(builder: TableBuilder, file: BinaryIO) -> None:
-    """Scalars that follow one another at one step make a row."""
+    """Adds the file's scalars. Consecutive scalars of one step make a row."""
     table = builder.table
     table.format, table.row_label = Format.EVENTS, "event {}"
     row: dict[str, float] = {}
@@ -53,9 +54,9 @@ def read_events(builder: TableBuilder, file: BinaryIO) -> None:
             step, values = _integer(event.get(_STEP, b"")), dict(_scalars_in(event.get(_SUMMARY, b"")))
         except (IndexError, ValueError, struct.error):
             if number == 1:
-                cause = "it holds TFRecords, but the first is not a TensorBoard event"
+                cause = "is a TFRecord file, but its first record is not a TensorBoard event"
                 raise NotALog(table.paths[0], cause) from None
-            table.tell(f"event {number} cannot be decoded; the events before it were read")
+            table.add_notice(f"event {number} cannot be decoded; the events before it were read")
             break
         if values and (step != row.get(STEP) or not row.keys().isdisjoint(values)):
             builder.add(first, tuple(row), row.values())
@@ -67,7 +68,7 @@ def read_events(builder: TableBuilder, file: BinaryIO) -> None:
 
 
 def _records(table: Table, file: BinaryIO) -> Iterator[bytes]:
-    lengths: dict[bytes, int] = {}  # by the heads that were checked: scalars come in few lengths
+    lengths: dict[bytes, int] = {}  # caches the checked headers, since scalars come in few lengths
     count = 0
     with contextlib.suppress(EOFError):
         while head := file.read(_HEAD.size):
@@ -79,11 +80,13 @@ def _records(table: Table, file: BinaryIO) -> Iterator[bytes]:
             yield record[:-_TAIL_BYTES]
         else:
             return
-    table.tell(f"it is cut short or damaged after event {count}; the events up to there were read")
+    table.add_notice(
+        f"the file is cut short or damaged after event {count}; the events up to there were read"
+    )
 
 
 def _scalars_in(summary: bytes) -> Iterator[tuple[str, float]]:
-    """Each one's tag and value. The newer style stores a scalar as a tensor."""
+    """The tag and value of each scalar in a Summary message. Newer writers store a scalar as a tensor."""
     for field, content in _fields(summary):
         value = dict(_fields(content)) if field == _SUMMARY_VALUE else {}
         tensor = dict(_fields(value.get(_TENSOR, b"")))
@@ -99,7 +102,7 @@ def _scalars_in(summary: bytes) -> Iterator[tuple[str, float]]:
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
-    """Each field's number and bytes."""
+    """The number and bytes of each field of a protobuf message."""
     at = 0
     while at < len(message):
         start = _varint_end(message, at)

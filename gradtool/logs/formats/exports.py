@@ -1,4 +1,4 @@
-"""Applies what a table's words say of its numbers: a row's phase, and the name of its one value."""
+"""Applies a table's text columns: drops evaluation rows, and pivots a long-format export into named columns."""
 
 from __future__ import annotations
 
@@ -32,26 +32,28 @@ def with_labels_applied(table: Table, requested: Collection[str]) -> Table:
     phases = _labelled(table, PHASE)
     evaluating = [row for phase, rows in phases.items() if names_evaluation(phase) for row in rows]
     if evaluating and len(phases) + any(quantity_of(name) == PHASE for name, _ in table.labels) > 1:
-        figures = [name for name in table.columns if name not in table.holding(STEP, EPOCH)]
-        table = table.without_rows(np.array(evaluating), figures)
+        metrics = [name for name in table.columns if name not in table.names_of(STEP, EPOCH)]
+        table = table.without_rows(np.array(evaluating), metrics)
         table.columns[EVALUATION] = Column(np.sort(evaluating), np.zeros(len(evaluating)))
     runs = _labelled(table, RUN)
-    if table.holding(VALUE) and not table.holding(*SIGNALS):
+    if table.names_of(VALUE) and not table.names_of(*SIGNALS):
         return _with_named_values(table, runs, requested)
     if len(runs) > 1:
-        table.tell(f"it holds several runs ({some_of(list(runs))}), which are read as attempts of one")
+        table.add_notice(
+            f"the file holds several runs ({some_of(list(runs))}), which are read as attempts of one run"
+        )
     return table
 
 
 def _labelled(table: Table, quantity: str) -> dict[str, list[int]]:
-    """The rows of each word in the first such column."""
+    """The rows of each distinct text in the first column that holds this quantity."""
     first = next((name for name, _ in table.labels if quantity_of(name) == quantity), None)
     return {word: rows for (name, word), rows in table.labels.items() if name == first}
 
 
 def _with_named_values(table: Table, runs: dict[str, list[int]], requested: Collection[str]) -> Table:
-    """Gives each quantity in a `value` column a column of its own."""
-    name = table.holding(VALUE)[0]
+    """Splits a `value` column into one column for each metric and run."""
+    name = table.names_of(VALUE)[0]
     values, named = table.columns[name], {}
     if name in requested:
         return replace(table, format=Format.EXPORT)
@@ -68,7 +70,7 @@ def _with_named_values(table: Table, runs: dict[str, list[int]], requested: Coll
 
 
 def _tag_in(path: str, requested: Collection[str]) -> str | None:
-    """MLflow's file is `metrics/train/loss`; TensorBoard's is `run-RUN-tag-train_loss.csv`."""
+    """The metric that a path names: MLflow's `metrics/train/loss`, TensorBoard's `run-RUN-tag-train_loss.csv`."""
     parts = PurePath(os.path.abspath(path)).parts
     if "metrics" in parts[-5:-1] and not path.endswith((".csv", ".json")):
         return "/".join(parts[len(parts) - parts[::-1].index("metrics", 1) :])

@@ -1,4 +1,4 @@
-"""What a job printed: lines of named numbers and tables of spaces or pipes, among any other text."""
+"""Parses a job's printed output: lines of named numbers, and space- or pipe-separated tables, among other text."""
 
 from __future__ import annotations
 
@@ -6,29 +6,29 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from gradtool.logs.columns import EVALUATING, EVALUATION, SIGNALS, WITNESSES, quantity_of
+from gradtool.logs.columns import CORE_SIGNALS, EVALUATING, EVALUATION, SIGNALS, quantity_of
 from gradtool.logs.endings import EndingFinder, kind_of_ending, nan_warning_in
 from gradtool.logs.formats.cells import TableBuilder, is_number
-from gradtool.logs.formats.fields import COUNTS, NUMBER, RANK_PREFIX, RESUMING, names_between
+from gradtool.logs.formats.printed_names import COUNTS, NUMBER, RANK_PREFIX, RESUMING, names_between
 
 _HINT = (
     r"loss|train|norm|step|iter|epoch|episode|lr|learning|scale|batch|nll|mse|xent|entropy|cost|err|trl|l_|\u635f"
     r"|rew|return|\d/ *\d"
 )
 _LONGEST_LINE = 20_000
-_EVERY_LINE_UNTIL = 2000  # later ones are read only if they have a hint of a figure
+_EVERY_LINE_UNTIL = 2000  # later lines are parsed only if they match _HINT
 _MOST_TEMPLATES = 50_000
-_COMPILED_AFTER = 200  # lines of one template
+_COMPILED_AFTER = 200  # a template gets its own regex after this many lines
 _EVALUATION_HEADING = re.compile(rf"(?i)\W*(\w+ )?({EVALUATING})( [a-z]+)?\W*")
 _FINITE = r"(-?\d+(?:\.\d+|)(?:[eE][-+]?\d+|))"  # an empty branch matches faster than `?`
 
 
 @dataclass
 class _Template:
-    """The lines that differ only in their numbers."""
+    """The shared form of lines that differ only in their numbers."""
 
     names: tuple[str, ...]
-    is_plain: bool  # it says nothing of a restart or an ending
+    is_plain: bool  # the lines announce no restart, ending or NaN
     rows: list[int] = field(default_factory=list)
     pattern: re.Pattern[str] | None = None
 
@@ -53,9 +53,11 @@ def read_text(builder: TableBuilder, lines: Iterator[str]) -> None:
 
 
 class _Reader:
+    """The slow path: parses a line that does not match the previous line's template."""
+
     def __init__(self, builder: TableBuilder) -> None:
         self.builder, self.table = builder, builder.table
-        self.is_row = False  # of the last line that was read here
+        self.is_row = False  # whether the last line parsed here was a row of metrics
         self._hint = re.compile("|".join([_HINT, *(re.escape(name.lower()) for name in builder.requested)]))
         self._templates: dict[tuple[str, ...], _Template] = {}
         self._header: tuple[str, ...] = ()
@@ -63,6 +65,7 @@ class _Reader:
         self._endings_before_bar = 0
 
     def read(self, row: int, line: str, previous: str) -> _Template | None:
+        """Parses a line. Returns its template if that has a regex for the fast path."""
         self.is_row = False
         # tqdm draws its bar once more while the job dies.
         if "%|" in line and len(self.table.endings) > self._endings_before_bar:
@@ -76,12 +79,11 @@ class _Reader:
             parts = NUMBER.split(RANK_PREFIX.sub(r"\1 ", line) if "rank" in lowered or "[d" in line else line)
             texts, numbers = tuple(parts[::2]), parts[1::2]
             template = self._templates.get(texts) or self._new_template(texts, line)
-            warning = (
-                nan_warning_in(line) if "nan" in lowered or "inf" in lowered or "finite" in lowered else None
-            )
-            self.is_row = not warning or _has_figures(template.names, warning)
+            may_warn = "nan" in lowered or "inf" in lowered or "finite" in lowered
+            warning = nan_warning_in(line) if may_warn else None
+            self.is_row = not warning or _is_row_with_nan(template.names, warning)
             if not line.endswith("\n") and _is_cut(parts, previous) and template.names[-1]:
-                self.table.tell(f"line {row} is cut short, and its {template.names[-1]!r} was left out")
+                self.table.add_notice(f"line {row} is cut short, so its {template.names[-1]!r} is skipped")
                 numbers[-1] = ""
             if self.is_row and not _is_evaluation(previous, line, template.names):
                 self.builder.add(row, template.names, numbers)
@@ -103,17 +105,18 @@ class _Reader:
         names = names_between(texts, self.builder.requested)
         is_plain = not (RESUMING.search(line, 0, 300) or kind_of_ending(line.replace("nan", "") + " nan"))
         template = self._templates[texts] = _Template(names, is_plain and not nan_warning_in(line))
-        if any(quantity_of(name) in (*WITNESSES, EVALUATION) for name in names):
-            self.table.examples.append((line, template.rows))
+        if any(quantity_of(name) in (*CORE_SIGNALS, EVALUATION) for name in names):
+            self.table.sample_lines.append((line, template.rows))
         return template
 
     def _header_in(self, line: str) -> tuple[str, ...]:
+        """The column names, if the line is the header of a printed table."""
         line = line.strip("#| \t\n")
         for gap in (r"\s*[|\u2502\u2503]\s*", r"\s\s+|\t", r"\s+"):
             names = tuple(re.split(gap, line))
             kinds = {"loss" if name in self.builder.requested else quantity_of(name) for name in names}
             if len(names) > 1 and kinds.intersection(SIGNALS) and (kinds.intersection(COUNTS) or "|" in line):
-                self.table.examples.append((line, []))
+                self.table.sample_lines.append((line, []))
                 return names
         return ()
 
@@ -132,20 +135,20 @@ class _Reader:
         return True
 
 
-def _has_figures(names: tuple[str, ...], warned: str) -> bool:
-    """`step 5 loss is nan` is a row, though it reads like a warning."""
+def _is_row_with_nan(names: tuple[str, ...], warned: str) -> bool:
+    """Whether a line such as `step 5 loss is nan` is a row of metrics, though it reads like a warning."""
     known = [quantity for name in names if (quantity := quantity_of(name)) in (*SIGNALS, *COUNTS)]
     return warned in known and len(known) > 1
 
 
 def _is_evaluation(previous: str, line: str, names: tuple[str, ...]) -> bool:
-    """Whether figures with no counter come right below a heading such as `Validating...`."""
+    """Whether metrics with no counter come right below a heading such as `Validating...`."""
     is_below = _EVALUATION_HEADING.fullmatch(previous) and "train" not in line.lower()
     return bool(is_below) and not any(quantity_of(name) in COUNTS for name in names)
 
 
 def _is_cut(parts: list[str], previous: str) -> bool:
-    """Printed numbers keep their width, so a last one that is shorter than the one above has lost its end."""
+    """Whether a line's last number is cut off: printed numbers keep their width, but it is shorter than above."""
     if len(parts) < 3 or not re.fullmatch(r"[eE][+-]?|[.,]?", parts[-1]) or parts[-2][-1].isalpha():
         return False
     above = NUMBER.split(RANK_PREFIX.sub(r"\1 ", previous))[len(parts) - 2 :][:1]

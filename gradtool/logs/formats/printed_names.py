@@ -1,4 +1,4 @@
-"""Names the numbers in a line that was printed for people, from the words between them."""
+"""Names the numbers in a printed line, from the text between them."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 
 from gradtool.logs.columns import (
     BAR,
+    CORE_SIGNALS,
     COUNTER,
     EPISODE,
     EPOCH,
@@ -18,7 +19,6 @@ from gradtool.logs.columns import (
     SIGNALS,
     STEP,
     TOTAL,
-    WITNESSES,
     meaning_of,
     names_evaluation,
     quantity_of,
@@ -58,12 +58,12 @@ _PREDICATE = _pattern(r"(?: ?[a-z]+)? *(?:[:=]|is|was) *(?:tensor\()?")
 _PHASE = _pattern(
     rf"(train)|(?<![\w./=-])({EVALUATING}|best (?:model|checkpoint)|saving|saved)(?![\w/=-]|\.\w| ?(?:set )?size)"
 )
-# Before a name, these belong to the sentence or to the number before.
+# Words before a name that are no part of it: they belong to the sentence, or to the previous number.
 _FILLER = _pattern(
     r"info|debug|warning|root|__main__|main|at|the|a|with|and|has|is|of|for|in|on|current|finished|done|completed?"
     r"|m?s|secs?|seconds|min|[mg]i?b|\w+/s(ec)?|m?s/\w+|.*[.-]|\w+\.py|steps?|iter(ation)?s?|this|cur|ended|.*\d"
 )
-# And these make it another figure: `time per iteration`, `params norm`, `max lr`.
+# Words that make a name another quantity: `time per iteration`, `params norm`, `max lr`.
 _QUALIFIER = _pattern(
     r"per|skipped|nan|max|min|best|last|total|warmup|save|every|micro|accumulation|time|base|initial|next|left"
     r"|params?|parameters?|weights?|update|layer|act|activation|clip|optimization|remaining|attempted|of|num"
@@ -81,7 +81,7 @@ _LONGEST_NAME = 80
 
 
 def names_between(texts: Sequence[str], requested: Collection[str]) -> tuple[str, ...]:
-    """A name for the number after each text but the last. It is empty for none, and for a name that repeats."""
+    """The name of each number in a line, given the texts around the numbers. An unknown or repeated name is empty."""
     for old, new in _TRANSLATED.items():
         texts = [text.replace(old, new) for text in texts]
     texts = [_CELL.sub(r"\1: ", texts[0]), *texts[1:]]
@@ -101,13 +101,13 @@ def names_between(texts: Sequence[str], requested: Collection[str]) -> tuple[str
         if found := _SUBJECT.search(before):
             last = before.strip(" :#").rpartition(" ")[2]
             subject, name = found, last if quantity_of(last) in COUNTS else _count_name("", texts, at, names)
-        if phase and quantity_of(name) in WITNESSES and "train" not in name.lower():
+        if phase and quantity_of(name) in CORE_SIGNALS and "train" not in name.lower():
             name = f"{phase} {name}"
         names.append(name)
     if rank := _RANK.search(line := "#".join(text.replace("#", " ") for text in texts)):
         names[line.count("#", 0, rank.start(rank.lastindex or 0))] = RANK
     if not any(name in requested or quantity_of(name) in SIGNALS for name in names):
-        # A counter with no figure may head the lines below it, but not if it is an evaluation's or a setting.
+        # A counter on a line without metrics may apply to the lines below, unless it is an evaluation's or a setting.
         is_setting = re.search(
             r"(?i)(?<!time)(step|iter|iteration|epoch|batch|episode)e?s\W*#|# (epoch|step)s", line
         )
@@ -118,12 +118,11 @@ def names_between(texts: Sequence[str], requested: Collection[str]) -> tuple[str
 
 
 def _name_after(text: str, requested: Collection[str]) -> str:
+    """The name that a text gives to the number that follows it."""
     if not (found := _NAME.search(text)):
         return ""
-    name, note = (
-        _name_in(re.sub(r"( (on|for) [a-z ]+)? (is|was)$| (of|value)$", "", found["phrase"]), requested),
-        found["note"] or "",
-    )
+    phrase = re.sub(r"( (on|for) [a-z ]+)? (is|was)$| (of|value)$", "", found["phrase"])
+    name, note = _name_in(phrase, requested), found["note"] or ""
     return f"{name} ({note})" if note in ("s", "ms") or names_evaluation(note) else name
 
 
@@ -149,21 +148,18 @@ def _name_in(phrase: str, requested: Collection[str]) -> str:
 
 
 def _count_name(name: str, texts: Sequence[str], at: int, names: list[str]) -> str:
-    """What a number counts, where its place shows that and its name does not."""
+    """Names number `at` as a step, an epoch or a bar's count if its position shows that. Else returns `name`."""
     before, after, further = texts[at], texts[at + 1], "".join(texts[at + 2 : at + 3])
     is_date = further[:1] in ("/", ".") or (further in (" ", "-") and texts[at + 3 : at + 4] == [":"])
     is_fraction = bool(_OUT_OF.fullmatch(after)) and not is_date
-    if (
-        is_fraction
-        and (_BAR_BEFORE.search(before) or _BAR_AFTER.match(further))
-        and quantity_of(name) != EPOCH
-    ):
+    is_at_bar = _BAR_BEFORE.search(before) or _BAR_AFTER.match(further)
+    if is_fraction and is_at_bar and quantity_of(name) != EPOCH:
         return BAR
     if quantity_of(name) in COUNTS:  # `step: 30ms` is a time
         return "" if re.match(r" ?m?s\b|%|\.[a-z]", after) else name
     if quantity_of(name) in SIGNALS:  # not a file's name, or code in a traceback
         return "" if re.match(r"\.[a-z]| \*", after) else name
-    if any(quantity_of(earlier) in WITNESSES for earlier in names):  # `Acc: 50% (64/128)` counts no steps
+    if any(quantity_of(earlier) in CORE_SIGNALS for earlier in names):  # `Acc: 50% (64/128)` counts no steps
         return COUNTER if is_fraction and before.strip() == "[" else name
     if (unit := _COUNT_AFTER.match(further if is_fraction else after)) and not is_fraction:
         names_next = len(texts) > at + 2 and re.fullmatch(r"\W*", after[unit.end() :]) and after[0] == " "
@@ -174,16 +170,13 @@ def _count_name(name: str, texts: Sequence[str], at: int, names: list[str]) -> s
     is_bracketed = before.rstrip().endswith("[")
     if is_bracketed and re.fullmatch(r"\] ?\[ *", following) and EPOCH not in map(quantity_of, names):
         return EPOCH
-    if (name.lower() == "train" and after.rstrip() == " [") or (
-        is_bracketed and re.fullmatch(", +", after) and further.startswith("]")
-    ):
+    if name.lower() == "train" and after.rstrip() == " [":
         return EPOCH
-    if (is_fraction and (unit or _COUNTER_BEFORE.search(before))) or (
-        names[-1:] == [EPOCH] and after[:1] == "]"
-    ):
+    if is_bracketed and re.fullmatch(", +", after) and further.startswith("]"):
+        return EPOCH
+    if is_fraction and (unit or _COUNTER_BEFORE.search(before)):
         return COUNTER
-    return (
-        LEADING
-        if at == 0 and not before.strip("[# ") and re.match(r"\]?[:,]?\s+(\| *)?[a-zA-Z]", after)
-        else name
-    )
+    if names[-1:] == [EPOCH] and after[:1] == "]":
+        return COUNTER
+    starts_line = at == 0 and not before.strip("[# ")
+    return LEADING if starts_line and re.match(r"\]?[:,]?\s+(\| *)?[a-zA-Z]", after) else name

@@ -1,4 +1,4 @@
-"""Tells weights and optimizer state from gradients by what a dump holds, where its name did not."""
+"""Tells weights and optimizer state from gradients by a dump's contents, where its name does not."""
 
 from __future__ import annotations
 
@@ -18,20 +18,20 @@ from gradtool.layers.parts import is_norm
 from gradtool.names import counted
 from gradtool.runs.snapshot import Layout, Snapshot
 
-# The mean magnitude over the RMS: 1 if all entries are the same size, and 0.8 or less for normal noise.
+# Limits on evenness, the mean magnitude over the RMS: 1 if all entries are one size, 0.8 for normal noise.
 _EVEN, _NOISY = 0.93, 0.88
 _LONG_TAILED = 0.74
 _FEWEST_ENTRIES = 16
 
 
 class _Kinds(NamedTuple):
-    """Positions in a layout."""
+    """The kinds of tensors in a layout. The lists hold positions."""
 
     gains: list[int]  # of normalization layers
     matrices: list[int]
-    others_than_state: list[int]
+    non_optimizer: list[int]
     has_buffers: bool
-    has_model: bool  # under that name, beside its optimizer's state
+    has_model: bool  # it has `model.*` tensors beside optimizer state
 
 
 @lru_cache(maxsize=16)
@@ -49,12 +49,15 @@ def _kinds_in(layout: Layout) -> _Kinds:
 
 
 def role_by_figures(source: Source, snapshot: Snapshot) -> Role:
-    """A norm layer's gains start at 1 and stay much alike, as no gradient's entries do. Buffers have none."""
+    """Whether a measured dump holds gradients, weights or optimizer state.
+
+    A norm layer's gains start at 1 and stay much alike, unlike any gradient. Buffers have no gradients.
+    """
     layout = snapshot.layout
     if layout.ordered:  # gradtool saved it
         return Role.GRADIENTS
     kinds = _kinds_in(layout)
-    if layout.names and not kinds.others_than_state:
+    if layout.names and not kinds.non_optimizer:
         return Role.OPTIMIZER
     l1, l2 = map(snapshot.columns().__getitem__, ("l1", "l2"))
 
@@ -63,7 +66,7 @@ def role_by_figures(source: Source, snapshot: Snapshot) -> Role:
         return statistics.median(shares) if shares else math.nan
 
     has_gains = evenness(kinds.gains) > _EVEN and evenness(kinds.matrices) < _NOISY
-    # A gradient matrix is a product of two vectors, and so has long tails. NaN leaves the name to decide.
+    # A gradient matrix is a sum of outer products, so it has long tails. If it holds NaN, the name decides.
     is_checkpoint = (
         file_role(source.first_file or "", ())[0] is FileRole.LIKELY_WEIGHTS
         and len(kinds.matrices) > 1
@@ -75,7 +78,7 @@ def role_by_figures(source: Source, snapshot: Snapshot) -> Role:
 
 
 def role_by_keys(source: Source) -> Role | None:
-    """Of a torch.save file or a distributed checkpoint. None if it is no part of a run, as a saved batch is."""
+    """The role of a torch.save file or distributed checkpoint, by its keys. None for other data, such as a batch."""
     dump = open_dump(source, lambda _: None, salvage=True)
     if roles := set(dump.state.roles.values()) if dump.state else set():
         return next(role for role in (Role.WEIGHTS, Role.OPTIMIZER, Role.GRADIENTS) if role in roles)
@@ -85,9 +88,9 @@ def role_by_keys(source: Source) -> Role | None:
 
 
 def gradients_in(snapshot: Snapshot, notify: Callable[[str], None]) -> Snapshot:
-    """Without the optimizer state that was saved in the same file."""
+    """The snapshot without any optimizer state that was saved in the same file."""
     layout = snapshot.layout
-    kept = None if layout.ordered else _kinds_in(layout).others_than_state
+    kept = None if layout.ordered else _kinds_in(layout).non_optimizer
     if kept is None or len(kept) == len(layout.names):
         return snapshot
     notify(f"{snapshot.path}: left out {counted(len(layout.names) - len(kept), 'tensor')} of optimizer state")

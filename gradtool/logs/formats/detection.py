@@ -1,4 +1,4 @@
-"""Opens a log, tells its format from its first lines, and reads it into a Table."""
+"""Opens a log, detects its format from its first lines, and parses it into a Table."""
 
 from __future__ import annotations
 
@@ -16,19 +16,19 @@ from gradtool.errors import DumpError, os_cause
 from gradtool.logs.errors import EmptyLog, NotALog
 from gradtool.logs.formats.cells import TableBuilder
 from gradtool.logs.formats.delimited import find_header, read_delimited
-from gradtool.logs.formats.documents import is_json, read_json
 from gradtool.logs.formats.events import is_events, read_events
 from gradtool.logs.formats.exports import with_labels_applied
+from gradtool.logs.formats.json_logs import is_json, read_json
 from gradtool.logs.formats.text import read_text
 from gradtool.logs.table import Format, Table
 from gradtool.storage import stores
 
 _BATCH_LINES, _START_BATCHES = 2000, 5
 _SNIFFED_BYTES = 4096
-# A file is given up after this many characters with no training figure. A job of many ranks prints a great deal.
-_PATIENCE = {Format.TEXT: 16 << 20, Format.RECORDS: 2 << 20}
+# DialectHints stops after this many characters without a training metric. A job with many ranks prints a lot.
+_GIVE_UP_AFTER = {Format.TEXT: 16 << 20, Format.RECORDS: 2 << 20}
 _BINARY = re.compile(rb"PK\x03\x04|\x80|.{4}\0{4}[{\0]", re.DOTALL)  # zip, pickle, safetensors
-# Colours, a bar's backspaces, the zeros that a crash leaves, and what was not UTF-8.
+# ANSI colours, a bar's backspaces, the NUL bytes that a crash leaves, and invalid UTF-8.
 _NOISE = re.compile("\x1b\\[[0-9;?]*[A-Za-z]|[\0\x08\x1a\x1e\ufeff\ufffd]+")
 
 
@@ -39,7 +39,7 @@ def _opened(path: str) -> Iterator[Any]:
             file: Any = sys.stdin.buffer if path == "-" else stack.enter_context(stores.open_stream(path))
             yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
-        raise DumpError(path, f"its gzip data cannot be unpacked ({error})") from error
+        raise DumpError(path, f"the gzip data cannot be decompressed ({error})") from error
     except OSError as error:
         raise DumpError(path, f"cannot read the log: {os_cause(error)}") from error
 
@@ -58,7 +58,7 @@ def is_log(path: str) -> bool:
 
 
 def read_table(path: str, requested: Collection[str], *, only_start: bool = False) -> Table:
-    """`requested` are names to keep whatever they are called."""
+    """Parses a log. `requested` columns are kept even if unrecognised. `only_start` reads the first 10,000 lines."""
     builder = TableBuilder(Table((path,), Format.RECORDS), requested)
     with _opened(path) as file:
         start = file.peek(_SNIFFED_BYTES)
@@ -67,9 +67,8 @@ def read_table(path: str, requested: Collection[str], *, only_start: bool = Fals
         elif _is_text(start):
             text = io.TextIOWrapper(file, "utf-8", "replace")
             try:
-                _read_lines(
-                    builder, itertools.islice(_batches(builder, text), _START_BATCHES if only_start else None)
-                )
+                limit = _START_BATCHES if only_start else None
+                _read_lines(builder, itertools.islice(_batches(builder, text), limit))
             finally:
                 text.detach()
         else:
@@ -83,7 +82,7 @@ def _read_lines(builder: TableBuilder, batches: Iterator[list[str]]) -> None:
     first = next(filter(str.strip, opening), None)
     if first is None:
         raise EmptyLog(builder.table.paths[0], "the log is empty")
-    builder.table.examples.append((first[:1000].strip(), []))
+    builder.table.sample_lines.append((first[:1000].strip(), []))
     lines = itertools.chain(opening, itertools.chain.from_iterable(batches))
     if header := find_header(opening, builder.requested):
         read_delimited(builder, lines, header)
@@ -95,24 +94,24 @@ def _read_lines(builder: TableBuilder, batches: Iterator[list[str]]) -> None:
 
 
 def _batches(builder: TableBuilder, text: Iterator[str]) -> Iterator[list[str]]:
-    """The cells of each batch are converted before the next is read."""
+    """Yields batches of cleaned lines. Each batch's cells are converted before the next is read, to bound memory."""
     table, size, is_cut = builder.table, 0, False
     while not is_cut:
         lines: list[str] = []
         try:
             lines.extend(itertools.islice(text, _BATCH_LINES))
         except EOFError:
-            table.tell("its gzip data is cut short; what came before the cut was read")
+            table.add_notice("the gzip data is cut short; what came before the cut was read")
             is_cut = True
-        if not (whole := "".join(lines)):
+        if not (batch_text := "".join(lines)):
             return
-        if any(mark in whole for mark in "\x1b\0\x08\x1a\x1e\ufeff\ufffd"):
+        if any(mark in batch_text for mark in "\x1b\0\x08\x1a\x1e\ufeff\ufffd"):
             lines = [_NOISE.sub("", line.replace("\0", "")) for line in lines]
-        table.is_open_ended = bool(lines[-1].strip()) and not lines[-1].endswith("\n")
+        table.has_unfinished_line = bool(lines[-1].strip()) and not lines[-1].endswith("\n")
         yield lines
         builder.flush()
-        size += len(whole)
+        size += len(batch_text)
         # A JSON document gives no names until all of it is read.
         is_document = table.row_label != Table.row_label
-        if size > _PATIENCE[table.format] and not (is_document or builder.has_figures()):
+        if size > _GIVE_UP_AFTER[table.format] and not (is_document or builder.has_metrics()):
             raise NotALog(table.paths[0], f"found no training loss in its first {size >> 20} MB")

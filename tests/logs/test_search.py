@@ -7,9 +7,9 @@ import zipfile
 import pytest
 
 from gradtool.errors import DumpError
-from gradtool.logs.finding import log_of_files
 from gradtool.logs.formats.cells import TableBuilder
-from gradtool.logs.formats.recognition import is_log
+from gradtool.logs.formats.detection import is_log
+from gradtool.logs.search import log_of_files
 from tests.logs.support import NAN, find, table, write
 
 
@@ -110,7 +110,7 @@ def test_an_abandoned_attempt_may_have_left_higher_checkpoints(tmp_path, times, 
         os.utime(path, (time, time))
     found = find(tmp_path)
     assert (found.spans(), found.log.resumed_at) == (spans, (30,))
-    assert found.told("do not show their order") == (times[1] == times[2])
+    assert found.has_notice("do not show their order") == (times[1] == times[2])
 
 
 @pytest.mark.parametrize("first_printed", [10, 30, 50])
@@ -122,14 +122,14 @@ def test_the_trainers_output_goes_on_past_its_last_checkpoint(tmp_path, first_pr
     )
     found = find(tmp_path)
     assert found.only() == pytest.approx(curve(range(10, 71, 10)), rel=1e-3)
-    assert found.log.hides_nan_loss and found.log.unit == "step" and not found.told("numbered")
+    assert found.log.hides_nan_loss and found.log.unit == "step" and not found.has_notice("numbered")
 
 
 def test_output_from_long_after_the_last_checkpoint_is_not_given_its_next_steps(tmp_path):
     saved, printed = curve(range(10, 41, 10)), curve(range(200, 250, 10), 5)
     write(tmp_path, {"checkpoint-40/trainer_state.json": state(saved), "out.log": dicts(printed)})
     found = find(tmp_path)
-    assert found.only() == saved and found.told("passed over out.log")
+    assert found.only() == saved and found.has_notice("not used: out.log")
 
 
 def test_printed_output_is_used_only_if_it_shows_more(tmp_path):
@@ -138,7 +138,7 @@ def test_printed_output_is_used_only_if_it_shows_more(tmp_path):
     write(tmp_path, {"log.csv": rows, "stdout.log": lines(counted_from_one)})
     found = find(tmp_path)
     assert found.only() == curve(range(20))
-    assert found.notices == [f"{tmp_path}: the log is read from log.csv; passed over stdout.log"]
+    assert found.notices == [f"{tmp_path}: the log is read from log.csv; not used: stdout.log"]
     write(tmp_path, {"stdout.log": lines(counted_from_one | {21: float("nan")})})
     found = find(tmp_path)
     assert found.only()[21] == NAN
@@ -253,6 +253,13 @@ def test_an_error_that_the_job_outlived_is_no_ending(tmp_path, text, is_ending):
     assert (ending and ending.text) == ("OSError: no disk" if is_ending else None)
 
 
+@pytest.mark.parametrize(("seconds", "is_ending"), [(-600, True), (30, True), (600, False)])
+def test_an_error_is_no_ending_if_the_job_printed_rows_long_after_it(tmp_path, seconds, is_ending):
+    out, err = write(tmp_path, {"slurm-1.out": lines(curve(range(9))), "slurm-1.err": TRACEBACK})
+    os.utime(out, (0, err.stat().st_mtime + seconds))
+    assert (find(tmp_path).log.ending is not None) == is_ending
+
+
 def test_a_nan_is_an_ending_whatever_surrounds_it(tmp_path):
     text = "WARNING: upload failed\n" + TRACEBACK.replace("no disk", "NaN loss") + "Saving the batch\n"
     write(tmp_path, {"slurm-1.out": lines(curve(range(9))), "slurm-1.err": text})
@@ -270,7 +277,7 @@ def test_secrets_in_quoted_text_are_hidden(tmp_path):
 
 def test_a_column_that_is_not_there_is_not_passed_over(tmp_path):
     write(tmp_path, NO_LOGS | {"log.csv": table([(1, 3, 4)], "step,d_loss,g_loss")})
-    with pytest.raises(DumpError, match="it has 'step', 'd_loss', 'g_loss'"):
+    with pytest.raises(DumpError, match="the log has 'step', 'd_loss', 'g_loss'"):
         find(tmp_path, loss="g")
     assert find(tmp_path, loss="g_loss").only() == {1: 4}
 

@@ -1,4 +1,4 @@
-"""Turns the values of a log's rows into signals: one value for each step of each attempt."""
+"""Splits a log's values into attempts, and reduces them to one value for each step."""
 
 from __future__ import annotations
 
@@ -26,14 +26,18 @@ class Series(NamedTuple):
 
 
 def by_attempt(signals: dict[str, Series], restarts: list[int]) -> Iterator[dict[str, Series]]:
-    # Every signal and rank shows a new attempt between two of its rows. Gaps that overlap show the same one.
+    """Yields each attempt's part of every signal."""
+    # Each signal and rank shows a restart as a gap between two of its rows. Overlapping gaps are one restart.
     gaps = [gap for series in signals.values() for gap in _gaps(series, restarts)]
     firsts: list[int] = []
     for before, after in sorted(gaps, key=lambda gap: gap[1]):
         if not firsts or firsts[-1] <= before:
             firsts.append(after)
     for bounds in itertools.pairwise([-np.inf, *firsts, np.inf]):
-        parts = {name: one.where(slice(*np.searchsorted(one.rows, bounds))) for name, one in signals.items()}
+        parts = {
+            name: series.where(slice(*np.searchsorted(series.rows, bounds)))
+            for name, series in signals.items()
+        }
         yield {name: part for name, part in parts.items() if len(part.rows)}
 
 
@@ -51,13 +55,16 @@ def _gaps(series: Series, restarts: list[int]) -> Iterator[tuple[int, int]]:
 
 
 def one_value_a_step(steps: Steps, values: Floats, ranks: int) -> tuple[Steps, Floats, str | None]:
-    """The mean over several ranks, with the words for that. Else the last value, unless another is nonfinite."""
+    """Merges the rows that share a step: the mean over ranks, or else the last value. NaN and Inf always win.
+
+    The third result describes the averaging, if there was any.
+    """
     if (np.diff(steps) > 0).all():
         return steps, values, None
     order = np.lexsort((~np.isfinite(values), steps))
     ends = np.flatnonzero(np.append(np.diff(steps[order]) > 0, True))
     last, counts = values[order[ends]], np.diff(ends, prepend=-1)
-    # About the last value, so that equal ones stay exactly that.
+    # Averaging the differences from the last value keeps equal values exact.
     excess = np.add.reduceat(values[order] - np.repeat(last, counts), ends + 1 - counts) / counts
     excess = np.where(np.isfinite(last) & (ranks > 1), excess, 0)
     return steps[order[ends]], last + excess, f"the mean over {ranks} ranks" if excess.any() else None

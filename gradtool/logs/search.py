@@ -1,4 +1,4 @@
-"""Chooses the log that tells most among a run's logs, and completes it from the others."""
+"""Chooses the most informative of a run's logs, and adds what only the others have."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ import numpy as np
 from gradtool.errors import DumpError
 from gradtool.inventory.roles import FileRole, file_role
 from gradtool.inventory.walk import Folder, log_files
-from gradtool.logs import comparing
+from gradtool.logs import matching
 from gradtool.logs.candidates import Candidate, candidates_below, of_one_run
 from gradtool.logs.columns import LOSS, STEP
-from gradtool.logs.comparing import (
+from gradtool.logs.errors import ONE_AT_A_TIME, MissingColumn, NotALog, SeveralRuns
+from gradtool.logs.log import Log
+from gradtool.logs.matching import (
     continues,
     has_signal_and_steps,
     last_step,
@@ -23,16 +25,14 @@ from gradtool.logs.comparing import (
     shift_between,
     stride,
 )
-from gradtool.logs.errors import ONE_AT_A_TIME, MissingColumn, NotALog, SeveralRuns
-from gradtool.logs.histories import read_histories
-from gradtool.logs.log import Log
 from gradtool.logs.reading import ending_of, is_stream, job_of, read_log
 from gradtool.logs.steps import ROW
+from gradtool.logs.trainer_states import read_histories
 from gradtool.names import natural_key, some_of
 from gradtool.storage.freshness import last_modified
 
-# Of two logs that tell as much, the later in this list is used.
-_ROLES = [
+# Between two equally informative logs, the role that is later in this list wins.
+_ROLE_PREFERENCE = [
     FileRole.PRINTED,
     FileRole.MLFLOW,
     FileRole.EVENTS,
@@ -40,50 +40,49 @@ _ROLES = [
     FileRole.TABLE,
     FileRole.TRAINER_STATE,
 ]
-_MICRO_BATCHES = 1.9  # output with other losses and this many times the data's steps counts micro-batches
+_MICRO_BATCHES = 1.9  # output with other losses and this many times the steps counts micro-batches
 
 
 def find_log(folder: Folder, columns: Mapping[str, str]) -> Log | None:
-    """The log of the one run below the folder. Several runs are an error that lists them."""
-    found, faults = candidates_below(folder, columns)
-    if faults and not any(comparing.has_witness(candidate.log) for candidate in found):
-        raise faults[0]
+    """The log of the run below a folder. Raises SeveralRuns if there is more than one run."""
+    found, errors = candidates_below(folder, columns)
+    if errors and not any(matching.has_core_signal(candidate.log) for candidate in found):
+        raise errors[0]
     if not found:
         return None
     printed = [
         file.path for file in log_files(folder) if file.role is FileRole.PRINTED and is_stream(file.path)
     ]
-    return _with_ending(_best_of(of_one_run(folder.path, found), folder.path, faults), printed, found)
+    return _with_ending(_best_log(of_one_run(folder.path, found), folder.path, errors), printed, found)
 
 
 def _with_ending(log: Log, printed: Sequence[str], found: Sequence[Candidate]) -> Log:
-    """From the last job's output, if that has no figures and was written to after the log."""
+    """Adds the ending from the last job's output, if that has no metrics and is no older than the log."""
     if log.ending or not (printed and log.attempts):
         return log
-    last_job = job_of(
-        max(
-            printed,
-            key=lambda path: (last_modified([path]) // comparing.SAME_TIME, natural_key(job_of(path))),
-        )
+    newest = max(
+        printed, key=lambda path: (last_modified([path]) // matching.SAME_TIME, natural_key(job_of(path)))
     )
-    streams = [path for path in printed if job_of(path) == last_job]
-    has_figures = any(path in one.log.paths for one in found if one.log.attempts for path in streams)
-    if has_figures or last_modified(streams) + comparing.SAME_TIME < last_modified(log.paths):
+    streams = [path for path in printed if job_of(path) == job_of(newest)]
+    has_metrics = any(
+        path in candidate.log.paths for candidate in found if candidate.log.attempts for path in streams
+    )
+    if has_metrics or last_modified(streams) + matching.SAME_TIME < last_modified(log.paths):
         return log
     return replace(log, ending=ending_of(streams))
 
 
 def log_of_folders(folders: Sequence[Folder], columns: Mapping[str, str]) -> Log | None:
-    """Several folders are one run only if each takes over from another, as after a resume into a new one."""
+    """One log from several folders, each of which must continue another, as after a resume into a new folder."""
     found = [log for folder in folders if (log := find_log(folder, columns))]
     logs = sorted(
-        (log for log in found if log.attempts), key=lambda log: (comparing.first_step(log), last_step(log))
+        (log for log in found if log.attempts), key=lambda log: (matching.first_step(log), last_step(log))
     )
     if len(logs) < 2:
         return next(iter(logs or found), None)
     for earlier, later in itertools.pairwise(logs):
         if not continues(later, earlier) and shift_between(later, earlier) is None:
-            cause = f"is the log of another run than {earlier.paths[0]}; {ONE_AT_A_TIME}"
+            cause = f"belongs to a different run than {earlier.paths[0]}; {ONE_AT_A_TIME}"
             raise SeveralRuns(later.paths[0], cause, [folder.path for folder in folders])
     paths = [path for log in logs for path in log.paths]
     are_states = all(file_role(path)[0] is FileRole.TRAINER_STATE for path in paths)
@@ -91,40 +90,53 @@ def log_of_folders(folders: Sequence[Folder], columns: Mapping[str, str]) -> Log
 
 
 def log_of_files(paths: Sequence[str], folders: Sequence[Folder], columns: Mapping[str, str]) -> Log:
-    """Printed output and data are weighed as in a folder. Logs in the folders lend their steps.
+    """The log of the files that the user named.
 
-    They lend their figures too, if the files have none.
+    Printed output and metrics files are ranked as in a folder. The logs in `folders` supply step numbers to rows
+    that have none, and supply the metrics too if the files have none.
     """
     printed = [path for path in paths if file_role(path)[0] is FileRole.PRINTED]
     groups = {FileRole.PRINTED: printed, FileRole.TABLE: [path for path in paths if path not in printed]}
-    found, faults = [], list[DumpError]()
+    found, errors = [], list[DumpError]()
     for role, group in groups.items():
         try:
             found += [Candidate(read_log(group, columns), role)] if group else []
         except (NotALog, MissingColumn) as error:
-            faults.append(error)
-    if not any(one.log.attempts for one in found) and printed and (log := log_of_folders(folders, columns)):
+            errors.append(error)
+    if (
+        not any(candidate.log.attempts for candidate in found)
+        and printed
+        and (log := log_of_folders(folders, columns))
+    ):
         return _with_ending(log, printed, found)
     if not found:
-        raise faults[-1]
+        raise errors[-1]
     needs_steps = any(candidate.log.unit == ROW for candidate in found)
-    guides = [one for folder in folders if needs_steps for one in candidates_below(folder, {})[0]]
-    log = _best_of([one for one in found if one.log.attempts] or found[:1], None, faults, guides)
+    step_sources = [
+        candidate for folder in folders if needs_steps for candidate in candidates_below(folder, {})[0]
+    ]
+    log = _best_log(
+        [candidate for candidate in found if candidate.log.attempts] or found[:1], None, errors, step_sources
+    )
     return _with_ending(log, printed, found)
 
 
-def _best_of(
-    found: list[Candidate], folder: str | None, faults: Sequence[DumpError], guides: Sequence[Candidate] = ()
+def _best_log(
+    found: list[Candidate],
+    folder: str | None,
+    errors: Sequence[DumpError],
+    step_sources: Sequence[Candidate] = (),
 ) -> Log:
+    """The best candidate, completed from the others, with a notice that names those that were not used."""
     if not found[0].log.attempts:
         return found[0].log
-    found = [one._replace(log=_with_real_steps(one, [*found, *guides])) for one in found]
+    found = [item._replace(log=_with_real_steps(item, [*found, *step_sources])) for item in found]
     best = max(found, key=lambda candidate: _preference(candidate, found))
     log = best.log
     for other in found:
-        log = comparing.completed(log, other.log)
-    # Printed output that reaches as far shows how the run ended, whichever log has the figures.
-    endings = [one.log.ending for one in found if one.log.ending and _is_as_late(one.log, log)]
+        log = matching.with_missing_signals(log, other.log)
+    # Printed output that reaches as far shows how the run ended, whichever log has the metrics.
+    endings = [other.log.ending for other in found if other.log.ending and _is_as_late(other.log, log)]
     log = replace(log, ending=endings[0]) if endings else log
 
     def shown(*paths: str) -> str:
@@ -133,61 +145,60 @@ def _best_of(
 
     unused = [shown(*other.log.paths) for other in found if other.log.paths[0] not in log.paths]
     unused += [
-        f"{shown(fault.path)} ({fault.cause})" for fault in faults if not isinstance(fault, MissingColumn)
+        f"{shown(error.path)} ({error.cause})" for error in errors if not isinstance(error, MissingColumn)
     ]
-    notice = f"the log is read from {shown(*best.log.paths)}; passed over {some_of(unused)}"
+    notice = f"the log is read from {shown(*best.log.paths)}; not used: {some_of(unused)}"
     return (
         replace(log, notices=(*log.notices, f"{folder}: {notice}" if folder else notice)) if unused else log
     )
 
 
 def _with_real_steps(candidate: Candidate, found: list[Candidate]) -> Log:
-    """Printed output goes by the steps of the run's other logs, so that the two can be compared."""
+    """Aligns printed output with the steps of the run's metrics files, so that the two can be compared."""
     log = candidate.log
     if candidate.role is not FileRole.PRINTED:
         return log
-    for data in (
-        one.log for one in found if one.role is not FileRole.PRINTED and all(has_signal_and_steps(one.log))
-    ):
+    for data, role, _ in found:
+        if role is FileRole.PRINTED or not all(has_signal_and_steps(data)):
+            continue
         is_trainer = log.unit == ROW and log.hides_nan_loss and data.hides_nan_loss
-        if is_trainer and (placed := comparing.on_steps_of(log, data)):
+        if is_trainer and (placed := matching.with_steps_from_state(log, data)):
             return placed
-        if log.unit == STEP and shift_between(log, data) is not None:
+        if log.unit != STEP:
+            continue
+        if shift_between(log, data) is not None:
             return replace(log, counts_batches=False)
-        if (
-            log.unit == STEP
-            and last_step(log) > _MICRO_BATCHES * last_step(data)
-            and not continues(log, data)
-        ):
+        if last_step(log) > _MICRO_BATCHES * last_step(data) and not continues(log, data):
             return replace(log, counts_batches=True)
     return log
 
 
 def _preference(candidate: Candidate, found: list[Candidate]) -> tuple[object, ...]:
-    """Above all, that it has real steps and shows how the run ended."""
+    """A sort key for logs. Having real steps and reaching the run's end matter most."""
     log, last = candidate.log, candidate.log.attempts[-1]
     furthest = max(
         last_step(other.log)
         for other in found
         if has_signal_and_steps(other.log) == has_signal_and_steps(log)
     )
-    slack = max(stride(log), 2)  # counting from 0 and not from 1 is no lack
+    slack = max(stride(log), 2)  # a log that counts from 0 is not behind
     return (
         has_signal_and_steps(log),
-        log.counts_batches,  # finer than epochs, and truer than row numbers
+        log.counts_batches,  # better than epochs or row numbers
         last_step(log) + slack > furthest,
         len(log.attempts),
         not all(np.isfinite(signal.values[-1]) for signal in last.values()),
         LOSS in last,
-        _ROLES.index(candidate.role),
+        _ROLE_PREFERENCE.index(candidate.role),
         -stride(log),
         -len(log.paths[0]),
     )
 
 
 def _is_as_late(printed: Log, log: Log) -> bool:
+    """Whether the printed output reaches the log's end: by steps if those are comparable, else by mtime."""
     if has_signal_and_steps(printed) != has_signal_and_steps(log):
-        return last_modified(printed.paths) + comparing.SAME_TIME >= last_modified(log.paths)
+        return last_modified(printed.paths) + matching.SAME_TIME >= last_modified(log.paths)
     return bool(
         main_signal(printed.attempts[-1]).steps[-1] + stride(printed)
         >= main_signal(log.attempts[-1]).steps[-1]

@@ -1,4 +1,4 @@
-"""How two logs in one folder relate: the same run by another writer, or a later part of it."""
+"""Compares two logs, to tell whether they are one run seen by two loggers, or one continues the other."""
 
 from __future__ import annotations
 
@@ -8,29 +8,30 @@ from dataclasses import replace
 import numpy as np
 
 from gradtool.attempts import end_to_end
-from gradtool.logs.columns import LOSS, SIGNALS, STEP, WITNESSES
+from gradtool.logs.columns import CORE_SIGNALS, LOSS, SIGNALS, STEP
 from gradtool.logs.log import Log
 from gradtool.logs.steps import NUMBERED, ROW
 from gradtool.signals import Floats, Signal
 
-_RELATIVE, _ABSOLUTE = 5e-3, 1e-4  # printed with as few as three digits, or four decimals
-SAME_TIME = 2.0  # seconds: a copy or a checkout stamps its files this close together
+_RELATIVE, _ABSOLUTE = 5e-3, 1e-4  # tolerances: a printed value may have only three digits, or four decimals
+SAME_TIME = 2.0  # seconds: mtimes this close may come from a copy or a checkout
 _AGREEING_SHARE = 0.9
 _MATCHED_ROWS = 3
 _MOST_STRIDES_BETWEEN = 3
 
 
 def main_signal(attempt: dict[str, Signal]) -> Signal:
+    """The most informative signal that an attempt has."""
     return next(attempt[quantity] for quantity in SIGNALS if quantity in attempt)
 
 
-def has_witness(log: Log) -> bool:
-    return any(quantity in attempt for attempt in log.attempts for quantity in WITNESSES)
+def has_core_signal(log: Log) -> bool:
+    return any(quantity in attempt for attempt in log.attempts for quantity in CORE_SIGNALS)
 
 
 def has_signal_and_steps(log: Log) -> tuple[bool, bool]:
     """Whether it has a loss, a reward or a norm, and whether it has real steps."""
-    return has_witness(log), log.unit == STEP and not log.counts_batches
+    return has_core_signal(log), log.unit == STEP and not log.counts_batches
 
 
 def first_step(log: Log) -> int:
@@ -42,53 +43,52 @@ def last_step(log: Log) -> int:
 
 
 def stride(log: Log) -> int:
+    """The usual number of steps between two rows."""
     steps = max((main_signal(attempt).steps for attempt in log.attempts), key=len)
     return int(np.median(np.diff(steps))) if len(steps) > 1 else max(int(steps[0]), 1)
 
 
 def continues(later: Log, earlier: Log) -> bool:
-    """Whether it begins partway through the other, or where that ends."""
+    """Whether the later log begins partway through the earlier one, or just after its end."""
     step = min(stride(later), stride(earlier))
     if later.unit == ROW or later.unit != earlier.unit:
         return False
     return first_step(earlier) + step < first_step(later) <= last_step(earlier) + _MOST_STRIDES_BETWEEN * step
 
 
-def shift_between(one: Log, other: Log) -> int | None:
-    """What to add to one's steps to find the same losses in the other, as writers count from 0 or from 1."""
+def shift_between(first: Log, second: Log) -> int | None:
+    """The offset of -1, 0 or 1 step at which two logs have the same losses, or None if they differ."""
     ours, theirs = (
-        [attempt[LOSS] for attempt in log.attempts[-5:] if LOSS in attempt] for log in (one, other)
+        [attempt[LOSS] for attempt in log.attempts[-5:] if LOSS in attempt] for log in (first, second)
     )
     for shift, a, b in itertools.product((0, -1, 1), ours, theirs):
         at = np.minimum(np.searchsorted(b.steps, a.steps + shift), len(b) - 1)
         is_shared = b.steps[at] == a.steps + shift
         is_enough = is_shared.sum() >= min(2, len(a), len(b))
-        if is_enough and _close(a.values[is_shared], b.values[at[is_shared]]) >= _AGREEING_SHARE:
+        if is_enough and _share_close(a.values[is_shared], b.values[at[is_shared]]) >= _AGREEING_SHARE:
             return shift
     return None
 
 
-def _close(one: Floats, other: Floats) -> float:
-    return float(np.isclose(one, other, _RELATIVE, _ABSOLUTE, equal_nan=True).mean())
+def _share_close(first: Floats, second: Floats) -> float:
+    return float(np.isclose(first, second, _RELATIVE, _ABSOLUTE, equal_nan=True).mean())
 
 
-def lineage(log: Log, quantity: str) -> Signal | None:
-    """The last attempt, with the history that it resumed from."""
+def _with_history(log: Log, quantity: str) -> Signal | None:
+    """A quantity's last attempt, with the steps that it resumed from."""
     signals = [attempt[quantity] for attempt in log.attempts if quantity in attempt]
     return end_to_end(signals) if signals else None
 
 
-def on_steps_of(printed: Log, state: Log) -> Log | None:
-    """Gives the Trainer's printed rows the steps of its saved history, and the part of that before them."""
-    saved = lineage(state, LOSS)
-    if (
-        saved is None
-        or LOSS not in printed.attempts[0]
-        or (skipped := _rows_before(printed, state, saved)) is None
-    ):
+def with_steps_from_state(printed: Log, state: Log) -> Log | None:
+    """Gives the Trainer's printed rows the steps of its trainer_state.json, and prepends the earlier history."""
+    saved = _with_history(state, LOSS)
+    if saved is None or LOSS not in printed.attempts[0]:
+        return None
+    if (skipped := _rows_before(printed, state, saved)) is None:
         return None
     step = stride(state)
-    # A first step that is logged out of turn is followed by the regular ones.
+    # `logging_first_step` adds a row off the regular grid, so round down to the grid.
     beyond = saved.steps[-1] // step * step + step * np.arange(1, last_step(printed) + 1)
     steps = np.append(saved.steps, beyond)[skipped:]
     attempts = [
@@ -99,7 +99,7 @@ def on_steps_of(printed: Log, state: Log) -> Log | None:
         for attempt in printed.attempts
     ]
     for quantity, signal in attempts[0].items():
-        attempts[0][quantity] = end_to_end([lineage(state, quantity) or signal, signal])
+        attempts[0][quantity] = end_to_end([_with_history(state, quantity) or signal, signal])
     first_rows = (1, *printed.resumed_at) if skipped else printed.resumed_at
     return replace(
         printed,
@@ -116,16 +116,16 @@ def _rows_before(printed: Log, state: Log, saved: Signal) -> int | None:
     start = printed.attempts[0][LOSS].values[:_MATCHED_ROWS]
     for at in np.flatnonzero(np.isclose(saved.values, start[0], _RELATIVE, _ABSOLUTE)).tolist():
         overlap = saved.values[at : at + len(start)]
-        if (at == 0 or len(overlap) > 1) and _close(overlap, start[: len(overlap)]) == 1:
+        if (at == 0 or len(overlap) > 1) and _share_close(overlap, start[: len(overlap)]) == 1:
             return int(at)
     if not (printed.epochs and state.epochs and state.epochs[1] > 0):
         return None
-    # A job that resumed from the last checkpoint has no row in common with it, so its epoch has to place it.
+    # A job that resumed from the last checkpoint shares no row with it, so it is placed by its epoch.
     before = round(printed.epochs[0] / state.epochs[1] * len(saved)) - 1
     return len(saved) if abs(before - len(saved)) <= 1 else None
 
 
-def completed(log: Log, other: Log) -> Log:
+def with_missing_signals(log: Log, other: Log) -> Log:
     """Adds the quantities that only another log of the same run has."""
     if log.unit != other.unit or log.unit == ROW or len(log.attempts) != len(other.attempts):
         return log

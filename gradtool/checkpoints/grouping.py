@@ -1,4 +1,4 @@
-"""Which of a run's saved files make one checkpoint, and at which step it was saved."""
+"""Groups a run's saved files into checkpoints, and finds the step of each."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _PART_OF_FOLDER = re.compile(
     r"((adapter|(diffusion_)?pytorch)_)?model(\.fp16)?|consolidated|.*mp_+(model|optim)_states"
 )
 _THOUSANDS = re.compile(r"[0-9]k(?![a-z])")
-_FEWEST_SAVED = 10  # a run's last checkpoint is no earlier than this part of it
+_STEP_FACTOR = 10  # a checkpoint's number is its step only if within this factor of the log's last step
 
 
 class _ProgressOnly(Listener):
@@ -52,8 +52,8 @@ def checkpoints_of(
     *,
     by_epoch: bool,
 ) -> list[Checkpoint]:
-    """In step order, and those with no step last."""
-    # Filters choose among gradients, and a checkpoint is sound only as a whole.
+    """The run's checkpoints in step order, with those that have no step last."""
+    # --include and --exclude choose among gradients. A checkpoint is always checked whole.
     context = replace(
         context, listener=_ProgressOnly(context.listener), selection=Selection(integers=True), salvage=False
     )
@@ -61,34 +61,40 @@ def checkpoints_of(
     for source, role in sorted(roles.items(), key=lambda pair: pair[1] is not Role.WEIGHTS):
         if not all(map(stores.is_file, source.files)) and source.root is None:  # a pipe, which has been read
             continue
-        home = _home_of(source)
-        if role is Role.OPTIMIZER and home == source.path:
-            home = next((path for path in found if _belong_together(path, home)), home)
-        found.setdefault(home, Checkpoint(home, context, cache, by_epoch)).sources[source] = role
+        path = _checkpoint_path(source)
+        if role is Role.OPTIMIZER and path == source.path:
+            path = next((known for known in found if _belong_together(known, path)), path)
+        found.setdefault(path, Checkpoint(path, context, cache, by_epoch)).sources[source] = role
     series: dict[str, list[Checkpoint]] = {}
     for checkpoint in found.values():
         series.setdefault(file_names.series(checkpoint.path), []).append(checkpoint)
-    for alike in series.values():
-        _place(alike, attempts)
+    for group in series.values():
+        _assign_steps(group, attempts)
     ordered = sorted(found.values(), key=lambda checkpoint: (checkpoint.step is None, checkpoint.step or 0))
     mark_abandoned(ordered, attempts)
-    for alike in series.values():
-        _link([one for one in alike if one.step is not None and not one.is_abandoned])
+    for group in series.values():
+        _link_neighbours(
+            [
+                checkpoint
+                for checkpoint in group
+                if checkpoint.step is not None and not checkpoint.is_abandoned
+            ]
+        )
     return ordered
 
 
-def _link(alike: list[Checkpoint]) -> None:
-    """Sets their neighbours. The ranks' files of one step are none of each other."""
+def _link_neighbours(group: list[Checkpoint]) -> None:
+    """Sets `earlier` and `later`. Each rank's files form their own chain."""
     ranks: dict[int | None, list[Checkpoint]] = {}
-    for checkpoint in sorted(alike, key=lambda checkpoint: checkpoint.step or 0):
+    for checkpoint in sorted(group, key=lambda checkpoint: checkpoint.step or 0):
         ranks.setdefault(file_names.stated_rank([checkpoint.path], ""), []).append(checkpoint)
     for of_rank in ranks.values():
         for earlier, later in itertools.pairwise(of_rank):
             later.earlier, earlier.later = earlier, later
 
 
-def _home_of(source: Source) -> str:
-    """The folder that it shares with the rest of its checkpoint, or else the file itself."""
+def _checkpoint_path(source: Source) -> str:
+    """The folder that a file shares with the rest of its checkpoint, or else the file's own path."""
     if not (file := source.first_file):
         return stores.normal(source.path)
     if _is_named_for_a_step(file):
@@ -97,7 +103,7 @@ def _home_of(source: Source) -> str:
     root = stores.normal(source.root or folders[0])
     while folders[-1] != root and (above := os.path.dirname(folders[-1]) or os.curdir) != folders[-1]:
         folders.append(above)
-    # DeepSpeed and FSDP put folders of their own into the Trainer's. A run's folder may have a number for any reason.
+    # The outermost checkpoint folder counts, since DeepSpeed and FSDP put their own inside the Trainer's.
     for folder in reversed(folders):
         if folder_role(folder)[0] in (FolderRole.CHECKPOINT, FolderRole.STEP):
             return folder
@@ -106,17 +112,18 @@ def _home_of(source: Source) -> str:
 
 
 def _is_named_for_a_step(path: str) -> bool:
-    """Among checkpoints, `batch64` is a size."""
+    """Whether the name states a step or an epoch. In a checkpoint's name, `batch64` is a batch size."""
     return file_names.moment(path.lower().replace("batch", "")) != (None, None)
 
 
 def _number_in(title: str) -> int | None:
-    """The first that is no part of a score such as `acc0.93`."""
+    """The first number in a name that is no part of a score such as `acc0.93`, a dtype or a version."""
     found = re.search(r"(?<![0-9.])(?<!fp)(?<!bf)(?<!-v)[0-9]{1,18}(?![0-9]|\.[0-9])", title)
     return int(found[0]) if found else None
 
 
 def _belong_together(weights: str, optimizer: str) -> bool:
+    """Whether a weights file and an optimizer file are one checkpoint: same folder, same number."""
     folder, numbers = (
         os.path.dirname(optimizer),
         [_number_in(file_names.title(path)) for path in (weights, optimizer)],
@@ -125,22 +132,25 @@ def _belong_together(weights: str, optimizer: str) -> bool:
     return is_beside or (weights == (folder or os.curdir) and numbers[1] is None)
 
 
-def _place(alike: list[Checkpoint], attempts: Attempts) -> None:
-    """Sets the steps of checkpoints that are named alike. The 3 of `ckpt_3` may be a step, an epoch or a mere count."""
+def _assign_steps(group: list[Checkpoint], attempts: Attempts) -> None:
+    """Sets the steps of checkpoints with one pattern of names.
+
+    The 3 of `ckpt_3` may be a step, an epoch or a mere count, so it is used only if it fits the log.
+    """
     ends = [last for _, last in attempts.extents]
     reached = ends[-1] if ends else 0
-    numbers = [_loose_number(stores.absolute(checkpoint.path)) for checkpoint in alike]
+    numbers = [_loose_number(stores.absolute(checkpoint.path)) for checkpoint in group]
     highest = max((number for number in numbers if number is not None), default=0)
-    fits = highest <= reached + 1 if alike[0].by_epoch else highest >= reached / _FEWEST_SAVED
-    for checkpoint, number in zip(alike, numbers, strict=True):
+    fits = highest <= reached + 1 if group[0].by_epoch else highest >= reached / _STEP_FACTOR
+    for checkpoint, number in zip(group, numbers, strict=True):
         step = _step_of(checkpoint, number)
         step = number if step is None and fits else step
-        is_of_another_run = bool(ends) and (step or 0) > _FEWEST_SAVED * (max(ends) + 1)
+        is_of_another_run = bool(ends) and (step or 0) > _STEP_FACTOR * (max(ends) + 1)
         checkpoint.step = None if is_of_another_run else step
 
 
 def _step_of(checkpoint: Checkpoint, number: int | None) -> int | None:
-    """From a name that calls it one, else from what it holds."""
+    """The step from a name that calls it a step, or else from the checkpoint's contents."""
     name = stores.absolute(checkpoint.path)
     if checkpoint.by_epoch:
         stated = file_names.moment(name)[0]
@@ -150,7 +160,7 @@ def _step_of(checkpoint: Checkpoint, number: int | None) -> int | None:
     if stated is not None:
         return stated
     saved = next(iter(checkpoint.saved_steps.values()), None)
-    # An optimizer counts no skipped step and no micro-batch, so a name that is not far below it is the truer.
+    # An optimizer counts no skipped steps or micro-batches, so prefer the name's number unless it is far lower.
     is_count = (
         not checkpoint.by_epoch and saved is not None and number is not None and number >= saved / 2 > 1
     )
@@ -158,6 +168,7 @@ def _step_of(checkpoint: Checkpoint, number: int | None) -> int | None:
 
 
 def _loose_number(path: str) -> int | None:
+    """The number in a checkpoint's name, which may or may not be its step."""
     if _is_named_for_a_step(path):
         return None if _THOUSANDS.search(file_names.title(path)) else file_names.stated_step(path)
     return None if stores.is_folder(path) else _number_in(file_names.title(path))

@@ -1,4 +1,4 @@
-"""Facts about each number format that a safetensors file can hold."""
+"""The dtypes that a safetensors file can hold, and the range and precision of the floating-point ones."""
 
 from __future__ import annotations
 
@@ -7,17 +7,17 @@ from typing import Any, Literal, NamedTuple
 
 
 class FloatFormat(NamedTuple):
-    """A binary floating-point encoding. Codes here are magnitudes: the sign bit is left out."""
+    """A binary floating-point encoding. A "code" is a value's bit pattern as an integer, without the sign bit."""
 
     mantissa_bits: int
     min_exponent: int  # of the smallest normal value
     max_code: int  # of the largest finite value
     inf_code: int | None
-    nan_code: int | None  # the one we write; for the FNUZ types it is the sign bit alone
+    nan_code: int | None  # the NaN that gradtool writes; in the FNUZ types, the sign bit alone
     signed: bool = True  # F8_E8M0 has no sign, no zero and no subnormals
 
     def value_of(self, code: int) -> float:
-        """The magnitude that a finite code stands for."""
+        """Decodes a finite code to its magnitude."""
         if not self.signed:
             return math.ldexp(1, code + self.min_exponent)
         field, fraction = divmod(code, 1 << self.mantissa_bits)
@@ -34,17 +34,17 @@ class FloatFormat(NamedTuple):
         return math.ldexp(1, self.min_exponent - self.mantissa_bits)
 
     def spacing(self, value: float) -> float:
-        """The gap between neighbouring values at this magnitude."""
+        """The distance between adjacent representable values at this magnitude (one ulp)."""
         exponent = math.frexp(value)[1] - 1 if value else self.min_exponent
         return math.ldexp(1, max(exponent, self.min_exponent) - self.mantissa_bits)
 
     def overflows(self, magnitudes: Any) -> Any:
-        """Whether rounding to nearest would pass the largest value. A tie goes to the even code."""
+        """Whether each magnitude overflows when rounded to nearest, ties to even. Takes a number or an array."""
         tie = self.largest + self.spacing(self.largest) / 2
         return magnitudes >= tie if self.max_code % 2 else magnitudes > tie
 
     def at_most(self, bound: float) -> float:
-        """The largest finite value that is not above `bound`, or -inf if there is none."""
+        """Rounds `bound` down to a finite value of this format; -inf if there is none."""
         if bound >= self.largest:
             return self.largest
         if bound < (-self.largest if self.signed else self.smallest):
@@ -52,7 +52,7 @@ class FloatFormat(NamedTuple):
         return math.floor(bound / self.spacing(bound)) * self.spacing(bound)
 
     def at_least(self, bound: float) -> float:
-        """The smallest finite value that is not below `bound`, or inf if there is none."""
+        """Rounds `bound` up to a finite value of this format; inf if there is none."""
         if bound > self.largest:
             return math.inf
         lowest = -self.largest if self.signed else self.smallest
@@ -60,11 +60,13 @@ class FloatFormat(NamedTuple):
 
 
 class DType(NamedTuple):
+    """A dtype under its safetensors name. Values of an "opaque" dtype can be copied but not decoded."""
+
     name: str
     bits: int
     kind: Literal["float", "complex", "integer", "opaque"]
     torch_name: str | None
-    encoding: FloatFormat | None = None  # of one part, for a complex type
+    encoding: FloatFormat | None = None  # for a complex dtype, that of its real part
 
     @property
     def parts(self) -> int:
@@ -109,7 +111,7 @@ F64, F32, U8 = DTYPES["F64"], DTYPES["F32"], DTYPES["U8"]
 
 
 def code_values(dtype: DType) -> list[float]:
-    """The value of every code of a floating-point type of 8 bits or fewer."""
+    """The decoding table of a floating-point dtype of 8 bits or fewer, indexed by bit pattern."""
     encoding = dtype.float_format
 
     def magnitude(code: int) -> float:

@@ -1,4 +1,4 @@
-"""Clipping rules: norms in, factors out. The command line and the training API both decide here."""
+"""Clipping strategies, which turn norms into scale factors. `gradtool clip` and the Python API share them."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from gradtool.summary import Summary, merge
 
 
 class Scale(NamedTuple):
-    """Multiply by limit / norm. Kept as a fraction, so that [49] clipped to 1 is exactly [1]."""
+    """The factor limit / norm, kept as a fraction so that [49] clipped to 1 is exactly [1]."""
 
     limit: float
     norm: float
-    rough: bool = False  # the norm took powers and roots, so it is a few more ulps out
+    rough: bool = False  # p is not 1, 2 or inf, so the norm has a few more ulps of error
 
     def steps(self, dtype: DType) -> tuple[float, float, float, float]:
-        """a, b, c, d such that x * a / b * c * d is the scaled x, with no overflow or early underflow."""
+        """Splits the factor into a, b, c, d, so that x * a / b * c * d neither overflows nor underflows early."""
         multiplier, limit_exponent = math.frexp(self.limit)
         divisor, norm_exponent = math.frexp(self.norm)
         shift = limit_exponent - norm_exponent + 1
@@ -35,23 +35,30 @@ class Scale(NamedTuple):
 
 
 def rounding_margin(dtype: DType, rough: bool = False) -> float:
-    """Float64 has no narrower format to be rounded down into, so it stays clear of the limit by a few ulps."""
+    """The extra factor that keeps clipped float64 values a few ulps under the limit; 1 for other dtypes.
+
+    Narrower dtypes are scaled in float64 and rounded toward zero, which already keeps them under it.
+    """
     if dtype.name != "F64":
         return 1.0
     return 1 - 2.0 ** (-43 if rough else -50)
 
 
 class Clamp(NamedTuple):
+    """The range [low, high] to clamp values to."""
+
     low: float
     high: float
 
     def within(self, dtype: DType) -> Clamp:
-        """The nearest bounds inside these that the dtype can store."""
+        """Moves both bounds inward to the nearest values that the dtype can represent."""
         if dtype.kind == "complex":
-            raise UsageError("complex values have no order, so they cannot be clipped by value; clip by norm")
+            raise UsageError("complex values cannot be clipped by value; clip by norm instead")
         low, high = dtype.float_format.at_least(self.low), dtype.float_format.at_most(self.high)
         if low > high:
-            raise UsageError(f"{dtype.name} has no value between {self.low:g} and {self.high:g}")
+            raise UsageError(
+                f"{dtype.name} cannot represent any value between {self.low:g} and {self.high:g}; widen the range"
+            )
         return Clamp(low, high)
 
 
@@ -61,33 +68,37 @@ def _require(condition: bool, message: str) -> None:
 
 
 class Strategy:
-    """A clipping rule. Its settings are its constructor's arguments; what it learns from a run is its state."""
+    """Base class of the clipping strategies: dataclasses whose `init=False` fields hold the learned state."""
 
     norm_type: float = 2.0
 
-    def _take_floats(self, *names: str) -> None:
-        """A NumPy or torch scalar would lower the precision of the state, and keep it out of a safe checkpoint."""
+    def _convert_to_floats(self, *names: str) -> None:
+        """Converts these settings to float. A NumPy or torch scalar would lose precision and break `weights_only`."""
         for name in names:
             if getattr(self, name) is not None:
                 setattr(self, name, float(getattr(self, name)))
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain numbers and lists, which any checkpoint format can hold."""
+        """The learned state as plain numbers and lists. It leaves out the constructor's arguments."""
         return {name: _copied(getattr(self, name)) for name in self._state_fields()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restores the result of `state_dict`."""
         names = self._state_fields()
-        _require(set(state) == set(names), f"this is not the state of a {type(self).__name__}")
+        _require(
+            set(state) == set(names),
+            f"{type(self).__name__} expects a state dict with the keys {names}, but got {list(state)}",
+        )
         for name in names:
             setattr(self, name, _copied(state[name]))
 
     def reset(self) -> None:
-        """Forgets the run."""
-        settings = {member.name: getattr(self, member.name) for member in fields(self) if member.init}  # type: ignore[arg-type]
+        """Discards the learned state."""
+        settings = {arg.name: getattr(self, arg.name) for arg in fields(self) if arg.init}  # type: ignore[arg-type]
         self.load_state_dict(type(self)(**settings).state_dict())
 
     def _state_fields(self) -> list[str]:
-        return [member.name for member in fields(self) if not member.init]  # type: ignore[arg-type]
+        return [attribute.name for attribute in fields(self) if not attribute.init]  # type: ignore[arg-type]
 
 
 def _copied(value: Any) -> Any:
@@ -95,18 +106,18 @@ def _copied(value: Any) -> Any:
 
 
 class NormStrategy(Strategy, ABC):
-    """Scales tensors down to a limit on their norm."""
+    """Base class of the strategies that scale tensors down to a limit on their norm."""
 
     per_tensor: ClassVar[bool] = False
 
     @abstractmethod
     def limit(self, norm: float) -> float:
-        """The limit for this finite norm. A rule with state learns from it, so ask once a step."""
+        """The limit for a step with this finite norm. It updates the learned state, so call it once per step."""
 
     def scales(self, summaries: Sequence[Summary], *, learn: bool = True) -> list[Scale | None]:
-        """For each tensor, its scale or None, judged by finite entries.
+        """The Scale for each tensor, or None if it needs no clipping. Only finite entries count.
 
-        Pass `learn=False` for a step with nonfinite entries, whose finite part would mislead the history.
+        Pass `learn=False` for a step with NaN or Inf, so that its incomplete norm stays out of the state.
         """
         if not summaries:
             return []
@@ -120,7 +131,10 @@ class NormStrategy(Strategy, ABC):
         return [scale if summary.max_abs else None for scale, summary in zip(scales, summaries, strict=True)]
 
     def _scale(self, norm: float) -> Scale | None:
-        _require(norm < math.inf, f"the {self.norm_type:g}-norm is beyond float64, so no factor can be found")
+        _require(
+            norm < math.inf,
+            f"the {self.norm_type:g}-norm overflows float64, so the gradients cannot be clipped by it",
+        )
         limit = self.limit(norm)
         return Scale(limit, norm, self.norm_type not in (1, 2, math.inf)) if norm > limit else None
 
@@ -131,44 +145,56 @@ class _FixedNorm(NormStrategy):
     norm_type: float = 2.0
 
     def __post_init__(self) -> None:
-        self._take_floats("max_norm", "norm_type")
+        self._convert_to_floats("max_norm", "norm_type")
         _require(self.max_norm >= 0, f"max_norm must be 0 or more, not {self.max_norm}")
-        _require(self.norm_type > 0, f"clipping needs a norm order above 0, not {self.norm_type}")
+        _require(self.norm_type > 0, f"norm_type must be above 0 for clipping, not {self.norm_type}")
 
     def limit(self, norm: float) -> float:
         return self.max_norm
 
 
 class GlobalNorm(_FixedNorm):
-    """One factor for all tensors, so that their joint norm is at most `max_norm` (Pascanu et al., 2013)."""
+    """Scales all tensors by one factor, so that their joint norm is at most `max_norm` (Pascanu et al., 2013).
+
+    `norm_type` is the order p of the norm: any number above 0, or inf.
+    """
 
 
 class PerTensorNorm(_FixedNorm):
-    """A factor for each tensor, so that its own norm is at most `max_norm`."""
+    """Scales each tensor separately, so that its norm is at most `max_norm`.
+
+    `norm_type` is the order p of the norm: any number above 0, or inf.
+    """
 
     per_tensor = True
 
 
 @dataclass
 class ValueClip(Strategy):
-    """Clamps each entry to [min, max]."""
+    """Clamps each entry to [min, max], with both bounds moved inward to values of the tensor's dtype."""
 
     min: float
     max: float
 
     def __post_init__(self) -> None:
-        self._take_floats("min", "max")
-        _require(self.min <= self.max, f"the range to clip to, {self.min} to {self.max}, is empty")
+        self._convert_to_floats("min", "max")
+        _require(
+            self.min <= self.max, f"the clipping range is empty: min is {self.min} and max is {self.max}"
+        )
 
     def clamp(self, summary: Summary) -> Clamp | None:
-        """None if the largest magnitude shows that nothing can be outside."""
+        """The Clamp for a tensor, or None if its largest magnitude shows that all finite entries are in range."""
         inside = self.min <= -summary.max_abs and summary.max_abs <= self.max
         return None if inside or not summary.numel else Clamp(self.min, self.max)
 
 
 @dataclass
 class Adaptive(NormStrategy):
-    """Clips jointly to 1.5 times a moving mean of the norm, and to `target_norm` if that is lower."""
+    """Clips the joint L2 norm to 1.5 times its exponential moving average, `ema_norm`.
+
+    The first step sets `ema_norm` to its norm. Each later step sets it to `momentum * ema_norm + (1 - momentum) *
+    norm`, and then clips. `target_norm`, if given, is an upper bound on the limit.
+    """
 
     HEADROOM: ClassVar[float] = 1.5
 
@@ -178,7 +204,7 @@ class Adaptive(NormStrategy):
     started: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
-        self._take_floats("target_norm", "momentum")
+        self._convert_to_floats("target_norm", "momentum")
         _require(0 <= self.momentum <= 1, f"momentum must be between 0 and 1, not {self.momentum}")
         _require(self.target_norm is None or self.target_norm > 0, "target_norm must be above 0")
 
@@ -190,13 +216,16 @@ class Adaptive(NormStrategy):
 
 @dataclass
 class AutoClip(NormStrategy):
-    """Clips jointly to a percentile of all unclipped norms so far (Seetharaman et al., 2020)."""
+    """Clips the joint L2 norm to a percentile of all unclipped norms so far (Seetharaman et al., 2020).
+
+    `percentile` is between 0 and 100. The current step's norm is included.
+    """
 
     percentile: float = 10.0
     history: list[float] = field(default_factory=list, init=False, repr=False)  # sorted
 
     def __post_init__(self) -> None:
-        self._take_floats("percentile")
+        self._convert_to_floats("percentile")
         _require(0 <= self.percentile <= 100, f"percentile must be between 0 and 100, not {self.percentile}")
 
     def limit(self, norm: float) -> float:
@@ -208,9 +237,12 @@ class AutoClip(NormStrategy):
 
 @dataclass
 class ZClip(NormStrategy):
-    """Clips a norm that is an outlier by its z-score, and any norm to `max_norm` (Kumar et al., 2025).
+    """Clips a joint L2 norm that is an outlier by its z-score (Kumar et al., 2025).
 
-    The authors' cap is 1; None leaves the z-score alone to judge.
+    The first `warmup_steps` norms give a mean and a standard deviation. After that, a norm whose z-score is over
+    `z_threshold` is clipped to `mean + z_threshold**2 * std / z`, and the mean and variance follow the clipped norms
+    as moving averages with `momentum`. Every norm is also capped at `max_norm`, which is 1 as in the authors' code;
+    pass None for no cap.
     """
 
     momentum: float = 0.97
@@ -222,7 +254,7 @@ class ZClip(NormStrategy):
     variance: float = field(default=0.0, init=False)
 
     def __post_init__(self) -> None:
-        self._take_floats("momentum", "z_threshold", "max_norm")
+        self._convert_to_floats("momentum", "z_threshold", "max_norm")
         _require(0 <= self.momentum <= 1, f"momentum must be between 0 and 1, not {self.momentum}")
         _require(self.z_threshold > 0, f"z_threshold must be above 0, not {self.z_threshold}")
         _require(self.max_norm is None or self.max_norm > 0, "max_norm must be above 0")
@@ -248,31 +280,37 @@ class ZClip(NormStrategy):
 
 @dataclass
 class AGC(Strategy):
-    """Adaptive gradient clipping (Brock et al., 2021): each unit against the norm of its own weights.
+    """Adaptive gradient clipping (Brock et al., 2021): clips each unit relative to the norm of its weights.
 
-    A unit is one index of axis 0, or a whole tensor of rank 0 or 1.
+    A unit is one index of axis 0, or the whole of a 0-D or 1-D tensor. Its gradient's L2 norm is limited to `factor
+    * max(weight_norm, eps)`. Pass the weights as `clipper.clip(gradients, weights=parameters)`.
     """
 
     factor: float = 0.01
     eps: float = 1e-3
 
     def __post_init__(self) -> None:
-        self._take_floats("factor", "eps")
+        self._convert_to_floats("factor", "eps")
         _require(0 < self.factor < math.inf, f"the AGC factor must be above 0, not {self.factor}")
         _require(0 <= self.eps < math.inf, f"eps must be 0 or more, not {self.eps}")
 
     @staticmethod
     def units(shape: Sequence[int]) -> int:
+        """The number of units in a tensor of this shape."""
         return shape[0] if len(shape) > 1 else 1
 
     def limits(self, weight_norms: Any) -> Any:
-        """From an array of the units' weight norms, an array of their limits."""
+        """Maps an array of the units' weight norms to the limits on their gradient norms."""
         return weight_norms.clip(min=self.eps) * self.factor
 
 
 @dataclass(frozen=True)
 class ClippingResult:
-    """One tensor before and after. `clipped_norm` is the norm of the values as stored."""
+    """One tensor's norm before and after clipping.
+
+    `tensor_id` is its position in the list, or its key in the mapping. `clipped_norm` is measured from the values as
+    stored, after rounding.
+    """
 
     tensor_id: int | str
     original_norm: float
@@ -282,7 +320,10 @@ class ClippingResult:
 
 @dataclass(frozen=True)
 class ClipperStats:
-    """`avg_clip_ratio` is the mean of clipped / original norm over the clipped tensors, and 1 before any."""
+    """Running totals of a clipper: its calls, the tensors that it has seen, and those that it has clipped.
+
+    `avg_clip_ratio` is the mean of clipped norm / original norm over the clipped tensors, or 1 if there are none.
+    """
 
     total_clip_calls: int = 0
     total_tensors_processed: int = 0
@@ -290,7 +331,7 @@ class ClipperStats:
     avg_clip_ratio: float = 1.0
 
     def after(self, results: Sequence[ClippingResult]) -> ClipperStats:
-        """With one more call counted."""
+        """New totals that include one more call, which gave these results."""
         ratios = [
             result.clipped_norm / result.original_norm if 0 < result.original_norm < math.inf else 1.0
             for result in results

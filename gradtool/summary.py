@@ -1,4 +1,8 @@
-"""Mergeable statistics of a run of values. Every norm comes from a Summary."""
+"""`Summary`: mergeable statistics of a sequence of values, from which every norm is computed.
+
+Tensors are cut into spans of at most SPAN elements, and each span gives one Summary. Summaries merge in a fixed
+order, so chunks, threads, shards, ranks and cluster jobs all use one mechanism and give the same bits.
+"""
 
 from __future__ import annotations
 
@@ -12,25 +16,24 @@ from typing import Any, NamedTuple
 
 from gradtool.errors import UsageError
 
-# Engines summarize at most this many elements at once, always cut from the start of a tensor or slice.
-# Fixed cuts and a fixed merge order are why threads, pipes and cluster jobs give the same bits.
+# Elements per span. Spans are always cut from the start of a tensor or slice, so the cuts never move.
 SPAN = 1 << 18
 
 
 def summed_orders(orders: Iterable[float]) -> tuple[float, ...]:
-    """The orders that need a sum of their own. 0 and inf come from the counts and the maximum."""
+    """The distinct norm orders that need a power sum. p = 0 and inf come from the counts and the maximum."""
     unique = dict.fromkeys(map(float, orders))
     if any(map(math.isnan, unique)):
-        raise UsageError("the order of a norm cannot be NaN")
+        raise UsageError("the norm order p cannot be NaN")
     return tuple(p for p in unique if p not in (0, math.inf))
 
 
 class Summary(NamedTuple):
-    """Counts, and power sums over the finite nonzero magnitudes.
+    """Counts of a tensor's entries by kind, and power sums of its finite nonzero magnitudes.
 
-    For each of `orders`, `sums` holds a scale and then the total of `(|x| / scale) ** p`. The scale keeps the
-    total within float64 whatever p is. For p = -inf the scale is the smallest magnitude, and the total is
-    positive if there is one. A tuple rather than a dataclass, because a dump can need a million of them.
+    For each p in `orders`, `sums` holds a scale and then the total of `(|x| / scale) ** p`. The scale keeps the
+    total within float64 for any p. For p = -inf, the scale is the smallest magnitude, and the total is positive if
+    one exists. It is a tuple and not a dataclass, because a dump can need a million of them.
     """
 
     numel: int
@@ -48,11 +51,11 @@ class Summary(NamedTuple):
 
     @property
     def is_moderate(self) -> bool:
-        """Whether the finite values can be squared and summed in float64 with no scale."""
+        """Whether the finite values can be squared and summed in float64 without overflow or underflow."""
         return 1e-100 < self.max_abs < 1e100 or not self.max_abs
 
     def norm(self, p: float) -> float:
-        """The p-norm, with NaN and Inf propagated as IEEE arithmetic does."""
+        """The p-norm, with NaN and Inf propagated as in IEEE arithmetic. p is 0, inf or one of `orders`."""
         if p == 0:
             return float(self.numel - self.zeros)
         if self.nan:
@@ -75,7 +78,10 @@ class Summary(NamedTuple):
         return _root(scale / loss_scale, total, p)
 
     def share_of(self, whole: Summary, p: float) -> float | None:
-        """This part's share of the whole's finite sum of |x|^p; for ±inf, its norm over the whole's."""
+        """The fraction of the sum of |x|^p over `whole` that comes from these values; finite entries only.
+
+        For p = ±inf it is the ratio of the two norms. None if the norm of `whole` is 0 or infinite.
+        """
         part_norm, whole_norm = self.finite_norm(p), whole.finite_norm(p)
         if not 0 < whole_norm < math.inf:
             return None
@@ -97,7 +103,7 @@ class Summary(NamedTuple):
 
 
 class PackedSummaries(Sequence[Summary]):
-    """A fixed number of them in a quarter of the memory, for a dump of very many tensors."""
+    """A fixed-length list of summaries, packed into a quarter of the memory, without importing numpy."""
 
     def __init__(self, length: int, orders: tuple[float, ...]) -> None:
         self._orders, self._row = orders, struct.Struct(f"5q{1 + 2 * len(orders)}d")
@@ -112,7 +118,7 @@ class PackedSummaries(Sequence[Summary]):
     def __getitem__(self, at: Any) -> Any:
         chosen = range(len(self))[at]
         if isinstance(chosen, range):
-            return [self[one] for one in chosen]
+            return [self[index] for index in chosen]
         fields = self._row.unpack_from(self._bytes, chosen * self._row.size)
         return Summary._make((*fields[:6], self._orders, fields[6:]))
 
@@ -121,7 +127,7 @@ class PackedSummaries(Sequence[Summary]):
             yield Summary._make((*fields[:6], self._orders, fields[6:]))
 
     def merged(self, orders: tuple[float, ...]) -> Summary:
-        """What `merge` gives, by columns."""
+        """The same result as `merge`, computed column by column with no object per summary."""
         width = self._row.size // 8
         integers, floats = memoryview(self._bytes).cast("q"), memoryview(self._bytes).cast("d")
         sums: list[float] = []
@@ -132,7 +138,7 @@ class PackedSummaries(Sequence[Summary]):
 
 
 def merge(parts: Sequence[Summary], orders: tuple[float, ...]) -> Summary:
-    """The summary of all the parts' values. Sums are rounded once, so the parts' order changes nothing."""
+    """Merges summaries into the summary of all their values. Sums are rounded once, so order does not matter."""
     if isinstance(parts, PackedSummaries):
         return parts.merged(orders)
     if len(parts) == 1:
@@ -155,7 +161,7 @@ def merge(parts: Sequence[Summary], orders: tuple[float, ...]) -> Summary:
 
 
 def merged_sum(scales: Sequence[float], totals: Sequence[float], p: float) -> tuple[float, float]:
-    """One scale and total for several."""
+    """Merges several (scale, total) power sums of order p into one."""
     if scales.count(1.0) == len(scales):
         return 1.0, math.fsum(totals)
     joint = (max if p > 0 else min)(compress(scales, totals), default=1.0)
@@ -167,7 +173,7 @@ def merged_sum(scales: Sequence[float], totals: Sequence[float], p: float) -> tu
 
 
 def _ratio_power(a: float, b: float, p: float) -> float:
-    """(a / b) ** p where that is at most 1, even if the ratio itself is beyond float64."""
+    """(a / b) ** p for a result of at most 1, even if a / b itself is outside the range of float64."""
     ratio = a / b
     if sys.float_info.min < ratio < math.inf:
         return min(ratio, 1.0) ** p if p > 0 else max(ratio, 1.0) ** p  # type: ignore[no-any-return]
@@ -175,7 +181,7 @@ def _ratio_power(a: float, b: float, p: float) -> float:
 
 
 def _root(scale: float, total: float, p: float) -> float:
-    """scale * total ** (1 / p), even if the root alone is beyond float64."""
+    """scale * total ** (1 / p), even if the root alone is outside the range of float64."""
     if p == 2:
         return scale * math.sqrt(total)
     if p == 1:

@@ -1,7 +1,7 @@
 from typing import Any
 
 def instruction_sets() -> list[str]:
-    """Those that this CPU has, the fastest first."""
+    """The instruction sets that this CPU supports, the fastest first."""
 
 def summarize(
     instructions: str,
@@ -16,7 +16,7 @@ def summarize(
 ) -> list[tuple[Any, ...]]:
     """The fields of a Summary for each span.
 
-    With a descriptor, the spans are read from that file, through `data`. A read that falls short gives [].
+    With a descriptor, it reads the spans from that file, using `data` as a buffer. A short read gives [].
     """
 
 def decode(instructions: str, format: bytes, data: Any, values: Any, /) -> None: ...
@@ -35,7 +35,7 @@ def combine(
     spans: list[int],
     /,
 ) -> list[tuple[int, int]]:
-    """Each term is a format, its data and a weight. Returns each span's overflows and underflows."""
+    """`Engine.combine` of (format, data, weight) terms. Returns each span's overflow and underflow counts."""
 
 def describe(
     instructions: str,
@@ -47,11 +47,11 @@ def describe(
     norms: Any,
     /,
 ) -> list[tuple[Any, ...]]:
-    """A span is its length, whether all of it is finite, its first column, and the rows' width or 0.
+    """The statistics of each span, given as (length, is all finite, first column, row width or 0).
 
-    `norms` starts as zeros, and gets those of each span's rows in turn. For each span: the mean, the centred
-    squares, the least, the greatest, the negatives, the magnitudes above each limit, the first exponent field that
-    occurs, and the counts from that field on, as packed float64.
+    Returns for each span: the mean, the sum of squared deviations, the minimum, the maximum, the count of negatives,
+    the count of magnitudes above each limit, the lowest exponent field that occurs, and the histogram from that
+    field on as packed float64. The spans' row norms are written to `norms`, which must start as zeros.
     """
 
 def compare(
@@ -67,12 +67,12 @@ def compare(
     atol: float,
     /,
 ) -> list[tuple[Any, ...]]:
-    """The fields of a Difference for each span. In place of a Summary: zeros, largest magnitude, sum of squares."""
+    """The fields of a Difference per span, with each Summary as (zeros, largest magnitude, sum of squares)."""
 
 def summarize_memory(
     instructions: str, format: bytes, spans: Any, threads: int, orders: Any, portable: bool, rows: Any, /
 ) -> None:
-    """`spans` holds an int64 address and count for each. Each gets a row of a SummaryTable."""
+    """Fills one SummaryTable row per span. `spans` holds an int64 address and element count for each."""
 
 def rescale_memory(
     instructions: str, format: bytes, spans: Any, threads: int, steps: tuple[float, float, float, float], /

@@ -1,4 +1,4 @@
-"""`Engine.combine` in numpy or torch, for any dtype. c/combine.h does the usual cases faster."""
+"""`Engine.combine` in numpy or torch, for any dtype. c/combine.h is the fast path for the common ones."""
 
 from __future__ import annotations
 
@@ -19,22 +19,22 @@ def combine(
     xp = engine.xp
     for at, term in enumerate(terms):
         values = engine.decode(term.load(1), term.dtype)
-        finite_here = finite_entries(xp, values, dtype)
+        term_is_finite = finite_entries(xp, values, dtype)
         values *= term.weight
         if at == 0:
-            total, finite = values, finite_here
+            total, finite = values, term_is_finite
         else:
             total += values
-            finite &= finite_here
+            finite &= term_is_finite
     total /= engine.from_host(divisor)
-    if dtype.name == "F64":  # which keeps a NaN's bits, and those depend on the device
+    if dtype.name == "F64":  # F64 would keep the NaN's payload, which depends on the device
         total = xp.where(total == total, total, math.nan)
     engine.encode(total, dtype, out, nearest=True)
     rounded = engine.decode(out, dtype)
-    too_large = ~finite_entries(xp, rounded, dtype)
-    too_large &= finite
-    if dtype.float_format.nan_code is None:  # F4 can only saturate, and so hides NaN and Inf too
-        too_large = dtype.float_format.overflows(abs(total[:, None])) | ~finite
-    overflows = span_sums(engine, too_large[:, 0], spans)
+    overflowed = ~finite_entries(xp, rounded, dtype)
+    overflowed &= finite
+    if dtype.float_format.nan_code is None:  # F4 saturates, so a NaN or Inf counts as an overflow too
+        overflowed = dtype.float_format.overflows(abs(total[:, None])) | ~finite
+    overflows = span_sums(engine, overflowed[:, 0], spans)
     underflows = span_sums(engine, (rounded == 0) & (total != 0), [count * dtype.parts for count in spans])
     return list(zip(map(int, overflows), map(int, underflows), strict=True))

@@ -1,4 +1,4 @@
-"""`Engine.compare` in numpy or torch, for any dtype and range. c/compare.h does the usual cases faster."""
+"""`Engine.compare` in numpy or torch, for any dtype and range. c/compare.h is the fast path."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from gradtool.dtypes import F64
 from gradtool.engines.base import L2, Array, Engine, Side, finite_entries, real_values
-from gradtool.engines.difference import MOST_INDICES, Difference, Tolerance, unit_of
+from gradtool.engines.difference import MAX_INDICES, Difference, Tolerance, dot_scale
 from gradtool.engines.indices import Index
 from gradtool.engines.matrices import span_sums
 from gradtool.engines.places import first_indices
@@ -44,26 +44,28 @@ def compare(
         # Past 2^53, unequal integers can be equal as float64.
         a, b = (xp.asarray(side.data).view(xp.int64) for side in sides)
         beyond = span_sums(engine, a != b, spans)
-    products = _reduced(engine, values[0], summaries[0], dtype.parts)
-    products *= _reduced(engine, values[1], summaries[1], dtype.parts)
+    products = _scaled_for_dot(engine, values[0], summaries[0], dtype.parts)
+    products *= _scaled_for_dot(engine, values[1], summaries[1], dtype.parts)
     dots = span_sums(engine, products, [count * dtype.parts for count in spans])
-    figures = zip(summaries[0], summaries[1], gaps, dots, beyond, mismatches, strict=True)
-    return [Difference(a, b, gap, dot, int(count), *found) for a, b, gap, dot, count, found in figures]
+    per_span = zip(summaries[0], summaries[1], gaps, dots, beyond, mismatches, strict=True)
+    return [Difference(a, b, gap, dot, int(count), *mismatch) for a, b, gap, dot, count, mismatch in per_span]
 
 
 def _summarize(engine: Engine, values: Array, spans: list[int]) -> list[Summary]:
     return engine.summarize(engine.bytes_of(values), F64, spans, L2)
 
 
-def _reduced(engine: Engine, values: Array, summaries: list[Summary], parts: int) -> Array:
+def _scaled_for_dot(engine: Engine, values: Array, summaries: list[Summary], parts: int) -> Array:
+    """Divides each span in place by its `dot_scale`."""
     at = 0
     for summary in summaries:
-        if unit_of(summary) != 1:
-            values[at : at + summary.numel * parts] /= engine.from_host(unit_of(summary))
+        if dot_scale(summary) != 1:
+            values[at : at + summary.numel * parts] /= engine.from_host(dot_scale(summary))
         at += summary.numel * parts
     return values
 
 
 def _mismatches(engine: Engine, differing: Array, spans: list[int]) -> list[tuple[int, tuple[Index, ...]]]:
+    """For each span, the number of marked positions and the first few of their indices."""
     masks = np.split(engine.to_host([differing])[0] != 0, np.cumsum(spans[:-1], dtype=int))
-    return [(int(mask.sum()), tuple(first_indices(mask, 0, mask.shape, MOST_INDICES))) for mask in masks]
+    return [(int(mask.sum()), tuple(first_indices(mask, 0, mask.shape, MAX_INDICES))) for mask in masks]

@@ -1,4 +1,4 @@
-"""`Engine.describe` in numpy or torch, for any range. c/describe.h does the usual cases faster."""
+"""`Engine.describe` in numpy or torch, for any range. c/describe.h is the fast path."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from gradtool.engines.distribution import (
     NO_ROWS,
     Distribution,
     SpanToDescribe,
-    smallest_normal_of,
+    unscaled_smallest_normal,
 )
 from gradtool.engines.matrices import batched, span_matrices
 from gradtool.engines.power_sums import power_of_two_below
@@ -26,7 +26,7 @@ from gradtool.engines.row_norms import DecodedRows, row_norms
 from gradtool.engines.rows import AxisValues
 from gradtool.summary import Summary
 
-_FIELDS = 2048  # float64 exponent fields
+_FIELDS = 2048  # values of float64's exponent field
 
 
 @np.errstate(all="ignore")
@@ -44,8 +44,8 @@ def describe(
         for at, span in enumerate(spans)
         if span.layout
     ]
-    ordinary = all(not summary.nonfinite and summary.is_moderate for summary in summaries)
-    norms = iter(row_norms(engine, pieces, quick=ordinary))
+    needs_no_scaling = all(not summary.nonfinite and summary.is_moderate for summary in summaries)
+    norms = iter(row_norms(engine, pieces, quick=needs_no_scaling))
     rows = [next(norms) if span.layout else NO_ROWS for span in spans]
     distributions = _distributions(
         engine, real_values(engine.xp, values, dtype), dtype, summaries, loss_scale
@@ -56,23 +56,23 @@ def describe(
 def _distributions(
     engine: Engine, values: Array, dtype: DType, summaries: Sequence[Summary], loss_scale: float
 ) -> list[Distribution]:
-    """From real values that are already divided by the loss scale, and their spans' summaries."""
+    """The Distribution of each span. `values` are real, and already divided by the loss scale."""
     xp, spans = engine.xp, [summary.numel for summary in summaries]
-    smallest_normal = smallest_normal_of(dtype, loss_scale)
+    smallest_normal = unscaled_smallest_normal(dtype, loss_scale)
     order, tables = [], []
     for rows, matrix in batched(xp, span_matrices(values, spans), len(values)):
         order += [rows]
         tables += _reduce(engine, matrix, [summaries[row] for row in rows], smallest_normal)
     on_host = engine.to_host(tables)
-    found = {}
-    for rows, figures, bins in zip(order, on_host[0::2], on_host[1::2], strict=True):
-        for row, row_figures, row_bins in zip(rows, figures.T.tolist(), bins, strict=True):
-            found[row] = _distribution(summaries[row], row_figures, row_bins)
-    return [found[row] for row in range(len(spans))]
+    by_span = {}
+    for rows, statistics, bins in zip(order, on_host[0::2], on_host[1::2], strict=True):
+        for row, row_statistics, row_bins in zip(rows, statistics.T.tolist(), bins, strict=True):
+            by_span[row] = _distribution(summaries[row], row_statistics, row_bins)
+    return [by_span[row] for row in range(len(spans))]
 
 
 def _reduce(engine: Engine, matrix: Array, summaries: list[Summary], smallest_normal: float) -> list[Array]:
-    """For each row, its figures and its histogram."""
+    """Two arrays for a matrix with one span per row: the statistics that `_distribution` unpacks, and histograms."""
     xp, largest = engine.xp, max(summary.max_abs for summary in summaries)
     finite = xp.isfinite(matrix) if any(summary.nonfinite for summary in summaries) else None
 
@@ -88,17 +88,17 @@ def _reduce(engine: Engine, matrix: Array, summaries: list[Summary], smallest_no
     centred -= mean[:, None]
     centred = masked(centred, 0.0)
     centred *= centred
-    figures = [scale, mean, centred.sum(1), least, greatest]
+    statistics = [scale, mean, centred.sum(1), least, greatest]
     masks = [matrix < 0, magnitudes < smallest_normal]
     masks += [
         narrow.overflows(magnitudes) if largest > narrow.largest else None
         for narrow in NARROW_FORMATS.values()
     ]
-    figures += [
+    statistics += [
         scale * 0 if mask is None else xp.asarray(mask.sum(1, dtype=xp.int32), dtype=xp.float64)
         for mask in masks
     ]
-    # Two bins for each exponent. The first is for exact powers of two, which matter as ties in underflow.
+    # Two bins per exponent. The first holds exact powers of two, since one of them is the tie in underflow.
     bits = magnitudes.view(xp.int64)
     keys = bits >> 52
     bits += (1 << 52) - 1
@@ -106,12 +106,12 @@ def _reduce(engine: Engine, matrix: Array, summaries: list[Summary], smallest_no
     keys += bits
     keys += xp.asarray(engine.from_host(np.arange(len(matrix)) * 2 * _FIELDS), dtype=xp.int64)[:, None]
     bins = xp.bincount(keys.reshape(-1), minlength=len(matrix) * 2 * _FIELDS)
-    return [xp.stack(figures), bins.reshape(len(matrix), 2 * _FIELDS)]
+    return [xp.stack(statistics), bins.reshape(len(matrix), 2 * _FIELDS)]
 
 
-def _distribution(summary: Summary, figures: list[float], bins: NDArray[Any]) -> Distribution:
-    scale, mean, squares, least, greatest, negative, small, *overflow = figures
-    zeros = int(bins[0])  # with the nonfinite entries, which were masked
+def _distribution(summary: Summary, statistics: list[float], bins: NDArray[Any]) -> Distribution:
+    scale, mean, squares, least, greatest, negative, small, *overflow = statistics
+    zeros = int(bins[0])  # includes the nonfinite entries, which were masked to 0
     bins[0] = 0
     by_exponent = bins[0::2] + bins[1::2]
     used = np.flatnonzero(by_exponent)

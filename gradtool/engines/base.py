@@ -1,4 +1,4 @@
-"""What an engine does. Whatever is not a hot loop is written once, over `Engine.xp`."""
+"""The `Engine` interface. Code outside the hot loops is written once for numpy and torch, through `Engine.xp`."""
 
 from __future__ import annotations
 
@@ -12,26 +12,26 @@ from gradtool.dtypes import DType
 from gradtool.engines.difference import Difference, Tolerance
 from gradtool.summary import Summary
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # these import numpy, which `gradtool norm` does without
     from numpy.typing import NDArray
 
     from gradtool.engines.distribution import Distribution, SpanToDescribe
     from gradtool.engines.rows import AxisValues
 
-Array = Any  # a numpy array or a torch tensor, used only in ways that the two share
-Bytes = Any  # stored values, where the engine works on them: a memoryview, or a uint8 tensor
-Steps = tuple[float, float, float, float]
+Array = Any  # a numpy array or a torch tensor, used only through the API that they share
+Bytes = Any  # stored values on the engine's device: a memoryview, or a uint8 tensor
+Steps = tuple[float, float, float, float]  # from `Scale.steps`
 
 
 class Request(NamedTuple):
-    """What a Summary must hold."""
+    """Which power sums a Summary must hold, and how they may be computed."""
 
     orders: tuple[float, ...]  # from `summed_orders`
-    portable: bool = False  # give the same bits on every engine; a little slower for p = 1 and 2
+    portable: bool = False  # bit-identical on every engine; a little slower for p = 1 and 2
 
     @property
     def is_plain(self) -> bool:
-        """Whether the terms of F32, F16 and BF16 values can simply be added in float64, with no scale."""
+        """Whether |x|^p of F32, F16 and BF16 values is exact in float64, and may simply be added up."""
         return not self.portable and all(p in (1, 2) for p in self.orders)
 
 
@@ -39,7 +39,7 @@ L2 = Request((2.0,))
 
 
 class Side(NamedTuple):
-    """One dump's part of a chunk."""
+    """One dump's stored values in a chunk, and the loss scale to divide them by."""
 
     data: Bytes
     dtype: DType
@@ -47,14 +47,16 @@ class Side(NamedTuple):
 
 
 class Term(NamedTuple):
-    """An input of a weighted sum. There can be thousands, so the engine loads each when it has room."""
+    """One input of a weighted sum. There can be thousands, so the engine loads each only when it needs it."""
 
-    load: Callable[[int], Bytes]  # into this slot of the engine's buffers
+    load: Callable[[int], Bytes]  # reads the values into the given slot of `Engine.buffer`
     dtype: DType
     weight: float
 
 
 class Engine(ABC):
+    """Computes on chunks of stored values. Several threads may share an engine; each has its own buffers."""
+
     name: str
 
     def __init__(self, threads: int) -> None:
@@ -64,22 +66,22 @@ class Engine(ABC):
     @property
     @abstractmethod
     def xp(self) -> Any:
-        """numpy or torch."""
+        """The engine's array library: numpy or torch."""
 
     @abstractmethod
     def chunk_elements(self, dtype: DType, small: bool) -> int:
-        """How many elements to take at once. Ask for a `small` chunk to decode it to float64 arrays."""
+        """The number of elements per chunk. Pass `small` if the chunk will be decoded to float64 arrays."""
 
     def pass_elements(self, dtype: DType) -> int:
-        """The same for the jobs that an engine may do in one pass, with no arrays, such as `compare`."""
+        """The number of elements per chunk for `compare` and `describe`, which may need no decoded arrays."""
         return self.chunk_elements(dtype, small=True)
 
     def lane(self) -> AbstractContextManager[object]:
-        """The context that a thread works in."""
+        """A context manager that each thread enters around its work. On CUDA it selects the thread's stream."""
         return nullcontext()
 
     def buffer(self, nbytes: int, slot: int = 0) -> memoryview:
-        """Memory to read a chunk into. It is this thread's until it asks for the same slot again."""
+        """Host memory to read a chunk into, valid until this thread asks for the same slot again."""
         buffers: dict[int, memoryview] = self._local.__dict__.setdefault("buffers", {})
         if slot not in buffers or len(buffers[slot]) < nbytes:
             buffers[slot] = self._allocate(nbytes)
@@ -89,33 +91,34 @@ class Engine(ABC):
     def _allocate(self, nbytes: int) -> memoryview: ...
 
     @abstractmethod
-    def upload(self, buffer: memoryview) -> Bytes: ...
+    def upload(self, buffer: memoryview) -> Bytes:
+        """Makes a host buffer's contents available on the engine's device."""
 
     @abstractmethod
     def download(self, data: Bytes, buffer: memoryview) -> None:
-        """Brings changes to `data` back to the buffer that it was uploaded from."""
+        """Copies `data` back to the host buffer that it was uploaded from."""
 
     @abstractmethod
     def to_host(self, arrays: Sequence[Array]) -> list[NDArray[Any]]:
-        """As float64 numpy arrays, in one transfer."""
+        """Converts engine arrays to float64 numpy arrays, in one transfer."""
 
     @abstractmethod
     def from_host(self, values: Any) -> Array:
-        """Numbers as a float64 array of the engine's."""
+        """Converts numbers to a float64 array on the engine's device."""
 
     @abstractmethod
     def summarize(self, data: Bytes, dtype: DType, spans: list[int], request: Request) -> list[Summary]:
-        """One Summary for each of the consecutive spans, none longer than SPAN, that make up the data."""
+        """One Summary per span. `spans` lists the lengths of the consecutive spans that make up `data`."""
 
     def summarize_file(
         self, descriptor: int, offset: int, dtype: DType, spans: list[int], request: Request
     ) -> list[Summary]:
-        """A shortcut past `buffer` and `upload`. Empty if the engine has none, or if the read failed."""
+        """Like `summarize`, but reads the file itself. Returns [] if the engine cannot, or if the read failed."""
         return []
 
     @abstractmethod
     def compare(self, sides: Sequence[Side], spans: list[int], tolerance: Tolerance) -> list[Difference]:
-        """One Difference for each span of the two sides. Its indices count from the span's start."""
+        """One Difference per span of the two sides, with indices counted from the span's start."""
 
     @abstractmethod
     def describe(self, side: Side, spans: Sequence[SpanToDescribe]) -> list[tuple[Distribution, AxisValues]]:
@@ -125,37 +128,37 @@ class Engine(ABC):
     def combine(
         self, terms: Sequence[Term], divisor: float, out: Bytes, dtype: DType, spans: list[int]
     ) -> list[tuple[int, int]]:
-        """Stores sum(weight * term) / divisor, added in order in float64 and rounded to nearest, in `out`.
+        """Stores sum(weight * term) / divisor in `out`, added in order in float64 and rounded once, to nearest.
 
-        That may be slot 0, which is left alone. For each span, it returns how many entries were finite in
-        every term but too large to store, and how many nonzero numbers were stored as zero.
+        The terms are never loaded into buffer slot 0, so `out` may use it. Returns two counts per span: the entries
+        that overflowed though every term was finite, and the nonzero sums that underflowed to zero.
         """
 
     @abstractmethod
     def decode(self, data: Bytes, dtype: DType) -> Array:
-        """A new flat float64 array. Complex values come as their real and imaginary parts in turn."""
+        """Decodes to a new flat float64 array. Complex values come as interleaved real and imaginary parts."""
 
     @abstractmethod
     def encode(self, values: Array, dtype: DType, data: Bytes, *, nearest: bool, keep: bool = False) -> None:
         """Stores float64 values in `data` with one rounding, to nearest or toward zero.
 
-        What is too large becomes Inf, or NaN in a type with no Inf, or the largest value in a type with
-        neither. With `keep`, a nonfinite value leaves the stored entry as it is.
+        An overflow becomes Inf, or NaN in a dtype with no Inf, or the largest value in a dtype with neither. With
+        `keep`, a nonfinite value leaves the stored entry unchanged.
         """
 
     @abstractmethod
     def bytes_of(self, values: Array) -> Bytes:
-        """A flat float64 array as F64 data, without a copy."""
+        """Views a flat float64 array as stored F64 data, without a copy."""
 
     def rescale(self, data: Bytes, dtype: DType, steps: Steps, *, nearest: bool) -> None:
-        """Scales finite data in place."""
+        """Scales finite values in place by `Scale.steps`, rounding to nearest or toward zero."""
         values = self.decode(data, dtype)
         apply_steps(values, self.from_host(steps))
         self.encode(values, dtype, data, nearest=nearest)
 
 
 def apply_steps(values: Array, steps: Array) -> None:
-    """Scales in place by `Scale.steps`. Given a Python number, CUDA would multiply by its inverse."""
+    """Scales in place by `Scale.steps`, given as an array: CUDA divides by a Python number inexactly."""
     values *= steps[0]
     values /= steps[1]
     values *= steps[2]

@@ -1,4 +1,4 @@
-"""From --engine, --device and --threads to an engine. torch is imported only if it is chosen."""
+"""Creates the engine that --engine, --device and --threads ask for. It imports torch only for the torch engine."""
 
 from __future__ import annotations
 
@@ -11,34 +11,38 @@ from gradtool.engines.base import Engine
 from gradtool.errors import EngineError, UsageError
 
 DEFAULT_DEVICE_MEMORY = 512 << 20
-_MOST_DEFAULT_THREADS = 8  # enough to outrun storage, and polite on a login node
+_MAX_DEFAULT_THREADS = 8  # faster than storage, without hogging a login node
 GPU_LANES = 4
-_CPU_LANE_MEMORY = 16 << 20  # gives batches that stay in the cache
+_CPU_LANE_MEMORY = 16 << 20  # keeps each batch within the CPU cache
 
 
 class EngineChoice(NamedTuple):
+    """The options that select an engine. With no `engine`, it is native if that can be used, and torch otherwise."""
+
     engine: str | None = None
     device: str = "cpu"
     threads: int | None = None
     device_memory: int = DEFAULT_DEVICE_MEMORY
 
     def check(self) -> None:
+        """Raises UsageError for options that contradict each other, without importing any engine."""
         if not re.fullmatch(r"cpu|cuda(:[0-9]{1,3})?", self.device):
-            raise UsageError(f"--device is cpu, cuda or cuda:N, not '{self.device}'")
+            raise UsageError(f"--device must be cpu, cuda or cuda:N, not '{self.device}'")
         if self.engine == "native" and self.device != "cpu":
-            raise UsageError("the native engine runs on the CPU only; leave --engine out")
+            raise UsageError("--engine native runs on the CPU only; remove it, or use --device cpu")
 
 
 def open_engine(choice: EngineChoice, notify: Callable[[str], None]) -> Engine:
+    """Creates the engine. It never falls back from CUDA to the CPU."""
     choice.check()
     if choice.device != "cpu":
         return _open_cuda(choice, notify)
-    threads = choice.threads or min(_usable_cores(), _MOST_DEFAULT_THREADS)
+    threads = choice.threads or min(_usable_cores(), _MAX_DEFAULT_THREADS)
     if choice.engine != "torch":
         try:
             from gradtool.engines.native import NativeEngine
         except ImportError as error:
-            missing = "the native engine was not built (reinstall with a C compiler to get it)"
+            missing = "gradtool's C extension is not built (reinstall gradtool with a C compiler available)"
             if choice.engine == "native":
                 raise EngineError(missing) from error
             notify(f"{missing}; using the slower torch engine")
@@ -67,7 +71,9 @@ def _open_cuda(choice: EngineChoice, notify: Callable[[str], None]) -> Engine:
         raise EngineError(f"--device {name}: {cause}; use --device cpu")
     index = int(name.partition(":")[2] or 0)
     if index >= torch.cuda.device_count():
-        raise EngineError(f"--device {name}: the last GPU here is cuda:{torch.cuda.device_count() - 1}")
+        raise EngineError(
+            f"--device {name}: no such GPU; the last GPU is cuda:{torch.cuda.device_count() - 1}"
+        )
     if budget < MIN_LANE_MEMORY:
         raise UsageError(f"--device-memory must be at least {MIN_LANE_MEMORY >> 20} MB")
     try:

@@ -1,4 +1,4 @@
-"""How two runs of values differ. Mergeable, like a Summary, and about the positions where both are finite."""
+"""`Difference`: mergeable statistics of how two sequences of values differ."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gradtool.engines.indices import Index, index_of
 from gradtool.summary import Summary, merge
 
-MOST_INDICES = 5
+MAX_INDICES = 5
 
 
 class Tolerance(NamedTuple):
@@ -20,22 +20,25 @@ class Tolerance(NamedTuple):
 
 
 class Difference(NamedTuple):
+    """The comparison of values a and b. The summaries and the dot product cover positions where both are finite."""
+
     a: Summary
     b: Summary
     gap: Summary  # of a - b
-    scaled_dot: float  # over both sides' `unit_of`, so that it fits a float64
-    beyond_tolerance: int
-    nonfinite_mismatches: int  # positions where a side is not finite, and the other is not the same
-    indices: tuple[Index, ...] = ()  # the first few of those
+    scaled_dot: float  # the dot product, divided by the `dot_scale` of both sides
+    beyond_tolerance: int  # the number of entries that do not agree
+    nonfinite_mismatches: int  # positions where one side is NaN or Inf, and the other differs from it
+    indices: tuple[Index, ...] = ()  # the first few nonfinite mismatches
 
     @property
     def dot(self) -> float:
-        low, high = sorted((unit_of(self.a), unit_of(self.b)))
+        low, high = sorted((dot_scale(self.a), dot_scale(self.b)))
         return self.scaled_dot * low * high if low >= 1 or high <= 1 else self.scaled_dot * (low * high)
 
     @property
     def cosine(self) -> float | None:
-        a, b = (side.unscaled(unit_of(side)).norm(2) for side in (self.a, self.b))
+        """The cosine similarity, or None if either side is all zero."""
+        a, b = (side.unscaled(dot_scale(side)).norm(2) for side in (self.a, self.b))
         if not (a and b):
             return None
         return (
@@ -44,17 +47,17 @@ class Difference(NamedTuple):
 
     @property
     def relative(self) -> float:
-        """The norm of the difference over the larger norm: 0 if equal, 2 if opposite."""
+        """The L2 norm of a - b divided by the larger norm: 0 if they are equal, 2 if they are opposite."""
         gap = self.gap.norm(2)
         return gap / max(self.a.norm(2), self.b.norm(2)) if gap else 0.0
 
     def placed(self, start: int, shape: Sequence[int]) -> Difference:
-        """For a span, whose indices are flat, that begins at element `start` of a tensor of this shape."""
+        """Converts a span's flat indices to tensor indices. The span begins at element `start` of the tensor."""
         return self._replace(indices=tuple(index_of(start + at, shape) for (at,) in self.indices))
 
 
-def unit_of(summary: Summary) -> float:
-    """The power of two below the largest magnitude. Far from float64's limits, dividing by 1 is as good, and free."""
+def dot_scale(summary: Summary) -> float:
+    """The power of two to divide values by so that their dot product fits a float64; 1 for moderate values."""
     return 1.0 if summary.is_moderate else math.ldexp(1, math.frexp(summary.max_abs)[1] - 1)
 
 
@@ -63,7 +66,7 @@ def merge_differences(parts: Sequence[Difference]) -> Difference:
         return parts[0]
     a, b, gap = (merge([part[side] for part in parts], (2.0,)) for side in (0, 1, 2))  # type: ignore[misc]
     dots = (
-        part.scaled_dot * (unit_of(part.a) / unit_of(a)) * (unit_of(part.b) / unit_of(b))
+        part.scaled_dot * (dot_scale(part.a) / dot_scale(a)) * (dot_scale(part.b) / dot_scale(b))
         for part in parts
         if part.scaled_dot
     )
@@ -74,5 +77,5 @@ def merge_differences(parts: Sequence[Difference]) -> Difference:
         math.fsum(dots),
         sum(part.beyond_tolerance for part in parts),
         sum(part.nonfinite_mismatches for part in parts),
-        tuple(index for part in parts for index in part.indices)[:MOST_INDICES],
+        tuple(index for part in parts for index in part.indices)[:MAX_INDICES],
     )

@@ -1,4 +1,4 @@
-"""How a run of values is distributed. Mergeable, like a Summary, and about the finite entries only."""
+"""`Distribution`: mergeable statistics of the finite values of a tensor, for `gradtool stats`."""
 
 from __future__ import annotations
 
@@ -21,25 +21,28 @@ NO_ROWS = AxisValues(0, np.zeros(0))
 
 
 class SpanToDescribe(NamedTuple):
-    summary: Summary  # as stored
-    start: int  # its first element, within its slice
-    layout: RowLayout | None  # of that slice, if the norms of its rows are wanted
+    """One span of the input of `Engine.describe`."""
+
+    summary: Summary  # of the stored values, with the loss scale still in
+    start: int  # the span's first element within its slice
+    layout: RowLayout | None  # the slice's layout; None if row norms are not needed
 
 
 class Distribution(NamedTuple):
     count: int  # type: ignore[assignment]
     mean: float
-    spread: float  # the L2 norm of the differences from the mean, which unlike their squares fits a float64
+    spread: float  # the L2 norm of x - mean; its square could overflow float64
     least: float
     greatest: float
     negative: int
     subnormal: int  # in the stored dtype
-    underflow: tuple[int, ...]  # for each of NARROW_FORMATS, nonzero values that would round to zero
+    underflow: tuple[int, ...]  # for each of NARROW_FORMATS, how many nonzero values would round to zero
     overflow: tuple[int, ...]
-    exponents: AxisValues  # how many magnitudes lie in [2^e, 2^(e+1))
+    exponents: AxisValues  # a histogram: how many magnitudes lie in [2^e, 2^(e+1))
 
 
-def smallest_normal_of(dtype: DType, loss_scale: float) -> float:
+def unscaled_smallest_normal(dtype: DType, loss_scale: float) -> float:
+    """The magnitude below which an unscaled value was subnormal as stored; 0 for an integer dtype."""
     return math.ldexp(1, dtype.encoding.min_exponent) / loss_scale if dtype.encoding else 0.0
 
 

@@ -1,4 +1,4 @@
-"""Applies a clipping decision to stored values, in place, with one rounding."""
+"""Applies a clipping decision (a scale or a clamp) to stored values, in place, with one rounding."""
 
 from __future__ import annotations
 
@@ -16,25 +16,26 @@ if TYPE_CHECKING:
 
 
 class RowScales(NamedTuple):
-    """A Scale for each row of a whole tensor. Rows that are within their limits keep their bytes."""
+    """The factor limit / norm for each row of a tensor, for AGC. Rows within their limits keep their bytes."""
 
     limits: NDArray[Any]
     norms: NDArray[Any]
-    layout: RowLayout  # of the values to be edited, which may be a part
-
-    @classmethod
-    def if_over(cls, limits: NDArray[Any], norms: NDArray[Any], layout: RowLayout) -> RowScales | None:
-        return cls(limits, norms, layout) if (norms > limits).any() else None
+    layout: RowLayout  # of the tensor or shard that is edited
 
 
 class Edit(NamedTuple):
+    """How to change one tensor."""
+
     change: Scale | Clamp | RowScales | None
     nearest: bool = False  # round to nearest instead of toward zero
-    nonfinite: str | None = None  # `zero` or `keep`; None promises that every entry is finite
+    nonfinite: str | None = None  # what to do with NaN and Inf: "zero" or "keep"; None if there are none
 
 
 def apply_edit(engine: Engine, data: Bytes, dtype: DType, edit: Edit, start: int = 0) -> Array | None:
-    """Edits a tensor's elements from `start` on. A clamp returns whether it changed any, on the device."""
+    """Edits `data`, which holds a tensor's elements from `start` on.
+
+    For a clamp, returns whether any value changed, as a flag that is still on the device. Otherwise returns None.
+    """
     change = edit.change
     if isinstance(change, Scale) and edit.nonfinite is None:
         engine.rescale(data, dtype, change.steps(dtype), nearest=edit.nearest)
@@ -60,7 +61,7 @@ def apply_edit(engine: Engine, data: Bytes, dtype: DType, edit: Edit, start: int
 
 
 def _scale_rows(engine: Engine, values: Array, dtype: DType, start: int, scales: RowScales) -> None:
-    import numpy as np
+    import numpy as np  # imported late, so that a clip by norm runs without it
 
     from gradtool.engines.row_norms import DecodedRows
 

@@ -1,4 +1,4 @@
-"""Positions in a tensor."""
+"""Multi-dimensional indices into a tensor."""
 
 from __future__ import annotations
 
@@ -9,5 +9,5 @@ Index = tuple[int, ...]
 
 
 def index_of(element: int, shape: Sequence[int]) -> Index:
-    """Elements are counted in row-major order."""
+    """Converts a flat row-major position to an index, like `np.unravel_index` but without importing numpy."""
     return tuple(element // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape))

@@ -1,4 +1,4 @@
-"""Flat runs of values seen as matrices, so that one call reduces many spans or rows."""
+"""Views flat values as matrices, so that one numpy or torch call reduces many spans or rows."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from gradtool.engines.base import Array, Engine
 
 
 def span_matrices(values: Array, spans: Sequence[int], parts: int = 1) -> list[Array]:
-    """Views with a row per span: one view for each stretch of spans of equal length."""
+    """Views the values as matrices with one row per span. Consecutive spans of equal length share a matrix."""
     matrices, start = [], 0
     for length, equal in groupby(spans):
         rows = len(list(equal))
@@ -24,13 +24,16 @@ def span_matrices(values: Array, spans: Sequence[int], parts: int = 1) -> list[A
     return matrices
 
 
-def batched(xp: Any, matrices: Sequence[Array], most: int) -> Iterator[tuple[list[int], Array]]:
-    """The matrices' rows, numbered in order, regrouped by width into batches of about `most` elements."""
+def batched(xp: Any, matrices: Sequence[Array], max_elements: int) -> Iterator[tuple[list[int], Array]]:
+    """Regroups the matrices' rows by width into batches of about `max_elements`.
+
+    Yields each batch with the numbers of its rows, counted through all the matrices in order.
+    """
     groups: dict[object, list[tuple[range, Array]]] = {}
     first = 0
     for matrix in matrices:
         rows, width = matrix.shape
-        step = max(1, most // max(width, 1))
+        step = max(1, max_elements // max(width, 1))
         for top in range(0, rows, step):
             numbers = range(first + top, first + min(top + step, rows))
             block = matrix if rows <= step else matrix[top : top + step]
@@ -38,23 +41,23 @@ def batched(xp: Any, matrices: Sequence[Array], most: int) -> Iterator[tuple[lis
         first += rows
     for blocks in groups.values():
         width = blocks[0][1].shape[1]
-        taken: list[int] = []
-        members: list[Array] = []
+        batch_rows: list[int] = []
+        batch: list[Array] = []
         for numbers, block in blocks:
-            if members and (len(taken) + len(numbers)) * width > most:
-                yield taken, _joined(xp, members)
-                taken, members = [], []
-            taken += numbers
-            members.append(block)
-        yield taken, _joined(xp, members)
+            if batch and (len(batch_rows) + len(numbers)) * width > max_elements:
+                yield batch_rows, _joined(xp, batch)
+                batch_rows, batch = [], []
+            batch_rows += numbers
+            batch.append(block)
+        yield batch_rows, _joined(xp, batch)
 
 
-def _joined(xp: Any, members: list[Array]) -> Array:
-    return members[0] if len(members) == 1 else xp.concatenate(members)
+def _joined(xp: Any, batch: list[Array]) -> Array:
+    return batch[0] if len(batch) == 1 else xp.concatenate(batch)
 
 
 def reduce_rows(engine: Engine, matrices: Sequence[Array], reduce: Callable[[Array], Array]) -> NDArray[Any]:
-    """Figures for every row of the matrices, on the host. In what `reduce` gives, the last axis is the rows."""
+    """Applies `reduce` to all rows in batches, and returns the results on the host, with rows as the last axis."""
     numbers, tables = [], []
     for rows, matrix in batched(engine.xp, matrices, sum(math.prod(matrix.shape) for matrix in matrices)):
         numbers += rows
@@ -64,11 +67,12 @@ def reduce_rows(engine: Engine, matrices: Sequence[Array], reduce: Callable[[Arr
 
 
 def span_sums(engine: Engine, values: Array, spans: Sequence[int]) -> list[float]:
+    """The sum of each span, on the host."""
     return list(reduce_rows(engine, span_matrices(values, spans), lambda matrix: matrix.sum(1)).tolist())
 
 
 class RowBlock(NamedTuple):
-    """A rectangle of a tensor whose rows are the indices of axis 0."""
+    """A rectangle of a tensor that is viewed as a matrix, with the position of its top left element."""
 
     row: int
     column: int
@@ -76,7 +80,10 @@ class RowBlock(NamedTuple):
 
 
 def row_blocks(values: Array, start: int, width: int) -> Iterator[RowBlock]:
-    """The flat values from element `start` of a tensor on: the rest of a row, whole rows, a row's start."""
+    """Splits flat values into up to three rectangles: the end of a row, whole rows, and the start of a row.
+
+    The values begin at element `start` of a tensor with `width` elements per row.
+    """
     done = 0
     while done < len(values):
         row, column = divmod(start + done, width)

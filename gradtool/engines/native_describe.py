@@ -1,4 +1,4 @@
-"""`Engine.describe` by c/describe.h."""
+"""`Engine.describe` through the C kernel in c/describe.h."""
 
 from __future__ import annotations
 
@@ -17,38 +17,39 @@ from gradtool.engines.distribution import (
     NO_ROWS,
     Distribution,
     SpanToDescribe,
-    smallest_normal_of,
+    unscaled_smallest_normal,
 )
 from gradtool.engines.rows import AxisValues
 from gradtool.summary import Summary
 
 
-def _last_before_overflow(narrow: FloatFormat) -> float:
+def _overflow_limit(narrow: FloatFormat) -> float:
+    """The largest float64 that still rounds to a finite value of the format."""
     tie = narrow.largest + narrow.spacing(narrow.largest) / 2
     return math.nextafter(tie, 0) if narrow.overflows(tie) else tie
 
 
 # Half the smallest subnormal is a tie, and rounds to zero.
 _UNDERFLOW_LIMITS = [narrow.smallest / 2 for narrow in NARROW_FORMATS.values()]
-_OVERFLOW_LIMITS = [_last_before_overflow(narrow) for narrow in NARROW_FORMATS.values()]
+_OVERFLOW_LIMITS = [_overflow_limit(narrow) for narrow in NARROW_FORMATS.values()]
 
 
 def describe(
     instructions: str, packed_format: bytes, side: Side, spans: Sequence[SpanToDescribe]
 ) -> list[tuple[Distribution, AxisValues]]:
-    """What it gives holds only for the spans that are moderate, both as stored and unscaled."""
+    """Describes each span. A result is valid only if the span `is_moderate`, both as stored and unscaled."""
     data, dtype, loss_scale = side
-    places, rows = [], []
+    kernel_spans, rows = [], []
     for summary, start, layout in spans:
         row, column = divmod(start, layout.width) if layout else (0, 0)
-        places.append((summary.numel, not summary.nonfinite, column, layout.width if layout else 0))
+        kernel_spans.append((summary.numel, not summary.nonfinite, column, layout.width if layout else 0))
         rows.append((layout.first + row, -((column + summary.numel) // -layout.width)) if layout else (0, 0))
     norms = np.zeros(sum(count for _, count in rows))
-    last_subnormal = math.nextafter(smallest_normal_of(dtype, loss_scale), 0)
+    last_subnormal = math.nextafter(unscaled_smallest_normal(dtype, loss_scale), 0)
     limits = (0.0, last_subnormal, *_UNDERFLOW_LIMITS, *_OVERFLOW_LIMITS)
-    found = _kernels.describe(instructions, packed_format, data, loss_scale, limits, places, norms)
+    results = _kernels.describe(instructions, packed_format, data, loss_scale, limits, kernel_spans, norms)
     described, at = [], 0
-    for span, fields, (first, count) in zip(spans, found, rows, strict=True):
+    for span, fields, (first, count) in zip(spans, results, rows, strict=True):
         row_norms = AxisValues(first, norms[at : at + count]) if count else NO_ROWS
         described.append((_distribution(span.summary, fields), row_norms))
         at += count

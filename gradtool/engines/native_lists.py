@@ -1,35 +1,38 @@
-"""Many runs of live memory of one dtype, in one call into C. The caller keeps that memory alive."""
+"""Measures, scales or clamps many live CPU tensors of one dtype, in one call into C."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import numpy as np
 
+from gradtool.engines import _kernels
 from gradtool.engines.base import Request, Steps
+from gradtool.engines.native import NativeEngine, packed_format
 from gradtool.engines.span_table import SpanTable
 from gradtool.engines.summary_table import SummaryTable
 
-if TYPE_CHECKING:
-    from gradtool.engines.native import NativeEngine
-
-_THREAD_BYTES = 2 << 20  # the least that is worth starting a thread for
+_MIN_BYTES_PER_THREAD = 2 << 20
 
 
-class Memory:
+class NativeList:
+    """Tensors given by their addresses. The caller must keep them alive."""
+
     def __init__(self, engine: NativeEngine, table: SpanTable) -> None:
-        self._engine, self._table, self.dtype = engine, table, table.dtype
-        self._threads = min(engine.threads, self.dtype.nbytes(int(table.spans[:, 1].sum())) // _THREAD_BYTES)
+        self._table, self.dtype = table, table.dtype
+        self._kernel = engine.instructions, packed_format(table.dtype)  # every kernel's first two arguments
+        nbytes = table.dtype.nbytes(int(table.spans[:, 1].sum()))
+        self._threads = min(engine.threads, nbytes // _MIN_BYTES_PER_THREAD)
 
     def summarize(self, request: Request) -> SummaryTable:
-        """A row for each run."""
+        """One summary per tensor."""
         _, spans, lengths = self._table
-        table = SummaryTable.of_nothing(len(spans), request.orders)
-        self._engine.summarize_memory(spans, self.dtype, self._threads, request, table.rows)
+        table, orders = SummaryTable.of_nothing(len(spans), request.orders), np.array(request.orders, float)
+        _kernels.summarize_memory(*self._kernel, spans, self._threads, orders, request.portable, table.rows)
         return table.merged(lengths)
 
     def rescale(self, steps: Steps) -> None:
-        """Toward zero, and each value once, however the runs overlap. The values must be finite."""
-        self._engine.rescale_memory(self._table.disjoint(), self.dtype, self._threads, steps)
+        """Scales finite values in place, rounding toward zero. Memory that tensors share is scaled once."""
+        _kernels.rescale_memory(*self._kernel, self._table.disjoint(), self._threads, steps)
 
     def clamp(self, low: float, high: float) -> None:
-        """To values of the dtype."""
-        self._engine.clamp_memory(self._table.spans, self.dtype, self._threads, (low, high))
+        """Clamps in place. The dtype must be able to represent both bounds."""
+        _kernels.clamp_memory(*self._kernel, self._table.spans, self._threads, (low, high))

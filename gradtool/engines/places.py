@@ -1,4 +1,4 @@
-"""From a mask over a span to positions in the whole tensor."""
+"""Locates the NaN and Inf entries of a span, as indices in the whole tensor."""
 
 from __future__ import annotations
 
@@ -13,22 +13,26 @@ from gradtool.dtypes import DType
 from gradtool.engines.base import Bytes, Engine, finite_entries
 from gradtool.engines.indices import Index, index_of
 from gradtool.engines.matrices import row_blocks
-from gradtool.engines.rows import MOST_TRACKED, AxisValues, merge_axis
+from gradtool.engines.rows import MAX_AXIS_LENGTH, AxisValues, merge_axis
 from gradtool.summary import Summary
 
 
 class Places(NamedTuple):
-    indices: tuple[Index, ...]
-    axes: tuple[list[AxisValues], list[AxisValues]]  # counts by row and by column; empty if not tracked
+    """Where the nonfinite entries of a tensor are: their first few indices, and their counts per row and column."""
 
-    def merged(self, others: Sequence[Places], most: int) -> Places:
-        every = [self, *others]
-        rows, columns = ([counts for places in every for counts in places.axes[axis]] for axis in (0, 1))
-        indices = sorted(index for places in every for index in places.indices)[:most]
+    indices: tuple[Index, ...]
+    axes: tuple[
+        list[AxisValues], list[AxisValues]
+    ]  # counts per row and per column; empty for a very long axis
+
+    def merged(self, others: Sequence[Places], max_indices: int) -> Places:
+        parts = [self, *others]
+        rows, columns = ([counts for places in parts for counts in places.axes[axis]] for axis in (0, 1))
+        indices = sorted(index for places in parts for index in places.indices)[:max_indices]
         return Places(tuple(indices), (_merged(rows), _merged(columns)))
 
     def full(self, shape: Sequence[int]) -> tuple[list[int], list[int]]:
-        """The rows, and the columns, in which every entry is marked."""
+        """The rows and the columns in which every entry is nonfinite."""
         rows, columns = (
             [
                 counts.first + int(at)
@@ -51,34 +55,35 @@ def nonfinite_mask(engine: Engine, data: Bytes, dtype: DType, summary: Summary) 
     return np.asarray(finite[:, 0] == 0)
 
 
-def first_indices(mask: NDArray[np.bool_], start: int, shape: Sequence[int], most: int) -> list[Index]:
-    """The mask covers a tensor of this shape from element `start` on."""
-    found: list[Index] = []
+def first_indices(mask: NDArray[np.bool_], start: int, shape: Sequence[int], max_indices: int) -> list[Index]:
+    """The indices of the first `max_indices` marked entries. The mask begins at element `start` of the tensor."""
+    indices: list[Index] = []
     at = 0
-    while len(found) < most and at < len(mask):
+    while len(indices) < max_indices and at < len(mask):
         at += int(mask[at:].argmax())
         if not mask[at]:
             break
-        found.append(index_of(start + at, shape))
+        indices.append(index_of(start + at, shape))
         at += 1
-    return found
+    return indices
 
 
 def find_places(
-    mask: NDArray[np.bool_], start: int, shape: Sequence[int], offsets: Sequence[int] | None, most: int
+    mask: NDArray[np.bool_], start: int, shape: Sequence[int], offsets: Sequence[int] | None, max_indices: int
 ) -> Places:
-    """The same for a slice, which lies at `offsets` in the whole."""
+    """Locates the marked entries of a mask that begins at element `start` of the slice at `offsets`."""
     origin = offsets or [0] * len(shape)
     indices = [
-        tuple(map(sum, zip(index, origin, strict=True))) for index in first_indices(mask, start, shape, most)
+        tuple(map(sum, zip(index, origin, strict=True)))
+        for index in first_indices(mask, start, shape, max_indices)
     ]
     places = Places(tuple(indices), ([], []))
     if len(shape) > 1:
         depth = math.prod(shape[2:])
         for row, column, matrix in row_blocks(mask, start, shape[1] * depth):
-            if shape[0] <= MOST_TRACKED:
+            if shape[0] <= MAX_AXIS_LENGTH:
                 places.axes[0].append(AxisValues(origin[0] + row, matrix.sum(1)))
-            if shape[1] <= MOST_TRACKED:
+            if shape[1] <= MAX_AXIS_LENGTH:
                 for first, _, cells in row_blocks(matrix.sum(0), column, depth):
                     places.axes[1].append(AxisValues(origin[1] + first, cells.sum(1)))
     return places

@@ -1,7 +1,8 @@
 """Sums of (|x| / scale)^p along the rows of a float64 matrix, in numpy or torch.
 
-c/powers.h does the same operations in the same order, and explains them. Only exactly rounded arithmetic is
-used, so every engine and device gets the same bits: change the two together.
+Powers come from a fixed polynomial, and each term is split on a fixed grid on which addition is exact in any order.
+c/powers.h and triton_kernels.py do the same exactly rounded operations in the same order, so every engine and device
+gets the same bits. Change the three together; c/powers.h explains the steps.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from typing import Any
 
 from gradtool.engines.base import Array
 
-ROUNDER = 1.5 * 2.0**52
+ROUNDER = 1.5 * 2.0**52  # adding and then subtracting it rounds a float64 to an integer
 LN2 = 0.6931471805599453
 SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
 ONE_BITS = 0x3FF0000000000000
@@ -20,11 +21,12 @@ _TINY = sys.float_info.min
 
 
 def finite_magnitudes(xp: Any, values: Array) -> Array:
+    """|x| for each finite entry, and 0 for NaN and Inf."""
     return xp.where(xp.isfinite(values), abs(values), 0.0)
 
 
 def power_sum(xp: Any, magnitudes: Array, largest: Array, p: float) -> tuple[Array, Array]:
-    """The scale and total of each row, as a Summary holds them. Rows are finite and at most SPAN long."""
+    """The scale and total of each row, as in a Summary. Rows must be finite and at most SPAN long."""
     if p in (1, 2):
         scale = power_of_two_below(xp, largest)
         terms = magnitudes / scale[:, None]
@@ -54,6 +56,7 @@ def power_of_two_below(xp: Any, magnitudes: Array) -> Array:
 
 
 def _log2(xp: Any, x: Array) -> tuple[Array, Array]:
+    """log2(x) as an integer part and a fraction, so that subtracting two logarithms loses no precision."""
     subnormal = x < _TINY
     bits = xp.where(subnormal, x * 2.0**64, x).view(xp.int64)
     exponent = ((bits + (ONE_BITS - SQRT_HALF_BITS)) >> 52) - 1023
@@ -67,6 +70,7 @@ def _log2(xp: Any, x: Array) -> tuple[Array, Array]:
 
 
 def _exp2(xp: Any, t: Array) -> Array:
+    """2^t, with t clamped to [-100, 0]."""
     t = xp.clip(t, -100.0, 0.0)
     rounded = t + ROUNDER
     t -= rounded - ROUNDER
@@ -86,7 +90,7 @@ def _polynomial(z: Array, coefficients: list[float]) -> Array:
 
 
 def _grid_sum(terms: Array) -> Array:
-    """Uses up the terms."""
+    """Sums each row exactly, after rounding the terms to multiples of 2^-66. Overwrites `terms`."""
     coarse = terms + ROUNDER * 2.0**-32
     coarse -= ROUNDER * 2.0**-32
     terms -= coarse

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 # An axis longer than this gets no per-index statistics, so that memory stays bounded.
-MOST_TRACKED = 1 << 20
+MAX_AXIS_LENGTH = 1 << 20
 
 
 class AxisValues(NamedTuple):

@@ -1,4 +1,4 @@
-"""Live memory as a table of spans, each an address and a size, which the C and Triton kernels go through."""
+"""Describes live tensors to the C and Triton kernels, as a table of spans."""
 
 from __future__ import annotations
 
@@ -14,23 +14,23 @@ from gradtool.summary import SPAN
 
 class SpanTable(NamedTuple):
     dtype: DType
-    spans: NDArray[np.int64]
-    lengths: NDArray[np.int64]  # how many spans each run has
+    spans: NDArray[np.int64]  # one row per span: its address and its number of elements
+    lengths: NDArray[np.int64]  # the number of spans in each tensor
 
     @classmethod
     def of(cls, dtype: DType, addresses: Sequence[int], sizes: Sequence[int]) -> SpanTable:
-        """Of runs of contiguous values, none of them empty."""
-        runs = np.empty((len(sizes), 2), np.int64)
-        runs[:, 0], runs[:, 1] = addresses, sizes
-        lengths = -(-runs[:, 1] // SPAN)
-        spans = runs.repeat(lengths, axis=0)
+        """Cuts contiguous, non-empty tensors into spans. `sizes` are in elements."""
+        tensors = np.empty((len(sizes), 2), np.int64)
+        tensors[:, 0], tensors[:, 1] = addresses, sizes
+        lengths = -(-tensors[:, 1] // SPAN)
+        spans = tensors.repeat(lengths, axis=0)
         within = np.arange(len(spans)) - (lengths.cumsum() - lengths).repeat(lengths)
         spans[:, 0] += within * dtype.nbytes(SPAN)
         spans[:, 1] = np.minimum(spans[:, 1] - within * SPAN, SPAN)
         return cls(dtype, spans, lengths)
 
     def disjoint(self) -> NDArray[np.int64]:
-        """Spans that hold each value once, however the runs overlap. They are `spans` itself if none do."""
+        """Spans that cover each value exactly once, even if tensors overlap. Returns `spans` itself if none do."""
         width = self.dtype.nbytes(1)
         starts, sizes = self.spans[self.spans[:, 0].argsort()].T
         ends = np.maximum.accumulate(starts + sizes * width)

@@ -1,4 +1,4 @@
-"""Many summaries as one array, for lists of tensors too long to afford a Python object for each."""
+"""Many summaries in one numpy array, which avoids a Python object per tensor."""
 
 from __future__ import annotations
 
@@ -16,26 +16,27 @@ NUMEL, NAN, POSINF, NEGINF, ZEROS, MAX_ABS, SUMS = range(7)
 
 @dataclass(frozen=True)
 class SummaryTable:
-    """A float64 row for each Summary: its five counts, its largest magnitude and its sums."""
+    """One float64 row per Summary, with the columns NUMEL to MAX_ABS, then a scale and a total per order."""
 
     rows: NDArray[Any]
     orders: tuple[float, ...]
 
     @classmethod
     def of_nothing(cls, length: int, orders: tuple[float, ...]) -> SummaryTable:
+        """A table of `length` summaries of no values, to be filled in."""
         rows = np.zeros((length, SUMS + 2 * len(orders)))
         rows[:, SUMS::2] = 1
         return cls(rows, orders)
 
-    def put(self, places: list[int], summaries: Iterable[Summary]) -> None:
-        if places:
-            self.rows[places] = [(*summary[:SUMS], *summary.sums) for summary in summaries]
+    def put(self, indices: list[int], summaries: Iterable[Summary]) -> None:
+        if indices:
+            self.rows[indices] = [(*summary[:SUMS], *summary.sums) for summary in summaries]
 
     def __iter__(self) -> Iterator[Summary]:
         return self.pick(slice(None))
 
-    def pick(self, places: list[int] | slice) -> Iterator[Summary]:
-        rows = self.rows[places]
+    def pick(self, indices: list[int] | slice) -> Iterator[Summary]:
+        rows = self.rows[indices]
         columns = (
             rows[:, :MAX_ABS].astype(np.int64).tolist(),
             rows[:, MAX_ABS].tolist(),
@@ -46,12 +47,12 @@ class SummaryTable:
 
     @np.errstate(over="ignore")
     def norms(self, p: float) -> NDArray[Any]:
-        """Of each row's finite entries. `p` is one of the orders, and positive."""
+        """The p-norm of each row's finite entries. `p` must be positive, and one of `orders`."""
         at = SUMS + 2 * self.orders.index(p)
         return np.asarray(self.rows[:, at] * self.rows[:, at + 1] ** (1 / p))
 
     def merged(self, lengths: NDArray[Any]) -> SummaryTable:
-        """A row for each run of this many rows, as `summary.merge` gives it. No run is empty."""
+        """Merges consecutive rows as `summary.merge` does. `lengths` gives the size of each group, at least 1."""
         if len(lengths) == len(self.rows):
             return self
         starts = np.cumsum(lengths) - lengths
@@ -59,13 +60,14 @@ class SummaryTable:
         rows[:, :MAX_ABS] = np.add.reduceat(self.rows[:, :MAX_ABS], starts)
         rows[:, MAX_ABS] = np.maximum.reduceat(self.rows[:, MAX_ABS], starts)
         several = np.flatnonzero(lengths > 1)
-        runs = list(map(slice, starts[several].tolist(), (starts + lengths)[several].tolist()))
+        groups = list(map(slice, starts[several].tolist(), (starts + lengths)[several].tolist()))
         for at, p in zip(range(SUMS, rows.shape[1], 2), self.orders, strict=True):
             scales, totals = self.rows[:, at : at + 2].T.tolist()
-            rows[several, at : at + 2] = [merged_sum(scales[run], totals[run], p) for run in runs]
+            rows[several, at : at + 2] = [merged_sum(scales[group], totals[group], p) for group in groups]
         return SummaryTable(rows, self.orders)
 
     def total(self) -> Summary:
+        """The Summary of all rows together."""
         length = len(self.rows)
         (total,) = self.merged(np.array([length])) if length else self.of_nothing(1, self.orders)
         return total

@@ -1,4 +1,4 @@
-"""Stored codes to float64 and back, in torch. c/codec.h is its twin, and explains the rounding."""
+"""Decodes stored values to float64 and encodes them again, in torch. It rounds exactly as c/codec.h does."""
 
 from __future__ import annotations
 
@@ -14,29 +14,30 @@ _CODE_TYPES = {8: torch.uint8, 16: torch.int16, 32: torch.int32, 64: torch.int64
 
 @cache
 def _table(dtype: DType, device: torch.device) -> Tensor:
-    # A blocking copy, so the table is whole before any stream reads it.
+    # A blocking copy, so the table is complete before any stream reads it.
     return torch.tensor(code_values(dtype), dtype=torch.float64).to(device)
 
 
 def typed(data: Tensor, dtype: DType) -> Tensor:
-    """The bytes as values with one entry per real number. Only F4 and BOOL need a copy."""
+    """Views bytes as a tensor with one entry per real number. Only F4 and BOOL are copied."""
     if dtype.bits == 4:
         return torch.stack([data & 15, data >> 4], dim=1).reshape(-1)
     if dtype.name == "BOOL":
         return data != 0
     if dtype.kind == "float" and dtype.bits == 8:
-        return data  # codes: torch lacks some of these types, and misjudges NaN in others
+        return data  # raw codes, since torch lacks some fp8 dtypes and mishandles NaN in others
     return data.view(getattr(torch, str((F32 if dtype.kind == "complex" else dtype).torch_name)))
 
 
 def widened(values: Tensor, dtype: DType) -> Tensor:
-    """What `typed` gives, as a new float64 tensor."""
+    """Converts the result of `typed` to a new float64 tensor."""
     if dtype.kind == "float" and dtype.bits <= 8:
         return _table(dtype, values.device)[values.int()]
     return values.to(torch.float64, copy=True)
 
 
 def encode(values: Tensor, dtype: DType, data: Tensor, *, nearest: bool, keep: bool) -> None:
+    """See `Engine.encode`."""
     part = F32 if dtype.kind == "complex" else dtype
     codes = values.view(torch.int64) if part.bits == 64 else _round_to_codes(values, part, nearest)
     if part.bits == 4:
@@ -48,9 +49,9 @@ def encode(values: Tensor, dtype: DType, data: Tensor, *, nearest: bool, keep: b
 
 
 def truncated(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Float64 values in the dtype's range, toward zero: cast, and step back where that rounded outward.
+    """Casts float64 values to `dtype`, rounding toward zero. They must be in its range, and are overwritten.
 
-    It uses the values up.
+    It casts to nearest, and then steps back one code wherever that increased the magnitude.
     """
     cast = values.to(dtype)
     codes = cast.view(_CODE_TYPES[8 * cast.element_size()])

@@ -1,4 +1,4 @@
-"""The engine for CUDA, and for CPUs without the C kernels. Pinning, streams and Triton differ between them."""
+"""The torch engine: for CUDA, and for CPUs where the C kernels are not built."""
 
 from __future__ import annotations
 
@@ -27,31 +27,35 @@ from gradtool.engines.triton_check import TritonKernels
 from gradtool.errors import EngineError
 from gradtool.summary import SPAN, Summary
 
-# Device bytes per element at the peak of each kind of work, with room for the allocator's slack.
-_PLAIN_SUM_COST = 32
-_ARRAY_COST = 128
+# Peak device bytes per element for each kind of work, including the allocator's overhead.
+_PLAIN_SUM_BYTES = 32
+_ARRAY_BYTES = 128
 _PLAIN_TYPES = ("F32", "F16", "BF16")
-MIN_LANE_MEMORY = 2 * SPAN * _ARRAY_COST  # one span of complex values
+MIN_LANE_MEMORY = 2 * SPAN * _ARRAY_BYTES  # one span of complex values
 
 
 class TypedSpans(NamedTuple):
     """Consecutive spans of one dtype, on the device."""
 
-    values: Tensor  # flat, as `torch_codec.typed` gives them
+    values: Tensor  # flat, from `torch_codec.typed`
     dtype: DType
     spans: list[int]
 
 
 class Batch(NamedTuple):
-    """Spans whose summaries are still on the device."""
+    """Queued summaries of some spans, still on the device."""
 
-    places: list[int]
+    positions: list[int]  # each span's position in the launch
     orders: tuple[float, ...]
-    rows: Tensor  # of a SummaryTable
+    rows: Tensor  # SummaryTable rows
 
 
 class TorchEngine(Engine):
-    """Each thread is a lane, with its own pinned buffers and stream: it reads while the others compute."""
+    """Computes with torch operations, or with Triton kernels where they apply.
+
+    Each thread is a "lane", with its own pinned buffers, CUDA stream and `lane_memory` bytes of device memory. So
+    one lane reads from storage while the others compute.
+    """
 
     name = "torch"
 
@@ -67,19 +71,20 @@ class TorchEngine(Engine):
     def xp(self) -> Any:
         return torch
 
-    def _elements(self, cost: int) -> int:
-        return max(1, self._lane_memory // cost // SPAN) * SPAN
+    def _elements(self, bytes_per_element: int) -> int:
+        """The number of elements that fit in a lane's memory, in whole spans."""
+        return max(1, self._lane_memory // bytes_per_element // SPAN) * SPAN
 
     def chunk_elements(self, dtype: DType, small: bool) -> int:
-        # Undecoded, a chunk takes a quarter of the lane's memory, and is reduced a batch at a time.
-        return self._elements(_ARRAY_COST * dtype.parts if small else max(dtype.bits, 16) // 2)
+        # A large chunk takes a quarter of the lane's memory as stored, and is decoded one batch at a time.
+        return self._elements(_ARRAY_BYTES * dtype.parts if small else max(dtype.bits, 16) // 2)
 
     @contextmanager
     def lane(self) -> Iterator[None]:
         if self._on_gpu and not hasattr(self._local, "stream"):
             self._local.stream = torch.cuda.Stream(self.device)
         try:
-            # A lane's tensors are made, used and freed on its one stream, so none needs record_stream.
+            # A lane's tensors are allocated, used and freed on one stream, so none needs record_stream.
             with torch.cuda.stream(self._local.stream) if self._on_gpu else torch.no_grad():
                 yield
         except torch.cuda.OutOfMemoryError as error:
@@ -112,49 +117,39 @@ class TorchEngine(Engine):
         return [piece.reshape(array.shape) for piece, array in zip(pieces, arrays, strict=True)]
 
     def from_host(self, values: Any) -> Tensor:
-        # From pageable memory CUDA stages the bytes before it returns, so the source may be freed at once.
+        # CUDA copies pageable memory to a staging buffer before it returns, so the source may be freed at once.
         return torch.tensor(values, dtype=torch.float64, device="cpu").to(self.device, non_blocking=True)
 
     def summarize(self, data: Tensor, dtype: DType, spans: list[int], request: Request) -> list[Summary]:
-        inputs = [TypedSpans(torch_codec.typed(data, dtype), dtype, spans)]
-        return self.completed(self.collect([self.launch(inputs, request)])[0], inputs, request)
-
-    def completed(
-        self, summaries: list[Summary], inputs: Sequence[TypedSpans], request: Request
-    ) -> list[Summary]:
-        """The quick sums assume finite values. Spans that turn out to hold others are measured again."""
-        failed = [at for at, summary in enumerate(summaries) if not math.isfinite(summary.max_abs)]
-        if failed:
-            singles = [
-                TypedSpans(values, typed.dtype, [count])
-                for typed in inputs
-                for values, count in zip(
-                    typed.values.split([count * typed.dtype.parts for count in typed.spans]),
-                    typed.spans,
-                    strict=True,
-                )
-            ]
-            (again,) = self.collect(
-                [self.launch([singles[at] for at in failed], request._replace(portable=True))]
-            )
+        values = torch_codec.typed(data, dtype)
+        (summaries,) = self.collect([self.launch([TypedSpans(values, dtype, spans)], request)])
+        # The plain sums assume finite values, so spans that turn out to hold NaN or Inf are measured again.
+        if failed := [at for at, summary in enumerate(summaries) if not math.isfinite(summary.max_abs)]:
+            pieces = values.split([count * dtype.parts for count in spans])
+            inputs = [TypedSpans(pieces[at], dtype, [spans[at]]) for at in failed]
+            (again,) = self.collect([self.launch(inputs, request._replace(portable=True))])
             for at, summary in zip(failed, again, strict=True):
                 summaries[at] = summary
         return summaries
 
     def launch(self, inputs: Sequence[TypedSpans], request: Request) -> list[Batch]:
-        """Queues the work without waiting for it. Only a portable request is right for nonfinite values."""
-        kinds: dict[DType, tuple[list[TypedSpans], list[int]]] = {}
+        """Queues the summaries of the spans without waiting. NaN and Inf are only counted for a portable request."""
+        by_dtype: dict[DType, tuple[list[TypedSpans], list[int]]] = {}
         count = 0
         for typed in inputs:
-            alike, places = kinds.setdefault(typed.dtype, ([], []))
-            alike.append(typed)
-            places += range(count, count + len(typed.spans))
+            same_dtype, positions = by_dtype.setdefault(typed.dtype, ([], []))
+            same_dtype.append(typed)
+            positions += range(count, count + len(typed.spans))
             count += len(typed.spans)
         return [
-            batch for alike, places in kinds.values() for batch in self._launch_alike(alike, places, request)
+            batch
+            for same_dtype, positions in by_dtype.values()
+            for batch in self._launch_dtype(same_dtype, positions, request)
         ]
 
-    def _launch_alike(self, inputs: list[TypedSpans], places: list[int], request: Request) -> Iterator[Batch]:
+    def _launch_dtype(
+        self, inputs: list[TypedSpans], positions: list[int], request: Request
+    ) -> Iterator[Batch]:
         dtype = inputs[0].dtype
         if self._triton:
             addresses = [
@@ -164,28 +159,26 @@ class TorchEngine(Engine):
             ]
             sizes = [size for typed in inputs for size in typed.spans]
             if kernels := self._triton.list_of(dtype, addresses, sizes, request):
-                yield Batch(places, request.orders, kernels.launch().rows)
+                yield Batch(positions, request.orders, kernels.launch().rows)
                 return
-        matrices = [one for values, _, spans in inputs for one in span_matrices(values, spans, dtype.parts)]
+        matrices = [view for values, _, spans in inputs for view in span_matrices(values, spans, dtype.parts)]
         plain = request.is_plain and dtype.name in _PLAIN_TYPES
         for rows, matrix in batched(
-            torch, matrices, self._elements(_PLAIN_SUM_COST if plain else _ARRAY_COST)
+            torch, matrices, self._elements(_PLAIN_SUM_BYTES if plain else _ARRAY_BYTES)
         ):
-            table = _plain_sums(matrix, request) if plain else _any_sums(matrix, dtype, request)
-            yield Batch([places[row] for row in rows], request.orders, table)
+            table = _plain_sums(matrix, request) if plain else _general_sums(matrix, dtype, request)
+            yield Batch([positions[row] for row in rows], request.orders, table)
 
     def collect(self, launches: Sequence[list[Batch]]) -> list[list[Summary]]:
-        """For each launch, its spans' summaries."""
+        """Waits for the launches, and returns the summaries of each launch's spans, in one transfer."""
         tables = iter(self.to_host([batch.rows for batches in launches for batch in batches]))
-        found = [
-            dict(
-                pair
-                for batch in batches
-                for pair in zip(batch.places, SummaryTable(next(tables), batch.orders), strict=True)
-            )
-            for batches in launches
-        ]
-        return [[summaries[place] for place in range(len(summaries))] for summaries in found]
+        results = []
+        for batches in launches:
+            by_span: dict[int, Summary] = {}
+            for batch in batches:
+                by_span.update(zip(batch.positions, SummaryTable(next(tables), batch.orders), strict=True))
+            results.append([by_span[at] for at in range(len(by_span))])
+        return results
 
     def compare(self, sides: Sequence[Side], spans: list[int], tolerance: Tolerance) -> list[Difference]:
         return array_compare.compare(self, sides, spans, tolerance)
@@ -201,7 +194,7 @@ class TorchEngine(Engine):
     def rescale(self, data: Tensor, dtype: DType, steps: Steps, *, nearest: bool) -> None:
         size = len(data) * 8 // dtype.bits
         if self._triton and (kernels := self._triton.list_of(dtype, [data.data_ptr()], [size], L2)):
-            # The last two steps are powers of two, and these dtypes cannot take float64 out of its range.
+            # The last two steps are powers of two, and products of these dtypes stay within float64.
             kernels.clip_(steps[0] * steps[2] * steps[3], self.from_host(steps[1]), nearest=nearest)
         else:
             super().rescale(data, dtype, steps, nearest=nearest)
@@ -219,6 +212,7 @@ class TorchEngine(Engine):
 
 
 def _plain_sums(matrix: Tensor, request: Request) -> Tensor:
+    """SummaryTable rows for finite F32, F16 or BF16 spans and a plain request. Each matrix row is one span."""
     largest = torch.linalg.vector_norm(matrix, math.inf, 1)
     nonzero = torch.linalg.vector_norm(matrix, 0, 1, dtype=torch.float32)  # exact, as SPAN is under 2^24
     totals = {}
@@ -230,8 +224,8 @@ def _plain_sums(matrix: Tensor, request: Request) -> Tensor:
     return plain_rows(sizes, nonzero, largest, [totals[p] for p in request.orders])
 
 
-def _any_sums(matrix: Tensor, dtype: DType, request: Request) -> Tensor:
-    """Rows of a SummaryTable."""
+def _general_sums(matrix: Tensor, dtype: DType, request: Request) -> Tensor:
+    """SummaryTable rows for any dtype, order and values. Each matrix row is one span."""
     values = torch_codec.widened(matrix, dtype)
     if dtype.kind == "complex":
         values.square_()

@@ -1,4 +1,4 @@
-"""Decides whether the Triton kernels serve a device. Each is tried on a known input before its first use."""
+"""Decides whether the Triton kernels can be used on a device, by testing each on a known input before its first use."""
 
 from __future__ import annotations
 
@@ -22,11 +22,13 @@ if TYPE_CHECKING:
     from gradtool.engines.triton_lists import TritonList
 
 _DTYPES = ("F32", "F16", "BF16")
-_OLDEST_GPU = 7  # compute capability
-_KNOWN_SIZE = 9001  # more than a program loads at once
+_MIN_COMPUTE_CAPABILITY = 7
+_TEST_SIZE = 9001  # more elements than a Triton program loads at once
 
 
 class TritonKernels:
+    """The Triton kernels for one device. If one fails to build or gives a wrong result, all are disabled."""
+
     def __init__(self, device: torch.device, notify: Callable[[str], None]) -> None:
         self._device, self._notify = device, notify
         self._checked: set[tuple[str, bool]] = set()
@@ -34,14 +36,21 @@ class TritonKernels:
 
     @classmethod
     def if_installed(cls, device: torch.device, notify: Callable[[str], None]) -> TritonKernels | None:
-        if not util.find_spec("triton") or torch.cuda.get_device_capability(device)[0] < _OLDEST_GPU:
+        """The kernels for a CUDA device; None if Triton is not installed, or the GPU is too old."""
+        if (
+            not util.find_spec("triton")
+            or torch.cuda.get_device_capability(device)[0] < _MIN_COMPUTE_CAPABILITY
+        ):
             return None
         return cls(device, notify)
 
     def list_of(
         self, dtype: DType, addresses: Sequence[int], sizes: Sequence[int], request: Request
     ) -> TritonList | None:
-        """None where torch's operations must do the work. A CUDA graph cannot hold the copy of a table of spans."""
+        """A TritonList of the tensors at these addresses, or None if the caller must use torch operations.
+
+        That includes CUDA graph capture, since a graph cannot record the upload of the span table.
+        """
         if dtype.name not in _DTYPES or (
             self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         ):
@@ -55,7 +64,7 @@ class TritonKernels:
             if self._has_failed or (dtype.name, is_plain) in self._checked:
                 return
             try:
-                _try_known_input(self._device, dtype, Request((2.0, 1.0) if is_plain else (2.5, 2.0, -1.0)))
+                _self_test(self._device, dtype, Request((2.0, 1.0) if is_plain else (2.5, 2.0, -1.0)))
             except Exception as error:  # a missing C compiler, an unknown GPU, a change in Triton
                 self._has_failed = True
                 cause = f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
@@ -73,38 +82,41 @@ def _list_of(
     return TritonList(device, SpanTable.of(dtype, addresses, sizes), request)
 
 
-def _try_known_input(device: torch.device, dtype: DType, request: Request) -> None:
-    """Raises unless each kernel agrees with the host."""
-    kind = getattr(torch, str(dtype.torch_name))
-    known = np.sin(np.arange(_KNOWN_SIZE)) * 2.0 ** (np.arange(_KNOWN_SIZE) % 16 - 8)
+def _self_test(device: torch.device, dtype: DType, request: Request) -> None:
+    """Raises unless every kernel gives the same result as the host."""
+    torch_dtype = getattr(torch, str(dtype.torch_name))
+    known = np.sin(np.arange(_TEST_SIZE)) * 2.0 ** (np.arange(_TEST_SIZE) % 16 - 8)
     known[1] = 3 * dtype.float_format.smallest
-    finite = torch.from_numpy(known).to(kind)
-    flawed = torch.cat([finite, finite.new_tensor([math.nan, math.inf, math.inf, -math.inf])])
+    finite = torch.from_numpy(known).to(torch_dtype)
+    nonfinite = torch.cat([finite, finite.new_tensor([math.nan, math.inf, math.inf, -math.inf])])
 
     def listed(*tensors: Tensor) -> TritonList:
-        return _list_of(device, dtype, [one.data_ptr() for one in tensors], [*map(len, tensors)], request)
+        return _list_of(
+            device, dtype, [tensor.data_ptr() for tensor in tensors], [*map(len, tensors)], request
+        )
 
-    first, second = finite.to(device, copy=True), flawed.to(device, copy=True)
+    first, second = finite.to(device, copy=True), nonfinite.to(device, copy=True)
     rows = listed(first, second[1:]).launch().rows.cpu().numpy()  # the second is not aligned
-    expected = [_row_of(finite, request), _row_of(flawed[1:], request)]
+    expected = [_expected_row(finite, request), _expected_row(nonfinite[1:], request)]
     if not np.allclose(rows, expected, rtol=1e-13 * request.is_plain, atol=0):
-        raise ArithmeticError("the sums of a known input are wrong")
+        raise ArithmeticError("the self-test gave wrong sums")
     p, kernels = request.orders[0], listed(first)
     norm = kernels.joint_norm([kernels], p)
     kernels.clip_(0.1, norm)
     if not math.isclose(norm.item(), np.linalg.norm(finite.double().numpy(), p), rel_tol=1e-13):
-        raise ArithmeticError("the norm of a known input is wrong")
-    if not torch.equal(first.cpu(), torch_codec.truncated(finite.double() * 0.1 / norm.item(), kind)):
-        raise ArithmeticError("a known input is clipped wrongly")
+        raise ArithmeticError("the self-test gave a wrong norm")
+    if not torch.equal(first.cpu(), torch_codec.truncated(finite.double() * 0.1 / norm.item(), torch_dtype)):
+        raise ArithmeticError("the self-test gave wrong clipped values")
     if dtype.name == "BF16" and request.is_plain:
-        copies = torch.zeros(2, len(first), dtype=kind, pin_memory=device.type == "cuda")
+        copies = torch.zeros(2, len(first), dtype=torch_dtype, pin_memory=device.type == "cuda")
         for copy, limit in zip(copies, (0.0, math.inf), strict=True):
             kernels.copy_if_over([copy.data_ptr()], limit, norm)
         if not torch.equal(first.cpu(), copies[0]) or copies[1].any():  # `cpu` waits for the kernels
-            raise ArithmeticError("a known input is copied wrongly")
+            raise ArithmeticError("the self-test gave a wrong copy")
 
 
-def _row_of(tensor: Tensor, request: Request) -> list[float]:
+def _expected_row(tensor: Tensor, request: Request) -> list[float]:
+    """The tensor's SummaryTable row, computed with numpy."""
     values = tensor.double().numpy()[None]
     magnitudes = finite_magnitudes(np, values)
     masks = np.isnan(values), values == math.inf, values == -math.inf, values == 0

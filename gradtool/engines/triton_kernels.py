@@ -1,8 +1,8 @@
-"""The GPU kernels, for F32, F16 and BF16. Each program takes one row of a `SpanTable`.
+"""The Triton kernels, for F32, F16 and BF16. Each program handles one span of a `SpanTable`.
 
-Values are read and written as integer codes, so no result depends on how a GPU treats subnormals. No sum is atomic, so
-each run gives the same bits. The sums of powers repeat power_sums.py operation by operation, and must be compiled
-with no fused multiply-add.
+Values are read and written as integer bit patterns ("codes"), so no result depends on how a GPU treats subnormals.
+No sum uses atomics, so results are deterministic. The power sums repeat power_sums.py operation by operation, and
+must be compiled without fused multiply-add.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ _INF = tl.constexpr(float("inf"))
 
 @triton.jit
 def _f64(constant: tl.constexpr) -> tl.tensor:
-    """Triton would round a bare Python number to float32."""
+    """A float64 constant. Triton would round a bare Python number to float32."""
     return tl.full((), constant, tl.float64)
 
 
@@ -33,7 +33,7 @@ def _from_bits(bits: tl.tensor) -> tl.tensor:
 def _pointers(
     address: tl.tensor, places: tl.tensor, BITS: tl.constexpr, ALIGNMENT: tl.constexpr
 ) -> tl.tensor:
-    """The compiler loads and stores 16 bytes at once only where it is told that the address allows it."""
+    """Pointers to the codes at `places`. The alignment hint lets the compiler move 16 bytes at once."""
     start = address.to(tl.pointer_type(tl.int32 if BITS == 32 else tl.int16))
     return tl.multiple_of(start, ALIGNMENT) + places
 
@@ -89,10 +89,9 @@ def _decoded(magnitudes: tl.tensor, BITS: tl.constexpr, MANTISSA: tl.constexpr) 
 def _encoded(
     values: tl.tensor, BITS: tl.constexpr, MANTISSA: tl.constexpr, NEAREST: tl.constexpr
 ) -> tl.tensor:
-    """The codes of float64 magnitudes that are within the format's range, with one rounding."""
-    lowest: tl.constexpr = 1025 - (
-        1 << (BITS - MANTISSA - 2)
-    )  # float64's exponent field at the smallest normal
+    """Encodes float64 magnitudes with one rounding. They must be within the format's range."""
+    # float64's exponent field at the format's smallest normal value
+    lowest: tl.constexpr = 1025 - (1 << (BITS - MANTISSA - 2))
     bits = values.to(tl.int64, bitcast=True)
     exponent = (bits >> 52).to(tl.int32)
     significand = (bits & ((1 << 52) - 1)) | (1 << 52)
@@ -112,10 +111,10 @@ def _plain_sums(
     DEPTH: tl.constexpr,
     FINITE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The largest code, the count of nonzeros, and the sums of |x| and x², whose terms are exact in float64.
+    """Returns a span's largest code, its count of nonzeros, and its sums of |x| and x².
 
-    With FINITE, NaN and Inf count as nonzero and are otherwise left out. DEPTH blocks are loaded at once, since the
-    memory's latency sets the pace.
+    With FINITE, NaN and Inf count as nonzero and are left out of the rest. DEPTH blocks are loaded at once to hide
+    memory latency.
     """
     blocks = tl.arange(0, DEPTH)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     largest, nonzero = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32)
@@ -193,7 +192,7 @@ def _exp2(t: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _ratio_powers(values: tl.tensor, scale: tl.tensor, p: tl.tensor) -> tl.tensor:
-    """(values / scale) ** p, where that is at most 1."""
+    """(values / scale) ** p, for results of at most 1."""
     exponents, fractions = _log2(values)
     base_exponent, base_fraction = _log2(scale)
     powers = ((exponents - base_exponent) + (fractions - base_fraction)) * p
@@ -246,9 +245,9 @@ def summarize(
     DEPTH: tl.constexpr,
     PLAIN: tl.constexpr,
 ) -> None:
-    """Fills a row of a `SummaryTable` for each span. The bits of `count` orders follow the spans.
+    """Fills one `SummaryTable` row per span. In `spans`, the bit patterns of `count` orders follow the table.
 
-    With PLAIN, the orders are 1 or 2, and have a scale of 1.
+    With PLAIN, every order is 1 or 2, and its scale is 1.
     """
     span = tl.program_id(0).to(tl.int64)
     address, size = tl.load(spans + 2 * span), tl.load(spans + 2 * span + 1).to(tl.int32)
@@ -281,7 +280,7 @@ def summarize(
 def joint_norm(
     rows: tl.tensor, length: tl.int32, width: tl.int32, p_bits: tl.int64, norm: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """Stores the norm of all the rows' values, for p of 1 or more, in one program. Rows of p = 1 or 2 are PLAIN."""
+    """Stores the joint p-norm of all `rows` in `norm`, for p >= 1. Rows for p = 1 or 2 must come from PLAIN."""
     p = _from_bits(p_bits)
     nans, infs, largests = (
         tl.zeros([BLOCK], tl.float64),

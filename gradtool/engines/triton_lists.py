@@ -1,4 +1,4 @@
-"""Launches the Triton kernels on lists of live tensors. The caller keeps their memory alive until the launch."""
+"""Measures and clips lists of live GPU tensors with the Triton kernels."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from gradtool.engines.summary_table import SUMS
 from gradtool.engines.torch_lists import Launch
 
 OPTIONS = {"enable_fp_fusion": False}
-# With a block of this many bytes, each thread loads 16 at once.
+# With this block size, each GPU thread loads 16 bytes at once.
 _WARPS, _BLOCK_BYTES, _DEPTH = 4, 2048, 4
 _POWERS_WARPS, _POWERS_BLOCK = 16, 2048
 _CLIP_WARPS, _CLIP_BLOCK, _CLIP_PARTS = 4, 2048, 8
@@ -26,27 +26,31 @@ _JOINT_WARPS, _JOINT_BLOCK = 16, 1024
 
 
 def _bits(number: float) -> int:
+    """A float64's bit pattern. Triton would pass a Python float to a kernel as float32."""
     return int(struct.unpack("q", struct.pack("d", number))[0])
 
 
 def _launch(kernel: Any, programs: int, tensor: Tensor, *arguments: Any, **options: Any) -> None:
-    """On the current stream of the tensor's device."""
+    """Launches a kernel on the current stream of `tensor`'s device. `tensor` is its first argument."""
     with torch.cuda.device_of(tensor):
         kernel[(programs,)](tensor, *arguments, **options, **OPTIONS)
 
 
 class TritonList:
+    """Tensors of one device and dtype, given by address. The caller keeps them alive until each launch."""
+
     def __init__(self, device: torch.device, table: SpanTable, request: Request) -> None:
         self._device, self._table, self._request = device, table, request
         self._format = {"BITS": table.dtype.bits, "MANTISSA": table.dtype.float_format.mantissa_bits}
         self._spans = self._uploaded(np.append(table.spans, np.array(request.orders).view(np.int64)))
 
     def _uploaded(self, table: NDArray[np.int64]) -> Tensor:
-        # From pageable memory, a long copy would wait for the device.
+        # Pinned, since a large copy from pageable memory would wait for the device.
         host = torch.from_numpy(table)
         return host if self._device.type == "cpu" else host.pin_memory().to(self._device, non_blocking=True)
 
     def launch(self) -> Launch:
+        """Queues the summaries of the tensors, without waiting for the device."""
         (dtype, spans, lengths), orders = self._table, self._request.orders
         rows = torch.empty(len(spans), SUMS + 2 * len(orders), dtype=torch.float64, device=self._device)
         shape = (
@@ -59,12 +63,12 @@ class TritonList:
 
     @staticmethod
     def joint_norm(lists: Sequence[TritonList], p: float) -> Tensor:
-        """On the first one's device. Their request is for p, which is 1 or more."""
-        return TritonList.norm_of([one.launch().rows for one in lists], p)
+        """The p-norm of all the lists together, on the first list's device. p is their requested order, at least 1."""
+        return TritonList.norm_of([part.launch().rows for part in lists], p)
 
     @staticmethod
     def norm_of(parts: Sequence[Tensor], p: float) -> Tensor:
-        """From the rows of launches whose first order is p."""
+        """The joint p-norm from the `rows` of several launches, whose first order must be p."""
         rows = torch.cat([part.to(parts[0].device) for part in parts]) if parts[1:] else parts[0]
         norm = rows.new_empty(())
         options = {"BLOCK": _JOINT_BLOCK, "num_warps": _JOINT_WARPS}
@@ -72,7 +76,7 @@ class TritonList:
         return norm
 
     def copy_if_over(self, targets: Sequence[int], limit: float, norm: Tensor) -> None:
-        """Copies each run of 16-bit values to its address, if the norm is NaN or over the limit."""
+        """Copies each tensor of 16-bit values to its address in `targets`, if `norm` is NaN or over the limit."""
         _, spans, lengths = self._table
         moved = spans.copy()
         moved[:, 0] += (np.array(targets) - spans[lengths.cumsum() - lengths, 0]).repeat(lengths)
@@ -80,7 +84,7 @@ class TritonList:
         _launch(triton_kernels.copy_if_over, len(spans), *arguments, BLOCK=_CLIP_BLOCK, num_warps=_CLIP_WARPS)
 
     def clip_(self, limit: float, norm: Tensor, *, nearest: bool = False) -> None:
-        """Scales each value once by limit / norm, if the norm is finite and over the limit."""
+        """Scales in place by limit / norm, if `norm` is finite and over the limit. Shared memory is scaled once."""
         disjoint = self._table.disjoint()
         _launch(
             triton_kernels.clip,

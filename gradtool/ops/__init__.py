@@ -1,1 +1,1 @@
-"""The jobs on whole dumps."""
+"""The operations on whole dumps: clip, combine, compare, convert, describe and locate."""

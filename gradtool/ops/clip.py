@@ -1,4 +1,4 @@
-"""Clips a dump: measure, decide, rewrite, and check the stored result before it replaces anything."""
+"""Clips one dump: measures it, chooses the factors, rewrites it, and checks the result before replacing any file."""
 
 from __future__ import annotations
 
@@ -31,8 +31,8 @@ from gradtool.summary import Summary, merge, summed_orders
 if TYPE_CHECKING:
     from gradtool.ops.unit_limits import UnitLimits
 
-# Rounding toward zero keeps the stored norm under the limit, except that where nothing needed rounding, the
-# last bit of the measurement can tip it over. Then the factor is lowered by each of these in turn.
+# Rounding toward zero keeps the stored norm under the limit. But if no value needed rounding, the measured norm
+# can exceed it in the last bit. The clip is then retried with the factor lowered by each of these in turn.
 _MARGINS = (0.0, 2.0**-49, 2.0**-44, 2.0**-38, 2.0**-30)
 
 Change = Scale | Clamp | RowScales | None
@@ -40,13 +40,15 @@ Change = Scale | Clamp | RowScales | None
 
 class ClipSettings(NamedTuple):
     strategy: Strategy
-    norm_type: float = 2.0  # of the report; a norm rule's own
-    nonfinite: str = "refuse"
-    nearest: bool = False
+    norm_type: float = 2.0  # the order of the reported norms; must equal a norm strategy's own
+    nonfinite: str = "refuse"  # or "zero" or "keep"
+    nearest: bool = False  # round to nearest instead of toward zero
     units: UnitLimits | None = None  # for AGC
 
 
 class Clipped(NamedTuple):
+    """The result of clipping one tensor, or a whole dump."""
+
     result: ClippingResult
     nonfinite: int
     underflowed: int  # values that clipping rounded to zero
@@ -54,7 +56,7 @@ class Clipped(NamedTuple):
 
 @dataclass(frozen=True)
 class ClipReport:
-    """Norms are of the finite entries, with the loss scale taken out. A refused dump's are of all entries."""
+    """The result of clipping a dump. Norms are unscaled and of the finite entries, or of all entries if `refused`."""
 
     dump: Dump
     total: Clipped
@@ -64,20 +66,23 @@ class ClipReport:
 
 
 def _refuse_mixed_roles(context: Context, dump: Dump) -> None:
+    """Raises if the selected tensors are of different kinds, such as weights and optimizer state."""
     tensors = context.selection.measurable(dump, lambda _: None)
     if len(roles := {role.value for tensor in tensors if (role := dump.role_of(tensor))}) > 1:
         listed = " and ".join(sorted(roles))
-        raise DumpError(dump.path, f"holds {listed}, which are never added up; choose one with --include")
+        raise DumpError(
+            dump.path, f"holds {listed}, which cannot be clipped together; select one kind with --include"
+        )
 
 
 def clip_source(
     context: Context, source: Source, settings: ClipSettings, destination: Destination | None
 ) -> ClipReport:
+    """Clips one dump. With no destination it only reports; in place, it locks the dump first."""
     if destination is None or destination.output is not None:
         return _clip(context, source, settings, destination)
-    needs_lock = (
-        len(source.files) > 1 or bool(source.indexes)
-    ) and not destination.force  # one rename is atomic
+    # A single file is replaced by one atomic rename, so it is safe even without a lock.
+    needs_lock = (len(source.files) > 1 or bool(source.indexes)) and not destination.force
     with changing_in_place(
         (*source.files, *source.indexes), context.listener.notify_once, needs_lock=needs_lock
     ):
@@ -94,12 +99,15 @@ def _clip(
         _refuse_mixed_roles(context, dump)
         dump = as_safetensors(dump)
     clipping = _Clipping(context, dump, settings)
-    bad = [tensor.name for tensor, before in clipping.measured if before.nonfinite]
-    if bad and settings.nonfinite == "refuse":
-        notify(f"{dump.path}: not clipped: NaN or Inf in {some_of(bad)}; see --nonfinite zero and keep")
+    nonfinite_names = [tensor.name for tensor, before in clipping.measured if before.nonfinite]
+    if nonfinite_names and settings.nonfinite == "refuse":
+        notify(
+            f"{dump.path}: not clipped: NaN or Inf in {some_of(nonfinite_names)}; "
+            "to clip anyway, pass --nonfinite zero or --nonfinite keep"
+        )
         return clipping.report({}, refused=True)
     clipping.decide()
-    # A stream cannot be taken back, so it gets a dry run first.
+    # Output to a stream cannot be undone, so it is checked in a dry run first.
     streaming = any(map(is_stream, targets.values()))
     in_folder = bool(destination and destination.is_folder)
     replaces_input = not streaming and any(real(path) == real(target) for path, target in targets.items())
@@ -118,10 +126,15 @@ def _clip(
                 f"{dump.path}: {values_that(report.total.underflowed, 'underflow')} to zero, in {some_of(names)}"
             )
         return report
-    raise DumpError(dump.path, "its dtype has no values small enough to meet the limit; nothing was written")
+    raise DumpError(
+        dump.path,
+        "its dtype has no values small enough to meet the limit, so nothing was written; raise the limit",
+    )
 
 
 class _Clipping:
+    """The stages of one dump's clip. The constructor measures the dump."""
+
     def __init__(self, context: Context, dump: Dump, settings: ClipSettings) -> None:
         self.context, self.dump, self.settings = context, dump, settings
         # Portable sums, so that every engine finds the same factor and writes the same bytes.
@@ -132,6 +145,7 @@ class _Clipping:
         self.changes: dict[str, Change] = {}
 
     def decide(self) -> None:
+        """Fills `changes` with the tensors to edit. A change of None only zeroes NaN and Inf."""
         try:
             changes = self._changes()
         except UsageError as error:
@@ -140,7 +154,8 @@ class _Clipping:
         for (tensor, before), change in zip(self.measured, changes, strict=True):
             if zeroing and before.nonfinite and not tensor.dtype.float_format.signed:
                 raise DumpError(
-                    self.dump.path, f"'{shortened(tensor.name)}' is {tensor.dtype.name}, which has no zero"
+                    self.dump.path,
+                    f"'{shortened(tensor.name)}' is {tensor.dtype.name}, which cannot store 0; use --nonfinite keep",
                 )
             if change is not None or (zeroing and before.nonfinite):
                 self.changes[tensor.name] = change
@@ -160,10 +175,10 @@ class _Clipping:
     def rewrite(
         self, margin: float, transaction: Transaction, targets: Mapping[str, str], in_folder: bool
     ) -> tuple[dict[str, Stored], tuple[str, ...]]:
-        """The edited tensors as stored, and the paths written."""
+        """Writes the clipped files. Returns the measurements of the edited tensors, and the paths written."""
         edits = {
             tensor.name: Edit(
-                _lowered(self.changes[tensor.name], margin),
+                _with_margin(self.changes[tensor.name], margin),
                 self.settings.nearest,
                 self.settings.nonfinite if before.nonfinite else None,
             )
@@ -176,7 +191,7 @@ class _Clipping:
         for file in sorted(self.dump.files, key=lambda file: file.path):
             target = targets.get(file.path)
             if target == file.disk_path and not rewrite.touches(file):
-                target = None  # already what it should be
+                target = None  # in place, and unchanged
             with transaction.create(target, mode_of=file.disk_path) if target else nullcontext() as output:
                 rewrite.copy(file, output)
             written += [target] if target else []
@@ -190,24 +205,24 @@ class _Clipping:
         return rewrite.results(), tuple(written)
 
     def within_limits(self, stored: Mapping[str, Stored]) -> bool:
-        """Judged as a second run would judge it, which is why that run changes nothing."""
+        """Whether the stored result meets the limits. A second clip measures alike, and so changes nothing."""
         if self.settings.nearest:
             return True
         strategy = self.settings.strategy
-        jointly = isinstance(strategy, NormStrategy) and not strategy.per_tensor
-        joint = self._norm(self._after(stored)) if jointly else 0.0
+        is_joint = isinstance(strategy, NormStrategy) and not strategy.per_tensor
+        joint = self._norm(self._summaries_after(stored)) if is_joint else 0.0
         for name, change in self.changes.items():
             after = stored[name]
             if (
                 isinstance(change, Scale)
-                and (joint if jointly else self._norm([after.summary])) > change.limit
+                and (joint if is_joint else self._norm([after.summary])) > change.limit
             ):
                 return False
             if isinstance(change, RowScales) and after.rows and (after.rows.values > change.limits).any():
                 return False
         return True
 
-    def _after(self, stored: Mapping[str, Stored]) -> list[Summary]:
+    def _summaries_after(self, stored: Mapping[str, Stored]) -> list[Summary]:
         return [
             stored[tensor.name].summary if tensor.name in stored else before
             for tensor, before in self.measured
@@ -220,13 +235,13 @@ class _Clipping:
     def report(
         self, stored: Mapping[str, Stored], *, refused: bool = False, written: tuple[str, ...] = ()
     ) -> ClipReport:
-        strategy, after, tensors = self.settings.strategy, self._after(stored), []
+        strategy, after, tensors = self.settings.strategy, self._summaries_after(stored), []
         clamps_to_zero = isinstance(strategy, ValueClip) and 0 in (strategy.min, strategy.max)
-        for (tensor, before), now in zip(self.measured, after, strict=True):
+        for (tensor, before), final_summary in zip(self.measured, after, strict=True):
             change = self.changes.get(tensor.name)
             clipped = stored[tensor.name].clamped if isinstance(change, Clamp) else change is not None
-            norms = (self._norm([summary], finite=not refused) for summary in (before, now))
-            zeroed = now.zeros - before.zeros - (before.nonfinite - now.nonfinite)
+            norms = (self._norm([summary], finite=not refused) for summary in (before, final_summary))
+            zeroed = final_summary.zeros - before.zeros - (before.nonfinite - final_summary.nonfinite)
             result = ClippingResult(tensor.name, next(norms), next(norms), clipped)
             tensors.append(Clipped(result, before.nonfinite, 0 if clamps_to_zero else max(zeroed, 0)))
         original, final = (
@@ -242,7 +257,8 @@ class _Clipping:
         return ClipReport(self.dump, total, tensors, refused, written)
 
 
-def _lowered(change: Change, margin: float) -> Change:
+def _with_margin(change: Change, margin: float) -> Change:
+    """The change with its factor divided by 1 + margin."""
     if isinstance(change, Scale):
         return change._replace(norm=change.norm * (1 + margin))
     if isinstance(change, RowScales):

@@ -27,16 +27,18 @@ from gradtool.summary import Summary, merge
 
 
 class Recipe(NamedTuple):
-    """The result is sum(weight * input) / divisor."""
+    """The combination sum(weight * input) / divisor, stored in `dtype` or else in that of the inputs."""
 
     weights: Sequence[float]
     divisor: float = 1.0
     dtype: DType | None = None
-    unscale: bool = True  # whether the weights are for the values without their loss scale
+    unscale: bool = True  # divide each input by its loss scale first
 
 
 class Combined(NamedTuple):
-    summary: Summary  # as stored
+    """The statistics of one output tensor, or of a part of it."""
+
+    summary: Summary  # of the stored values
     overflowed: int  # entries that were finite in every input, but too large to store
     underflowed: int
 
@@ -48,15 +50,18 @@ def merge_combined(parts: Sequence[Combined]) -> Combined:
 
 @dataclass(frozen=True)
 class Combination:
+    """The report on a combined file."""
+
     path: str
-    tensors: list[tuple[Tensor, Combined]]  # with the stored dtypes
-    partial: bool
-    lost: list[str]
+    tensors: list[tuple[Tensor, Combined]]  # the tensors have the output's dtypes
+    partial: bool  # an input was damaged, and was read with --salvage
+    lost: list[str]  # the tensors that were left out for that reason
 
 
 def combine(
     context: Context, dumps: Sequence[Dump], recipe: Recipe, path: str, *, force: bool
 ) -> Combination:
+    """Writes the combination of the dumps to one safetensors file, atomically."""
     notify, engine = context.listener.notify, context.runner.engine
     groups = _groups(context, dumps)
     stored = {group[0].name: group[0]._replace(dtype=_stored_dtype(group, recipe.dtype)) for group in groups}
@@ -65,10 +70,10 @@ def combine(
     )
     groups.sort(key=lambda group: starts[group[0].name])
     weights = [
-        _unscaled(context, weight, dump) if recipe.unscale else weight
+        _unscaled_weight(context, weight, dump) if recipe.unscale else weight
         for weight, dump in zip(recipe.weights, dumps, strict=True)
     ]
-    # Exact, and it keeps a sum that is about to be divided from passing float64's limit.
+    # Scaling by a power of two is exact, and keeps the sum from overflowing before it is divided.
     headroom = 2.0 ** -math.ceil(math.log2(recipe.divisor))
     recipe = Recipe([weight * headroom for weight in weights], recipe.divisor * headroom, recipe.dtype)
     summed = [tensor for tensor in stored.values() if tensor.dtype.encoding]
@@ -77,11 +82,11 @@ def combine(
         mode_of = dumps[0].files[0].disk_path if dumps[0].files else None
         with transaction.create(path, mode_of=mode_of) as output:
             output.write_at(0, header)
-            combining = _Combining(engine, recipe, stored, starts, output)
+            combiner = _ChunkCombiner(engine, recipe, stored, starts, output)
             fold_in_step(
                 context.runner,
                 groups,
-                combining.spans,
+                combiner.spans,
                 fold,
                 most_elements=lambda dtype: engine.chunk_elements(dtype, small=True),
                 sequential=output.sequential,
@@ -95,7 +100,8 @@ def combine(
         counts = {tensor.name: getattr(combined, f"{verb}ed") for tensor, combined in tensors}
         if names := [name for name, count in counts.items() if count]:
             notify(
-                f"{path}: {values_that(sum(counts.values()), verb)} {outcome}, in {some_of(names)}; see --dtype"
+                f"{path}: {values_that(sum(counts.values()), verb)} {outcome}, in {some_of(names)}; "
+                "choose a wider --dtype"
             )
     return Combination(
         path,
@@ -105,18 +111,19 @@ def combine(
     )
 
 
-def _unscaled(context: Context, weight: float, dump: Dump) -> float:
+def _unscaled_weight(context: Context, weight: float, dump: Dump) -> float:
+    """Divides a weight by the dump's loss scale, with a notice if the weight seems meant to do that itself."""
     loss_scale = context.loss_scale_of(dump)
     if loss_scale != 1 and math.isclose(weight * loss_scale, 1, rel_tol=1e-3):
         context.listener.notify(
-            f"{dump.path}: is divided by its loss scale and then again by --scale; "
+            f"{dump.path}: its loss scale is divided out twice, automatically and by --scale; "
             "to divide it once, pass --scale 1 or --no-unscale"
         )
     return weight / loss_scale
 
 
 def _groups(context: Context, dumps: Sequence[Dump]) -> list[Group]:
-    """Integer tensors come from the first input alone."""
+    """Matches the tensors of all inputs by name. Integer tensors come from the first input alone."""
     lost = {unwrapped(name) for dump in dumps for name in dump.lost}
     selection = context.selection._replace(integers=True)
     selected = [selection.measurable(dump, context.listener.notify) for dump in dumps]
@@ -126,7 +133,9 @@ def _groups(context: Context, dumps: Sequence[Dump]) -> list[Group]:
     for dump, side in zip(dumps[1:], sides[1:], strict=True):
         if unmatched := sorted(side.keys() ^ sides[0].keys()):
             raise DumpError(
-                dump.path, f"it and {dumps[0].path} do not both have {some_of(unmatched)}; see --exclude"
+                dump.path,
+                f"this dump and {dumps[0].path} do not both have {some_of(unmatched)}; "
+                "leave them out with --exclude",
             )
         for name, tensor in side.items():
             first = sides[0][name]
@@ -144,12 +153,14 @@ def _groups(context: Context, dumps: Sequence[Dump]) -> list[Group]:
 
 
 def _stored_dtype(group: Group, wanted: DType | None) -> DType:
+    """The output's dtype: `wanted`, or else the inputs'. If those differ, it is F64 if one is, and otherwise F32."""
     first = group[0]
     if first.dtype.kind != "float":
         return first.dtype
     if wanted and first.numel * wanted.bits % 8:
         raise UsageError(
-            f"'{shortened(first.name)}' has an odd number of elements, and {wanted.name} holds pairs"
+            f"'{shortened(first.name)}' has an odd number of elements, but {wanted.name} stores them in pairs; "
+            "choose another --dtype"
         )
     dtypes = {wanted} if wanted else {tensor.dtype for tensor in group}
     if len(dtypes) == 1:
@@ -158,7 +169,7 @@ def _stored_dtype(group: Group, wanted: DType | None) -> DType:
 
 
 def _metadata(dumps: Sequence[Dump], stored: dict[str, Tensor]) -> dict[str, str]:
-    """What the inputs agree on, less what described their slices, ranks and loss scales."""
+    """The metadata that all inputs share, without what describes their slices, ranks and loss scales."""
     shared = shared_metadata([dump.metadata for dump in dumps])
     shared = {key: text for key, text in shared.items() if key not in (OFFSETS_KEY, RECORD_KEY)}
     if dumps[0].ordered:
@@ -167,7 +178,7 @@ def _metadata(dumps: Sequence[Dump], stored: dict[str, Tensor]) -> dict[str, str
     return shared
 
 
-class _Combining(NamedTuple):
+class _ChunkCombiner(NamedTuple):
     engine: Engine
     recipe: Recipe
     stored: dict[str, Tensor]
@@ -175,9 +186,10 @@ class _Combining(NamedTuple):
     output: Output
 
     def spans(self, chunk: Chunk[Group]) -> list[Combined]:
+        """Combines and writes one chunk, and returns the statistics of its spans. An integer chunk is only copied."""
         engine, name = self.engine, chunk.owners[0][0].name
         dtype = self.stored[name].dtype
-        # The spans of a chunk are neighbours in the output too.
+        # A chunk's spans are contiguous in the output too.
         offset = self.starts[name] + dtype.nbytes(chunk.starts[0])
         if not dtype.encoding:
             self.output.write_at(offset, read_side(engine, chunk, 0, slot=0))

@@ -1,4 +1,4 @@
-"""How two dumps differ. The figures are over the positions where both are finite."""
+"""Compares two dumps tensor by tensor, over the positions where both are finite."""
 
 from __future__ import annotations
 
@@ -16,11 +16,13 @@ from gradtool.execution.context import Context
 from gradtool.execution.in_step import Group, fold_in_step, read_side
 from gradtool.execution.measure import Fold
 from gradtool.ops.pairing import by_shared_name
-from gradtool.ops.sizes import is_multiple, least_sizes, size_of
+from gradtool.ops.sizes import error_denominator, is_multiple, norm_floors
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The differences between two dumps, A and B."""
+
     dumps: tuple[Dump, Dump]
     pairs: list[tuple[Group, Difference]]  # in `order`
     total: Difference
@@ -28,10 +30,11 @@ class Comparison:
     only_in_b: list[str]
     incomparable: list[Group]  # shapes differ, or only one side is complex
     order: list[str]  # every name: as recorded, or else in natural order
-    scales: tuple[float, float]  # the loss scales that were taken out
+    scales: tuple[float, float]  # the loss scales that were divided out
 
     @property
     def unmatched(self) -> list[str]:
+        """The names of the tensors that could not be compared."""
         return [*self.only_in_a, *self.only_in_b, *(group[0].name for group in self.incomparable)]
 
     @property
@@ -43,29 +46,31 @@ class Comparison:
         return self.within_tolerance and self.total.gap.norm(0) == 0
 
     @cached_property
-    def least_sizes(self) -> tuple[list[float], list[float]]:
-        """For each side, and each of `pairs`."""
+    def norm_floors(self) -> tuple[list[float], list[float]]:
+        """For A and for B, the floor on the norm of each of `pairs`. See `sizes.norm_floors`."""
         tensors = [group[0] for group, _ in self.pairs]
         return (
-            least_sizes(tensors, [difference.a.norm(2) for _, difference in self.pairs]),
-            least_sizes(tensors, [difference.b.norm(2) for _, difference in self.pairs]),
+            norm_floors(tensors, [difference.a.norm(2) for _, difference in self.pairs]),
+            norm_floors(tensors, [difference.b.norm(2) for _, difference in self.pairs]),
         )
 
     @cached_property
     def norm_errors(self) -> list[float]:
-        """For each of `pairs`, the norm of its difference over its size. Integers have no tolerance."""
+        """For each of `pairs`, the relative error that --norm-rtol limits. Any difference in integers is infinite."""
 
-        def error(group: Group, difference: Difference, *least: float) -> float:
+        def error(group: Group, difference: Difference, *floors: float) -> float:
             if not all(tensor.dtype.encoding for tensor in group):
                 return math.inf if difference.beyond_tolerance else 0.0
             gap, norm = difference.gap.norm(2), max(difference.a.norm(2), difference.b.norm(2))
-            return gap and gap / size_of(norm, gap, max(least), is_multiple=is_multiple(group[0], difference))
+            return gap and gap / error_denominator(
+                norm, gap, max(floors), is_multiple=is_multiple(group[0], difference)
+            )
 
-        return [error(*pair, *least) for pair, *least in zip(self.pairs, *self.least_sizes, strict=True)]
+        return [error(*pair, *floors) for pair, *floors in zip(self.pairs, *self.norm_floors, strict=True)]
 
     @property
     def least_norm_rtol(self) -> float | None:
-        """With which they agree, if any will do."""
+        """The smallest --norm-rtol with which the dumps agree, or None if there is none."""
         worst = 0.0 if self.identical else max(self.norm_errors, default=0.0)
         return (
             worst
@@ -74,7 +79,7 @@ class Comparison:
         )
 
     def forgiving(self, norm_rtol: float) -> Comparison:
-        """All finite entries of a tensor agree, if it does as a whole."""
+        """A copy in which all finite entries of a tensor agree if its relative error is at most `norm_rtol`."""
         pairs = [
             (group, difference._replace(beyond_tolerance=0) if error <= norm_rtol else difference)
             for (group, difference), error in zip(self.pairs, self.norm_errors, strict=True)
@@ -86,7 +91,7 @@ class Comparison:
 def compare(
     context: Context, a: Dump, b: Dump, tolerance: Tolerance, scales: tuple[float, float]
 ) -> Comparison:
-    """`scales` are the two loss scales. What one side has lost is left out on both."""
+    """Compares two dumps, each divided by its loss scale in `scales`. Tensors lost from a damaged dump are skipped."""
     in_a, in_b = by_shared_name(*_selected(context, a, b))
     order = [*{**in_b, **in_a}] if (b.ordered, len(in_b)) > (a.ordered, len(in_a)) else [*{**in_a, **in_b}]
     shared = [(in_a[name], in_b[name]) for name in order if name in in_a and name in in_b]
@@ -113,7 +118,7 @@ def compare(
 
 
 def _selected(context: Context, a: Dump, b: Dump) -> list[list[Tensor]]:
-    """A filter that matches on one side only finds a difference, not an error."""
+    """The selected tensors of each dump. A filter that matches in only one is a difference, and not an error."""
     if all(not context.selection.kept(dump) for dump in (a, b)):
         return [context.measurable(dump) for dump in (a, b)]
     return [context.measurable(dump) if context.selection.kept(dump) else [] for dump in (a, b)]

@@ -1,9 +1,9 @@
-"""torch.save files, distributed checkpoints and NumPy files to safetensors."""
+"""Converts torch.save files, distributed checkpoints and NumPy files to safetensors."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -28,44 +28,51 @@ from gradtool.storage.writer import refuse_existing
 _BLOCK_BYTES = 8 << 20
 
 
-class _Found(NamedTuple):
+class _Contents(NamedTuple):
     tensors: list[NewTensor]
-    skipped: Sequence[str]  # what is not a tensor
+    skipped: Sequence[str]  # the names of the items that are not tensors
     tied: Sequence[str]
     files: Sequence[DumpFile]
 
+    def verify(self) -> None:
+        """Raises if an input file changed while it was read."""
+        for file in self.files:
+            file.verify()
+
 
 def convert(path: str, output: str, listener: Listener, *, force: bool) -> list[NewTensor]:
+    """Writes the input's tensors to one safetensors file, and returns them. No code in the input is run."""
     if not force:
-        _refuse_input(output, [path])
+        _refuse_overwriting_input(output, [path])
         refuse_existing(output)
     is_sharded = stores.is_folder(path) or path.endswith((".index.json", file_names.DISTCP_METADATA))
     try:
-        found = _of_dump(path) if is_sharded else _of_file(open_file(path).seekable())
-        _refuse_input(output, [path, *(file.path for file in found.files)])
-        if not found.tensors:
+        contents = _read_sharded(path) if is_sharded else _read_file(open_file(path).seekable())
+        _refuse_overwriting_input(output, [path, *(file.path for file in contents.files)])
+        if not contents.tensors:
             raise DumpError(
-                path, "holds no tensors" + (f", only {some_of(found.skipped)}" if found.skipped else "")
+                path, "holds no tensors" + (f", only {some_of(contents.skipped)}" if contents.skipped else "")
             )
         write_tensors(
-            output, found.tensors, {"format": "pt"}, overwrite=force, before_commit=_verifier(found)
+            output, contents.tensors, {"format": "pt"}, overwrite=force, before_commit=contents.verify
         )
     except (GradtoolError, BrokenPipeError):
         raise
     except Exception as error:  # NumPy and zipfile raise many kinds for a damaged file
         cause = shortened(str(error).strip().partition("\n")[0] or type(error).__name__)
         raise DumpError(path, f"cannot be converted: {cause}") from error
-    if found.skipped:
-        what = counted(len(found.skipped), "item")
-        listener.notify(f"{path}: skipped {what} with no tensor: {some_of(found.skipped)}")
-    if found.tied:
+    if contents.skipped:
+        what = counted(len(contents.skipped), "item")
+        listener.notify(f"{path}: skipped {what} with no tensor: {some_of(contents.skipped)}")
+    if contents.tied:
         listener.notify(
-            f"{path}: shared tensors are stored under each name, so --exclude these from a norm: {some_of(found.tied)}"
+            f"{path}: tied tensors are stored once for each name, so --exclude these from a norm: "
+            f"{some_of(contents.tied)}"
         )
-    return found.tensors
+    return contents.tensors
 
 
-def _refuse_input(output: str, inputs: Sequence[str]) -> None:
+def _refuse_overwriting_input(output: str, inputs: Sequence[str]) -> None:
     if os.path.isfile(output) and any(
         os.path.isfile(path) and os.path.samefile(path, output) for path in inputs
     ):
@@ -74,44 +81,39 @@ def _refuse_input(output: str, inputs: Sequence[str]) -> None:
         )
 
 
-def _verifier(found: _Found) -> Callable[[], None]:
-    def verify() -> None:
-        for file in found.files:
-            file.verify()
-
-    return verify
-
-
-def _of_file(file: DumpFile) -> _Found:
+def _read_file(file: DumpFile) -> _Contents:
     kind = convertible_kind(file.read(0, SNIFF_BYTES))
     if kind is None:
         if not stores.is_file(file.path):
             raise DumpError(file.path, "is not a torch.save or NumPy file")
-        read_header(file.path)  # names what else it is
+        read_header(file.path)  # raises an error that says what the file is, unless it is safetensors
         raise DumpError(file.path, "is safetensors already")
     if kind != "torch":
         from gradtool.formats.numpy_files import read_numpy
 
-        return _Found(*read_numpy(file.path, file.location, kind), (), [file])
+        return _Contents(*read_numpy(file.path, file.location, kind), (), [file])
     _, slices, tree, is_cut = torch_save_contents(file)
     if is_cut or tree is None:
         raise DumpError(
             file.path,
-            "cannot be converted: it is cut short; `gradtool combine --salvage --scale 1` keeps what is whole",
+            "cannot be converted: it is cut short; `gradtool combine --salvage --scale 1` keeps the intact tensors",
         )
     _refuse_unread(file.path, tree.objects)
-    return _Found(_new_tensors(file.path, slices), [*tree.values], tree.tied, [file])
+    return _Contents(_new_tensors(file.path, slices), [*tree.values], tree.tied, [file])
 
 
-def _of_dump(path: str) -> _Found:
+def _read_sharded(path: str) -> _Contents:
     dump = open_dump(discover_one(path), lambda _: None)
     if dump.state is None:
         raise DumpError(path, "is safetensors already")
     _refuse_unread(path, dump.state.objects)
-    return _Found(_new_tensors(path, dump.tensors), [*dump.state.values], sorted(dump.state.tied), dump.files)
+    return _Contents(
+        _new_tensors(path, dump.tensors), [*dump.state.values], sorted(dump.state.tied), dump.files
+    )
 
 
 def _refuse_unread(path: str, objects: Mapping[str, str]) -> None:
+    """Raises if the input has pickled objects whose tensors cannot be read, and would be lost."""
     if objects:
         raise DumpError(
             path,

@@ -1,4 +1,4 @@
-"""Each tensor's distribution, and the rows that hold most of its norm."""
+"""Measures each tensor's distribution, and finds the rows that hold most of its norm, for `gradtool stats`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from gradtool.dtypes import DType
 from gradtool.dumps.dump import Tensor
 from gradtool.engines.base import Engine, Request, Side
 from gradtool.engines.distribution import Distribution, SpanToDescribe, merge_distributions
-from gradtool.engines.rows import MOST_TRACKED, AxisValues, RowLayout, merge_axis
+from gradtool.engines.rows import MAX_AXIS_LENGTH, AxisValues, RowLayout, merge_axis
 from gradtool.execution.chunks import Chunk
 from gradtool.execution.stored import load
 from gradtool.formats.header import Slice
@@ -19,7 +19,7 @@ from gradtool.summary import Summary, merge
 
 
 class Described(NamedTuple):
-    """With the loss scale taken out."""
+    """The statistics of one tensor or group, with the loss scale divided out."""
 
     summary: Summary
     distribution: Distribution
@@ -39,6 +39,8 @@ class _Part(NamedTuple):
 
 
 class Describe(NamedTuple):
+    """The `Measure` that gives a `Described` for each tensor."""
+
     request: Request
     loss_scale: float
     most_rows: int = 5
@@ -62,7 +64,7 @@ class Describe(NamedTuple):
         ]
 
     def _has_rows(self, piece: Slice) -> bool:
-        return self.most_rows > 0 and len(piece.shape) > 1 and piece.shape[0] <= MOST_TRACKED
+        return self.most_rows > 0 and len(piece.shape) > 1 and piece.shape[0] <= MAX_AXIS_LENGTH
 
     def merge(self, parts: Sequence[_Part]) -> _Part:
         described = merge_described([part.described for part in parts], self.request.orders)

@@ -1,4 +1,4 @@
-"""Where the files of a rewritten dump go."""
+"""Chooses the output path of each file of a clipped dump, and refuses paths that would destroy an input."""
 
 from __future__ import annotations
 
@@ -14,16 +14,17 @@ from gradtool.storage.writer import is_stream, refuse_existing, refuse_url
 
 
 def refuse_overwriting_pickled(dump: Dump, target: str) -> None:
-    """What is written keeps only the tensors."""
+    """Raises if `target` is part of a pickled input. The output keeps only tensors, so the rest would be lost."""
     files = (*dump.indexes, *(file.path for file in dump.files)) if dump.state else ()
     if os.path.realpath(target) in map(os.path.realpath, files):
         raise WriteError(
-            target, "is an input that is not safetensors, and is never rewritten; name another file"
+            target,
+            "is an input that is not safetensors, and overwriting it would lose all but its tensors; name another file",
         )
 
 
 class Destination:
-    """In place if `output` is None. Otherwise one file, or a folder that mirrors the input's."""
+    """Where clipped dumps go: in place if `output` is None, or else one file or a folder that mirrors the input."""
 
     def __init__(
         self, output: str | None, sources: Sequence[Source], *, force: bool, also_read: str | None = None
@@ -52,12 +53,12 @@ class Destination:
             not one_file or os.path.isdir(output) or output.endswith(os.sep)
         )
         if output is not None and self.is_folder and (is_stream(output) or os.path.isfile(output)):
-            raise UsageError(f"-o {output} takes one file, but a sharded dump or a run needs a folder")
+            raise UsageError(f"-o {output} is a single file, but a sharded dump or a run needs a folder")
 
     def targets(self, dump: Dump) -> dict[str, str]:
-        """The target for each of the dump's files, and for its indexes if they need copying.
+        """Maps each of the dump's files to its output path, and its indexes too if the output is a folder.
 
-        A pickled dump becomes one safetensors file, whose target comes under the dump's own path.
+        A pickled dump becomes one safetensors file, which is listed under the dump's own path.
         """
         paths = [dump.path] if dump.state else [file.path for file in dump.files]
         if self.output is None:
@@ -98,5 +99,5 @@ class Destination:
 
     def _relative(self, path: str) -> str:
         if path == STDIN:
-            raise UsageError("standard input has no name to take into a folder; give -o a file's name")
+            raise UsageError("standard input has no file name to use in a folder; give -o a file name")
         return os.path.relpath(path, self._base)

@@ -1,4 +1,4 @@
-"""Where a tensor's nonfinite entries are, in the coordinates of the whole tensor."""
+"""Finds where a tensor's NaN and Inf entries are, as indices in the whole tensor, for `gradtool check`."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from gradtool.summary import Summary, merge
 if TYPE_CHECKING:
     from gradtool.engines.places import Places
 
-MOST_LISTED = 100  # whole rows or columns
+_MAX_LISTED = 100  # whole rows or columns
 
 
 class Located(NamedTuple):
-    """Rows are the indices of axis 0 and columns those of axis 1; a tensor of rank 0 or 1 has neither."""
+    """Where a tensor's nonfinite entries are. A full row (axis 0) or column (axis 1) is nonfinite throughout."""
 
     summary: Summary
     indices: tuple[Shape, ...] = ()  # the first few, in row-major order
@@ -38,7 +38,7 @@ class _Part(NamedTuple):
 
 
 class Locate(NamedTuple):
-    """Costs no more than the norms until a span turns out to be bad; only then is numpy imported."""
+    """The `Measure` that gives a `Located` per tensor. On finite data it costs only the norms, with no numpy."""
 
     request: Request
     most_indices: int = 5
@@ -74,12 +74,12 @@ class Locate(NamedTuple):
         rows, columns = places.full(tensor.shape)
         in_rows = len(rows) * tensor.numel // tensor.shape[0] if rows else 0
         in_columns = len(columns) * tensor.numel // tensor.shape[1] if columns else 0
-        explained = {
+        pattern_by_count = {
             in_rows + in_columns - in_rows * in_columns // tensor.numel: "rows and columns",
             in_columns: "columns",
             in_rows: "rows",
             tensor.numel: "all",
         }
-        pattern = explained.get(summary.nonfinite, "scattered")
-        listed_rows, listed_columns = tuple(rows[:MOST_LISTED]), tuple(columns[:MOST_LISTED])
+        pattern = pattern_by_count.get(summary.nonfinite, "scattered")
+        listed_rows, listed_columns = tuple(rows[:_MAX_LISTED]), tuple(columns[:_MAX_LISTED])
         return Located(summary, places.indices, pattern, listed_rows, len(rows), listed_columns, len(columns))

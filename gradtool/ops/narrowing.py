@@ -1,4 +1,4 @@
-"""What storing values in a narrower format would lose, and which loss scales would avoid it."""
+"""Predicts the underflow and overflow of a cast to fp16, bf16 or fp8, and the loss scales that would avoid them."""
 
 from __future__ import annotations
 
@@ -13,34 +13,42 @@ _NEARLY_ALL = 0.99
 
 
 class Narrowing(NamedTuple):
-    """Shares are of the finite nonzero values. Scales are powers of two, and None if there are no such values."""
+    """The effect of a cast to one narrow format.
+
+    `underflow` and `overflow` are fractions of the finite nonzero values. The loss scales are powers of two, or None
+    if there are no such values.
+    """
 
     underflow: float
     overflow: float
-    min_loss_scale: float | None  # with which no value falls below the smallest subnormal
-    min_loss_scale_99: float | None  # with which at most 1% do
-    max_loss_scale: float | None  # with which none overflows
+    min_loss_scale: float | None  # the smallest with which no value falls below the smallest subnormal
+    min_loss_scale_99: float | None  # the smallest with which at most 1% do
+    max_loss_scale: float | None  # the largest with which no value overflows
 
 
 def narrowings(distribution: Distribution) -> dict[str, Narrowing]:
+    """The effect of a cast to each of NARROW_FORMATS."""
     first, counts = distribution.exponents
     nonzero, largest = float(counts.sum()), max(-distribution.least, distribution.greatest)
     if not nonzero or math.isinf(largest):
         return dict.fromkeys(NARROW_FORMATS, Narrowing(0.0, 0.0, None, None, None))
-    bulk = first + int(
+    bulk_exponent = first + int(
         np.searchsorted(counts.cumsum(), nonzero - math.ceil(_NEARLY_ALL * nonzero), side="right")
     )
-    found = {}
+    by_format = {}
     for (label, encoding), under, over in zip(
         NARROW_FORMATS.items(), distribution.underflow, distribution.overflow, strict=True
     ):
-        floor = encoding.min_exponent - encoding.mantissa_bits
+        lowest_exponent = encoding.min_exponent - encoding.mantissa_bits
         mantissa, exponent = math.frexp(largest)
         top = math.frexp(encoding.largest)[1]
         top -= encoding.overflows(math.ldexp(mantissa, top))
-        scales = (_power_of_two(shift) for shift in (floor - first, floor - bulk, top - exponent))
-        found[label] = Narrowing(under / nonzero, over / nonzero, *scales)
-    return found
+        scales = (
+            _power_of_two(shift)
+            for shift in (lowest_exponent - first, lowest_exponent - bulk_exponent, top - exponent)
+        )
+        by_format[label] = Narrowing(under / nonzero, over / nonzero, *scales)
+    return by_format
 
 
 def _power_of_two(exponent: int) -> float:

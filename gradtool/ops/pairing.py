@@ -10,7 +10,7 @@ from gradtool.names import unwrapped
 
 
 def by_shared_name(*sides: Sequence[Tensor]) -> list[dict[str, Tensor]]:
-    """Each side by name, without wrapper prefixes unless that would make two names on one side equal."""
+    """Each dump's tensors by name, without DDP and torch.compile prefixes unless that makes two names collide."""
     bare = [[unwrapped(tensor.name) for tensor in side] for side in sides]
     ambiguous = {name for names in bare for name, count in Counter(names).items() if count > 1}
     return [

@@ -1,4 +1,4 @@
-"""Copies a dump's files with some tensors edited, and measures those as they are stored."""
+"""Copies a dump's files with some tensors edited, and measures the edited values as they are stored."""
 
 from __future__ import annotations
 
@@ -25,13 +25,15 @@ if TYPE_CHECKING:
 
 
 class Stored(NamedTuple):
+    """The measurements of an edited tensor, or of a part of it."""
+
     summary: Summary
     clamped: bool = False
     rows: AxisValues | None = None  # the row norms, after a RowScales edit
 
 
 class Rewrite:
-    """Give it each file in turn, then take the results."""
+    """One pass over a dump. Call `copy` for each file, and then `results`."""
 
     def __init__(
         self, runner: Runner, tensors: Sequence[Tensor], edits: Mapping[str, Edit], request: Request
@@ -45,10 +47,11 @@ class Rewrite:
         self._by_rows = any(isinstance(edit.change, RowScales) for edit in edits.values())
 
     def touches(self, file: DumpFile) -> bool:
+        """Whether the file holds an edited tensor."""
         return file in self._slices
 
     def copy(self, file: DumpFile, output: Output | None) -> None:
-        """With no output, only measures. The header and all other bytes are copied as they are."""
+        """Writes the file with its edits, and all other bytes unchanged. With no output, it only measures."""
         engine, slices = self._runner.engine, self._slices.get(file, [])
         if output:
             slices = list(_with_gaps(file, slices))
@@ -109,6 +112,7 @@ class Rewrite:
 
 
 def _for_slice(edit: Edit, piece: Slice) -> Edit:
+    """Gives a per-row edit the row layout of this slice."""
     if not isinstance(edit.change, RowScales):
         return edit
     from gradtool.engines.rows import RowLayout
@@ -117,7 +121,7 @@ def _for_slice(edit: Edit, piece: Slice) -> Edit:
 
 
 def _with_gaps(file: DumpFile, slices: list[Slice]) -> Iterator[Slice]:
-    """The slices, and what lies around them as plain bytes. No edited tensor is U8."""
+    """Yields the slices, and the bytes around them as U8 slices. No edited tensor is U8, so those are just copied."""
     position = 0
     for piece in slices:
         if piece.start > position:

@@ -1,4 +1,4 @@
-"""The L2 norm of each index of axis 0, across all of a tensor's slices."""
+"""Measures the L2 norm of each row of stored tensors, across all of a tensor's slices."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from gradtool.strategies import AGC
 
 
 def span_row_norms(engine: Engine, chunk: Chunk[Slice], values: Array) -> list[AxisValues]:
-    """From a decoded chunk."""
+    """The row norms within each span of a chunk, from its decoded values."""
     parts = chunk.dtype.parts
     decoded = [
         DecodedRows(
@@ -35,7 +35,7 @@ def span_row_norms(engine: Engine, chunk: Chunk[Slice], values: Array) -> list[A
 
 
 class RowNorms:
-    """A tensor of rank 0 or 1 is one row."""
+    """The `Measure` that gives an array of row norms for each tensor. A 0-D or 1-D tensor is one row."""
 
     def chunk_elements(self, engine: Engine, dtype: DType) -> int:
         return engine.chunk_elements(dtype, small=True)

@@ -1,1 +1,1 @@
-"""Live tensors: norms, clippers, group arithmetic and the recorder."""
+"""The Python API on live tensors (norms, clipping, `param_*`, `save_grads`), and helpers for the recorder."""

@@ -1,4 +1,4 @@
-"""Keeps gradtool's functions out of torch.compile, which cannot trace their numpy, C and file work."""
+"""Keeps gradtool's functions out of torch.compile, which cannot trace their numpy, C and file operations."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def eager(function: Function) -> Function:
-    """As `torch.compiler.disable`, which would import the compiler, for seconds, in runs that never use it."""
+    """Like `torch.compiler.disable`, but does not spend seconds importing the compiler in runs that never use it."""
     disabled: list[Callable[..., Any]] = []
 
     @wraps(function)
@@ -28,6 +28,6 @@ def eager(function: Function) -> Function:
 
 
 def _disabled(function: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    # All wrappers share one code object, which would be compiled anew for each, up to a limit and a warning.
+    # All wrappers share one code object. Dynamo would recompile it for each, hit its recompile limit, and warn.
     import_module("torch._dynamo.eval_frame").skip_code(wrapper.__code__)
     return cast(Callable[..., Any], import_module("torch.compiler").disable(function))

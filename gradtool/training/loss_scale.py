@@ -1,4 +1,4 @@
-"""The loss scale that gradients carry."""
+"""Reads a GradScaler's loss scale, and finds out which gradients it has already unscaled."""
 
 from __future__ import annotations
 
@@ -14,34 +14,37 @@ _optimizers: WeakValueDictionary[int, Optimizer] = WeakValueDictionary()
 
 
 def scale_of(scaler: Any) -> float | None:
-    """From a GradScaler, or a number of any type."""
+    """The loss scale of a GradScaler, or a given number as a float. None if there is no scaler, or its scale is 0."""
     if scaler is None:
         return None
-    # A scaler that meets only overflow halves its way down to 0.
+    # A scaler that overflows at every step ends at a scale of 0.
     return float(scaler.get_scale() if hasattr(scaler, "get_scale") else scaler) or None
 
 
 def know_optimizer(optimizer: Optimizer) -> None:
+    """Registers an optimizer, so that `already_unscaled` need not search for it."""
     _optimizers[id(optimizer)] = optimizer
 
 
 def already_unscaled(scaler: Any, parameters: Iterable[Tensor]) -> set[int]:
-    """The ids of those parameters whose gradients `scaler.unscale_` has divided in this step.
+    """The ids of the parameters whose gradients `scaler.unscale_` has divided in this step.
 
-    torch has no public way to ask, and keeps only the ids of their optimizers. A recorder sees them go by;
-    for `save_grads` alone there is no hook, and they are looked up once.
+    torch has no public way to ask, and the scaler keeps only its optimizers' ids. A recorder registers the
+    optimizers; without one, they are found once through the garbage collector.
     """
     states = getattr(scaler, "_per_optimizer_states", {})
-    done = {key for key, state in states.items() if state["stage"].name != "READY"}
-    if not done.issubset(_optimizers):
-        found = (thing for thing in gc.get_objects() if id(thing) in done)
-        # The id of one that was collected may be anything's by now.
-        _optimizers.update((id(thing), thing) for thing in found if hasattr(thing, "param_groups"))
-    if not done.issubset(_optimizers):  # it is out of reach; as a rule one optimizer has them all
+    unscaled_ids = {key for key, state in states.items() if state["stage"].name != "READY"}
+    if not unscaled_ids.issubset(_optimizers):
+        candidates = (candidate for candidate in gc.get_objects() if id(candidate) in unscaled_ids)
+        # The id of a freed optimizer may now belong to any other object.
+        _optimizers.update(
+            (id(candidate), candidate) for candidate in candidates if hasattr(candidate, "param_groups")
+        )
+    if not unscaled_ids.issubset(_optimizers):  # not found, so assume that one optimizer holds all parameters
         return set(map(id, parameters))
     return {
         id(parameter)
-        for key in done
+        for key in unscaled_ids
         for group in _optimizers[key].param_groups
         for parameter in group["params"]
     }

@@ -1,4 +1,4 @@
-"""A model's modules, named as if it had no wrappers."""
+"""Names a model's modules and buffers as if it had no wrappers, and finds the weights that optimizers train."""
 
 from __future__ import annotations
 
@@ -9,22 +9,24 @@ from functools import lru_cache
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-# Children that wrappers hold their module under: torch.compile, activation checkpointing, FSDP1.
+# The attributes under which wrappers hold the wrapped module: torch.compile, activation checkpointing, FSDP1.
 UNNAMED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
-# Classes that hold theirs as `module`, by name, since DeepSpeed and Megatron may not be installed.
+# Wrappers that hold it as `module`. They are matched by name, since DeepSpeed and Megatron may not be installed.
 _WRAPPERS = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine", "Float16Module"}
 
-# By the id of an optimizer that a library steps on master weights: the model's weights that they stand for.
+# Maps the id of an optimizer that holds master weights to the model's weights, by their ids.
 MODEL_WEIGHTS: dict[int, dict[int, Tensor]] = {}
 
 
 def link_weights(optimizer: Optimizer, weights: Iterable[Tensor]) -> None:
+    """Records which model weights an optimizer trains, when it holds only master copies of them."""
     MODEL_WEIGHTS[id(optimizer)] = {id(weight): weight for weight in weights}
     weakref.finalize(optimizer, MODEL_WEIGHTS.pop, id(optimizer), None)
 
 
 def is_wrapper(module: nn.Module) -> bool:
+    """Whether the module only wraps a model that it holds as `.module`, as DDP does."""
     return _is_wrapper(type(module))  # type: ignore[arg-type]
 
 
@@ -34,7 +36,7 @@ def _is_wrapper(kind: type) -> bool:
 
 
 def named_modules(model: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """In the model's order. A wrapper has the name of what it wraps, and a shared module comes twice."""
+    """Yields the modules in order. A wrapper has the same name as what it wraps, and a shared module comes twice."""
     yield name, model
     for key, child in model._modules.items():
         if child is not None:
@@ -47,27 +49,30 @@ def dotted(module: str, name: str) -> str:
 
 
 def weights_of(optimizers: Iterable[Optimizer]) -> dict[int, Tensor]:
-    """By id. In place of a library's master weights, it gives the model's."""
+    """The weights that the optimizers train, by id. For master weights it gives the model's weights instead."""
     weights: dict[int, Tensor] = {}
     for optimizer in optimizers:
-        weights |= MODEL_WEIGHTS.get(id(optimizer)) or {id(one): one for one in tensors_of(optimizer)}
+        weights |= MODEL_WEIGHTS.get(id(optimizer)) or {
+            id(weight): weight for weight in tensors_of(optimizer)
+        }
     return weights
 
 
 def tensors_of(optimizer: Optimizer) -> list[Tensor]:
-    """Those that it updates itself."""
+    """The tensors in an optimizer's parameter groups, which may be master weights."""
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
+    """The model without its outer wrappers, such as DDP and torch.compile."""
     return [module for name, module in named_modules(model) if not name][-1]
 
 
 def named_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """A shared one appears once, under its first name."""
-    found: dict[int, tuple[str, Tensor]] = {}
-    for owner, module in named_modules(model):
+    """The model's buffers, without wrappers' prefixes. A shared buffer appears once, by its first name."""
+    by_id: dict[int, tuple[str, Tensor]] = {}
+    for prefix, module in named_modules(model):
         for name, tensor in module._buffers.items():
-            if tensor is not None and id(tensor) not in found:
-                found[id(tensor)] = dotted(owner, name), tensor
-    return dict(found.values())
+            if tensor is not None and id(tensor) not in by_id:
+                by_id[id(tensor)] = dotted(prefix, name), tensor
+    return dict(by_id.values())

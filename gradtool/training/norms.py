@@ -1,10 +1,10 @@
-"""The joint norm of live tensors."""
+"""Computes the joint norm of live tensors."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -19,20 +19,14 @@ from gradtool.training.summaries import summarize
 
 
 def measure(tensors: Sequence[Tensor], p: float) -> tuple[SummaryTable, Summary]:
-    """Each tensor's summary, and the joint one."""
-    # The faster powers of other orders are a little off, which would clip a norm that is just at its limit.
+    """Returns each tensor's summary for the order p, and the summary of all of them together."""
+    # For other orders the fast path has a tiny error, which would clip a norm that is exactly at the limit.
     table = summarize(tensors, Request(summed_orders([p]), portable=p not in (1, 2, math.inf)))
     return table, table.total()
 
 
-def norm_on_device(lists: Sequence[Any], p: float) -> Tensor:
-    """Of what `queued_lists` gives. It stays on the first one's device, and nothing waits for it."""
-    norm: Tensor = lists[0].joint_norm(lists, p)
-    return norm
-
-
 def as_scalar(value: float, tensors: Sequence[Tensor]) -> Tensor:
-    """On the first tensor's GPU, if it is on one. A fill, unlike a copy, does not wait for the device."""
+    """A 0-d float64 tensor on the first tensor's GPU, or else the CPU. It is filled, since a copy would sync."""
     device = tensors[0].device if tensors and tensors[0].is_cuda else "cpu"
     return torch.full((), value, dtype=torch.float64, device="meta" if has_meta(tensors) else device)
 
@@ -40,7 +34,7 @@ def as_scalar(value: float, tensors: Sequence[Tensor]) -> Tensor:
 def require_finite(norm: float, p: float) -> None:
     if not math.isfinite(norm):
         raise RuntimeError(
-            f"the total norm of order {p:g} is non-finite ({norm}); error_if_nonfinite=False allows that"
+            f"the total norm of order {p:g} is non-finite ({norm}); pass error_if_nonfinite=False to allow it"
         )
 
 
@@ -51,21 +45,28 @@ def get_total_norm(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """The norm of all the tensors' elements as one vector, as a 0-d float64 tensor.
+    """Returns the norm of all the tensors' elements as one vector, as a 0-d float64 tensor.
 
-    It measures the tensors given, not their `.grad`. None is skipped, and no tensors give 0. `foreach` is
-    accepted for torch's signature and changes nothing.
+    A drop-in replacement for `torch.nn.utils.get_total_norm` that does not overflow or underflow. Its relative error
+    is at most 1e-12 for p = 1 and 2, and 1e-9 for other p. Devices, dtypes, sparse tensors and DTensors may be
+    mixed. With DTensors, every rank of their mesh must call it, and the result is a plain tensor.
+
+    Args:
+        tensors: The tensors to measure; pass gradients, not parameters. None is skipped, and no tensors give 0.
+        norm_type: The order p: any number, 0 for the count of nonzeros, inf or -inf.
+        error_if_nonfinite: Raises RuntimeError if the norm is NaN or Inf. This waits for the device.
+        foreach: Ignored; accepted for compatibility with torch.
 
     >>> get_total_norm([torch.tensor([60000.0], dtype=torch.float16)] * 4).item()
     120000.0
     """
-    found, p = listed(tensors), float(norm_type)
+    present, p = listed(tensors), float(norm_type)
     if not error_if_nonfinite:
-        if lists := queued_lists(found, p):
-            return norm_on_device(lists, p)
-        if has_meta(found):
-            return as_scalar(math.nan, found)
-    norm = measure(found, p)[1].norm(p)
+        if lists := queued_lists(present, p):
+            return cast(Tensor, lists[0].joint_norm(lists, p))
+        if has_meta(present):
+            return as_scalar(math.nan, present)
+    norm = measure(present, p)[1].norm(p)
     if error_if_nonfinite:
         require_finite(norm, p)
-    return as_scalar(norm, found)
+    return as_scalar(norm, present)

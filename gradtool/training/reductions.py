@@ -1,4 +1,4 @@
-"""Differentiable norms and dot products that keep nothing but their inputs for the backward pass."""
+"""Autograd functions for norms and dot products, which save no copies of their inputs for the backward pass."""
 
 from __future__ import annotations
 
@@ -15,13 +15,16 @@ _DOT_BLOCK = 1 << 20
 
 
 def widened(tensor: Tensor) -> Tensor:
+    """The tensor as float64 or complex128."""
     return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
 class JointNorm(torch.autograd.Function):
+    """The p-norm of several tensors as one vector."""
+
     @staticmethod
     def forward(p: float, *tensors: Tensor) -> tuple[Tensor, frozenset[int]]:
-        """Also which tensors the norm depends on. Where it is 0, the subgradient 0 is taken, as in torch."""
+        """Returns the norm, and the positions of the tensors that get a gradient. As in torch, none do at 0."""
         if live.has_meta(tensors):
             return as_scalar(math.nan, tensors), frozenset()
         table, total = measure(tensors, p)
@@ -66,6 +69,7 @@ class JointNorm(torch.autograd.Function):
 
 
 def _at_extreme(tensor: Tensor, norm: Tensor) -> Tensor:
+    """Marks the entries whose magnitude equals the norm, for p = ±inf."""
     norm = norm.to(tensor.device)
     if tensor.is_complex():  # torch's modulus can differ from ours in the last bit
         return (widened(tensor).abs() - norm).abs() <= 1e-15 * norm
@@ -73,7 +77,7 @@ def _at_extreme(tensor: Tensor, norm: Tensor) -> Tensor:
 
 
 class Dot(torch.autograd.Function):
-    """Of two real, dense tensors, summed in float64 a block at a time."""
+    """The dot product of two real, dense tensors, summed in float64 one block at a time."""
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:

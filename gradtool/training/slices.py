@@ -1,4 +1,4 @@
-"""Which part of a distributed tensor this rank holds."""
+"""Works out which elements of a DTensor this rank holds. A "box" is a shard that is one rectangle of the tensor."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Indices = NDArray[np.int64]
 
 
 class _Cut(NamedTuple):
-    """Along one axis of the mesh: each of `blocks` is cut into `parts`, of which this rank keeps one."""
+    """The sharding along one mesh axis: each of `blocks` blocks is cut into `parts`, and this rank keeps part `at`."""
 
     parts: int
     at: int
@@ -30,29 +30,31 @@ def ranks_of(mesh: Any) -> frozenset[int]:
 
 
 def is_held(tensor: Any) -> bool:
-    """A DTensor also exists on the ranks outside its mesh, with no values."""
+    """Whether this rank holds any of the tensor. A DTensor also exists on ranks outside its mesh, with no values."""
     return not live.is_distributed(tensor) or tensor.device_mesh.get_coordinate() is not None
 
 
-def is_in_copy_of(tensor: Any, rank: int, holder: int) -> bool:
-    """Whether this rank's part and the holder's are parts of the same copy of the tensor."""
+def is_same_replica(tensor: Any, rank: int, holder: int) -> bool:
+    """Whether this rank's shard belongs to the same replica of the tensor as the shard of rank `holder`."""
     if not live.is_distributed(tensor):
         return rank == holder
     mesh = tensor.device_mesh
     return any(
         all(
             here == there
-            for here, there, placement in zip(mesh.get_coordinate(), place, tensor.placements, strict=True)
+            for here, there, placement in zip(
+                mesh.get_coordinate(), coordinate, tensor.placements, strict=True
+            )
             if placement.is_replicate()
         )
-        for place in (mesh.mesh == holder).nonzero().tolist()
+        for coordinate in (mesh.mesh == holder).nonzero().tolist()
     )
 
 
 def indices_of(tensor: Any, name: str = "a DTensor") -> dict[int, Indices]:
-    """For each dimension that is split, where this rank's values lie in the whole.
+    """For each sharded dimension, the global indices that this rank holds. Empty for a plain tensor.
 
-    torch's own offsets take every shard for one box, which a strided shard is not.
+    torch's own offsets assume that every shard is a box, which is wrong for strided shards.
     """
     if not live.is_distributed(tensor):
         return {}
@@ -65,39 +67,46 @@ def indices_of(tensor: Any, name: str = "a DTensor") -> dict[int, Indices]:
     expected = [len(indices[dim]) if dim in indices else size for dim, size in enumerate(tensor.shape)]
     shape = list(live.local(tensor).shape)
     if shape != expected and (all(shape) or all(expected)):
-        raise UsageError(f"{name} has a local shape of {shape}, but its placements call for {expected}")
+        raise UsageError(f"{name} has a local shape of {shape}, but its placements imply {expected}")
     return indices
 
 
 def indices_within(indices: Indices, shape: Sequence[int], kept: Sequence[Indices]) -> Indices:
-    """From flat indices of a whole tensor to those of the part that keeps these of each dimension. -1 if outside."""
+    """Converts flat indices of a whole tensor to flat indices of a shard; -1 for those outside the shard.
+
+    `kept` lists the global indices that the shard holds in each dimension.
+    """
     local, is_inside = np.zeros_like(indices), np.ones(len(indices), bool)
-    for along, size, own in zip(np.unravel_index(indices, shape) if shape else (), shape, kept, strict=True):
-        places = np.full(size, -1)
-        places[own] = np.arange(len(own))
-        local, is_inside = local * len(own) + places[along], is_inside & (places[along] >= 0)
+    for along, size, held in zip(np.unravel_index(indices, shape) if shape else (), shape, kept, strict=True):
+        positions = np.full(size, -1)
+        positions[held] = np.arange(len(held))
+        local, is_inside = local * len(held) + positions[along], is_inside & (positions[along] >= 0)
     return np.where(is_inside, local, -1)
 
 
 def _chunk(indices: Indices, parts: int, at: int) -> Indices:
-    """As `torch.chunk`: the last parts may be short or empty."""
+    """Part `at` of the indices when split as by `torch.chunk`, whose last parts may be short or empty."""
     size = -(-len(indices) // parts)
     return indices[at * size : (at + 1) * size]
 
 
 def _cuts_of(tensor: Any, name: str = "a DTensor") -> dict[int, list[_Cut]]:
+    """For each sharded dimension, its cuts in the order in which they apply."""
     mesh, cuts = tensor.device_mesh, dict[int, list[_Cut]]()
     for axis, placement in enumerate(tensor.placements):
         if type(placement).__name__ in ("Shard", "_StridedShard"):
             cut = _Cut(mesh.size(axis), mesh.get_coordinate()[axis], getattr(placement, "split_factor", 1))
             cuts.setdefault(placement.dim % tensor.ndim, []).append(cut)
         elif not (placement.is_replicate() or placement.is_partial()):
-            raise UsageError(f"{name} is placed as {placement!r}, whose slices gradtool cannot locate")
-    return {dim: _in_order(its_cuts) for dim, its_cuts in cuts.items()}
+            raise UsageError(f"{name} has the placement {placement!r}, which gradtool does not support")
+    return {dim: _in_order(dim_cuts) for dim, dim_cuts in cuts.items()}
 
 
 def _in_order(cuts: list[_Cut]) -> list[_Cut]:
-    """FSDP2 strides its shards only to say that it cut after tensor parallel, whose axis comes later in the mesh."""
+    """Reorders strided cuts into plain cuts, where that is possible.
+
+    FSDP2 uses a strided shard only to record that it cut after tensor parallel, whose mesh axis comes later.
+    """
     ordered: list[_Cut] = []
     for cut in reversed(cuts):
         pieces = [
@@ -110,28 +119,28 @@ def _in_order(cuts: list[_Cut]) -> list[_Cut]:
 
 
 def offsets_of(tensor: Any) -> tuple[int, ...]:
-    """Of a part that is one box."""
+    """Where this rank's shard starts in the whole tensor. The shard must be a box."""
     indices = indices_of(tensor)
     return tuple(int(indices[dim][0]) if len(indices.get(dim, ())) else 0 for dim in range(tensor.ndim))
 
 
 def is_strided(tensor: Any) -> bool:
-    """Whether this rank's part is more than one box of the whole."""
+    """Whether this rank's shard consists of several boxes."""
     cuts = _cuts_of(tensor).values() if live.is_distributed(tensor) and is_held(tensor) else ()
-    return any(cut.blocks != 1 for its_cuts in cuts for cut in its_cuts)
+    return any(cut.blocks != 1 for dim_cuts in cuts for cut in dim_cuts)
 
 
-def in_boxes(tensor: Any) -> Any:
-    """The same values, with one box on each rank. Every rank of its mesh calls it: strided shards are dealt anew."""
+def unstrided(tensor: Any) -> Any:
+    """Redistributes strided shards so that each rank holds one box. For those, it is a collective over the mesh."""
     if not is_strided(tensor):
         return tensor
     part, indices = live.local(tensor), indices_of(tensor)
-    # As bytes, of which all other ranks add zeros, so that no bit changes.
+    # All-reduces bytes, to which the other ranks contribute zeros, so that no bit changes.
     whole = part.new_zeros((*tensor.shape, part.element_size()), dtype=torch.uint8)
     if part.numel():
-        places = np.ix_(*(indices.get(dim, np.arange(size)) for dim, size in enumerate(tensor.shape)))
+        positions = np.ix_(*(indices.get(dim, np.arange(size)) for dim, size in enumerate(tensor.shape)))
         data = part.contiguous().view(-1).view(torch.uint8).view(*part.shape, -1)
-        whole[tuple(map(torch.from_numpy, places))] = data
+        whole[tuple(map(torch.from_numpy, positions))] = data
     placements = list(tensor.placements)
     for axis, placement in enumerate(placements):
         if not placement.is_replicate():

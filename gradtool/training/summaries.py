@@ -1,4 +1,4 @@
-"""A Summary for each live tensor."""
+"""Computes a Summary of each live tensor, with the fastest path that its layout, dtype and device allow."""
 
 from __future__ import annotations
 
@@ -20,22 +20,22 @@ from gradtool.summary import SPAN, Summary, merge
 from gradtool.training import live
 from gradtool.training.eager import eager
 from gradtool.training.lists import lists_of
-from gradtool.training.ranks import merged_over_mesh
+from gradtool.training.ranks import merge_over_mesh
 
 Key = TypeVar("Key")
-_COPIED = 4 * SPAN  # elements: the most that is copied at once from a tensor that is not contiguous
-_VIEWED = 16 * SPAN  # and the most that one CPU thread takes from one that is
+_MAX_COPY = 4 * SPAN  # the most elements that are copied at once from a non-contiguous tensor
+_MAX_TASK = 16 * SPAN  # the most elements of a contiguous tensor in one CPU task
 
 
 def _blocks(values: Tensor) -> Iterable[Tensor]:
-    """Views that an engine takes whole. Spans are cut from the start of each, as from a stored slice."""
+    """Splits a tensor into views that an engine processes in one call each."""
     if not values.is_contiguous():
-        return live.blocks(values, _COPIED)
-    return [values] if values.is_cuda else live.blocks(values, _VIEWED)
+        return live.blocks(values, _MAX_COPY)
+    return [values] if values.is_cuda else live.blocks(values, _MAX_TASK)
 
 
 def _as_spans(block: Tensor) -> tuple[Tensor, DType, list[int]]:
-    """Its bytes, their dtype and their spans."""
+    """A block's bytes, its dtype and the lengths of its spans."""
     values = live.measurable(block)
     dtype = STORED_TYPES[values.dtype]
     return as_bytes(values), dtype, spans_of(values.nbytes * 8 // dtype.bits)
@@ -47,35 +47,34 @@ def _typed(block: Tensor) -> TypedSpans:
 
 
 def summarize(tensors: Sequence[Tensor], request: Request) -> SummaryTable:
-    """Of the whole of each tensor. With DTensors among them, every rank of their meshes must call it."""
-    if spread := live.distributed_among(tensors):
+    """The summary of each whole tensor. If any is a DTensor, every rank of its mesh must call this."""
+    if distributed := live.distributed_among(tensors):
         tensors = [live.reduced(tensor) for tensor in tensors]
     table = launch_summaries(tensors, request)()
-    if spread:
-        parts = list(table.pick(spread))
-        table.put(spread, merged_over_mesh([tensors[at] for at in spread], parts, request.orders))
+    if distributed:
+        merge_over_mesh(tensors, table)
     return table
 
 
 def launch_summaries(tensors: Sequence[Tensor], request: Request) -> Callable[[], SummaryTable]:
-    """Measures this rank's part of each. What a GPU can queue is only queued, and the result waits for that."""
+    """Starts measuring this rank's shard of each tensor. Returns a function that waits for the results."""
     table = SummaryTable.of_nothing(len(tensors), request.orders)
     alike, rest = lists_of(tensors)
     launches = []
-    for members in alike:
-        if memory := members.memory():
-            table.rows[members.places] = memory.summarize(request).rows
-        elif queued := members.queued(request):
+    for group in alike:
+        if native := group.native():
+            table.rows[group.places] = native.summarize(request).rows
+        elif queued := group.queued(request):
             launch = queued.launch()
-            launches.append((members.places, launch, live.host_copy(launch.rows)))
+            launches.append((group.places, launch, live.host_copy(launch.rows)))
         else:
-            rest += members.places
+            rest += group.places
     table.put(rest, _one_by_one([tensors[at] for at in rest], request))
 
     def result() -> SummaryTable:
         for places, launch, rows in launches:
             table.rows[places] = launch.table(rows().numpy()).rows
-        # Without Triton, the NaN and Inf in these are yet to be counted.
+        # The foreach path does not count NaN and Inf, so tensors that hold them are measured again.
         uncounted = np.flatnonzero(~np.isfinite(table.rows[:, MAX_ABS])).tolist() if launches else []
         table.put(uncounted, _one_by_one([tensors[at] for at in uncounted], request))
         return table
@@ -84,26 +83,27 @@ def launch_summaries(tensors: Sequence[Tensor], request: Request) -> Callable[[]
 
 
 def _one_by_one(tensors: Sequence[Tensor], request: Request) -> list[Summary]:
-    """Of this rank's part of each, whatever its layout and dtype."""
+    """The general path: summarizes this rank's shard of each tensor, whatever its layout and dtype."""
     if live.has_meta(tensors):
         raise RuntimeError("a meta tensor has no values to measure")
     parts: list[list[Summary]] = [[] for _ in tensors]
     by_device: dict[torch.device, list[tuple[int, Tensor]]] = {}
-    for owner, tensor in enumerate(tensors):
-        whole = live.local(tensor)
-        values = live.in_memory_order(live.stored_values(whole))
-        if unstored := whole.numel() - values.numel():
-            parts[owner].append(merge([], request.orders)._replace(numel=unstored, zeros=unstored))
+    for index, tensor in enumerate(tensors):
+        shard = live.local(tensor)
+        values = live.in_memory_order(live.stored_values(shard))
+        if zeros := shard.numel() - values.numel():  # those that a sparse tensor does not store
+            parts[index].append(merge([], request.orders)._replace(numel=zeros, zeros=zeros))
         if values.numel():
-            by_device.setdefault(values.device, []).extend((owner, block) for block in _blocks(values))
-    for device, owned in by_device.items():
+            by_device.setdefault(values.device, []).extend((index, block) for block in _blocks(values))
+    for device, indexed in by_device.items():
+        indices, blocks = zip(*indexed, strict=True)
         measure = _on_gpu if device.type == "cuda" else _on_cpu
-        for (owner, _), summaries in zip(owned, measure([block for _, block in owned], request), strict=True):
-            parts[owner] += summaries
+        for index, summaries in zip(indices, measure(blocks, request), strict=True):
+            parts[index] += summaries
     return [merge(spans, request.orders) for spans in parts]
 
 
-def _on_cpu(blocks: list[Tensor], request: Request) -> list[list[Summary]]:
+def _on_cpu(blocks: Sequence[Tensor], request: Request) -> list[list[Summary]]:
     runner = live.runner_for(torch.device("cpu"))
 
     def work(block: Tensor) -> list[Summary]:
@@ -113,24 +113,21 @@ def _on_cpu(blocks: list[Tensor], request: Request) -> list[list[Summary]]:
     return [summaries for _, summaries in runner.map(work, blocks, sum(block.nbytes for block in blocks))]
 
 
-def _on_gpu(blocks: list[Tensor], request: Request) -> list[list[Summary]]:
-    """Views are reduced together. A block that needs copying is launched by itself, so that its copy is freed."""
-    engine = _gpu_engine(blocks[0])
-    viewed = [block.is_contiguous() and block.dtype in STORED_TYPES for block in blocks]
-    views = [_typed(block) for block, is_view in zip(blocks, viewed, strict=True) if is_view]
-    portable = request._replace(portable=True)
-    launches = [
-        engine.launch([_typed(block)], portable)
-        for block, is_view in zip(blocks, viewed, strict=True)
-        if not is_view
-    ]
-    together, *apart = engine.collect([engine.launch(views, request), *launches])
-    spans, lengths, singles = (
-        iter(engine.completed(together, views, request)),
-        (len(view.spans) for view in views),
-        iter(apart),
-    )
-    return [[next(spans) for _ in range(next(lengths))] if is_view else next(singles) for is_view in viewed]
+def _on_gpu(blocks: Sequence[Tensor], request: Request) -> list[list[Summary]]:
+    """Summarizes contiguous blocks in one launch, and each other block alone, so that its copy is freed at once."""
+    engine, request = _gpu_engine(blocks[0]), request._replace(portable=True)
+    views = {
+        at: _typed(block)
+        for at, block in enumerate(blocks)
+        if block.is_contiguous() and block.dtype in STORED_TYPES
+    }
+    copies = {
+        at: engine.launch([_typed(block)], request) for at, block in enumerate(blocks) if at not in views
+    }
+    of_views, *of_copies = engine.collect([engine.launch(list(views.values()), request), *copies.values()])
+    by_block, spans = dict(zip(copies, of_copies, strict=True)), iter(of_views)
+    by_block |= {at: [next(spans) for _ in view.spans] for at, view in views.items()}
+    return [by_block[at] for at in range(len(blocks))]
 
 
 def _gpu_engine(tensor: Tensor) -> TorchEngine:
@@ -140,7 +137,7 @@ def _gpu_engine(tensor: Tensor) -> TorchEngine:
 
 
 class DeferredSummaries(Generic[Key]):
-    """Measures tensors as they are now, for a backward hook, which must not wait for the GPU."""
+    """Measures tensors now and reads the results later, so that a backward hook need not wait for the GPU."""
 
     def __init__(self, request: Request) -> None:
         self._request = request._replace(portable=True)
@@ -149,6 +146,7 @@ class DeferredSummaries(Generic[Key]):
 
     @eager
     def add(self, key: Key, values: Tensor) -> None:
+        """Measures the tensor's current values, on a GPU without a sync."""
         if values.is_cuda and values.layout == torch.strided and values.numel():
             engine = _gpu_engine(values)
             typed = _typed(live.in_memory_order(values.detach()))
@@ -157,10 +155,10 @@ class DeferredSummaries(Generic[Key]):
             (self._done[key],) = summarize([values], self._request._replace(portable=False))
 
     def take(self) -> dict[Key, Summary]:
-        """The latest for each key since the last call."""
+        """Returns and clears the latest summary of each key. This waits for the GPU."""
         done, launched, self._done, self._launched = self._done, self._launched, {}, {}
         for engine in {engine for engine, _ in launched.values()}:
-            queued = {name: batches for name, (owner, batches) in launched.items() if owner is engine}
-            for name, spans in zip(queued, engine.collect(list(queued.values())), strict=True):
-                done[name] = merge(spans, self._request.orders)
+            queued = {key: batches for key, (used, batches) in launched.items() if used is engine}
+            for key, spans in zip(queued, engine.collect(list(queued.values())), strict=True):
+                done[key] = merge(spans, self._request.orders)
         return done

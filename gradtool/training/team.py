@@ -1,4 +1,4 @@
-"""The ranks that hold one model between them, as slices or as copies. Each stage of a pipeline has its own team."""
+"""Finds the ranks that together hold one model, as shards or as replicas."""
 
 from __future__ import annotations
 
@@ -22,14 +22,16 @@ from gradtool.training.slices import indices_of, is_held, ranks_of
 
 @dataclass(frozen=True)
 class Team:
-    rank: int | None  # this one; None outside a process group
-    world: int
-    ranks: tuple[int, ...]  # in order
-    is_sharded: bool  # else each rank has the whole model
+    """The ranks that together hold one model. That is the whole job, unless it has pipeline stages."""
+
+    rank: int | None  # this process's rank; None without a process group
+    world: int  # the size of the whole job
+    ranks: tuple[int, ...]  # sorted
+    is_sharded: bool  # False if each rank has the whole model
 
     @property
     def first(self) -> int:
-        """It writes the journal, and whatever several ranks have copies of."""
+        """The lowest rank, which writes the journal and any data that several ranks have."""
         return self.ranks[0]
 
     @property
@@ -38,11 +40,11 @@ class Team:
 
     @property
     def label(self) -> int | None:
-        """The rank that its files are named after, if the job has other teams."""
+        """The rank that goes in the file names of these ranks; None if they are the whole job."""
         return None if len(self.ranks) == self.world else self.first
 
     def spanning(self, groups: Iterable[frozenset[int]], *, is_sharded: bool) -> Team:
-        """With the ranks of these groups, each of which has this rank."""
+        """Extends the ranks with those of some process groups, each of which must contain this rank."""
         ranks = frozenset(self.ranks)
         for group in sorted(groups, key=lambda group: (-len(group), sorted(group))):
             ranks = _spanned(ranks, group, self.rank or 0, self.world)
@@ -51,17 +53,18 @@ class Team:
     def slices_record(
         self, record: Provenance, order: tuple[str, ...], shapes: Mapping[str, Shape]
     ) -> Provenance:
-        """For the file of this rank's slices."""
+        """The metadata for the file that holds this rank's shards."""
         ranks = None if self.label is None else self.ranks
         return replace(record, order=order, rank=self.rank, world_size=self.world, ranks=ranks, shapes=shapes)
 
 
 def ranks_in(group: Any) -> frozenset[int]:
+    """The global ranks of a process group. None means the default group."""
     return frozenset(dist.get_process_group_ranks(group or dist.group.WORLD))
 
 
 def team_of(model: nn.Module, wrapper: nn.Module | None = None) -> Team:
-    """Asks no other rank. It refuses a model whose slices it cannot place."""
+    """Finds a model's ranks from its meshes and DDP groups, without communication. Raises for an unsupported layout."""
     parameters = {name: as_distributed(value, value) for name, value in named_parameters(model).items()}
     rank, world = rank_and_world()
     if rank is None or world is None:
@@ -80,14 +83,14 @@ def team_of(model: nn.Module, wrapper: nn.Module | None = None) -> Team:
 
 
 def _spanned(ranks: frozenset[int], group: frozenset[int], rank: int, world: int) -> frozenset[int]:
-    """Groups that cross at this rank are two axes of a grid, as under tensor parallel with DDP."""
+    """Joins two sets of ranks. Sets that cross at this rank are two axes of a grid, as in tensor parallel with DDP."""
     if group <= ranks:
         return ranks
-    grid = frozenset(one + other - rank for one in ranks for other in group)
+    grid = frozenset(row + column - rank for row in ranks for column in group)
     if len(grid) < len(ranks) * len(group) or min(grid) < 0 or max(grid) >= world:
         raise UsageError(
-            f"the model lies on ranks {some_of(sorted(ranks))} and on ranks {some_of(sorted(group))}, which neither "
-            "nest nor form a grid; record its parts in folders of their own"
+            f"parts of the model are on ranks {some_of(sorted(ranks))} and on ranks {some_of(sorted(group))}, which "
+            "neither nest nor form a grid; give each part its own Recorder and folder"
         )
     return grid
 
@@ -98,6 +101,6 @@ def _ddp_groups(model: nn.Module) -> Iterator[Any]:
         if isinstance(module, nn.parallel.DistributedDataParallel):
             yield module.process_group
         elif composable and isinstance(module, composable.DDP):
-            # It makes its DDP in the first forward pass.
+            # `replicate` creates its DDP only in the first forward pass.
             ddp = getattr(composable.replicate.state(module), "_ddp", None)
             yield from () if ddp is None else [ddp.process_group]

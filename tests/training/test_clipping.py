@@ -202,7 +202,7 @@ def test_a_resumed_run_goes_on_alike(make, stop):
     right = limits_of(first, NORMS[stop:])
     resumed.load_state_dict(json.loads(json.dumps(state)))
     assert (limits_of(resumed, NORMS[stop:]), resumed.stats) == (right, first.stats)
-    with pytest.raises(ValueError, match="the state is of"):
+    with pytest.raises(ValueError, match="saved with the strategy"):
         TensorGradientClipper(AGC()).load_state_dict(state)
 
 

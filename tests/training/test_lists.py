@@ -9,9 +9,10 @@ from gradtool import GlobalNorm, TensorGradientClipper, clip_grad_norm_, clip_gr
 from gradtool.engines import _kernels, torch_lists
 from gradtool.engines.base import Request
 from gradtool.engines.native import NativeEngine
+from gradtool.engines.torch_engine import TorchEngine
 from gradtool.strategies import Scale
 from gradtool.summary import SPAN
-from gradtool.training import live
+from gradtool.training import live, summaries
 from gradtool.training.editing import scale_
 from gradtool.training.summaries import summarize
 from tests.conftest import CUDA, INTERPRETER, NO_TRITON, interpreted_kernels
@@ -30,8 +31,8 @@ def way(request, monkeypatch):
             kernels = interpreted_kernels() if request.param == "triton" else None
             monkeypatch.setattr(live, "triton_kernels", lambda device: kernels)
         monkeypatch.setattr(live, "is_queued", lambda device: True)
-        monkeypatch.setattr(torch_lists, "_SCALED", 50_000)
-        monkeypatch.setattr(torch_lists, "_COUNTED", 70_000)
+        monkeypatch.setattr(torch_lists, "_SCALE_BATCH", 50_000)
+        monkeypatch.setattr(torch_lists, "_MAX_COUNT", 70_000)
     else:
         monkeypatch.setattr(live, "native_engine", lambda device: NativeEngine(3, request.param))
     return "cuda" if request.param.startswith("cuda") else "cpu"
@@ -139,6 +140,19 @@ def test_summaries_of_a_list_with_a_few_bad_tensors(way):
             assert close(summary.finite_norm(p), exact_norm([values[np.isfinite(values)]], p))
 
 
+def test_the_general_path_of_a_gpu_keeps_each_tensor_with_its_summary(monkeypatch):
+    """Tensors that no list takes: the contiguous ones are launched together, and the others one at a time."""
+    torch.manual_seed(0)
+    complex_values = torch.randn(SPAN + 9, dtype=torch.complex64)
+    tensors = [torch.randn(40)[::2], complex_values, torch.randn(9, 9)[:, 1:], torch.eye(5).to_sparse() * NAN]
+    tensors += [torch.randn(7, dtype=torch.complex128), torch.arange(7)]
+    request = Request((2.0, 3.0), portable=True)
+    expected = list(summarize(tensors, request))
+    monkeypatch.setattr(summaries, "_on_cpu", summaries._on_gpu)
+    monkeypatch.setattr(summaries, "_gpu_engine", lambda _: TorchEngine(1, torch.device("cpu"), 16 << 20))
+    assert list(summarize(tensors, request._replace(portable=False))) == expected
+
+
 def test_the_same_bits_on_any_number_of_threads(monkeypatch):
     tensors, norms = [torch.randn(size) for size in (7 * SPAN + 1, 5, 3 * SPAN)], set()
     for threads in (1, 2, 5):
@@ -220,7 +234,7 @@ def test_a_queued_clip_reads_nothing_back(monkeypatch):
 
 def test_without_triton_a_clip_of_a_large_model_writes_only_if_it_must(monkeypatch):
     monkeypatch.setattr(live, "is_queued", lambda device: True)
-    monkeypatch.setattr(torch_lists, "_UNASKED", 10)
+    monkeypatch.setattr(torch_lists, "_SYNC_ABOVE", 10)
     (parameter,) = with_gradients([torch.ones(16)])
     with monkeypatch.context() as patch:
         patch.setattr(torch_lists, "truncated", None)

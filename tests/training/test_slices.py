@@ -182,9 +182,7 @@ def said_by(folder, rank):
 
 
 def test_slices_that_cannot_be_placed_are_refused_at_the_start(folder):
-    assert (
-        said_by(folder, 1)["refusal"] == "lopsided has a local shape of [3], but its placements call for [2]"
-    )
+    assert said_by(folder, 1)["refusal"] == "lopsided has a local shape of [3], but its placements imply [2]"
     assert not (folder / "refused").exists()
 
 

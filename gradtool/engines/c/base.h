@@ -1,4 +1,4 @@
-/* What every kernel uses. The kernels are plain loops, compiled once per instruction set (dispatch.h). */
+/* Definitions that all kernels share. The kernels are plain loops, compiled once per instruction set (dispatch.h). */
 #pragma once
 
 #include <float.h>
@@ -23,7 +23,7 @@ enum {
     SPAN = 1 << 18 /* as in summary.py */
 };
 
-/* Tensors lie at any alignment in a file. */
+/* Unaligned types, since a tensor can start at any offset in a file. */
 #define UNALIGNED(name, type) typedef type name __attribute__((aligned(1), may_alias))
 UNALIGNED(any_u16, uint16_t);
 UNALIGNED(any_u32, uint32_t);
@@ -55,7 +55,7 @@ KERNEL double lane_total(const double *lanes) {
            ((eighths[1] + eighths[5]) + (eighths[3] + eighths[7]));
 }
 
-/* Fills a block up to whole rows of lanes, and returns its new size. */
+/* Pads a block to a multiple of LANES, and returns its new size. */
 KERNEL size_t pad_with(double *values, size_t count, double filler) {
     size_t padded = (count + LANES - 1) / LANES * LANES;
     for (size_t i = count; i < padded; i++) values[i] = filler;
@@ -64,7 +64,7 @@ KERNEL size_t pad_with(double *values, size_t count, double filler) {
 
 KERNEL size_t pad(double *values, size_t count) { return pad_with(values, count, 0); }
 
-/* Runs the body for each element of a padded block, `row + lane`. The unrolling is of the vectorised loop. */
+/* Runs the body for each element of a padded block, `row + lane`. The pragma unrolls the vectorised loop. */
 #define IN_LANES(count)                             \
     for (size_t row = 0; row < count; row += LANES) \
         _Pragma("GCC unroll 4") for (size_t lane = 0; lane < LANES; lane++)

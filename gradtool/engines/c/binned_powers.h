@@ -8,12 +8,12 @@
 #include "powers.h"
 #include "tally.h"
 
-enum { LEAST_BINNED = 1 << 13 /* elements; fewer do not repay clearing the bins */ };
+enum { LEAST_BINNED = 1 << 13 /* elements; for fewer, clearing the bins costs more than it saves */ };
 
-/* Within these orders, the series' end and its rounding each change a norm by less than 1e-12. */
+/* For these orders, truncating the series and rounding it each change a norm by less than 1e-12. */
 KERNEL bool suits_bins(double p) { return p >= 1.0 / 16 && p <= 8 && p != 1 && p != 2; }
 
-/* Their upper halves do not hold their leading bits. */
+/* Subnormals cannot be binned: their upper 16 bits do not hold their leading digits. */
 KERNEL bool has_subnormals(const any_u32 *codes) {
     uint32_t smallest = UINT32_MAX; /* less 1, so that 0 wraps to the top */
 #pragma GCC unroll 4
@@ -21,7 +21,7 @@ KERNEL bool has_subnormals(const any_u32 *codes) {
     return smallest < bits_of_float(FLT_MIN) - 1;
 }
 
-/* 2^15 over the significand of c. This integer defines c, so cutting it short costs no accuracy. */
+/* 2^15 over the significand of c. This integer defines c, so truncating it costs no accuracy. */
 KERNEL int32_t inverse_of(uint32_t code) { return 0x1p15f / float_of((code & 0x7F0000) | 0x3F808000); }
 
 /* Each offset is exactly d, in units of 2^-38: the product is 1 + d, and the 1 overflows. */
@@ -45,7 +45,7 @@ KERNEL void series_of(const int32_t *restrict offsets, size_t count, const doubl
     }
 }
 
-/* For a whole block. Each stage trails the one before, so that the CPU works on all three at once. */
+/* Bins a whole block. The three stages are pipelined, so that the CPU overlaps them. */
 KERNEL void add_to_bins(const any_u32 *restrict codes, const double *restrict binomials, uint64_t *restrict totals) {
     enum { STEP = 8, TRAIL = 32 }; /* a step of 16 brings in 512-bit vectors, which are slower here */
     _Alignas(64) uint64_t terms[BLOCK];
@@ -81,7 +81,7 @@ KERNEL void add_binned_powers(const Format *format, const uint8_t *data, size_t 
         else if (codes[0] || !are_zeros(codes, BLOCK * sizeof *codes))
             add_to_bins(codes, binomials, tally->totals);
     }
-    /* add_powers takes nothing above the scale, which the last c can be. So each shrinks, and its weight grows. */
+    /* The last c may exceed the scale, which add_powers forbids. So each c is reduced, and its weight raised. */
     const double shrink = exp2_of(-1.0 / 64), unit = 0x1p-44 / exp2_of(-p / 64);
     for (size_t first = 0; first < bins; first += LANES) {
         if (are_zeros(tally->totals + first, LANES * sizeof *tally->totals)) continue;

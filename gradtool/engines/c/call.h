@@ -1,4 +1,4 @@
-/* What the Python bindings share: reading and checking their arguments. */
+/* Argument parsing and checks that the Python bindings share. */
 #pragma once
 
 #define PY_SSIZE_T_CLEAN
@@ -6,7 +6,7 @@
 
 #include "dispatch.h"
 
-/* What every call starts with: an instruction set, a format, and the stored bytes. */
+/* The first arguments of every call: an instruction set, a format, and the stored bytes. */
 typedef struct {
     const Kernels *kernels;
     Format format;
@@ -54,7 +54,7 @@ static PyObject *tuple_of_doubles(const double *values, size_t count) {
     return tuple;
 }
 
-/* The lengths of the spans, if together they fill the data, or, to be read from a file, each fits in it. */
+/* Parses the span lengths. Together they must fill the data; when reading a file, each must fit the buffer. */
 static bool read_spans(const Call *call, PyObject *list, bool one_by_one, size_t *lengths) {
     size_t nbytes = 0;
     for (Py_ssize_t i = 0; i < PyList_Size(list); i++) {

@@ -3,7 +3,7 @@
 
 #include "call.h"
 
-enum { MOST_TERMS = 8 }; /* as in native.py */
+enum { MOST_TERMS = 8 }; /* _MAX_TERMS in native.py */
 
 static PyObject *py_combine(PyObject *Py_UNUSED(module), PyObject *args) {
     Call out, inputs[MOST_TERMS];

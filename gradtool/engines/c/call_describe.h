@@ -25,7 +25,7 @@ typedef struct {
     Distribution found;
 } Described;
 
-/* False, with an error set, unless the spans fill the data and their rows fill the norms. */
+/* Returns false, with a Python error set, unless the spans fill the data and their rows fill the norms. */
 static bool read_described(const Call *call, PyObject *list, const Py_buffer *norms, Described *spans) {
     size_t nbytes = 0, reached = 0;
     for (Py_ssize_t i = 0; i < PyList_Size(list); i++) {

@@ -1,4 +1,4 @@
-/* The bindings that take many spans of live memory, by address, and share them out among threads. */
+/* The bindings for live tensors. They take many spans by address, and divide them among threads. */
 #pragma once
 
 #include "call.h"
@@ -13,11 +13,11 @@ typedef struct {
 } Span;
 
 typedef struct {
-    Call call; /* its data are the Spans */
+    Call call; /* call.data holds the Spans */
     atomic_size_t taken, done;
-    Request request; /* these two to summarize */
+    Request request; /* this field and the next are for summarize */
     double *rows;
-    double steps[4], bounds[2]; /* to rescale; to clamp */
+    double steps[4], bounds[2]; /* for rescale and for clamp */
 } Job;
 
 static size_t spans_in(const Job *job) { return job->call.data.len / sizeof(Span); }
@@ -50,7 +50,7 @@ static void *rescale_spans(void *argument) {
     Job *job = argument;
     const Span *spans = job->call.data.buf;
     for (size_t i; (i = job->taken++) < spans_in(job); job->done++) {
-        const Span *span = &spans[spans_in(job) - 1 - i]; /* those that were measured last are still in the cache */
+        const Span *span = &spans[spans_in(job) - 1 - i]; /* backwards: the last measured are still in the cache */
         job->call.kernels->rescale(&job->call.format, (uint8_t *)(uintptr_t)span->address, span->count, job->steps,
                                    false);
     }
@@ -65,7 +65,7 @@ static void *clamp_spans(void *argument) {
     return NULL;
 }
 
-/* Threads of its own for each call cost microseconds, and leave no pool for a fork to break. */
+/* Starts new threads for each call. That costs microseconds, and leaves no pool for a fork to break. */
 static PyObject *run_job(Job *job, void *(*work)(void *), int threads) {
     if (!spans_are_valid(job)) return mismatch();
     Py_BEGIN_ALLOW_THREADS;

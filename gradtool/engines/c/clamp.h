@@ -3,7 +3,7 @@
 
 #include "codec.h"
 
-/* The bounds are values of the format. Codes with their signs applied order as their values do. */
+/* The format must represent both bounds. Compares signed codes, which sort in the same order as their values. */
 KERNEL void clamp(const Format *format, uint8_t *data, size_t count, const double *bounds) {
     uint8_t codes[2 * sizeof(double)];
     encode_block(format, bounds, 2, true, false, codes);

@@ -1,17 +1,17 @@
-/* Stored codes to float64 and back. Complex values go through as their parts, with the F32 format. */
+/* Decodes stored bit patterns (codes) to float64, and encodes them again. Complex values are pairs of F32. */
 #pragma once
 
 #include "base.h"
 
 KERNEL float bfloat16_value(uint32_t code) { return float_of(code << 16); }
 
-/* Never touches a subnormal float, which some CPUs handle slowly and torch can be told to flush. */
+/* Decodes without using a subnormal float, which some CPUs handle slowly and torch can be told to flush. */
 KERNEL float half_magnitude(uint32_t code) {
     int32_t magnitude = code & 0x7FFF;
     return magnitude < 0x400 ? (float)magnitude * 0x1p-24f : float_of((magnitude << 13) + (112 << 23));
 }
 
-/* The inverse, toward zero, for a magnitude in range. */
+/* Encodes a magnitude that is in range, rounding toward zero. */
 KERNEL int32_t truncated_half(float magnitude) {
     return magnitude < 0x1p-14f ? (int32_t)(magnitude * 0x1p24f) : (int32_t)(bits_of_float(magnitude) >> 13) - (112 << 10);
 }
@@ -34,8 +34,8 @@ KERNEL double signed_value(Storage storage, const uint8_t *data, size_t i) {
     return copysignf(half_magnitude(code), float_of(code << 16));
 }
 
-/* A pair of BF16 codes splits into two floats more cheaply than each widens. So a row of lanes is read in two halves:
-   the even and the odd elements of BF16, and otherwise the first and the last. */
+/* Splitting a pair of BF16 codes into two floats is cheaper than widening each. So a row of lanes is read in two
+   halves: the even and the odd elements of BF16, and otherwise the first and the last. */
 enum { HALF = LANES / 2 };
 
 KERNEL double value_in_half(Storage storage, const uint8_t *row, int half, size_t i) {
@@ -78,7 +78,7 @@ KERNEL void decode(const Format *format, const uint8_t *restrict data, size_t co
 #undef EACH
 }
 
-/* At most BLOCK values, from element `at` on. Returns their padded number. */
+/* Decodes at most BLOCK values, from element `at` on. Returns their padded count. */
 KERNEL size_t decode_block(const Format *format, const uint8_t *data, size_t at, size_t count, double *values) {
     decode(format, data + bytes_of(format, at), count, values);
     return pad(values, count);
@@ -117,7 +117,7 @@ KERNEL void round_to_codes(const Format *format, const double *restrict values, 
     }
 }
 
-/* At most BLOCK values. With `keep`, a nonfinite value leaves its stored code, NaN payload and all. */
+/* Encodes at most BLOCK values. With `keep`, a nonfinite value leaves the stored code unchanged. */
 KERNEL void encode_block(const Format *format, const double *restrict values, size_t count, bool nearest,
                          bool keep, uint8_t *restrict data) {
     uint32_t codes[BLOCK];

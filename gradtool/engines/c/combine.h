@@ -13,7 +13,7 @@ typedef struct {
     const Term *terms;
     size_t term_count;
     double divisor;
-    const Format *format; /* of the result; it has a NaN */
+    const Format *format; /* of the result; must have a NaN code */
     uint8_t *out;
 } Mix;
 
@@ -41,10 +41,10 @@ KERNEL void add_term(const Term *term, bool is_first, size_t at, size_t count, d
 #undef ADD
 }
 
-/* The usual case, for F32, F16 and BF16. False if a total overflows or is not finite, and then nothing holds. */
+/* The fast path for F32, F16 and BF16. Returns false, with invalid output, if a total overflows or is not finite. */
 KERNEL bool store_narrow(Storage storage, const double *restrict totals, size_t count, uint8_t *restrict out,
                          RoundedOff *lost) {
-    /* A sum rounds to the spacing of its larger term, so the term that is added and taken away has the format's. */
+    /* Rounds by adding and subtracting a number whose float64 spacing equals the format's spacing. */
     const double lift = storage == F16 ? ROUNDER * 0x1p-10 : ROUNDER * 0x1p-7;
     const double smallest_normal = storage == F16 ? 0x1p-14 : FLT_MIN;
     float rounded[BLOCK];
@@ -73,7 +73,7 @@ KERNEL bool store_narrow(Storage storage, const double *restrict totals, size_t 
     return true;
 }
 
-/* Any format and any totals, which it uses up. */
+/* The general path, for any format and totals. Overwrites the totals. */
 KERNEL void store_any(const Mix *mix, double *totals, size_t at, size_t count, uint8_t *out, RoundedOff *lost) {
     double stored[BLOCK];
     /* Which operand's NaN a sum keeps depends on the CPU and the compiler. */
@@ -85,7 +85,7 @@ KERNEL void store_any(const Mix *mix, double *totals, size_t at, size_t count, u
         underflowed += (stored[i] == 0) & (totals[i] != 0);
         overflowed += !is_finite(stored[i]);
     }
-    /* An entry that an input spoiled did not overflow. */
+    /* An entry with a NaN or Inf input does not count as an overflow. */
     for (const Term *term = mix->terms; overflowed && term < mix->terms + mix->term_count; term++) {
         decode_block(term->format, term->data, at, count, totals);
         overflowed = 0;
@@ -97,7 +97,7 @@ KERNEL void store_any(const Mix *mix, double *totals, size_t at, size_t count, u
     lost->underflowed += underflowed, lost->overflowed += overflowed;
 }
 
-/* The elements from `start` to `stop`. The result shares no memory with a term. */
+/* Combines the elements from `start` to `stop`. The output must not overlap a term. */
 KERNEL void combine(const Mix *mix, size_t start, size_t stop, RoundedOff *lost) {
     _Alignas(64) double totals[BLOCK];
     for (size_t at = start; at < stop; at += BLOCK) {

@@ -1,9 +1,9 @@
-/* The fields of a Difference, for one span. Squares have no scale: the caller checks that they were in range. */
+/* The fields of a Difference, for one span. Squares are unscaled, so the caller checks their range. */
 #pragma once
 
 #include "codec.h"
 
-enum { MOST_INDICES = 5 }; /* as in difference.py */
+enum { MOST_INDICES = 5 }; /* MAX_INDICES in difference.py */
 
 typedef struct {
     const Format *format;
@@ -98,7 +98,7 @@ KERNEL void compare_any(const Side *sides, size_t count, const Tolerance *tolera
     for (size_t at = 0; at < count; at += BLOCK) {
         size_t size = LESSER(count - at, BLOCK), padded = 0;
         double dot = NAN;
-        /* Any NaN or Inf shows in the dot product, even beside a zero. The block is then done again. */
+        /* Any NaN or Inf shows in the dot product, even beside a zero. The block is then recomputed. */
         for (int again = 0; again < 2 && !is_finite(dot); again++) {
             for (int k = 0; k < 2; k++) padded = decode_block(sides[k].format, sides[k].data, at, size, values[k]);
             if (again) blank_nonfinite(a, b, at, size, found);
@@ -144,8 +144,8 @@ KERNEL void add_rows(Storage storage, const uint8_t *restrict a, const uint8_t *
 
 enum { ROWS = 4 };
 
-/* The hot loop: F32, F16 or BF16 on both sides, and a multiple of ROWS rows of lanes. As in scan_narrow, what can be
-   read off the codes is. False if an entry is not finite, and then nothing that it found holds. */
+/* The hot loop: F32, F16 or BF16 on both sides, and a multiple of ROWS rows of lanes. Like scan_narrow, it reads what
+   it can from the codes. Returns false, with invalid results, if an entry is not finite. */
 KERNEL bool compare_narrow(Storage storage, const Side *sides, size_t count, const Tolerance *tolerance,
                            Difference *found) {
     int32_t tops32[2][LANES] = {0}, zeros32[3][LANES] = {0};

@@ -1,5 +1,5 @@
-/* The fields of a Distribution, and the norms of rows, for one span. Squares have no scale: the caller checks that
-   they are in range. */
+/* The fields of a Distribution, and the norms of rows, for one span. Squares are unscaled, so the caller
+   checks their range. */
 #pragma once
 
 #include "codec.h"
@@ -14,12 +14,12 @@ typedef struct {
     double loss_scale, limits[LIMITS];
 } Survey;
 
-/* Of the finite values, divided by the loss scale. */
+/* Statistics of the finite values, divided by the loss scale. */
 typedef struct {
-    double mean, squares; /* of the differences from the mean */
+    double mean, squares; /* `squares` sums (x - mean)^2 */
     double least, greatest;
     int64_t negative, above[LIMITS]; /* how many magnitudes are above each limit */
-    uint32_t fields[FIELDS];         /* how many have each exponent field, less the zeros */
+    uint32_t fields[FIELDS];         /* how many have each exponent field, without the zeros */
 } Distribution;
 
 /* Values to describe. `weights`, if given, is how often each occurs. */
@@ -36,7 +36,7 @@ typedef struct {
     size_t size;
 } Block;
 
-/* The finite ones of at most BLOCK values. */
+/* Decodes at most BLOCK values, and keeps the finite ones. */
 KERNEL void load_block(const Sample *sample, bool weighted, size_t at, double loss_scale, Block *block) {
     size_t size = LESSER(sample->count - at, BLOCK);
     decode(sample->format, sample->data + bytes_of(sample->format, at), size, block->values);
@@ -93,7 +93,7 @@ KERNEL int64_t count_above(const Block *block, bool weighted, double limit) {
 
 KERNEL size_t field_of(double value) { return (uint64_t)bits_of(value) << 1 >> 53; }
 
-/* Most values share a few exponents, and each increment of a counter waits for the last. So they take turns. */
+/* Most values share a few exponents, and increments of one counter stall. So it rotates among copies. */
 enum { TURNS = 4 };
 
 KERNEL void count_fields(const Block *restrict block, bool weighted, uint32_t (*restrict counts)[TURNS]) {
@@ -138,7 +138,7 @@ KERNEL void describe_sample(const Sample *sample, bool weighted, const Survey *s
             if (found->fields[field_of(survey->limits[k])])
                 found->above[k] += count_above(&block, weighted, survey->limits[k]);
     }
-    /* The gaps add up to what rounding took from the first mean, which would pass for spread. */
+    /* The deviations sum to the rounding error of the first mean, which would otherwise inflate the variance. */
     const double missed = lane_total(gaps) / GREATER(count, 1);
     found->mean += missed;
     found->squares = GREATER(lane_total(squares) - missed * lane_total(gaps), 0);

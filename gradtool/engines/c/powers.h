@@ -37,7 +37,7 @@ KERNEL double exp2_of(double t) {
     return series * double_of((uint64_t)(bits_of(rounded) + 1023) << 52);
 }
 
-/* For p = 1 and 2 a power of two, which divides exactly; otherwise the magnitude with the largest term. */
+/* The scale: for p = 1 and 2 a power of two, which divides exactly; else the magnitude with the largest term. */
 KERNEL double scale_for(double p, double largest, double smallest) {
     if (largest == 0) return 1;
     if (p == 1 || p == 2) return ldexp(1, ilogb(largest));

@@ -3,13 +3,13 @@
 
 #include "codec.h"
 
-/* A quicker way toward zero for values in range: cast, and step back if the cast rounded outward. */
+/* Rounds a value in range toward zero: cast, and step back if the cast rounded outward. */
 KERNEL uint32_t truncated_float(double value) {
     float cast = (float)value;
     return bits_of_float(cast) - (fabs((double)cast) > fabs(value));
 }
 
-/* The definition: decode, take the steps, encode. */
+/* The reference path: decode, apply the steps, encode. */
 KERNEL void divide_block(const Format *format, uint8_t *block, size_t size, const double *steps, bool nearest) {
     const double multiplier = steps[0], divisor = steps[1], first_shift = steps[2], second_shift = steps[3];
     double values[BLOCK];
@@ -29,8 +29,8 @@ typedef struct {
     double under, over;
 } Bracket;
 
-/* Conversions are slow too. Moved 29 bits up, a float's magnitude is that of a float64 2^896 times smaller, and
-   moving it back truncates. */
+/* Avoids slow conversions: shifted left by 29, a float's bits are those of a float64 2^896 times smaller, and
+   shifting them back truncates. */
 KERNEL bool multiply_floats(any_u64 *pairs, size_t count, Bracket bracket) {
     const uint64_t field = (uint64_t)0x7FFFFFFF << 29;
     uint64_t differing = 0;
@@ -86,7 +86,7 @@ enum { STRIP = 1024, AHEAD = 2048 }; /* bytes: multiplied at once, and fetched a
 
 KERNEL void multiply(Storage storage, const Format *format, uint8_t *data, size_t count, const double *steps,
                      double factor) {
-    /* Wider than all the roundings on either way together, unless a product is subnormal. */
+    /* The bracket is wider than the rounding errors of both paths together, unless a product is subnormal. */
     const double margin = storage == F32 ? 0x1p-50 : 0x1.1p-23;
     const Bracket bracket = {factor * (1 - margin), factor * (1 + margin)};
     const uint32_t least = bits_of_float(2 * FLT_MIN / factor);

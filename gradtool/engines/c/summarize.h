@@ -55,7 +55,7 @@ KERNEL uint32_t scan_narrow(Storage storage, const uint8_t *data, size_t count, 
             if (wanted & 1) magnitudes[lane] += fabs(value);
             if (wanted & 2) squares[lane] += value * value;
         }
-        /* A pair of BF16 codes splits into two floats more cheaply than each widens. The even lanes come first. */
+        /* Splitting a pair of BF16 codes into two floats is cheaper than widening each. The even lanes come first. */
 #pragma GCC unroll 2
         for (int pair = 0; storage == BF16 && pair < LANES / 2; pair++) {
             uint32_t codes = ((const any_u32 *)row)[pair];
@@ -80,7 +80,7 @@ KERNEL uint32_t scan_narrow(Storage storage, const uint8_t *data, size_t count, 
     return top;
 }
 
-/* False if an entry is not finite, and then nothing that it found holds. */
+/* Returns false, with invalid results, if an entry is not finite. */
 KERNEL bool summarize_narrow(const Format *format, const uint8_t *data, size_t count, int wanted, Counts *counts,
                              double *totals) {
     uint32_t top = 0;
@@ -100,7 +100,7 @@ KERNEL bool summarize_narrow(const Format *format, const uint8_t *data, size_t c
 /* The two passes below take any format. `weights`, if given, is how often each element occurs. */
 KERNEL void count_any(const Format *format, const uint8_t *data, const double *weights, size_t count,
                       Counts *counts) {
-    /* Magnitudes order as their bits do, and the compiler may reorder an integer maximum. */
+    /* Magnitudes sort like their bit patterns, and the compiler may reorder an integer maximum. */
     const int64_t infinite = bits_of(INFINITY);
     int64_t nan = 0, posinf = 0, neginf = 0, zeros = 0, largest = 0, smallest = infinite;
     double values[BLOCK];
@@ -140,7 +140,7 @@ KERNEL void sum_any(const Format *format, const uint8_t *data, const double *wei
         DIRECT(F32) DIRECT(F16) DIRECT(BF16)
 #undef DIRECT
     }
-    /* A lone value keeps its exact norm. */
+    /* The norm of a single nonzero value must be exact. */
     bool binned = format->storage == F32 && all_finite && !request->portable && count >= LEAST_BINNED &&
                   count - counts->zeros > 1;
     size_t left = request->order_count;

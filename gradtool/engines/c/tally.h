@@ -1,4 +1,4 @@
-/* Counting a narrow format's codes is cheaper than arithmetic on each element. */
+/* Counts how often each code of a narrow format occurs, which is cheaper than arithmetic on each element. */
 #pragma once
 
 #include "base.h"
@@ -28,7 +28,7 @@ KERNEL void count_codes16(const uint8_t *restrict data, size_t count, uint32_t *
     size_t at = 0;
     for (; at + LANES <= count; at += LANES) {
         const any_u32 *pairs = (const any_u32 *)(data + 2 * at);
-        /* Each increment of one counter waits for the last, and sparse gradients have long runs of zeros. */
+        /* Increments of one counter stall on each other, and sparse gradients have long runs of zeros. */
         if (!pairs[0] && are_zeros(pairs, 2 * LANES)) {
             counts[0] += LANES;
             continue;

@@ -1,1 +1,1 @@
-"""What a difference between two dumps means: rounding, a factor, or something else."""
+"""The verdict of `gradtool diff`: whether two dumps differ by rounding, by a constant factor, or by something else."""

@@ -1,4 +1,4 @@
-"""Finds the simplest account of a difference: the finest precision, with a factor only if it takes one."""
+"""Finds the simplest explanation of a difference: rounding in the finest precision, with a factor only if needed."""
 
 from __future__ import annotations
 
@@ -9,146 +9,155 @@ from statistics import median, median_low
 from typing import Literal, NamedTuple
 
 from gradtool.layers.parts import layer_of
-from gradtool.ops.relation.gaps import Gap
-from gradtool.ops.relation.noise import JUMP, Noise, opening, peak_of, witnesses
+from gradtool.ops.relation.noise import JUMP, Noise, nearest_to_loss, peak_error, reliable
 from gradtool.ops.relation.precisions import BF16, F32, Precision
+from gradtool.ops.relation.tensor_diffs import TensorDiff
 
 Doubt = Literal["near_limit", "noisy", "hidden_precision", "tipping", "few_tensors", "underflow"]
-_MARGIN = 1.5  # a verdict is sure if it would stand with that much more noise, or less
-_FEWEST_WITNESSES = 3
-_NEARBY = 8  # tensors
-_NOISY = 0.04  # a layer that is a tenth too long would pass unseen
-_NARROWEST = 0.1  # storing loses less, even in fp8, of values within the dtype's range
+_MARGIN = 1.5  # a verdict is conclusive if it holds with this many times more or less noise allowed
+_MIN_RELIABLE = 3
+_NEARBY = 8  # tensors; a finer precision is used if it fails at most this much earlier
+_MAX_NOISE = 0.04  # above this much noise, a gradient that is 10% too large would not be noticed
+_MAX_STORAGE_LOSS = 0.1  # even fp8 loses less than this, unless the values underflow
 
 
 @dataclass(frozen=True)
 class Relation:
+    """The verdict on how two dumps, A and B, differ."""
+
     kind: Literal["identical", "rounding", "scaled", "different"]
-    factor: float | None = None  # B is about this times A; if they are different, until they part
-    precision: str | None = None  # whose rounding explains the rest, or was allowed for
-    parts_at: str | None = None
-    from_loss: bool = False  # no layer agrees
-    is_local: bool = False  # no other layer differs
-    size: float | None = None  # relative: where they part, and else of a typical matrix, less the factor
-    doubt: Doubt | None = None
+    factor: float | None = None  # B is about this times A; for "different", in the layers before `parts_at`
+    precision: str | None = None  # the precision whose rounding was allowed for
+    parts_at: str | None = None  # the first layer that differs, going back from the loss
+    from_loss: bool = False  # even the layers next to the loss differ
+    is_local: bool = False  # only the layer `parts_at` differs
+    size: float | None = None  # the relative error, without the factor: at `parts_at`, or of a typical matrix
+    doubt: Doubt | None = None  # why the verdict is not conclusive
 
 
-class _Account(NamedTuple):
+class _Fit(NamedTuple):
+    """How well one hypothesis, a level of noise and a common factor, explains the differences."""
+
     noise: Noise
     factor: float
-    explained: int  # tensors, from the loss on
-    excess: float  # the largest among those
+    explained: int  # how many tensors it explains, counted from the loss
+    excess: float  # the largest `Noise.excesses` among those
 
 
-def relate(gaps: Sequence[Gap], precisions: Iterable[Precision], *, may_hide: bool) -> Relation:
-    """`precisions` are those to try, finest first. `may_hide` says that a coarser one is not ruled out."""
-    tips = _has_relus(gaps)
+def relate(diffs: Sequence[TensorDiff], precisions: Iterable[Precision], *, may_hide: bool) -> Relation:
+    """Tries `precisions` in turn, finest first. `may_hide` means that the real one may be coarser than all of them."""
+    has_relus = _has_relus(diffs)
     tried = []
     for precision in precisions:
-        tried.append(_best_account(gaps, precision, tips))
-        if tried[-1].explained == len(gaps):
-            return _agreement(gaps, tried[-1])
+        tried.append(_best_fit(diffs, precision, has_relus))
+        if tried[-1].explained == len(diffs):
+            return _agreement(diffs, tried[-1])
     coarsest = tried[-1]
-    # A finer precision sees the parting more sharply, if it holds that far.
-    finer = (_parting(gaps, one) for one in tried[:-1] if one.explained >= coarsest.explained - _NEARBY)
-    relation = next((one for one in finer if not one.from_loss), None) or _parting(gaps, coarsest)
+    # A finer precision locates the first differing layer better, if it explains nearly as many tensors.
+    finer = (_disagreement(diffs, fit) for fit in tried[:-1] if fit.explained >= coarsest.explained - _NEARBY)
+    located = next((relation for relation in finer if not relation.from_loss), None)
     precision = coarsest.noise.precision
-    relation = replace(relation, precision=precision.name)
+    relation = replace(located or _disagreement(diffs, coarsest), precision=precision.name)
 
-    def is_explained_by(precision: Precision, tips: bool, limit: float = 1.0) -> bool:
-        return _best_account(gaps, precision, tips, limit).explained == len(gaps)
+    def is_explained_by(precision: Precision, has_relus: bool, limit: float = 1.0) -> bool:
+        return _best_fit(diffs, precision, has_relus, limit).explained == len(diffs)
 
-    if is_explained_by(precision, tips, _MARGIN):
+    if is_explained_by(precision, has_relus, _MARGIN):
         return replace(relation, doubt="near_limit")
-    if may_hide and relation.from_loss and precision is not BF16 and is_explained_by(BF16, tips):
+    if may_hide and relation.from_loss and precision is not BF16 and is_explained_by(BF16, has_relus):
         return replace(relation, doubt="hidden_precision")
-    if not tips and is_explained_by(precision, True):
+    if not has_relus and is_explained_by(precision, True):
         return replace(relation, doubt="tipping")
     return relation
 
 
-def _has_relus(gaps: Sequence[Gap]) -> bool:
-    """A guess, from what a dump can show."""
-    matrices = witnesses(gaps)
-    return 2 * sum(gap.is_convolution for gap in matrices) > len(matrices) or any(
-        "relu" in gap.name.lower() for gap in matrices
+def _has_relus(diffs: Sequence[TensorDiff]) -> bool:
+    """Guesses whether the model has ReLUs: most of its matrices are convolutions, or a layer is named for one."""
+    matrices = reliable(diffs)
+    return 2 * sum(diff.is_convolution for diff in matrices) > len(matrices) or any(
+        "relu" in diff.name.lower() for diff in matrices
     )
 
 
-def _typical_ratio(gaps: Iterable[Gap]) -> float:
-    return median_low([ratio for gap in gaps if (ratio := gap.ratio)] or [1.0])
+def _typical_ratio(diffs: Iterable[TensorDiff]) -> float:
+    return median_low([ratio for diff in diffs if (ratio := diff.ratio)] or [1.0])
 
 
-def _best_account(gaps: Sequence[Gap], precision: Precision, tips: bool, limit: float = 1.0) -> _Account:
-    """With the factor of all tensors, with none, or with that of the first few."""
+def _best_fit(diffs: Sequence[TensorDiff], precision: Precision, has_relus: bool, limit: float = 1.0) -> _Fit:
+    """Tries the typical factor of all tensors, then no factor, then the factor of the tensors nearest to the loss."""
 
-    def account(factor: float) -> _Account:
-        noise = Noise(precision).with_tipping(gaps, factor) if tips else Noise(precision)
+    def fit(factor: float) -> _Fit:
+        noise = Noise(precision).with_relu_flips(diffs, factor) if has_relus else Noise(precision)
         largest = 0.0
-        for at, excess in enumerate(noise.excesses(gaps, factor, limit)):
+        for at, excess in enumerate(noise.excesses(diffs, factor, limit)):
             if not excess <= limit:
-                return _Account(noise, factor, at, largest)
+                return _Fit(noise, factor, at, largest)
             largest = max(largest, excess)
-        return _Account(noise, factor, len(gaps), largest)
+        return _Fit(noise, factor, len(diffs), largest)
 
-    if (common := account(_typical_ratio(witnesses(gaps)))).explained == len(gaps):
+    if (common := fit(_typical_ratio(reliable(diffs)))).explained == len(diffs):
         return common
-    plain, first = account(1.0), account(_typical_ratio(opening(gaps)))
-    # One tensor can agree with a factor that it gave itself.
-    close = sum(gap.against(first.factor).whole <= JUMP * precision.least for gap in gaps[: first.explained])
+    plain, first = fit(1.0), fit(_typical_ratio(nearest_to_loss(diffs)))
+    # A single tensor always fits its own factor, so at least two must.
+    close = sum(diff.error(first.factor).total <= JUMP * precision.least for diff in diffs[: first.explained])
     return first if first.explained > plain.explained and close > 1 else plain
 
 
-def _typical_error(gaps: Sequence[Gap], factor: float, part: str = "relative") -> float | None:
-    """Of those that differ at all."""
-    errors = [error for gap in witnesses(gaps) if (error := getattr(gap.against(factor), part))]
+def _typical_error(diffs: Sequence[TensorDiff], factor: float, part: str = "relative") -> float | None:
+    """The median of one field of `Error`, over the reliable tensors that differ at all."""
+    errors = [error for diff in reliable(diffs) if (error := getattr(diff.error(factor), part))]
     return median(errors) if errors else None
 
 
-def _agreement(gaps: Sequence[Gap], account: _Account) -> Relation:
-    precision = account.noise.precision
+def _agreement(diffs: Sequence[TensorDiff], fit: _Fit) -> Relation:
+    """The verdict "rounding" or "scaled", for a fit that explains every tensor."""
+    precision = fit.noise.precision
     doubt: Doubt | None = None
-    stretch = account.noise.excess_of_factor(gaps, account.factor)
-    factor = account.factor if stretch > 1 else 1.0
-    size = _typical_error(gaps, factor)
-    usual = _NOISY if precision.bits < F32.bits else max(precision.most, account.noise.tipping)
-    if peak_of(gaps, account.factor) > usual:
+    factor_excess = fit.noise.excess_of_factor(diffs, fit.factor)
+    factor = fit.factor if factor_excess > 1 else 1.0
+    size = _typical_error(diffs, factor)
+    usual = _MAX_NOISE if precision.bits < F32.bits else max(precision.most, fit.noise.relu_flips)
+    if peak_error(diffs, fit.factor) > usual:
         doubt = "noisy"
-    elif _is_underflowed(gaps, factor):
+    elif _is_underflowed(diffs, factor):
         doubt = "underflow"
-    elif account.noise.tipping and max(Noise(precision).excesses(gaps, account.factor)) > 1:
+    elif fit.noise.relu_flips and max(Noise(precision).excesses(diffs, fit.factor)) > 1:
         doubt = "tipping"
-    elif account.excess > 1 / _MARGIN or 1 / _MARGIN < stretch < _MARGIN:
+    elif fit.excess > 1 / _MARGIN or 1 / _MARGIN < factor_excess < _MARGIN:
         doubt = "near_limit"
-    elif precision.bits < F32.bits and len(witnesses(gaps)) < _FEWEST_WITNESSES:
+    elif precision.bits < F32.bits and len(reliable(diffs)) < _MIN_RELIABLE:
         doubt = "few_tensors"
     return Relation("rounding" if factor == 1 else "scaled", factor, precision.name, size=size, doubt=doubt)
 
 
-def _is_underflowed(gaps: Sequence[Gap], factor: float) -> bool:
-    errors = [gap.against(factor) for gap in witnesses(gaps)]
-    return median([min(error.whole, error.stored) for error in errors] or [0.0]) > _NARROWEST
+def _is_underflowed(diffs: Sequence[TensorDiff], factor: float) -> bool:
+    """Whether the typical tensor has lost much of its value to underflow in the stored dtype."""
+    errors = [diff.error(factor) for diff in reliable(diffs)]
+    return median([min(error.total, error.stored) for error in errors] or [0.0]) > _MAX_STORAGE_LOSS
 
 
-def _parting(gaps: Sequence[Gap], account: _Account) -> Relation:
-    noise, factor, at, _ = account
-    first, layer = gaps[at], layer_of(gaps[at].name)
-    size = None if first.is_broken else first.against(factor).whole
-    excesses = zip(gaps, noise.excesses(gaps, factor), strict=True)
-    differing = [gap.name for gap, excess in excesses if not excess <= 1]
-    agreed, rest = ([gap for gap in part if layer_of(gap.name) != layer] for part in (gaps[:at], gaps[at:]))
-    level = median([gap.against(factor).whole for gap in agreed] or [math.inf])
-    # The last few tensors may pass only because nothing yet says how little noise to expect.
-    has_agreed = sum(gap.is_steady for gap in agreed) >= _FEWEST_WITNESSES or JUMP * level < (size or 0)
-    if size and not has_agreed and JUMP * median(gap.against(factor).whole for gap in witnesses(gaps)) > size:
+def _disagreement(diffs: Sequence[TensorDiff], fit: _Fit) -> Relation:
+    """The verdict "different", at the first tensor that the fit does not explain."""
+    noise, factor, at, _ = fit
+    first, layer = diffs[at], layer_of(diffs[at].name)
+    size = None if first.is_mismatched else first.error(factor).total
+    excesses = zip(diffs, noise.excesses(diffs, factor), strict=True)
+    differing = [diff.name for diff, excess in excesses if not excess <= 1]
+    agreed, rest = (
+        [diff for diff in part if layer_of(diff.name) != layer] for part in (diffs[:at], diffs[at:])
+    )
+    level = median([diff.error(factor).total for diff in agreed] or [math.inf])
+    # The first few tensors after the loss may pass only because no noise level has been learned yet.
+    has_agreed = sum(diff.is_low_noise for diff in agreed) >= _MIN_RELIABLE or JUMP * level < (size or 0)
+    if size and not has_agreed and JUMP * median(diff.error(factor).total for diff in reliable(diffs)) > size:
         return Relation(
-            "different", parts_at=layer_of(gaps[0].name), from_loss=True, size=_typical_error(gaps, 1.0)
+            "different", parts_at=layer_of(diffs[0].name), from_loss=True, size=_typical_error(diffs, 1.0)
         )
-    is_rest_noisier = (_typical_error(rest, factor, "whole") or 0) > 2 * max(level, noise.precision.least)
+    is_rest_noisier = (_typical_error(rest, factor, "total") or 0) > 2 * max(level, noise.precision.least)
     return Relation(
         "different",
-        factor if factor != 1 and noise.excess_of_factor(gaps[:at], factor) > 1 else None,
+        factor if factor != 1 and noise.excess_of_factor(diffs[:at], factor) > 1 else None,
         parts_at=layer,
         is_local=not is_rest_noisier and all(layer_of(name) == layer for name in differing),
-        size=size and first.against(factor).relative,
+        size=size and first.error(factor).relative,
     )

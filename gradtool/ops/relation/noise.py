@@ -1,9 +1,9 @@
-"""What rounding does to a backward pass, and by how much each tensor goes beyond that.
+"""A model of the rounding noise in a backward pass, and how far each tensor's error exceeds it.
 
-Near the loss, the precision limits the noise. From there it is handed from layer to layer, and a trained model can
-amplify it a hundredfold, but by degrees: the layers that the pass has been through say how much the next may have.
-And noise has no direction of its own, so it turns a gradient at least about as much as it stretches it. A bug shows
-as an error that is too large from the start, as a jump in the error, or as a stretch.
+Near the loss, the precision bounds the noise. Deeper layers inherit it, and a trained model can amplify it a
+hundredfold, but only gradually. So the layers already passed predict the noise of the next. Noise also has no
+preferred direction, so it changes a gradient's direction at least about as much as its length. A bug therefore shows
+as an error that is too large from the start, as a jump in the error, or as a change of length.
 """
 
 from __future__ import annotations
@@ -14,84 +14,92 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from gradtool.ops.relation.gaps import Gap
 from gradtool.ops.relation.precisions import Precision
+from gradtool.ops.relation.tensor_diffs import TensorDiff
 
-JUMP = 8  # times the noise of the last layers
-_STRETCH = 2.5  # times the turn
-UNSTEADY = 4  # times what a matrix may have
-_REMEMBERED = 7  # matrices
-_OPENING = 3  # tensors
+JUMP = 8  # a layer differs if its error is this many times that of the layers before it
+_LENGTH_FACTOR = 2.5  # or if its change of length is this many times its change of direction
+UNSTEADY = 4  # vectors and experts are allowed this many times the noise of a matrix
+_WINDOW = 7  # the number of recent matrices that set the expected noise
+_NEAREST_TO_LOSS = 3  # the number of tensors that count as nearest to the loss
 
 
 def relu_flip_error(forward: float) -> float:
-    """Noise of d in the forward pass flips a share d of the ReLUs, and so turns the gradient by about sqrt(d)."""
+    """The gradient error from flipped ReLUs: forward noise of d flips a fraction d, for an error near sqrt(d)."""
     return 3 * math.sqrt(forward)
 
 
 class Noise(NamedTuple):
-    precision: Precision
-    tipping: float = 0.0  # see `relu_flip_error`
+    """The noise that is expected in one precision."""
 
-    def with_tipping(self, gaps: Sequence[Gap], factor: float) -> Noise:
-        forward = median([gap.against(factor).whole for gap in opening(gaps)] or [0.0])
+    precision: Precision
+    relu_flips: float = 0.0  # the error allowed for flipped ReLUs; see `relu_flip_error`
+
+    def with_relu_flips(self, diffs: Sequence[TensorDiff], factor: float) -> Noise:
+        """Also allows for flipped ReLUs, with the forward noise estimated from the tensors nearest to the loss."""
+        forward = median([diff.error(factor).total for diff in nearest_to_loss(diffs)] or [0.0])
         if not 0 < forward <= self.precision.most:
             return self
-        return self._replace(tipping=relu_flip_error(max(forward, self.precision.least)))
+        return self._replace(relu_flips=relu_flip_error(max(forward, self.precision.least)))
 
-    def excesses(self, gaps: Sequence[Gap], factor: float, limit: float = 1.0) -> Iterator[float]:
-        """For each tensor, its error over what noise explains. Those beyond `limit` are not learnt from."""
-        least, most = self.precision.least, max(self.precision.most, self.tipping)
-        has_matrices = any(gap.is_steady for gap in gaps)
-        wholes, stretches, turns = (deque[float](maxlen=_REMEMBERED) for _ in range(3))
-        level, stretched, turned = most / 2, 0.0, 0.0
-        for gap in gaps:
-            if gap.is_broken:
+    def excesses(self, diffs: Sequence[TensorDiff], factor: float, limit: float = 1.0) -> Iterator[float]:
+        """Yields each tensor's error divided by the allowed noise, so that a value above 1 is unexplained.
+
+        Tensors above `limit` do not update the expected noise.
+        """
+        least, most = self.precision.least, max(self.precision.most, self.relu_flips)
+        has_matrices = any(diff.is_low_noise for diff in diffs)
+        totals, lengths, angles = (deque[float](maxlen=_WINDOW) for _ in range(3))
+        level, recent_length, recent_angle = most / 2, 0.0, 0.0
+        for diff in diffs:
+            if diff.is_mismatched:
                 yield math.inf
                 continue
-            error = gap.against(factor)
-            whole = max(error.whole - error.stored, 0.0)
-            is_steady = gap.is_steady or not has_matrices
-            stretch = min(abs(error.stretch - stretched), abs(error.stretch)) - error.stored
-            turn = max(error.turn, turned if turns or is_steady else level, least)
+            error = diff.error(factor)
+            total = max(error.total - error.stored, 0.0)
+            is_low_noise = diff.is_low_noise or not has_matrices
+            length = min(abs(error.length - recent_length), abs(error.length)) - error.stored
+            angle = max(error.angle, recent_angle if angles or is_low_noise else level, least)
             excess = max(
-                whole / max(JUMP * level, JUMP * least, self.tipping),
-                stretch / (_STRETCH * turn),
+                total / max(JUMP * level, JUMP * least, self.relu_flips),
+                length / (_LENGTH_FACTOR * angle),
             )
-            if not is_steady:
+            if not is_low_noise:
                 excess /= UNSTEADY
-            elif excess <= limit and len(wholes) < _REMEMBERED:
-                excess = max(excess, median([*wholes, whole]) / most)
-            if is_steady and excess <= limit:
-                wholes.append(whole)
-                stretches.append(error.stretch)
-                turns.append(error.turn)
-                level, stretched, turned = median(wholes), median(stretches), median(turns)
+            elif excess <= limit and len(totals) < _WINDOW:
+                excess = max(excess, median([*totals, total]) / most)
+            if is_low_noise and excess <= limit:
+                totals.append(total)
+                lengths.append(error.length)
+                angles.append(error.angle)
+                level, recent_length, recent_angle = median(totals), median(lengths), median(angles)
             yield excess
 
-    def excess_of_factor(self, gaps: Sequence[Gap], factor: float) -> float:
-        """An error in the loss's own gradient stretches all tensors alike, so noise has a factor too."""
+    def excess_of_factor(self, diffs: Sequence[TensorDiff], factor: float) -> float:
+        """How far `factor` is from 1, divided by what noise allows.
+
+        Noise can cause a common factor, since an error in the loss's own gradient rescales all tensors alike.
+        """
         if factor < 0:
             return math.inf
-        errors = [gap.against(factor) for gap in witnesses(gaps)]
-        noise = median([max(_STRETCH * error.turn, error.stored) for error in errors] or [0.0])
+        errors = [diff.error(factor) for diff in reliable(diffs)]
+        noise = median([max(_LENGTH_FACTOR * error.angle, error.stored) for error in errors] or [0.0])
         return abs(math.log(factor)) / max(noise, self.precision.most / 2)
 
 
-def peak_of(gaps: Sequence[Gap], factor: float) -> float:
-    """The error of the worst run of matrices, less what storing them explains."""
-    errors = [error.whole - error.stored for error in (gap.against(factor) for gap in witnesses(gaps))] or [
-        0.0
-    ]
-    return max(median(errors[at : at + _REMEMBERED]) for at in range(max(len(errors) - _REMEMBERED + 1, 1)))
+def peak_error(diffs: Sequence[TensorDiff], factor: float) -> float:
+    """The largest moving median of the matrices' errors, less what the stored dtypes explain."""
+    measured = (diff.error(factor) for diff in reliable(diffs))
+    errors = [error.total - error.stored for error in measured] or [0.0]
+    return max(median(errors[at : at + _WINDOW]) for at in range(max(len(errors) - _WINDOW + 1, 1)))
 
 
-def opening(gaps: Sequence[Gap]) -> list[Gap]:
-    """The tensors nearest to the loss."""
-    return [gap for gap in gaps[: 4 * _OPENING] if gap.ratio][:_OPENING]
+def nearest_to_loss(diffs: Sequence[TensorDiff]) -> list[TensorDiff]:
+    """The first few tensors after the loss that are not mostly noise."""
+    return [diff for diff in diffs[: 4 * _NEAREST_TO_LOSS] if diff.ratio][:_NEAREST_TO_LOSS]
 
 
-def witnesses(gaps: Sequence[Gap]) -> list[Gap]:
-    """The tensors that speak for the whole."""
-    sound = [gap for gap in gaps if not gap.is_broken]
-    return [gap for gap in sound if gap.is_steady] or sound
+def reliable(diffs: Sequence[TensorDiff]) -> list[TensorDiff]:
+    """The tensors with the most reliable errors: the matrices if there are any, and otherwise all comparable ones."""
+    comparable = [diff for diff in diffs if not diff.is_mismatched]
+    return [diff for diff in comparable if diff.is_low_noise] or comparable

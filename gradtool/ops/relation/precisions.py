@@ -1,4 +1,4 @@
-"""How far rounding in each precision moves a gradient, and which precision a dump's values show."""
+"""The rounding noise of each precision, and how to infer from a dump's values which precision computed them."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from gradtool.dumps.gather import read_elements
 
 
 class Precision(NamedTuple):
-    """The two levels are of the norm of a layer's difference, over the layer's norm."""
+    """A precision of arithmetic. `least` and `most` are relative errors: a layer's difference over its norm."""
 
     name: str
-    bits: int  # significant ones
-    least: float  # is always expected, however well other layers agree
-    most: float  # is the limit for the layers nearest to the loss
+    bits: int  # significand bits
+    least: float  # noise that is always allowed, however well other layers agree
+    most: float  # the most noise that is allowed in the layers nearest to the loss
 
 
 # In 16 bits, products are summed in f32 and rounded once. Wider sums round at every term, and so lose more bits.
@@ -27,12 +27,13 @@ F16 = Precision("f16", 11, 1e-3, 1.6e-2)
 BF16 = Precision("bf16", 8, 8e-3, 0.125)
 PRECISIONS = (F64, F32, F16, BF16)
 
-_CODES = {"F64": "d", "F32": "f", "F16": "e"}
-_TENSORS, _ENTRIES, _FEWEST_VALUES = 16, 512, 32
-_SUMMED_BITS = 8  # that a sum of some tens of micro-batches or ranks has beyond its terms'
+_STRUCT_CODES = {"F64": "d", "F32": "f", "F16": "e"}
+_SAMPLED_TENSORS, _SAMPLED_ENTRIES, _MIN_VALUES = 16, 512, 32
+_SUMMED_BITS = 8  # the extra significant bits of a sum over some tens of micro-batches or ranks
 
 
 def precision_of_storage(tensors: list[Tensor]) -> Precision:
+    """The precision of the narrowest stored dtype. Those below 16 bits count as bf16."""
     bits = min(
         (tensor.dtype.encoding.mantissa_bits + 1 for tensor in tensors if tensor.dtype.encoding), default=53
     )
@@ -40,24 +41,25 @@ def precision_of_storage(tensors: list[Tensor]) -> Precision:
 
 
 def precisions_shown(tensors: list[Tensor]) -> set[Precision]:
-    """Those in which the matrices may have been computed, if narrower than they are stored in.
+    """The precisions that the matrices may have been computed in, if narrower than their stored dtype.
 
-    Autocast rounds a weight's gradient to 16 bits before it widens it, so the last bits stay 0, and most still do
-    in a sum of such gradients. A later factor that is no power of two, as in clipping, wipes that out.
+    Autocast rounds a weight's gradient to 16 bits before it widens it, so the low bits stay 0, and most still do in
+    a sum of such gradients. Scaling by anything but a power of two, as clipping does, erases that evidence.
     """
     matrices = [
-        t for t in tensors if len(t.shape) > 1 and t.numel >= _FEWEST_VALUES and t.dtype.name in _CODES
+        t for t in tensors if len(t.shape) > 1 and t.numel >= _MIN_VALUES and t.dtype.name in _STRUCT_CODES
     ]
-    # By size, so that no stride falls in step with the layers of a block.
+    # Sorted by size, so that the stride does not pick the same layer of every block.
     matrices.sort(key=lambda tensor: tensor.numel)
-    sampled = matrices[:: math.ceil(len(matrices) / _TENSORS) or 1]
-    marks = [_mark(tensor, bits) for tensor in sampled if (bits := _significant_bits(tensor))]
-    narrow = [mark for mark in marks if mark]
-    # Tables of embeddings, and layers that are kept out of autocast, have no mark.
-    return max(narrow, key=narrow.count) if 4 * len(narrow) >= max(len(marks), 1) else set()
+    sampled = matrices[:: math.ceil(len(matrices) / _SAMPLED_TENSORS) or 1]
+    per_tensor = [_candidates(tensor, bits) for tensor in sampled if (bits := _significant_bits(tensor))]
+    narrow = [candidates for candidates in per_tensor if candidates]
+    # A quarter is enough, since embeddings and layers outside autocast keep all their bits.
+    return max(narrow, key=narrow.count) if 4 * len(narrow) >= max(len(per_tensor), 1) else set()
 
 
-def _mark(tensor: Tensor, bits: list[int]) -> set[Precision]:
+def _candidates(tensor: Tensor, bits: list[int]) -> set[Precision]:
+    """The narrower precisions that fit these counts of significant bits in one tensor's entries."""
     stored = precision_of_storage([tensor])
     narrower = [precision for precision in PRECISIONS if precision.bits < stored.bits]
     if exact := [precision for precision in narrower if max(bits) <= precision.bits]:
@@ -65,23 +67,23 @@ def _mark(tensor: Tensor, bits: list[int]) -> set[Precision]:
     if stored.bits < F32.bits:
         return set()
     usual = median(bits)
-    if usual < F16.bits:  # a sum is no shorter than its terms
+    if usual < F16.bits:  # a sum has at least as many bits as its terms
         return {BF16}
     return {precision for precision in narrower if usual <= precision.bits + _SUMMED_BITS}
 
 
 def _significant_bits(tensor: Tensor) -> list[int]:
-    """Of some entries. Empty if they are too much alike to say anything, as small whole numbers are."""
-    count, encoding = min(tensor.numel, _ENTRIES), tensor.dtype.float_format
+    """The significant bits of a sample of entries. Empty if it has too few distinct values, as with small integers."""
+    count, encoding = min(tensor.numel, _SAMPLED_ENTRIES), tensor.dtype.float_format
     data = bytearray(tensor.dtype.nbytes(count))
     read_elements(tensor, (tensor.numel - count) // 2, memoryview(data))
     smallest = 2.0**encoding.min_exponent  # subnormal values have few bits anyway
     values = {
         x
-        for x in map(abs, struct.unpack(f"<{count}{_CODES[tensor.dtype.name]}", data))
+        for x in map(abs, struct.unpack(f"<{count}{_STRUCT_CODES[tensor.dtype.name]}", data))
         if smallest <= x < math.inf
     }
-    return list(map(_bits_of, values)) if len(values) >= _FEWEST_VALUES else []
+    return list(map(_bits_of, values)) if len(values) >= _MIN_VALUES else []
 
 
 def _bits_of(value: float) -> int:
@@ -90,6 +92,6 @@ def _bits_of(value: float) -> int:
 
 
 def are_of_16_bits(entries: list[float]) -> bool:
-    """Of single entries of several matrices' gradients: whether a quarter have the mark that autocast leaves."""
+    """Whether over a quarter of these gradient magnitudes have the zero low bits that 16-bit autocast leaves."""
     bits = [_bits_of(value) for value in set(entries) if 0 < value < math.inf]
-    return 4 * sum(one <= BF16.bits + _SUMMED_BITS for one in bits) > max(len(bits), 4)
+    return 4 * sum(count <= BF16.bits + _SUMMED_BITS for count in bits) > max(len(bits), 4)

@@ -1,4 +1,4 @@
-"""The verdict on a comparison, in the precisions that its dumps allow for."""
+"""Works out which precisions two dumps may have been computed in, and gives the verdict for those."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ from gradtool.dumps.dump import Dump
 from gradtool.dumps.roles import Role, role_of_file
 from gradtool.ops.compare import Comparison
 from gradtool.ops.relation.accounts import Relation, relate
-from gradtool.ops.relation.gaps import Gap, gaps_of
-from gradtool.ops.relation.noise import opening, witnesses
+from gradtool.ops.relation.noise import nearest_to_loss, reliable
 from gradtool.ops.relation.precisions import (
     BF16,
     F32,
@@ -20,50 +19,56 @@ from gradtool.ops.relation.precisions import (
     precision_of_storage,
     precisions_shown,
 )
+from gradtool.ops.relation.tensor_diffs import TensorDiff, tensor_diffs
 
 
 def relation_of(comparison: Comparison, declared: Precision | None) -> Relation:
-    """`declared` is the coarsest precision that either side was computed in."""
+    """The verdict on a comparison. `declared` is the coarsest precision of either side, if the user gave it."""
     if comparison.identical:
         return Relation("identical", factor=1.0)
-    gaps = gaps_of(comparison)
+    diffs = tensor_diffs(comparison)
     sides = [[group[side] for group, _ in comparison.pairs] for side in (0, 1)]
     stored = precision_of_storage([*sides[0], *sides[1]])
     finest = F64 if stored is F64 else F32
     may_be_coarser = not declared and all(map(_holds_gradients, comparison.dumps))
 
     def precisions() -> Iterator[Precision]:
-        """Lazily, since the values have to be read."""
+        """Yields the precisions to try. It is lazy, since inferring the coarser ones reads values."""
         yield finest
         if declared:
             yield declared
         elif may_be_coarser:
-            yield from _coarser([*map(precisions_shown, sides), {stored} - {finest}], gaps)
+            yield from _coarser_precisions([*map(precisions_shown, sides), {stored} - {finest}], diffs)
 
-    relation = relate(gaps, precisions(), may_hide=may_be_coarser)
-    # Storing rounds too, whatever the arithmetic was.
+    relation = relate(diffs, precisions(), may_hide=may_be_coarser)
     return replace(relation, precision=_stored_name(comparison, relation.precision))
 
 
-def _coarser(marks: list[set[Precision]], gaps: Sequence[Gap]) -> list[Precision]:
-    """Finest first. Sums of bf16 and of f16 values look alike, but only f16 leaves the last layers this close."""
-    possible = set().union(*marks)
-    turns = [gap.against(gap.ratio or 1).turn for gap in opening(witnesses(gaps))]
-    if {BF16} in marks or (BF16 in possible and median(turns or [0]) > BF16.least / 2):
+def _coarser_precisions(evidence: list[set[Precision]], diffs: Sequence[TensorDiff]) -> list[Precision]:
+    """The 16-bit precisions to try, finest first.
+
+    Sums of bf16 and of f16 values look alike, but only f16 keeps the layers nearest to the loss very close.
+    """
+    possible = set().union(*evidence)
+    angles = [diff.error(diff.ratio or 1).angle for diff in nearest_to_loss(reliable(diffs))]
+    if {BF16} in evidence or (BF16 in possible and median(angles or [0]) > BF16.least / 2):
         return [BF16]
     return sorted(possible, key=lambda precision: -precision.bits)
 
 
 def _stored_name(comparison: Comparison, arithmetic: str | None) -> str | None:
+    """The precision to report: the narrowest stored dtype among the differing tensors, if the arithmetic was wider."""
     if arithmetic not in (F64.name, F32.name):
         return arithmetic
-    dtypes = {tensor.dtype for group, gap in comparison.pairs if gap.gap.max_abs for tensor in group}
+    dtypes = {
+        tensor.dtype for group, difference in comparison.pairs if difference.gap.max_abs for tensor in group
+    }
     narrow = [(d.encoding.mantissa_bits, d.name.lower()) for d in dtypes if d.encoding and d.bits < 32]
     return min(narrow)[1] if narrow else arithmetic
 
 
 def _holds_gradients(dump: Dump) -> bool:
-    """Weights have been through no backward pass, so only storing them rounds."""
+    """Whether the dump holds gradients. Weights have been through no backward pass, so only storing rounds them."""
     if dump.ordered:
         return True
     if dump.state:

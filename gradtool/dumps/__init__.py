@@ -1,1 +1,1 @@
-"""From files to one dump: discovery, assembly, tiling, selection."""
+"""Finds the files that make up a dump, and assembles their slices into whole tensors."""

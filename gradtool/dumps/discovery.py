@@ -1,4 +1,4 @@
-"""From the paths on a command line to the dumps that they mean. Headers are read only where names cannot tell."""
+"""Turns command-line paths into Sources, one for each dump. Reads headers only where file names are not enough."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from gradtool.names import natural_key, some_of
 from gradtool.storage import stores
 from gradtool.storage.files import OFFSETS_KEY, STDIN, reading
 
-_PACKED = re.compile(r"\.safetensors\.(gz|zst|xz|bz2|lz4)$")
+_COMPRESSED = re.compile(r"\.safetensors\.(gz|zst|xz|bz2|lz4)$")
 
 
 def discover(
@@ -32,10 +32,12 @@ def discover(
     walked: Sequence[Folder] = (),
     by_rank: bool = False,
 ) -> list[Source]:
-    """In natural order. What cannot be listed comes as a Source too, so that the rest are still done.
+    """The dumps at these paths, in natural order.
 
-    Of a folder that has safetensors, only those are taken, unless `everything` is asked for.
-    `walked` are the folders that the caller has listed already. `by_rank` leaves ZeRO's files apart, and so unopened.
+    A folder that cannot be listed becomes a Source with an error, so that the other dumps are still processed. If a
+    folder has safetensors files, its pickled checkpoints are left out unless `everything` is set. `shards` joins all
+    the files into one dump. `walked` holds folders that the caller has already listed. `by_rank` keeps each ZeRO
+    rank's file as its own Source, which avoids opening them.
     """
     everything = everything and not shards
     folders = {folder.path: folder for folder in walked}
@@ -49,7 +51,7 @@ def discover(
                 found = sorted(with_ranks_joined(found), key=lambda source: natural_key(source.path))
             sources += found
         else:
-            sources.append(_named(path))
+            sources.append(_source_of_file(path))
     if not shards or not sources:
         return sources
     return [
@@ -73,7 +75,8 @@ def discover_one(path: str, *, shards: bool = False, notify: Callable[[str], Non
     first, *others = discover([path], shards=shards, notify=notify)
     if others:
         raise DumpError(
-            path, f"holds {len(others) + 1:,} dumps, where one is needed; name one, or pass --shards"
+            path,
+            f"holds {len(others) + 1:,} dumps, where one is needed; name one, or pass --shards to join them",
         )
     return first
 
@@ -86,7 +89,8 @@ def journals_in(folder: str) -> list[str]:
         )
 
 
-def _named(path: str) -> Source:
+def _source_of_file(path: str) -> Source:
+    """The Source for a file that was given by name."""
     folder = os.path.dirname(path) or os.curdir
     if os.path.basename(path) == file_names.DISTCP_METADATA:
         return distributed_source(folder, folder)
@@ -104,21 +108,26 @@ def _in_folder(top: Folder, everything: bool, notify: Callable[[str], None] | No
     sources = list(_safetensors_in(top, top.path, everything))
     if everything or not any(source.first_file for source in sources):
         pickled = list(pickled_sources(top))
-        # A step's folder with no safetensors has not lost its dump if that is in another format.
-        filled = [os.path.join(source.path, "") for source in pickled]
+        # A step's folder without safetensors is not an error if it has a dump in another format.
+        pickled_folders = [os.path.join(source.path, "") for source in pickled]
         sources = [
             source
             for source in sources
-            if not (source.error and any(path.startswith(os.path.join(source.path, "")) for path in filled))
+            if not (
+                source.error
+                and any(path.startswith(os.path.join(source.path, "")) for path in pickled_folders)
+            )
         ]
         sources = [source._replace(is_among_all=everything) for source in (*sources, *pickled)]
     elif notify and (others := [os.path.relpath(source.path, top.path) for source in pickled_sources(top)]):
-        notify(f"{top.path}: only its safetensors are taken; name these to read them too: {some_of(others)}")
+        notify(
+            f"{top.path}: only the safetensors files are read; name these to read them too: {some_of(others)}"
+        )
     sources.sort(key=lambda source: natural_key(source.path))
-    return sources or [Source(top.path, error=_nothing_in(top))]
+    return sources or [Source(top.path, error=_no_dumps_error(top))]
 
 
-def _nothing_in(folder: Folder) -> DumpError:
+def _no_dumps_error(folder: Folder) -> DumpError:
     names = [file.name.lower() for file in folder.files]
     advice = ""
     if any(name.endswith((".npz", ".npy")) for name in names):
@@ -145,23 +154,27 @@ def _safetensors_in(folder: Folder, root: str, everything: bool) -> Iterator[Sou
         if path.lower().endswith(INDEX_SUFFIX) and file_names.moment(path) == (None, None)
     ]
     if indexes:
-        # A finished run's model lies above its checkpoints and its recorded steps.
+        # A finished run keeps its final model here, and its checkpoints and recorded steps in subfolders.
         groups = [[index] for index in indexes]
         below = [inner for inner in folder.folders if everything and _holds_steps(inner)]
     else:
-        alike = _grouped(files, lambda path: (file_names.moment(path), role_of_file(path, files[path])))
-        groups = [group for same in alike for group in _dumps_among(same)]
+        by_step_and_role = _grouped(
+            files, lambda path: (file_names.moment(path), role_of_file(path, files[path]))
+        )
+        groups = [group for same in by_step_and_role for group in _dumps_among(same)]
         below = [inner for inner in folder.folders if not (files and holds_consolidated_slices(inner.path))]
     nested = [source for inner in below for source in _safetensors_in(inner, root, everything)]
-    # What looks like a step but cannot be read must not vanish from a run in silence.
+    # Compressed dumps cannot be read. They are listed so that they give an error and are not silently skipped.
     nested += [
         Source(path, (path,), root=root)
         for path, name, *_ in ([] if indexes else folder.files)
-        if _PACKED.search(name) and not name.startswith(".") and _PACKED.sub(SUFFIX, path) not in files
+        if _COMPRESSED.search(name)
+        and not name.startswith(".")
+        and _COMPRESSED.sub(SUFFIX, path) not in files
     ]
     is_a_step = folder.path != root and file_names.stated_step(folder.path) is not None
     if is_a_step and not groups and not nested and folder.is_listed:
-        yield Source(folder.path, root=root, error=_nothing_in(folder))
+        yield Source(folder.path, root=root, error=_no_dumps_error(folder))
     for group in groups:
         is_index = group[0].lower().endswith(INDEX_SUFFIX)
         whole_folder = len(groups) == 1 and not nested and file_names.moment(group[0]) == (None, None)
@@ -176,7 +189,7 @@ def _holds_steps(top: Folder) -> bool:
 
 
 def holds_consolidated_slices(folder: str) -> bool:
-    """Whether it is where torch leaves the slices that it has joined into the files above."""
+    """Whether this is the `sharded/` folder, whose slices torch has consolidated into the parent folder."""
     if os.path.basename(folder) != "sharded":
         return False
     with reading(folder):
@@ -201,7 +214,7 @@ def _dumps_among(paths: list[str]) -> list[list[str]]:
 
 
 def _fit_together(paths: list[str]) -> bool:
-    """Whether all are slices with offsets, or no two share a tensor name."""
+    """Whether the files form one dump: all hold slices with offsets, or no two share a tensor name."""
     seen: set[str] = set()
     steps = set()
     sliced = unsliced = 0
@@ -215,9 +228,9 @@ def _fit_together(paths: list[str]) -> bool:
         if file is None or record is None:
             continue
         steps.add(record.step)
-        is_placed = OFFSETS_KEY in file.metadata or record.boxes is not None
-        sliced += is_placed
-        unsliced += not is_placed
+        has_offsets = OFFSETS_KEY in file.metadata or record.boxes is not None
+        sliced += has_offsets
+        unsliced += not has_offsets
         repeats |= any(piece.name in seen for piece in slices)
         seen.update(piece.name for piece in slices)
         if (repeats and unsliced) or len(steps - {None}) > 1:

@@ -1,4 +1,4 @@
-"""An opened dump: its tensors, wherever their bytes lie."""
+"""An opened dump: its tensors, and the files that store them."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from gradtool.storage.freshness import Fingerprint
 
 
 class SlicedTensor(NamedTuple):
+    """A tensor that is stored as several slices, such as one from each rank."""
+
     name: str
     dtype: DType
     shape: Shape
@@ -30,29 +32,31 @@ class SlicedTensor(NamedTuple):
         return self.dtype.nbytes(self.numel)
 
 
-# Most tensors are one slice, and a dump can have a million, so those get no second object.
+# A tensor with one slice is just that Slice, which saves memory in a dump of a million tensors.
 Tensor = Slice | SlicedTensor
 
 
 @dataclass(frozen=True)
 class Dump:
+    """One set of named tensors, such as a step's gradients or a checkpoint, from one or more files."""
+
     path: str
     tensors: list[Tensor]  # in the recorded order if there is one, else in natural order
     files: tuple[DumpFile, ...]
     indexes: tuple[str, ...] = ()
-    ordered: bool = False
+    ordered: bool = False  # whether the files record the model's parameter order
     step: int | None = None
     rank: int | None = None  # set when these are one rank's own gradients
     loss_scale: float | None = None
-    partial: bool = False  # salvaged: a part of the dump is lost
+    partial: bool = False  # part of the dump is missing, and --salvage kept the rest
     lost: tuple[str, ...] = ()  # the lost tensors whose names are known
     fingerprint: Fingerprint | None = None  # of its indexes and files when opened; None for a pipe
     state: SavedState | None = None  # of a torch.save file or a distributed checkpoint
-    role: Role | None = None  # of the part of it that is being reported
+    role: Role | None = None  # set when a report covers only the tensors with this role
 
     @property
     def metadata(self) -> dict[str, str]:
-        """What all the files agree on."""
+        """The metadata entries that are the same in all the files."""
         return shared_metadata([file.metadata for file in self.files])
 
     def role_of(self, tensor: Tensor) -> Role | None:

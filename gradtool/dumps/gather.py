@@ -1,4 +1,4 @@
-"""Reads a stretch of a tensor in its own row-major order, however it is sliced."""
+"""Reads a range of a tensor's elements in row-major order, however the tensor is sliced."""
 
 from __future__ import annotations
 
@@ -22,31 +22,33 @@ def read_elements(tensor: Tensor, start: int, buffer: memoryview) -> None:
 
 
 def as_one_slice(tensor: Tensor) -> Tensor:
-    """Its spans are then cut as a whole tensor's are, so no figure depends on how it was sharded."""
+    """Presents a sliced tensor as one Slice of a virtual file, so that no figure depends on the sharding."""
     if len(tensor.slices) == 1:
         return Slice(*tensor[:3], tensor.slices[0].file, tensor.slices[0].start)
-    return Slice(*tensor[:3], _Gathered(tensor), 0)
+    return Slice(*tensor[:3], _GatheredFile(tensor), 0)
 
 
 def saved_slices(tensor: Tensor) -> Sequence[Slice]:
-    """Undoes `as_one_slice`."""
+    """The slices as they were saved. Undoes `as_one_slice`."""
     file = tensor.slices[0].file
-    return file._tensor.slices if isinstance(file, _Gathered) else tensor.slices
+    return file._tensor.slices if isinstance(file, _GatheredFile) else tensor.slices
 
 
-class _Gathered(DerivedFile):
+class _GatheredFile(DerivedFile):
+    """A sliced tensor as a virtual file, in row-major order."""
+
     def __init__(self, tensor: Tensor) -> None:
         super().__init__(tensor.slices[0].file, tensor.nbytes)
         self._tensor, row = tensor, tensor.dtype.nbytes(math.prod(tensor.shape[1:]))
-        firsts = [(piece.offsets or (0,))[0] for piece in tensor.slices]
-        # With hundreds of ranks, few slices reach any one stretch.
-        self._reaches = [
+        first_rows = [(piece.offsets or (0,))[0] for piece in tensor.slices]
+        # The byte range that each slice's rows cover, so that a read can skip most slices.
+        self._extents = [
             (first * row, (first + piece.shape[0]) * row, piece)
-            for first, piece in zip(firsts, tensor.slices, strict=True)
+            for first, piece in zip(first_rows, tensor.slices, strict=True)
         ]
 
-    def holder_of(self, offset: int, count: int) -> tuple[DumpFile, int]:
-        for start, stop, piece in self._reaches:
+    def locate_range(self, offset: int, count: int) -> tuple[DumpFile, int]:
+        for start, stop, piece in self._extents:
             if start <= offset and offset + count <= stop and piece.shape[1:] == self._tensor.shape[1:]:
                 return piece.file, piece.start + offset - start
         return self, offset
@@ -54,22 +56,22 @@ class _Gathered(DerivedFile):
     def read_some(self, offset: int, buffer: memoryview) -> int:
         buffer = buffer[: max(self.size - offset, 0)]
         near = [
-            piece for start, stop, piece in self._reaches if start < offset + len(buffer) and offset < stop
+            piece for start, stop, piece in self._extents if start < offset + len(buffer) and offset < stop
         ]
         _read_bytes(self._tensor, near, offset, buffer)
         return len(buffer)
 
 
 def _read_bytes(tensor: Tensor, slices: Sequence[Slice], first: int, buffer: memoryview) -> None:
-    # Here a unit is a byte, and the last axis is that much longer or shorter.
+    # Works in bytes: the last axis of each shape is scaled by the element size.
     whole = _in_bytes(tensor, tensor.shape)
     row = math.prod(whole[1:])
     for piece in slices:
         if not piece.numel:
             continue
         offsets, shape = _in_bytes(tensor, piece.offsets or (0,) * len(whole)), _in_bytes(tensor, piece.shape)
-        # A box keeps row-major order, so its share of any stretch is one stretch of its own bytes.
-        begin, end = (_before(at, whole, offsets, shape) for at in (first, first + len(buffer)))
+        # A slice is row-major too, so its share of a contiguous range is contiguous in its own bytes.
+        begin, end = (_count_before(at, whole, offsets, shape) for at in (first, first + len(buffer)))
         if begin == end:
             continue
         if shape[1:] == whole[1:]:
@@ -90,8 +92,8 @@ def _in_bytes(tensor: Tensor, shape: Shape) -> Shape:
     return (*shape[:-1], tensor.dtype.nbytes(shape[-1]))
 
 
-def _before(position: int, whole: Shape, offsets: Shape, shape: Shape) -> int:
-    """How many of the box's units come before this flat position of the whole."""
+def _count_before(position: int, whole: Shape, offsets: Shape, shape: Shape) -> int:
+    """The number of the slice's bytes that come before this flat position in the whole tensor."""
     count = 0
     for axis in range(len(whole)):
         index, position = divmod(position, math.prod(whole[axis + 1 :]))
@@ -105,7 +107,7 @@ def _before(position: int, whole: Shape, offsets: Shape, shape: Shape) -> int:
 def _scatter(
     stored: memoryview, begin: int, buffer: memoryview, first: int, whole: Shape, offsets: Shape, shape: Shape
 ) -> None:
-    """Copies run by run, a run being as much of the box as is also contiguous in the whole."""
+    """Copies a slice's bytes into the buffer, one run at a time. A run is contiguous in the whole tensor too."""
     import numpy as np
 
     split = max(axis for axis in range(len(whole)) if shape[axis] != whole[axis])

@@ -1,4 +1,4 @@
-"""Opens a Source: reads its headers and proves that they make one whole dump."""
+"""Opens a Source: reads its headers, and checks that its files make one complete dump."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from gradtool.dumps.discovery import holds_consolidated_slices
 from gradtool.dumps.dump import Dump, Tensor
-from gradtool.dumps.losses import Losses
+from gradtool.dumps.missing_parts import MissingParts
 from gradtool.dumps.numbering import check_numbering
 from gradtool.dumps.saved_state import SavedState, saved_state, unread_listed
 from gradtool.dumps.source import Source
-from gradtool.dumps.tiling import GapError, TilingError, joined, tiled
+from gradtool.dumps.tiling import GapError, TilingError, concatenated, tiled
 from gradtool.errors import DumpError
 from gradtool.formats.contents import Contents, read_contents
 from gradtool.formats.header import Slice
@@ -34,13 +34,15 @@ Notify = Callable[[str], None]
 
 
 def open_dump(source: Source, notify: Notify, *, salvage: bool = False, seekable: bool = False) -> Dump:
-    """`seekable` spools a pipe, for jobs that need two passes."""
+    """Opens a dump. With `seekable`, a pipe is copied to a temporary file, for jobs that read it twice."""
     if source.error:
         raise source.error
     return _Assembly(source, notify, salvage, seekable).dump()
 
 
 class _Assembly:
+    """Collects a Source's files and slices, and builds the Dump from them."""
+
     def __init__(self, source: Source, notify: Notify, salvage: bool, seekable: bool) -> None:
         self.source, self.salvage, self.seekable = source, salvage, seekable
         self.notify: Notify = lambda text: notify(f"{source.path}: {text}")
@@ -48,10 +50,10 @@ class _Assembly:
         self.slices: list[Slice] = []
         self.records: list[Provenance] = []
         self.trees: list[Tree] = []
-        self.losses = Losses(source.path, self.notify, salvage=salvage)
+        self.missing_parts = MissingParts(source.path, self.notify, salvage=salvage)
         self.sliced = False  # whether any file gives offsets
-        # One file, asked for by name, is measured as it is even if it is a piece of something.
-        self.alone = source.root is None and len(source.files) == 1 and not source.indexes
+        # A single file given by name is measured as it is, even if it is one shard of a larger dump.
+        self.is_single_file = source.root is None and len(source.files) == 1 and not source.indexes
 
     def dump(self) -> Dump:
         refuse_interrupted_swap((*self.source.indexes, *self.source.files))
@@ -62,20 +64,21 @@ class _Assembly:
 
             if len({os.path.dirname(index.path) for index in indexes}) > 1 or self.source.files:
                 raise DumpError(
-                    self.source.path, "a distributed checkpoint is whole, and cannot be joined to more"
+                    self.source.path,
+                    "a distributed checkpoint is complete by itself, and cannot be joined to other files",
                 )
-            self.files, tensors, state = open_distributed(indexes, self.losses)
+            self.files, tensors, state = open_distributed(indexes, self.missing_parts)
         elif self.source.is_partitioned:
             from gradtool.dumps.zero import open_partitions
 
             self.files, tensors, state = open_partitions(self.source)
         else:
-            tensors, state = self._of_files(), self._state()
+            tensors, state = self._tensors_from_files(), self._state()
         if state and state.objects:
             self.notify(f"not read: {unread_listed(state.objects, 3)}")
-        if self.losses.partial:
+        if self.missing_parts.partial:
             tensors = self._salvaged(tensors)
-        orders = dict.fromkeys(record.order or () for record in self.records)  # each stage has its own
+        orders = dict.fromkeys(record.order or () for record in self.records)  # one order per pipeline stage
         position = {name: at for at, name in enumerate(dict.fromkeys(chain.from_iterable(orders)))}
         tensors.sort(key=lambda tensor: natural_key(tensor.name))
         if position:
@@ -87,24 +90,24 @@ class _Assembly:
             tuple(self.files),
             self.source.indexes,
             ordered=bool(position),
-            step=self._agreed("step", state.step if state and named_step is None else named_step),
+            step=self._common_value("step", state.step if state and named_step is None else named_step),
             rank=self._rank(named_rank),
-            loss_scale=self._agreed("loss_scale", None),
-            partial=self.losses.partial,
-            lost=tuple(sorted(self.losses.tensors, key=natural_key)),
+            loss_scale=self._common_value("loss_scale", None),
+            partial=self.missing_parts.partial,
+            lost=tuple(sorted(self.missing_parts.tensors, key=natural_key)),
             fingerprint=fingerprint_as_opened([*indexes, *self.files]),
             state=state,
         )
 
-    def _of_files(self) -> list[Tensor]:
+    def _tensors_from_files(self) -> list[Tensor]:
         for index in self.source.indexes:
             self._add_index(index)
         for path in self.source.files:
             self._add_file(path)
         self._refuse_repeated_files()
         tensors = self._tensors()
-        if not self.alone:
-            check_numbering(self.source, self.records, self.losses, self.notify, sliced=self.sliced)
+        if not self.is_single_file:
+            check_numbering(self.source, self.records, self.missing_parts, self.notify, sliced=self.sliced)
         return tensors
 
     def _state(self) -> SavedState | None:
@@ -112,11 +115,13 @@ class _Assembly:
             return None
         shapes = {name: tensor.shape for tree in self.trees for name, tensor in tree.tensors.items()}
         objects = {name: kind for tree in self.trees for name, kind in tree.objects.items()}
-        if not shapes and self.alone:
+        if not shapes and self.is_single_file:
             advice = f" that can be read, only {unread_listed(objects, 3)}" if objects else ""
             raise DumpError(self.source.path, f"holds no tensors{advice}")
         if tied := [name for tree in self.trees for name in tree.tied]:
-            self.notify(f"shared tensors count under each name, unless you --exclude these: {some_of(tied)}")
+            self.notify(
+                f"shared tensors are counted under each of their names; to count them once, --exclude {some_of(tied)}"
+            )
         values = {name: value for tree in self.trees for name, value in tree.values.items()}
         weights = {name for tree in self.trees for name in tree.weights}
         return saved_state(shapes, values, weights=weights, tied=tied, objects=objects)
@@ -127,37 +132,45 @@ class _Assembly:
         if contents.is_cut:
             where = (
                 ""
-                if self.alone or len(self.source.files) == 1
+                if self.is_single_file or len(self.source.files) == 1
                 else f"{os.path.basename(contents.file.path)} is "
             )
-            self.losses.add(
-                f"{where}cut short: it lacks its end, and {len(lost):,} of {counted(len(tree.tensors), 'tensor')}",
+            self.missing_parts.add(
+                f"{where}cut short, losing {len(lost):,} of {counted(len(tree.tensors), 'tensor')}",
                 lost,
             )
 
     def _salvaged(self, tensors: list[Tensor]) -> list[Tensor]:
-        """A lost rank can take the far end of a split tensor and leave no gap, unless the shape was recorded."""
-        lost = self.losses.tensors
-        if self.losses.whole_file and self.sliced and not any(record.shapes for record in self.records):
+        """The tensors that are known to be complete.
+
+        A missing rank can take the end of a split tensor without leaving a gap. So unless the global shapes were
+        recorded, no split tensor is trusted once a file is missing.
+        """
+        lost = self.missing_parts.tensors
+        if (
+            self.missing_parts.unknown_tensors
+            and self.sliced
+            and not any(record.shapes for record in self.records)
+        ):
             only_first = {file_names.writer_of(file.path) for file in self.files} <= {1}
             lost.update(tensor.name for tensor in tensors if only_first or len(tensor.slices) > 1)
-        # A flat run leaves most tensors to one rank, so only the shapes tell of them.
+        # With flat shards, most tensors are on a single rank, so only the recorded shapes name the lost ones.
         known = {name for record in self.records if record.boxes is not None for name in record.shapes or ()}
         lost.update(known - {tensor.name for tensor in tensors})
         whole = [tensor for tensor in tensors if tensor.name not in lost]
         if not whole:
             raise DumpError(
-                self.source.path, "no tensor is known to be whole, so there is nothing to salvage"
+                self.source.path, "no tensor is known to be intact, so there is nothing to salvage"
             )
         names = some_of(sorted(lost, key=natural_key))
-        self.notify(f"partial result; lost {names or 'tensors whose names are lost too'}")
+        self.notify(f"partial result; lost {names or 'some tensors, whose names are unknown'}")
         return whole
 
     def _add_index(self, path: str) -> None:
         index, first = read_index(path), (len(self.files), len(self.slices))
         missing = [shard for shard in index.shards if not stores.exists(shard)]
         if missing:
-            self.losses.add(
+            self.missing_parts.add(
                 f"missing {counted(len(missing), 'shard')} that the index names: {some_of(missing, 3)}",
                 (name for shard in missing for name in index.shards[shard]),
             )
@@ -166,17 +179,17 @@ class _Assembly:
             self._add_file(shard, index.shards[shard])
         stored = sum(piece.stop - piece.start for piece in self.slices[first[1] :])
         with_headers = sum(file.data_end for file in self.files[first[0] :])
-        if index.total_size and not self.losses.partial and stored < index.total_size != with_headers:
+        if index.total_size and not self.missing_parts.partial and stored < index.total_size != with_headers:
             cause = (
                 "only one rank's slices were saved (pass save_distributed=True)"
                 if self.sliced
-                else "some are lost"
+                else "some tensors are missing"
             )
-            self.losses.add(
+            self.missing_parts.add(
                 f"the index counts {index.total_size:,.0f} bytes but its tensors hold {stored:,}: {cause}"
             )
-            if self.sliced:  # there is no telling which tensors were split
-                self.losses.tensors.update(piece.name for piece in self.slices[first[1] :])
+            if self.sliced:  # any of the tensors may have been split
+                self.missing_parts.tensors.update(piece.name for piece in self.slices[first[1] :])
         if (
             self.source.path != path
             and not self.source.joined
@@ -197,15 +210,15 @@ class _Assembly:
         except DumpError as error:
             if not self.salvage or (indexed is None and len(self.source.files) == 1):
                 raise
-            self.losses.add(str(error), indexed or (), whole_file=True)
+            self.missing_parts.add(str(error), indexed or (), unknown_tensors=True)
             return
         file, slices, tree, _ = contents
         if tree:
             self._add_tree(contents, tree)
         if indexed is not None:
-            slices = self._indexed(path, slices, set(indexed) - self.losses.tensors)
+            slices = self._keep_indexed(path, slices, set(indexed) - self.missing_parts.tensors)
         if file.size is not None and file.size < file.data_end:
-            self.losses.add(
+            self.missing_parts.add(
                 f"{file.data_end - file.size:,} bytes are missing from {os.path.basename(path)}",
                 (piece.name for piece in slices if piece.numel and piece.stop > file.size),
             )
@@ -213,11 +226,11 @@ class _Assembly:
         boxes = None
         if record.boxes is not None:
             boxes = [box for piece in slices for box in split_into_boxes(piece, record)]
-        if self.alone and _is_piece(path, record, offsets is not None or boxes is not None):
+        if self.is_single_file and _is_shard(path, record, offsets is not None or boxes is not None):
             self.notify("this is one shard of a larger dump; give its folder to measure the whole")
             offsets = boxes = None
             record = Provenance(record.order, record.step, record.rank, None, record.loss_scale)
-        elif self.alone and offsets is not None and record.world_size is None:
+        elif self.is_single_file and offsets is not None and record.world_size is None:
             self.notify("holds one rank's slices; if other ranks saved too, give their folder")
         if boxes is not None:
             self.sliced, slices = True, boxes
@@ -228,14 +241,14 @@ class _Assembly:
         self.records.append(record)
         self.slices += slices
 
-    def _indexed(self, path: str, slices: list[Slice], names: set[str]) -> list[Slice]:
+    def _keep_indexed(self, path: str, slices: list[Slice], names: set[str]) -> list[Slice]:
         shard = os.path.basename(path)
         if stale := [piece.name for piece in slices if piece.name not in names]:
             self.notify(
-                f"{shard} holds stale tensors that the index does not place there; not counted: {some_of(stale)}"
+                f"{shard} holds stale tensors that the index does not list for it; not counted: {some_of(stale)}"
             )
         if absent := sorted(names - {piece.name for piece in slices}, key=natural_key):
-            self.losses.add(f"{shard} lacks {some_of(absent)}, which the index places there", absent)
+            self.missing_parts.add(f"{shard} lacks {some_of(absent)}, which the index lists for it", absent)
         return [piece for piece in slices if piece.name in names]
 
     def _refuse_repeated_files(self) -> None:
@@ -243,7 +256,7 @@ class _Assembly:
         given = set(self.source.files)
         for file in self.files:
             if file.disk_path:
-                # In the Hugging Face cache, an index's shards with equal bytes are links to one file.
+                # In the Hugging Face cache, an index's identical shards are links to one file.
                 where = file.location if file.path in given else os.path.abspath(file.path)
                 if where in seen:
                     raise DumpError(file.path, "is given twice, and would be counted twice")
@@ -251,21 +264,21 @@ class _Assembly:
 
     def _tensors(self) -> list[Tensor]:
         if len(self.files) == 1 and not self.sliced:
-            return [piece for piece in self.slices if piece.name not in self.losses.tensors]
+            return [piece for piece in self.slices if piece.name not in self.missing_parts.tensors]
         shapes = {name: shape for record in self.records for name, shape in (record.shapes or {}).items()}
         by_name: dict[str, list[Slice]] = {}
         for piece in self.slices:
             by_name.setdefault(piece.name, []).append(piece)
-        tensors, end_to_end, gaps = [], [], []
+        tensors, concatenated_names, gaps = [], [], []
         for name, slices in by_name.items():
-            if name in self.losses.tensors:
+            if name in self.missing_parts.tensors:
                 continue
             try:
                 if len(slices) == 1 or any(piece.offsets is not None for piece in slices):
                     tensors.append(tiled(slices, shapes.get(name)))
                 elif self.source.joined:
-                    tensors.append(joined(slices))
-                    end_to_end.append(name)
+                    tensors.append(concatenated(slices))
+                    concatenated_names.append(name)
                 else:
                     raise TilingError(
                         f"'{shortened(name)}' is in both {slices[0].file.path} and {slices[1].file.path}; "
@@ -273,25 +286,29 @@ class _Assembly:
                     )
             except GapError as error:
                 gaps.append(str(error))
-                self.losses.tensors.add(name)
+                self.missing_parts.tensors.add(name)
             except TilingError as error:
                 raise DumpError(self.source.path, str(error)) from None
         if gaps:
-            self.losses.add(f"{gaps[0]}, so a rank's file is lost or was never saved")
-        if end_to_end:
-            self.notify(f"repeated names are taken as slices and joined end to end: {some_of(end_to_end)}")
+            self.missing_parts.add(f"{gaps[0]}, so a rank's file is lost or was never saved")
+        if concatenated_names:
+            self.notify(
+                f"repeated names are treated as slices and concatenated: {some_of(concatenated_names)}"
+            )
         return tensors
 
     def _rank(self, named: int | None) -> int | None:
+        """The rank whose gradients these are, or a pipeline stage's first rank. None if they are the whole job's."""
         ranks = {record.rank for record in self.records}
         if self.sliced:
-            teams = {record.ranks for record in self.records}
-            return min(teams.pop() or (), default=None) if len(teams) == 1 else None
+            rank_groups = {record.ranks for record in self.records}
+            return min(rank_groups.pop() or (), default=None) if len(rank_groups) == 1 else None
         if len(ranks) != 1:
             return None
         return named if None in ranks else ranks.pop()
 
-    def _agreed(self, field: str, default: Any) -> Any:
+    def _common_value(self, field: str, default: Any) -> Any:
+        """The value of a Provenance field, which must be the same in every file that records it."""
         values = {getattr(record, field) for record in self.records} - {None}
         if len(values) > 1:
             what = field.replace("_", " ")
@@ -309,7 +326,8 @@ def _holds_tensors(path: str) -> bool:
     return any(name.endswith(file_names.SUFFIX) for name in inside) and not holds_consolidated_slices(path)
 
 
-def _is_piece(path: str, record: Provenance, has_offsets: bool) -> bool:
+def _is_shard(path: str, record: Provenance, has_offsets: bool) -> bool:
+    """Whether the file's name or metadata marks it as one shard of several."""
     part = file_names.part_of(path)
     by_rank = file_names.writer_of(path) is not None or (has_offsets and (record.world_size or 1) > 1)
     return by_rank or (part is not None and part[1] > 1)

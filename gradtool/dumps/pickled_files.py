@@ -1,4 +1,4 @@
-"""The torch.save files and distributed checkpoints below a folder."""
+"""Finds the torch.save files and distributed checkpoints below a folder."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from gradtool.storage.stores import open_file
 
 
 def pickled_sources(top: Folder) -> Iterator[Source]:
-    """A folder that cannot be listed is passed over, since the search for safetensors reports it."""
+    """Yields a Source for each. Unlistable folders are skipped, as the search for safetensors reports them."""
     root = top.path
     for folder in top.tree(FolderRole.COPIES):
         names = [file.name for file in folder.files if file.is_regular]
@@ -35,7 +35,7 @@ def pickled_sources(top: Folder) -> Iterator[Source]:
 
 
 def is_distributed(names: list[str]) -> bool:
-    """Saved as safetensors, such a checkpoint may have a `.metadata` too."""
+    """Whether a folder with these files is a distcp checkpoint. A `.metadata` beside safetensors is not one."""
     is_alone = file_names.DISTCP_METADATA in names and not any(
         name.endswith(file_names.SUFFIX) for name in names
     )
@@ -45,7 +45,7 @@ def is_distributed(names: list[str]) -> bool:
 def distributed_source(
     folder: str, root: str, names: Sequence[str] = (file_names.DISTCP_METADATA,)
 ) -> Source:
-    """`names` are the files in it. As in torch, metadata by rank counts only if there is no shared one."""
+    """The Source for a distcp folder with these files. As in torch, `.metadata` overrides per-rank metadata."""
     shared = file_names.DISTCP_METADATA
     by_rank = [
         name for name in names if name.endswith(shared) and file_names.DISTCP_RANK_FILE.fullmatch(name)
@@ -59,7 +59,7 @@ def distributed_source(
 
 
 def _is_torch_save(path: str) -> bool:
-    """Token data is `.bin` too. But under torch's own suffixes, an empty file is a save that was killed."""
+    """Whether torch.save wrote the file, or began to. The suffix is not enough: token data is `.bin` too."""
     name = os.path.basename(path).lower()
     if not name.endswith(file_names.TORCH_SUFFIXES):
         return False
@@ -67,7 +67,9 @@ def _is_torch_save(path: str) -> bool:
         start = open_file(path).read(0, SNIFF_BYTES)
     except DumpError:
         return True  # reported when it is opened
-    is_begun = not start.strip(b"\0") or (b"PK\x03\x04".startswith(start[:4]) and len(start) < SNIFF_BYTES)
+    is_unfinished = not start.strip(b"\0") or (
+        b"PK\x03\x04".startswith(start[:4]) and len(start) < SNIFF_BYTES
+    )
     return convertible_kind(start) == "torch" or (
-        is_begun and (not name.endswith((".bin", ".tar")) or "model" in name)
+        is_unfinished and (not name.endswith((".bin", ".tar")) or "model" in name)
     )

@@ -1,4 +1,4 @@
-"""Tells gradients from the weights and optimizer state that are saved in the same format, often beside them."""
+"""Tells whether a file or tensor holds gradients, weights or optimizer state."""
 
 from __future__ import annotations
 
@@ -33,21 +33,24 @@ def is_optimizer_state(tensor_name: str) -> bool:
 
 
 def is_buffer(tensor_name: str) -> bool:
-    """A `state_dict()` does not mark its buffers, so only the usual ones are known."""
+    """Whether the name is that of a common buffer. A `state_dict()` does not mark its buffers."""
     return _BUFFER.search(tensor_name) is not None
 
 
 def role_of_file(path: str, named: FileRole | None = None) -> Role:
-    """By its name and its neighbours, which `named` is the outcome of. What gradtool saved is always gradients."""
+    """The role that the file's name and neighbours suggest, except that gradtool's own files are gradients.
+
+    `named` is the result of `file_role(path)`, if the caller already has it.
+    """
     named = named or file_role(path)[0]
     if named not in (FileRole.WEIGHTS, FileRole.OPTIMIZER):
         return Role.GRADIENTS
     try:
-        is_ours = (
+        is_gradtool_dump = (
             path.lower().endswith(file_names.SUFFIX)
             and stores.is_file(path)
             and RECORD_KEY in read_header(path, salvage=True)[0].metadata
         )
     except DumpError:
-        is_ours = False  # reported when it is opened
-    return Role.GRADIENTS if is_ours else Role[named.name]
+        is_gradtool_dump = False  # reported when it is opened
+    return Role.GRADIENTS if is_gradtool_dump else Role[named.name]

@@ -1,4 +1,4 @@
-"""What a pickled checkpoint's names say: which tensors are weights, gradients, optimizer state or mere bookkeeping."""
+"""Classifies a pickled checkpoint's tensors by name: weights, gradients, optimizer state or counters."""
 
 from __future__ import annotations
 
@@ -36,13 +36,15 @@ class Moment(NamedTuple):
 
 @dataclass(frozen=True)
 class SavedState:
+    """What a pickled checkpoint holds beside tensor data: its plain values, and the role of each tensor."""
+
     shapes: Mapping[str, Shape]  # in the order saved, which for a module is that of its parameters
     values: Mapping[str, Value]
-    roles: Mapping[str, Role]  # empty if nothing tells
+    roles: Mapping[str, Role]  # empty if the names do not show the roles
     moments: Mapping[str, Moment]
-    bookkeeping: frozenset[str]  # counters and the like, which are no part of the model
-    tied: frozenset[str]  # further names of a tensor
-    objects: Mapping[str, str]  # what each is that may hold tensors, and was not read
+    bookkeeping: frozenset[str]  # scalars such as step counters, which are not part of the model
+    tied: frozenset[str]  # second and later names of a shared tensor
+    objects: Mapping[str, str]  # a description of each entry that could not be read
 
     @property
     def step(self) -> int | None:
@@ -57,7 +59,7 @@ def saved_state(
     tied: Collection[str] = (),
     objects: Mapping[str, str] | None = None,
 ) -> SavedState:
-    """`weights` are known to be that, by how they were pickled."""
+    """Classifies the tensors. `weights` are those that the pickle itself marks as weights, such as Parameters."""
     others = [name for name in shapes if name not in weights]
     moments = _moments_among(others, values)
     roles = {name: role for name in others if (role := _role_of(name, is_moment=name in moments))}
@@ -65,17 +67,18 @@ def saved_state(
     if weights or Role.OPTIMIZER in roles.values():
         rest = [name for name in others if name not in roles]
         bookkeeping |= {name for name in rest if math.prod(shapes[name]) == 1 and not _PARAMETER.search(name)}
-        # What is neither, such as a history of losses, has no role.
+        # Other tensors, such as a loss history, get no role.
         likely = [*weights, *filter(_PARAMETER.search, rest)] or [
             name for name in rest if name not in bookkeeping
         ]
         roles |= dict.fromkeys(likely, Role.WEIGHTS)
-    elif len(roles) < len(shapes):  # a layer may well be called `grad`
+    elif len(roles) < len(shapes):  # the match may be a layer that is called `grad`
         roles = {}
     return SavedState(shapes, values, roles, moments, frozenset(bookkeeping), frozenset(tied), objects or {})
 
 
 def unread_listed(objects: Mapping[str, str], most: int) -> str:
+    """Lists the unread entries for a message, each with its description."""
     return some_of([f"{name} ({kind})" for name, kind in objects.items()], most)
 
 

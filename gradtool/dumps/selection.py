@@ -1,4 +1,4 @@
-"""Which of a dump's tensors a job works on."""
+"""Selects the tensors of a dump that a job works on: --include, --exclude, --min-ndim and --integers."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Selection(NamedTuple):
         return bool(self.include or self.exclude or self.min_ndim)
 
     def kept(self, dump: Dump) -> list[Tensor]:
-        """By name and rank alone. Patterns also see a name without its `module.` or `_orig_mod.`."""
+        """The tensors that pass the filters. A pattern may omit a name's `module.` or `_orig_mod.` prefix."""
         if not self.filters:
             return dump.tensors
         included, excluded = _matcher(self.include), _matcher(self.exclude)
@@ -37,7 +37,7 @@ class Selection(NamedTuple):
         ]
 
     def unread(self, dump: Dump) -> dict[str, str]:
-        """What a pickled file holds and could not be read, less what the filters leave out."""
+        """The entries of a pickled file that could not be read, and that pass the name filters."""
         if not (dump.state and dump.state.objects):
             return {}
         from gradtool.formats.pickled_tree import OTHER_SLICES
@@ -50,12 +50,13 @@ class Selection(NamedTuple):
         }
 
     def filtered(self, dump: Dump, notify: Callable[[str], None]) -> list[Tensor]:
-        """The same, but filters that leave nothing are an error, and a pattern that does nothing is noted."""
+        """Like `kept`, but raises if no tensor is left, and reports each pattern that matches nothing."""
         kept = self.kept(dump)
         if not kept and (dump.tensors or self.include):
             examples = some_of([tensor.name for tensor in dump.tensors], 3) or "none"
             raise DumpError(
-                dump.path, f"no tensor matches the filters, which take whole names; it has {examples}"
+                dump.path,
+                f"no tensor matches the filters, which must match whole names; its tensors are {examples}",
             )
         for glob in (*self.include, *self.exclude):
             names = chain((tensor.name for tensor in dump.tensors), dump.state.objects if dump.state else ())
@@ -64,7 +65,7 @@ class Selection(NamedTuple):
         return kept
 
     def measurable(self, dump: Dump, notify: Callable[[str], None]) -> list[Tensor]:
-        """The filtered tensors that hold gradients."""
+        """The filtered tensors, without integer tensors and counters unless `integers` is set."""
         tensors = self.filtered(dump, notify)
         for tensor in tensors:
             if tensor.dtype.kind == "opaque":
@@ -97,5 +98,5 @@ class Selection(NamedTuple):
 
 def _matcher(globs: tuple[str, ...]) -> Callable[[str], bool]:
     matches = re.compile("|".join(map(fnmatch.translate, globs))).match
-    # A name with brackets in it can still be given as it is.
+    # An exact name always matches, even if it contains glob characters such as brackets.
     return lambda name: name in globs or bool(matches(name) or matches(unwrapped(name)))

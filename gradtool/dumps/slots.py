@@ -1,4 +1,4 @@
-"""Which parameter each of an optimizer's numbers stands for, as far as names, shapes and order prove it.
+"""Matches an optimizer's parameter indices to parameter names, where names, shapes and order prove the match.
 
 An optimizer numbers its parameters group by group, and within a group in the model's order.
 """
@@ -17,34 +17,36 @@ from gradtool.formats.header import Shape
 from gradtool.layers.registration import registered_order
 from gradtool.names import natural_key
 
-_MEMBER = re.compile(
+_GROUP_PARAM = re.compile(
     r"(?P<optimizer>.*)param_groups\.(?P<group>[0-9]+)\.params\.(?P<place>[0-9]+)", re.DOTALL
 )
-_MOST_ROUNDS = 4
+_MAX_ROUNDS = 4
 
 
 class Slot(NamedTuple):
+    """One parameter as an optimizer's state dict refers to it: by an index (`key`) in a param group."""
+
     optimizer: str
     key: str
     group: int
     shape: Shape | None  # None if it has no state, as when it never got a gradient
-    name: str | None  # as the optimizer has it
+    name: str | None  # from the group's `param_names`, if it has them
 
 
 class Parameters(NamedTuple):
     shapes: dict[str, Shape]
-    is_ordered: bool  # as the model registers them
+    is_ordered: bool  # whether `shapes` is in the order of `model.parameters()`
 
 
 def slots_of(state: SavedState) -> list[Slot]:
-    """In the optimizers' own order."""
+    """The parameters of every optimizer in the checkpoint, in the optimizers' own order."""
     parts: dict[tuple[str, str], dict[str, Shape]] = defaultdict(dict)
     for name, (optimizer, key, kind) in state.moments.items():
         if kind != "step":
             parts[optimizer, key][kind] = state.shapes[name]
     slots = []
     for path, index in state.values.items():
-        if ".params." in path and (found := _MEMBER.fullmatch(path)):
+        if ".params." in path and (found := _GROUP_PARAM.fullmatch(path)):
             optimizer, group, place = found.groups()
             named = state.values.get(f"{optimizer}param_groups.{group}.param_names.{place}")
             shape = _shape_of(parts.get((optimizer, str(index)), {}))
@@ -61,6 +63,7 @@ def _shape_of(parts: Mapping[str, Shape]) -> Shape | None:
 
 
 def parameters_in(weights: Dump) -> Parameters:
+    """The names and shapes of the tensors in a dump of weights that are likely to be parameters."""
     state = weights.state
     unused = state.bookkeeping | state.tied if state else frozenset()
     shapes = {
@@ -70,20 +73,21 @@ def parameters_in(weights: Dump) -> Parameters:
         and tensor.dtype.kind != "integer"
         and not (tensor.name in unused or is_buffer(tensor.name))
     }
-    # Shards keep the order within each, and a distributed checkpoint does not keep it at all.
+    # Only a single pickle keeps the parameter order; shards and distributed checkpoints lose it.
     order = [name for name in state.shapes if name in shapes] if state and len(weights.files) == 1 else None
     order = order or registered_order(shapes)
     return Parameters({name: shapes[name] for name in order or sorted(shapes, key=natural_key)}, bool(order))
 
 
 def certain_names(slots: Sequence[Slot], parameters: Parameters) -> dict[Slot, str]:
+    """The parameter name of each slot for which only one name is possible."""
     names = {slot: slot.name for slot in slots if slot.name}
-    for _ in range(_MOST_ROUNDS):  # what one group takes leaves the others fewer to choose from
+    for _ in range(_MAX_ROUNDS):  # each match narrows the candidates for the other groups
         taken = set(names.values())
         left = {name: shape for name, shape in parameters.shapes.items() if name not in taken}
-        open_slots = [slot for slot in slots if slot not in names]
-        found = _by_shape(open_slots, left, is_ordered=parameters.is_ordered)
-        for group in _grouped(open_slots).values() if parameters.is_ordered else ():
+        unmatched = [slot for slot in slots if slot not in names]
+        found = _by_shape(unmatched, left, is_ordered=parameters.is_ordered)
+        for group in _by_param_group(unmatched).values() if parameters.is_ordered else ():
             found |= _by_order(group, left)
         if not found or len(set(found.values())) < len(found):
             break
@@ -91,15 +95,17 @@ def certain_names(slots: Sequence[Slot], parameters: Parameters) -> dict[Slot, s
     return names
 
 
-def _grouped(slots: Iterable[Slot]) -> dict[tuple[str, int], list[Slot]]:
+def _by_param_group(slots: Iterable[Slot]) -> dict[tuple[str, int], list[Slot]]:
     groups: dict[tuple[str, int], list[Slot]] = defaultdict(list)
     for slot in slots:
         groups[slot.optimizer, slot.group].append(slot)
     return groups
 
 
-def alike(slots: Iterable[Slot], shapes: Mapping[str, Shape]) -> list[tuple[list[Slot], list[str]]]:
-    """The slots and the parameters of each shape."""
+def grouped_by_shape(
+    slots: Iterable[Slot], shapes: Mapping[str, Shape]
+) -> list[tuple[list[Slot], list[str]]]:
+    """Groups slots and parameter names by shape. Returns a (slots, names) pair for each shape that both have."""
     classes: dict[Shape, tuple[list[Slot], list[str]]] = defaultdict(lambda: ([], []))
     for slot in slots:
         if slot.shape is not None:
@@ -110,14 +116,14 @@ def alike(slots: Iterable[Slot], shapes: Mapping[str, Shape]) -> list[tuple[list
 
 
 def _by_shape(slots: Sequence[Slot], shapes: Mapping[str, Shape], *, is_ordered: bool) -> dict[Slot, str]:
-    """A shape that only one part has, in each of the blocks. Blocks come in the order of their numbers."""
+    """Matches slots whose shape belongs to one kind of parameter only. Blocks are matched in numeric order."""
     found: dict[Slot, str] = {}
-    for of_shape, names in alike(slots, shapes):
+    for of_shape, names in grouped_by_shape(slots, shapes):
         is_one_part = len({re.sub(r"\.[0-9]+\.", "..", f".{name}") for name in names}) == 1
         if (
             len(of_shape) == len(names)
             and is_one_part
-            and len(_grouped(of_shape)) == 1
+            and len(_by_param_group(of_shape)) == 1
             and not (is_ordered and len(names) > 1)
         ):
             found |= dict(zip(of_shape, sorted(names, key=natural_key), strict=True))
@@ -125,7 +131,7 @@ def _by_shape(slots: Sequence[Slot], shapes: Mapping[str, Shape], *, is_ordered:
 
 
 def _by_order(group: Sequence[Slot], shapes: Mapping[str, Shape]) -> dict[Slot, str]:
-    """Those that get the same parameter whether the group is fitted from the front or from the back."""
+    """Matches slots that get the same parameter whether the group is aligned from the front or from the back."""
 
     def fitted(slots: Iterable[Slot], parameters: Iterable[tuple[str, Shape]]) -> list[str | None]:
         left = iter(parameters)

@@ -1,4 +1,4 @@
-"""One dump, found but not yet opened."""
+"""A dump that has been found but not yet opened."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ PIPES = ("/dev/fd/", "/proc/self/fd/")
 
 
 class Source(NamedTuple):
-    path: str  # what to call it
+    path: str  # the name shown to the user
     files: tuple[str, ...] = ()
     indexes: tuple[str, ...] = ()
     root: str | None = None  # the folder that was given, or that holds the given index
     joined: bool = False  # by --shards: a repeated name is a further slice
     error: DumpError | None = None  # why it could not be listed; raised on opening
-    is_among_all: bool = False  # what lies beside it is read too
+    is_among_all: bool = False  # whether the other dumps in its folder are read too
 
     @property
     def is_named_as_pickled(self) -> bool:
@@ -27,17 +27,18 @@ class Source(NamedTuple):
 
     @property
     def is_partitioned(self) -> bool:
-        """Whether its files are ZeRO's ranks, and its index their model states file."""
+        """Whether `files` are ZeRO's per-rank optimizer files, with the model states file as their index."""
         return bool(self.files and self.indexes) and self.indexes[0].endswith("_model_states.pt")
 
     @property
     def first_file(self) -> str | None:
-        """Its index, if it has one."""
+        """The index if there is one, else the first data file."""
         return next(iter((*self.indexes, *self.files)), None)
 
     def named_step_and_rank(self) -> tuple[int | None, int | None]:
+        """The step and the rank that the path states. Either may be None."""
         named = self.files[0] if len(self.files) == 1 else self.path
-        if named.startswith(PIPES):  # the number of a pipe is no step
+        if named.startswith(PIPES):  # a descriptor's number is not a step
             return None, None
         folder = os.path.dirname(named) if self.root is None else self.root
         names = named.removeprefix(folder).strip(os.sep).split(os.sep)
@@ -45,7 +46,7 @@ class Source(NamedTuple):
 
 
 def common_name(paths: Sequence[str]) -> str:
-    """A name for several files: a star where they differ."""
+    """One name for several files, with a `*` where their paths differ."""
     if len(paths) == 1:
         return paths[0]
     start = os.path.commonprefix(paths).rstrip("0123456789")  # noqa: RUF071 (by character is meant)

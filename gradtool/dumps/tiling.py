@@ -1,4 +1,4 @@
-"""From slices to whole tensors, with proof that every element is there exactly once."""
+"""Assembles slices into whole tensors, and proves that they cover every element exactly once."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from gradtool.dumps.dump import SlicedTensor, Tensor
 from gradtool.formats.header import Shape, Slice
 from gradtool.names import shortened, some_of
 
-_MOST_SPLIT_AXES = 8
+_MAX_SPLIT_AXES = 8
 
 
 class TilingError(ValueError):
@@ -19,15 +19,15 @@ class TilingError(ValueError):
 
 
 class GapError(TilingError):
-    """A part of the tensor is in no slice."""
+    """No slice covers some part of the tensor."""
 
 
 def tiled(slices: Sequence[Slice], known_shape: Shape | None) -> Tensor:
-    """The tensor that slices with offsets make up."""
-    name, dtype = _shared_name(slices), slices[0].dtype
+    """Assembles slices that have offsets. Without `known_shape`, the shape is the slices' bounding box."""
+    name, dtype = _checked_name(slices), slices[0].dtype
     boxes = [(piece.offsets or (0,) * len(piece.shape), piece.shape) for piece in slices]
-    ranks = {len(part) for box in boxes for part in box} | ({len(known_shape)} if known_shape else set())
-    if len(ranks) > 1:
+    ndims = {len(part) for box in boxes for part in box} | ({len(known_shape)} if known_shape else set())
+    if len(ndims) > 1:
         raise TilingError(f"the slices of {name} differ in their number of dimensions")
     # An empty slice's offset can lie past the end, so it says nothing of the shape.
     filled = [box for box in boxes if all(box[1])]
@@ -46,14 +46,18 @@ def tiled(slices: Sequence[Slice], known_shape: Shape | None) -> Tensor:
 
 
 def _cover_once(boxes: list[tuple[Shape, Shape]], shape: Shape) -> bool:
-    """A box is a signed sum of its corners, so boxes tile the shape just when all inner corners cancel."""
+    """Whether the boxes cover the shape exactly once.
+
+    A box's indicator function is a signed sum over its corners (inclusion-exclusion). So the boxes tile the shape
+    exactly when their signed corners cancel those of the whole shape.
+    """
     if not boxes:
         return True
     axes = [
         axis for axis, size in enumerate(shape) if any(at[axis] or sizes[axis] != size for at, sizes in boxes)
     ]
-    if len(axes) > _MOST_SPLIT_AXES:
-        raise TilingError(f"a tensor is split along more than {_MOST_SPLIT_AXES} axes, which is the limit")
+    if len(axes) > _MAX_SPLIT_AXES:
+        raise TilingError(f"a tensor is split along more than {_MAX_SPLIT_AXES} axes, which is the limit")
     corners: Counter[Shape] = Counter()
     for weight, (offsets, sizes) in [(-1, ((0,) * len(shape), shape)), *((1, box) for box in boxes)]:
         for far in product((0, 1), repeat=len(axes)):
@@ -62,13 +66,13 @@ def _cover_once(boxes: list[tuple[Shape, Shape]], shape: Shape) -> bool:
     return not any(corners.values())
 
 
-def joined(slices: Sequence[Slice]) -> Tensor:
-    """Slices with no offsets, end to end: along the one axis on which they differ, else axis 0, else flat."""
-    _shared_name(slices)
+def concatenated(slices: Sequence[Slice]) -> Tensor:
+    """Concatenates slices that have no offsets: along the one axis on which they differ, else axis 0, else flat."""
+    _checked_name(slices)
     shapes = [piece.shape or (1,) for piece in slices]
-    same_rank = len(set(map(len, shapes))) == 1
+    same_ndim = len(set(map(len, shapes))) == 1
     differing = [axis for axis, sizes in enumerate(zip(*shapes, strict=False)) if len(set(sizes)) > 1]
-    if not same_rank or len(differing) > 1:
+    if not same_ndim or len(differing) > 1:
         shapes, differing = [(piece.numel,) for piece in slices], []
     axis, at, placed = differing[0] if differing else 0, 0, []
     for piece, shape in zip(slices, shapes, strict=True):
@@ -79,7 +83,8 @@ def joined(slices: Sequence[Slice]) -> Tensor:
     return SlicedTensor(slices[0].name, slices[0].dtype, whole, tuple(placed))
 
 
-def _shared_name(slices: Sequence[Slice]) -> str:
+def _checked_name(slices: Sequence[Slice]) -> str:
+    """The tensor's name, quoted for messages. Raises if the slices differ in dtype."""
     name = f"'{shortened(slices[0].name)}'"
     if len({piece.dtype.name for piece in slices}) > 1:
         raise TilingError(f"the slices of {name} differ in dtype (in {_files(slices)})")

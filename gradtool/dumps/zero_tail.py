@@ -1,4 +1,4 @@
-"""A save that was killed can leave a file of the right size whose end was never written."""
+"""Detects a killed save that left a file of the right size, with zeros where its end was never written."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ from gradtool.names import some_of
 
 
 def warn_of_zero_tails(dump: Dump, notify: Callable[[str], None]) -> None:
-    """Only whole tensors count: an embedding's gradient can well end in rows of zeros."""
-    if dump.state:  # an archive ends in its directory, and is cut short without it
+    """Warns if a file ends in all-zero tensors. Zero rows alone are normal, as in an embedding's gradient."""
+    if dump.state:  # a zip archive ends in its directory, so a killed save shows as truncation
         return
-    zeros_from = {file: file.zeros_from() for file in dump.files}
+    zero_tail_start = {file: file.zero_tail_start() for file in dump.files}
     tails: dict[str, list[Slice]] = {}
     for tensor in dump.tensors:
-        # A file may hold several boxes of it, and the first decides.
+        # A file may hold several slices of the tensor. If the first is in the zero tail, all are.
         firsts = {piece.file: piece for piece in reversed(tensor.slices) if piece.numel}
         for piece in firsts.values():
-            if piece.start >= zeros_from[piece.file] and piece.dtype.kind != "integer":
+            if piece.start >= zero_tail_start[piece.file] and piece.dtype.kind != "integer":
                 tails.setdefault(piece.file.path, []).append(piece)
     for path, slices in tails.items():
         names = [piece.name for piece in sorted(slices, key=lambda piece: piece.start)]

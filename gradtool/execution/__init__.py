@@ -1,1 +1,1 @@
-"""One plan of chunks, run on threads or on a cluster."""
+"""Splits tensors into chunks, and measures them on threads or on a cluster."""

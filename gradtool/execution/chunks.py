@@ -1,6 +1,6 @@
-"""The one traversal: tensors are cut into spans, and neighbouring spans are packed into chunks.
+"""Cuts tensors into fixed-size spans, and packs neighbouring spans into chunks for an engine.
 
-Where a span is cut depends on nothing but its tensor or slice, so packing and threads change no bit.
+Span boundaries depend only on the tensor or slice, so results are bitwise identical for any packing or thread count.
 """
 
 from __future__ import annotations
@@ -12,16 +12,17 @@ from typing import Generic, TypeVar
 from gradtool.dtypes import DType
 from gradtool.summary import SPAN
 
-_MOST_SPANS = 256  # bounds what a chunk of tiny tensors can give rise to
+_MAX_SPANS = 256  # bounds the memory for the results of a chunk of tiny tensors
 
-Owner = TypeVar("Owner")  # what spans are cut from: a stored slice, tensors read in step, or live bytes
+# What a span is part of: a stored slice, matching tensors of several dumps, or a live tensor.
+Owner = TypeVar("Owner")
 
 
 @dataclass(slots=True)
 class Chunk(Generic[Owner]):
     """Consecutive spans, which an engine takes in one call. The three lists have an entry for each."""
 
-    dtypes: tuple[DType, ...]  # one, or one for each of the tensors that are read in step
+    dtypes: tuple[DType, ...]  # one for each dump that is being read
     owners: list[Owner]
     starts: list[int]  # the span's first element, within its owner
     spans: list[int]  # its number of elements
@@ -36,14 +37,14 @@ class Chunk(Generic[Owner]):
         return sum(dtype.nbytes(numel) for dtype in self.dtypes)
 
     def places(self) -> Iterator[tuple[Owner, int, slice]]:
-        """Each span's owner, its start there, and where it lies among the chunk's elements."""
+        """Yields each span's owner, its first element in that owner, and its range within the chunk."""
         at = 0
         for owner, start, count in zip(self.owners, self.starts, self.spans, strict=True):
             yield owner, start, slice(at, at + count)
             at += count
 
     def stretches(self) -> Iterator[tuple[Owner, int, slice]]:
-        """The same, with each owner's spans joined."""
+        """Like `places`, but with the consecutive spans of one owner merged."""
         first = begin = end = 0
         for following, count in enumerate(self.spans, 1):
             end += count
@@ -53,6 +54,7 @@ class Chunk(Generic[Owner]):
 
 
 def spans_of(numel: int) -> list[int]:
+    """The lengths of the spans of a tensor with `numel` elements."""
     if 0 < numel <= SPAN:
         return [numel]
     whole, rest = divmod(numel, SPAN)
@@ -62,7 +64,7 @@ def spans_of(numel: int) -> list[int]:
 def plan_chunks(
     owners: Iterable[tuple[Owner, int, tuple[DType, ...], bool]], most_elements: Callable[[DType], int]
 ) -> Iterator[Chunk[Owner]]:
-    """Each owner comes with its number of elements, its dtypes, and whether it may join the one before."""
+    """Packs spans into chunks. Each item is (owner, numel, dtypes, whether it may share the previous chunk)."""
     chunk: Chunk[Owner] = Chunk((), [], [], [])
     room = 0
     for owner, numel, dtypes, joins in owners:
@@ -72,7 +74,7 @@ def plan_chunks(
                 not (joins or start)
                 or count > room
                 or dtypes != chunk.dtypes
-                or len(chunk.spans) == _MOST_SPANS
+                or len(chunk.spans) == _MAX_SPANS
             ):
                 if chunk.spans:
                     yield chunk

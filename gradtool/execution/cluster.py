@@ -1,8 +1,8 @@
-"""Spreads a scan over a job array.
+"""Runs a scan as a job array, on Slurm or in local processes.
 
-A tensor's result does not depend on what is measured with it, so any split gives the bits of a single machine.
-Jobs leave their results as files named for the dump's fingerprint. Those files are the only record of what is
-done: a retry, or a later run with any number of jobs, submits just the tensors that have none.
+Each tensor is measured independently, so any split gives bitwise the same results as one machine. Jobs write their
+results to a folder named after the dump's fingerprint. Those files are the only record of progress: a retry, or a
+later run with any number of jobs, submits just the tensors that have no result.
 """
 
 from __future__ import annotations
@@ -30,17 +30,17 @@ from gradtool.execution.context import ClusterSettings, Context
 from gradtool.execution.measure import Measure, measure_tensors
 from gradtool.execution.scan import Scan, each_source
 from gradtool.execution.schedulers import JobArray
-from gradtool.execution.slurm import Needs
+from gradtool.execution.slurm import JobResources
 from gradtool.names import counted, shortened, some_of
 from gradtool.storage.cache_folder import cache_folder, mark_used, trim_cache
-from gradtool.storage.freshness import Fingerprint, on_any_node, paths_in, still_holds
+from gradtool.storage.freshness import Fingerprint, paths_in, portable_fingerprint, still_holds
 from gradtool.storage.stores import absolute
 from gradtool.storage.writer import write_file, writing
 
 _ATTEMPTS = 3
 _LONGEST_POLL = 10.0  # seconds
-# A job's memory, in MB. The first two leave room for torch, and the last for reading a table of tensors.
-_ON_CPU, _ON_GPU, _PER_THREAD, _PER_SLICE = 1024, 4096, 64, 1 / 256
+# A job's memory request, in MB. The base amounts leave room for torch; the amount per slice is for parsing headers.
+_CPU_BASE_MB, _GPU_BASE_MB, _MB_PER_THREAD, _MB_PER_SLICE = 1024, 4096, 64, 1 / 256
 
 
 class DumpTask(NamedTuple):
@@ -54,26 +54,28 @@ class DumpTask(NamedTuple):
 
 
 class Assignment(NamedTuple):
+    """Everything that one job needs."""
+
     tasks: list[DumpTask]
     engine: EngineChoice
     salvage: bool
-    directory: str  # that the paths are relative to
-    gpus: str | None  # our CUDA_VISIBLE_DEVICES
+    directory: str  # the working directory, for relative paths
+    gpus: str | None  # the submitting process's CUDA_VISIBLE_DEVICES
 
 
 def run_assignment(assignment: Assignment) -> None:
-    """What a job does."""
+    """A job's entry point: measures its tensors, and writes a result file for each dump."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # submitit ignores it, and the job would outlive scancel
     os.chdir(assignment.directory)
-    if os.environ.get("SUBMITIT_EXECUTOR") == "local":  # which hides every GPU
+    if os.environ.get("SUBMITIT_EXECUTOR") == "local":  # submitit's local executor hides every GPU
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         os.environ.update({} if assignment.gpus is None else {"CUDA_VISIBLE_DEVICES": assignment.gpus})
     context = Context(engine=assignment.engine, salvage=assignment.salvage)
     for task in assignment.tasks:
         try:
             dump, wanted = context.open_named(task.source), set(task.names)
-            if on_any_node(dump.fingerprint or ()) != on_any_node(task.files):
-                raise DumpError(dump.path, "is not the file that was there when the job was submitted")
+            if portable_fingerprint(dump.fingerprint or ()) != portable_fingerprint(task.files):
+                raise DumpError(dump.path, "changed after the job was submitted, or differs on this node")
             tensors = [tensor for tensor in dump.tensors if tensor.name in wanted]
             results = measure_tensors(context.runner, tensors, task.measure)
             dump.verify()
@@ -88,12 +90,12 @@ def run_assignment(assignment: Assignment) -> None:
 
 
 @dataclass
-class _Work:
-    """One dump, as the submitting process holds it: without its slices, of which a run can have millions."""
+class _DumpProgress:
+    """The submitting process's progress on one dump. It omits the slices, of which a run can have millions."""
 
     scan: Scan[Any]
     task: DumpTask
-    slices: int  # how many it had
+    slice_count: int
     results: dict[str, Any] = field(default_factory=dict)
     loaded: set[str] = field(default_factory=set)
     logs: dict[str, str] = field(default_factory=dict)  # of the last job that was given each tensor
@@ -102,7 +104,7 @@ class _Work:
         return [tensor for tensor in self.scan.tensors if tensor.name not in self.results]
 
     def collect(self) -> int:
-        """Takes in new results, and returns the bytes that they stand for."""
+        """Loads new result files. Returns the size in bytes of the tensors that they cover."""
         mark_used(self.task.folder)
         new = {name for name in os.listdir(self.task.folder) if name.endswith(".pickle")} - self.loaded
         waiting = self.missing() if new else []
@@ -111,7 +113,7 @@ class _Work:
             try:
                 with open(os.path.join(self.task.folder, name), "rb") as file:
                     self.results |= pickle.load(file)
-            except Exception:  # whatever is wrong with it, its tensors are measured again
+            except Exception:  # a damaged result file is ignored, so its tensors are measured again
                 continue
         return sum(tensor.nbytes for tensor in waiting if tensor.name in self.results)
 
@@ -127,29 +129,32 @@ def scan_on_cluster(
         os.makedirs(folder, mode=0o700, exist_ok=True)
         logs = tempfile.mkdtemp(prefix="logs-", dir=folder)
     planned = list(each_source(context, sources, lambda source: _plan(context, source, measure_for, folder)))
-    works = [work for work in planned if isinstance(work, _Work)]
-    if reused := sum(work.collect() for work in works):
+    dumps = [progress for progress in planned if isinstance(progress, _DumpProgress)]
+    if reused := sum(progress.collect() for progress in dumps):
         context.listener.notify(f"reusing the results for {reused:,} bytes from {folder}")
     context.listener.at_dump(f"{settings.kind} jobs", 0, 1)
-    context.listener.expect(sum(tensor.nbytes for work in works for tensor in work.missing()))
+    context.listener.expect(sum(tensor.nbytes for progress in dumps for tensor in progress.missing()))
     for attempt in range(_ATTEMPTS):
-        unfinished = [work for work in works if work.missing() and still_holds(work.task.files)]
+        unfinished = [
+            progress for progress in dumps if progress.missing() and still_holds(progress.task.files)
+        ]
         if not unfinished:
             break
         if attempt:
             context.listener.notify(
-                f"jobs failed; trying what is missing of {counted(len(unfinished), 'dump')} again"
+                f"some jobs failed; resubmitting the unfinished parts of {counted(len(unfinished), 'dump')}"
             )
-        _attempt(context, settings, unfinished, logs, _needs(context.engine, unfinished, attempt))
-    if not any(work.missing() for work in works):
+        _run_jobs(context, settings, unfinished, logs, _resources_for(context.engine, unfinished, attempt))
+    if not any(progress.missing() for progress in dumps):
         shutil.rmtree(logs, ignore_errors=True)
     trim_cache()
-    return (_outcome(work) if isinstance(work, _Work) else work for work in planned)
+    return (_outcome(progress) if isinstance(progress, _DumpProgress) else progress for progress in planned)
 
 
 def _plan(
     context: Context, source: Source, measure_for: Callable[[Dump], Measure[Any, Any]], folder: str
-) -> _Work:
+) -> _DumpProgress:
+    """Opens a dump, selects its tensors, and creates the folder for their results."""
     with context.listener.recording([]) as notices:
         dump = context.open_named(source)
         files = dump.fingerprint
@@ -164,18 +169,18 @@ def _plan(
     with writing(results):
         os.makedirs(results, exist_ok=True)
     mark_used(results)
-    light: Scan[Any] = Scan(
+    stripped: Scan[Any] = Scan(
         replace(dump, tensors=[], files=()),
         [SlicedTensor(*tensor[:3], ()) for tensor in tensors],
         [],
         notices,
     )
     slices = sum(len(tensor.slices) for tensor in dump.tensors)
-    return _Work(light, DumpTask(source, files, measure, [], results), slices)
+    return _DumpProgress(stripped, DumpTask(source, files, measure, [], results), slices)
 
 
 def split_by_bytes(sizes: Sequence[int], jobs: int) -> list[int]:
-    """The job for each item: consecutive stretches of about equal size. An item goes where its middle lies."""
+    """Assigns consecutive items to jobs in about equal bytes, by each item's midpoint. Returns each item's job."""
     total, before, owners = max(sum(sizes), 1), 0, []
     for size in sizes:
         owners.append(min((2 * before + size) * jobs // (2 * total), jobs - 1))
@@ -183,19 +188,26 @@ def split_by_bytes(sizes: Sequence[int], jobs: int) -> list[int]:
     return owners
 
 
-def _needs(engine: EngineChoice, works: list[_Work], attempt: int) -> Needs:
-    """Memory doubles with each attempt, since the lack of it may be what ended the last."""
+def _resources_for(engine: EngineChoice, dumps: list[_DumpProgress], attempt: int) -> JobResources:
+    """The resources to request for each job. Memory doubles on each retry, in case the jobs ran out of it."""
     gpu = engine.device != "cpu"
     threads = engine.threads or (GPU_LANES if gpu else 1)
-    slices = max(work.slices for work in works)  # a job has one dump open at a time
-    megabytes = (_ON_GPU if gpu else _ON_CPU) + threads * _PER_THREAD + int(slices * _PER_SLICE)
-    return Needs(threads, megabytes << attempt, gpu)
+    slices = max(progress.slice_count for progress in dumps)  # a job has one dump open at a time
+    megabytes = (
+        (_GPU_BASE_MB if gpu else _CPU_BASE_MB) + threads * _MB_PER_THREAD + int(slices * _MB_PER_SLICE)
+    )
+    return JobResources(threads, megabytes << attempt, gpu)
 
 
-def _attempt(
-    context: Context, settings: ClusterSettings, works: list[_Work], logs: str, needs: Needs
+def _run_jobs(
+    context: Context,
+    settings: ClusterSettings,
+    dumps: list[_DumpProgress],
+    logs: str,
+    resources: JobResources,
 ) -> None:
-    items = [(at, tensor) for at, work in enumerate(works) for tensor in work.missing()]
+    """Submits jobs for the tensors that have no result, and waits for them to end."""
+    items = [(at, tensor) for at, progress in enumerate(dumps) for tensor in progress.missing()]
     jobs: dict[int, dict[int, list[str]]] = {}
     for owner, (at, tensor) in zip(
         split_by_bytes([tensor.nbytes for _, tensor in items], settings.jobs), items, strict=True
@@ -203,47 +215,47 @@ def _attempt(
         jobs.setdefault(owner, {}).setdefault(at, []).append(tensor.name)
     assignments = [
         Assignment(
-            [works[at].task._replace(names=names) for at, names in job.items()],
-            context.engine._replace(threads=needs.cpus),
+            [dumps[at].task._replace(names=names) for at, names in job.items()],
+            context.engine._replace(threads=resources.cpus),
             context.salvage,
             os.getcwd(),
             os.environ.get("CUDA_VISIBLE_DEVICES"),
         )
         for job in jobs.values()
     ]
-    array = JobArray(settings, logs, needs)
+    array = JobArray(settings, logs, resources)
     try:
         array.submit(run_assignment, assignments)
         for number, job in enumerate(jobs.values()):
             for at, names in job.items():
-                works[at].logs |= dict.fromkeys(names, array.log_of(number))
+                dumps[at].logs |= dict.fromkeys(names, array.log_of(number))
         pause, running = 0.1, True
         while running:
             time.sleep(pause)
             pause = min(pause * 1.15, _LONGEST_POLL)
             running = array.any_running()
             mark_used(logs)
-            context.listener.advance(sum(work.collect() for work in works))
+            context.listener.advance(sum(progress.collect() for progress in dumps))
     except BaseException:
         array.cancel()
         raise
 
 
-def _last_words(log: str) -> str:
+def _last_log_line(log: str) -> str:
     with suppress(OSError, IndexError), open(log, errors="replace") as file:
         return f" ({shortened(file.read().strip().splitlines()[-1])})"
     return ""
 
 
-def _outcome(work: _Work) -> Scan[Any] | FileError:
-    path, missing = work.task.source.path, work.missing()
-    if not still_holds(work.task.files):
+def _outcome(progress: _DumpProgress) -> Scan[Any] | FileError:
+    path, missing = progress.task.source.path, progress.missing()
+    if not still_holds(progress.task.files):
         return DumpError(path, "changed while the jobs ran; try again once its writer has finished")
     if missing:
-        files = some_of(paths_in(work.task.files), 3)
+        files = some_of(paths_in(progress.task.files), 3)
         cause = (
             f"a job failed {_ATTEMPTS} times, leaving {counted(len(missing), 'tensor')} of {files} unmeasured"
         )
-        log = work.logs[missing[0].name]
-        return DumpError(path, f"{cause}{_last_words(log)}; see {log}")
-    return replace(work.scan, results=[work.results[tensor.name] for tensor in work.scan.tensors])
+        log = progress.logs[missing[0].name]
+        return DumpError(path, f"{cause}{_last_log_line(log)}; see {log}")
+    return replace(progress.scan, results=[progress.results[tensor.name] for tensor in progress.scan.tensors])

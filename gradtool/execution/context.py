@@ -1,4 +1,4 @@
-"""The settings that every job shares, made once from the flags."""
+"""The settings that every job shares, built once from the command-line flags."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Context:
 
     @cached_property
     def local_runner(self) -> Runner:
-        """For small jobs on this machine, which lacks the GPU if that is on the cluster."""
+        """A runner for small jobs on this machine. With a cluster it uses the CPU, as the GPUs are remote."""
         return (
             Runner(open_engine(EngineChoice(), self.listener.notify_once), self.listener)
             if self.cluster
@@ -55,11 +55,14 @@ class Context:
         if (readers := max((file.readers for file in dump.files), default=1)) > 1 and not (
             self.engine.threads or self.cluster
         ):
-            self.runner.widen(readers)
+            self.runner.use_threads(readers)
         return dump
 
     def open_named(self, source: Source, *, headers_only: bool = False) -> Dump:
-        """For reports. Jobs that match two dumps or write one keep the names as they are saved."""
+        """Opens a dump, with optimizer state named after its parameters.
+
+        This is for reports. Jobs that compare or write dumps use `open`, which keeps the saved names.
+        """
         dump = self.open(source)
         if not (dump.state and dump.state.moments):
             return dump
@@ -71,9 +74,9 @@ class Context:
         return self.selection.measurable(dump, self.listener.notify)
 
     def loss_scale_of(self, dump: Dump) -> float:
-        """What the stored values must be divided by."""
+        """The loss scale by which the dump's stored values must be divided."""
         if self.loss_scale is None and dump.loss_scale not in (None, 1):
             self.listener.notify_once(
-                "the recorded loss scale is taken out; --loss-scale 1 gives the stored values"
+                "values are divided by the recorded loss scale; --loss-scale 1 gives the stored values"
             )
         return self.loss_scale or dump.loss_scale or 1.0

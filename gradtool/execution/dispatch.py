@@ -10,7 +10,7 @@ from gradtool.dumps.source import Source
 from gradtool.errors import FileError
 from gradtool.execution.context import Context
 from gradtool.execution.measure import Measure, Result
-from gradtool.execution.scan import Scan, scan_here
+from gradtool.execution.scan import Scan, scan_locally
 
 
 def scan_sources(
@@ -21,4 +21,4 @@ def scan_sources(
 
         return scan_on_cluster(context, context.cluster, sources, measure_for)
     _ = context.runner  # a missing engine is reported before anything is printed
-    return scan_here(context, sources, measure_for)
+    return scan_locally(context, sources, measure_for)

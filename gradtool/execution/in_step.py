@@ -1,4 +1,4 @@
-"""Chunks of several dumps at once: the same elements of each, whatever their dtypes and slicing."""
+"""Reads several dumps in lockstep: the same elements of each, whatever their dtypes and slicing."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ def fold_in_step(
     most_elements: Callable[[DType], int],
     sequential: bool = False,
 ) -> None:
-    """`work` gives a part for each span, or none. They are folded under the name of the group's first."""
+    """Runs `work` on every chunk of the groups, and merges its results under each group's first tensor name.
+
+    `work` returns one partial result for each span, or an empty list.
+    """
     owners = ((group, group[0].numel, tuple([tensor.dtype for tensor in group]), True) for group in groups)
     chunks = plan_chunks(owners, most_elements)
     nbytes = sum(tensor.nbytes for group in groups for tensor in group)
@@ -35,6 +38,7 @@ def fold_in_step(
 
 
 def read_side(engine: Engine, chunk: Chunk[Group], side: int, slot: int) -> memoryview:
+    """Reads the chunk's elements from dump number `side` into the engine's buffer number `slot`."""
     dtype = chunk.dtypes[side]
     buffer = engine.buffer(dtype.nbytes(sum(chunk.spans)), slot)
     for group, start, within in chunk.stretches():

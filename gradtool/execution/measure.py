@@ -1,4 +1,4 @@
-"""One pass over stored tensors: spans are measured in parallel, and merged in a fixed order."""
+"""Measures stored tensors in one pass: spans are measured in parallel, and merged in a fixed order."""
 
 from __future__ import annotations
 
@@ -19,16 +19,16 @@ Part = TypeVar("Part")
 Result = TypeVar("Result")
 Result_co = TypeVar("Result_co", covariant=True)
 
-_MOST_UNMERGED = 32
+_MAX_UNMERGED = 32
 _TINY_BYTES = 4096
-_MOST_UNPACKED = 4096  # summaries of one dump
+_MAX_UNPACKED = 4096  # with more tensors than this, summaries are packed to save memory
 
 
 class Measure(Protocol[Part, Result_co]):
-    """What to find out about each tensor. Picklable, so that it can go to a cluster job."""
+    """A per-tensor reduction: measure spans, merge the partial results, finish. Picklable, for cluster jobs."""
 
     def chunk_elements(self, engine: Engine, dtype: DType, /) -> int:
-        """How many to take at once."""
+        """The most elements that a chunk of this dtype should have."""
 
     def spans(self, engine: Engine, chunk: Chunk[Slice], /) -> list[Part]: ...
 
@@ -40,16 +40,20 @@ class Measure(Protocol[Part, Result_co]):
 def summarize_chunk(
     engine: Engine, chunk: Chunk[Slice], request: Request
 ) -> tuple[list[Summary], Bytes | None]:
-    """Also the chunk's data, if the engine had to be given it."""
+    """Summarizes each span. Also returns the chunk's data, unless the engine read the file directly."""
     file, offset = position_of(chunk)
-    held = file.descriptor()
-    if held and (summaries := engine.summarize_file(held.number, offset, chunk.dtype, chunk.spans, request)):
+    descriptor = file.descriptor()
+    if descriptor and (
+        summaries := engine.summarize_file(descriptor.number, offset, chunk.dtype, chunk.spans, request)
+    ):
         return summaries, None
     data = load(engine, chunk)
     return engine.summarize(data, chunk.dtype, chunk.spans, request), data
 
 
 class Norms(NamedTuple):
+    """The Measure that gives each tensor's Summary: its norms, and its counts of nonfinite values."""
+
     request: Request
 
     def chunk_elements(self, engine: Engine, dtype: DType) -> int:
@@ -68,15 +72,15 @@ class Norms(NamedTuple):
 def measure_tensors(
     runner: Runner, tensors: Sequence[Tensor], measure: Measure[Part, Result]
 ) -> Sequence[Result]:
-    """A result for each tensor. It does not depend on which others are measured with it."""
+    """Returns a result for each tensor, which does not depend on the other tensors measured with it."""
     engine, (slices, numbers) = runner.engine, stored_order(tensors)
     piped = any(piece.file.size is None for piece in slices)
     most = partial(engine.chunk_elements, small=True) if piped else partial(measure.chunk_elements, engine)
     nbytes = sum(tensor.nbytes for tensor in tensors)
-    # Tiny local tensors are all Python's work, and threads would only contend for the GIL.
+    # For tiny local tensors the time goes to Python code, so threads would only contend for the GIL.
     are_tiny = nbytes < _TINY_BYTES * len(slices) and all(piece.file.readers == 1 for piece in slices)
     packed = None
-    if isinstance(measure, Norms) and len(tensors) > _MOST_UNPACKED:
+    if isinstance(measure, Norms) and len(tensors) > _MAX_UNPACKED:
         packed = PackedSummaries(len(tensors), measure.request.orders)
     fold = Fold(tensors, measure.merge, measure.finish, packed)
     following, number = iter(numbers), 0
@@ -98,9 +102,9 @@ class Fold(Generic[Part, Result]):
         finish: Callable[[Tensor, Any], Result] = lambda _, whole: whole,
         packed: PackedSummaries | None = None,
     ) -> None:
-        """The results go into `packed`, if it is given."""
+        """If `packed` is given, the results are stored in it instead of a list."""
         self._tensors, self._merge, self._finish = tensors, merge, finish
-        self._open: dict[int, tuple[int, list[Part]]] = {}  # elements still to come, and the parts so far
+        self._unfinished: dict[int, tuple[int, list[Part]]] = {}  # elements left, and partial results
         self._done: Any = packed or [None] * len(tensors)
 
     @cached_property
@@ -113,14 +117,14 @@ class Fold(Generic[Part, Result]):
     def add_numbered(self, numbers: Iterable[int], spans: Sequence[int], parts: Sequence[Part]) -> None:
         for number, count, part in zip(numbers, spans, parts, strict=True):
             tensor = self._tensors[number]
-            left, so_far = self._open.pop(number) if number in self._open else (tensor.numel, [])
+            left, so_far = self._unfinished.pop(number) if number in self._unfinished else (tensor.numel, [])
             so_far.append(part)
             if left == count:
                 self._done[number] = self._finish(tensor, self._merge(so_far) if len(so_far) > 1 else part)
             else:
-                self._open[number] = (
+                self._unfinished[number] = (
                     left - count,
-                    so_far if len(so_far) < _MOST_UNMERGED else [self._merge(so_far)],
+                    so_far if len(so_far) < _MAX_UNMERGED else [self._merge(so_far)],
                 )
 
     def results(self) -> Sequence[Result]:

@@ -1,6 +1,7 @@
-"""Names an optimizer's state by its parameters: `layers.4.mlp.up_proj.weight.exp_avg_sq` for `state.31.exp_avg_sq`.
+"""Names optimizer state after its parameter: `state.31.exp_avg_sq` becomes `layers.4.mlp.up_proj.weight.exp_avg_sq`.
 
-Where shapes and order leave a doubt, another checkpoint settles it: a parameter has moved the way its moments point.
+Shapes and order are tried first. Where they are ambiguous, two checkpoints of the run are compared: a weight's change
+between them correlates with the update direction that its own moments give.
 """
 
 from __future__ import annotations
@@ -17,12 +18,12 @@ from gradtool.dumps.dump import Dump, SlicedTensor, Tensor
 from gradtool.dumps.gather import read_elements
 from gradtool.dumps.opening import open_dump
 from gradtool.dumps.roles import Role, role_of_file
-from gradtool.dumps.slots import Slot, alike, certain_names, parameters_in, slots_of
+from gradtool.dumps.slots import Slot, certain_names, grouped_by_shape, parameters_in, slots_of
 from gradtool.engines.choice import EngineChoice, open_engine
 from gradtool.errors import DumpError
 from gradtool.formats.header import Shape
 from gradtool.inventory import file_names
-from gradtool.layers.registration import of_unsure_place
+from gradtool.layers.registration import with_uncertain_order
 from gradtool.names import natural_key
 from gradtool.storage import stores
 
@@ -30,18 +31,19 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _SAMPLE = 8192  # entries of each tensor
-_MOST_TESTED = 12
-_LEAST_SIGMAS = 5.0  # of a cosine, over that of unrelated entries
-_LEAST_LEAD = 2.0  # over the next best
+_MAX_TESTED = 12
+_MIN_SIGMAS = 5.0  # a match's cosine must be this many standard deviations above chance
+_MIN_LEAD = 2.0  # and this many times the next best cosine
 
 
 def with_named_moments(dump: Dump, *, headers_only: bool = False) -> Dump:
+    """The dump with its optimizer state renamed where possible. `headers_only` reads no tensor data."""
     state = dump.state
     if state is None or not (slots := [slot for slot in slots_of(state) if slot.key.isdecimal()]):
         return dump
     weights = _weights_of(dump)
     parameters = parameters_in(weights or replace(dump, tensors=[]))
-    unsure = of_unsure_place(parameters.shapes)
+    unsure = with_uncertain_order(parameters.shapes)
     names = {
         slot: name
         for slot, name in certain_names(slots, parameters).items()
@@ -51,9 +53,9 @@ def with_named_moments(dump: Dump, *, headers_only: bool = False) -> Dump:
         weights
         and not headers_only
         and not all(slot.name for slot in slots)
-        and (pair := _pair_with(dump, weights))
+        and (pair := _checkpoint_pair(dump, weights))
     ):
-        names = _checked(names, slots, parameters.shapes, pair)
+        names = _verified_names(names, slots, parameters.shapes, pair)
     by_key = {(slot.optimizer, slot.key): name for slot, name in names.items()}
     renamed = {
         old: f"{by_key[moment[:2]]}.{moment.kind}"
@@ -88,7 +90,7 @@ def _renamed(dump: Dump, names: dict[str, str]) -> Dump:
     )
 
 
-def _opened(path: str) -> Dump | None:
+def _try_open(path: str) -> Dump | None:
     try:
         return open_dump(discover([path])[0], lambda _: None)
     except DumpError:
@@ -96,25 +98,25 @@ def _opened(path: str) -> Dump | None:
 
 
 def _weights_of(dump: Dump) -> Dump | None:
-    """In the same file, or else in the one file of weights that lies beside it."""
+    """The weights for an optimizer's state: the dump itself, or else the only weights file beside it."""
     if any(dump.role_of(tensor) is Role.WEIGHTS for tensor in dump.tensors):
         return None if dump.partial else dump
     if len(dump.files) != 1 or not stores.is_file(dump.path):
         return None
-    folder, own = os.path.split(dump.path)
+    folder, basename = os.path.split(dump.path)
     beside = [
         os.path.join(folder, name)
         for name in stores.readable_names(folder)
         if file_names.holds_tensors(name)
         and not file_names.part_of(name)
-        and _numbers_in(name) == _numbers_in(own)
+        and _numbers_in(name) == _numbers_in(basename)
     ]
     paths = [
         path
         for path in beside
         if role_of_file(path) is Role.WEIGHTS or file_names.title(path).startswith("model")
     ]
-    return _opened(paths[0]) if len(paths) == 1 else None
+    return _try_open(paths[0]) if len(paths) == 1 else None
 
 
 def _numbers_in(name: str) -> list[str]:
@@ -122,32 +124,32 @@ def _numbers_in(name: str) -> list[str]:
 
 
 def _other_checkpoints(path: str) -> Iterator[str]:
-    """The same file at other steps, oldest first: those are likeliest to be sound."""
+    """Yields the same file's path at other steps, oldest first, since those are least likely to have diverged."""
     path, below = stores.absolute(path), list[str]()
     for _ in range(2):
-        path, own = os.path.split(path)
-        if _numbers_in(own):
-            pattern = re.sub(r"[0-9.]*[0-9]", "0", own)
+        path, basename = os.path.split(path)
+        if _numbers_in(basename):
+            pattern = file_names.series(basename)
             names = (
                 name
                 for name in stores.readable_names(path)
-                if name != own and re.sub(r"[0-9.]*[0-9]", "0", name) == pattern
+                if name != basename and file_names.series(name) == pattern
             )
             yield from (os.path.join(path, name, *below) for name in sorted(names, key=natural_key))
-        below.insert(0, own)
+        below.insert(0, basename)
 
 
-def _pair_with(dump: Dump, weights: Dump) -> list[_Samples]:
-    """Two checkpoints of its run, the earlier first. Empty if it has no other."""
+def _checkpoint_pair(dump: Dump, weights: Dump) -> list[_Samples]:
+    """Samples of two checkpoints of the dump's run, the earlier first. Empty if the run has no other checkpoint."""
     pair = []
-    for other in filter(None, map(_opened, _other_checkpoints(dump.path))):
+    for other in filter(None, map(_try_open, _other_checkpoints(dump.path))):
         if (
             other.state
             and dump.state
             and other.state.moments == dump.state.moments
-            and (its := _weights_of(other))
+            and (other_weights := _weights_of(other))
         ):
-            pair.append(_Samples(other, its))
+            pair.append(_Samples(other, other_weights))
         if len(pair) == 2:
             break
     return (
@@ -157,46 +159,66 @@ def _pair_with(dump: Dump, weights: Dump) -> list[_Samples]:
     )
 
 
-def _checked(
+def _verified_names(
     names: dict[Slot, str], slots: list[Slot], shapes: dict[str, Shape], pair: list[_Samples]
 ) -> dict[Slot, str]:
-    """A script can hand its parameters over in any order, so a few of the names are put to the test first."""
-    everything = alike(slots, shapes)
-    doubtful = [slot for alikes, rivals in everything if len(rivals) > 1 for slot in alikes if slot in names]
-    tested = doubtful[:: len(doubtful) // _MOST_TESTED + 1]
-    found = _by_motion(
-        alike(tested, {names[slot]: shapes[names[slot]] for slot in tested if names[slot] in shapes}), pair
+    """Verifies a sample of the inferred names against the weights' changes, and matches the unnamed slots.
+
+    A script can pass parameters to its optimizer in any order, so if the sample disagrees, every slot is matched
+    again.
+    """
+    all_groups = grouped_by_shape(slots, shapes)
+    doubtful = [
+        slot
+        for same_shape, candidates in all_groups
+        if len(candidates) > 1
+        for slot in same_shape
+        if slot in names
+    ]
+    tested = doubtful[:: len(doubtful) // _MAX_TESTED + 1]
+    found = _match_by_updates(
+        grouped_by_shape(
+            tested, {names[slot]: shapes[names[slot]] for slot in tested if names[slot] in shapes}
+        ),
+        pair,
     )
     if 2 * sum(names[slot] == name for slot, name in found.items()) < len(tested):
-        found = _by_motion(everything, pair)
+        found = _match_by_updates(all_groups, pair)
     if any(names.get(slot, name) != name for slot, name in found.items()):
-        return _by_motion(everything, pair)
+        return _match_by_updates(all_groups, pair)
     taken = set(names.values())
     left = {name: shape for name, shape in shapes.items() if name not in taken}
-    return names | _by_motion(alike((slot for slot in slots if slot not in names), left), pair)
+    return names | _match_by_updates(
+        grouped_by_shape((slot for slot in slots if slot not in names), left), pair
+    )
 
 
-def _by_motion(classes: list[tuple[list[Slot], list[str]]], pair: list[_Samples]) -> dict[Slot, str]:
+def _match_by_updates(classes: list[tuple[list[Slot], list[str]]], pair: list[_Samples]) -> dict[Slot, str]:
+    """Matches slots to parameters by the cosine between the update direction and the weight's change."""
     import numpy as np
 
     found = {}
     with np.errstate(all="ignore"):
         for slots, names in classes:
-            pushes = _unit([sum(_unit([one.push(slot)])[0] for one in pair) for slot in slots])
-            moves = _unit([pair[0].weight(name, slots[0]) - pair[1].weight(name, slots[0]) for name in names])
-            cosines = pushes @ moves.T
+            directions = _normalized(
+                [sum(_normalized([samples.direction(slot)])[0] for samples in pair) for slot in slots]
+            )
+            changes = _normalized(
+                [pair[0].weight(name, slots[0]) - pair[1].weight(name, slots[0]) for name in names]
+            )
+            cosines = directions @ changes.T
             for at, slot in enumerate(slots):
                 best = int(cosines[at].argmax())
-                rivals = np.append(np.delete(cosines[at], best), np.delete(cosines[:, best], at))
+                candidates = np.append(np.delete(cosines[at], best), np.delete(cosines[:, best], at))
                 if cosines[at, best] > max(
-                    _LEAST_SIGMAS / pushes.shape[1] ** 0.5, _LEAST_LEAD * rivals.max(initial=0)
+                    _MIN_SIGMAS / directions.shape[1] ** 0.5, _MIN_LEAD * candidates.max(initial=0)
                 ):
                     found[slot] = names[best]
     return found
 
 
-def _unit(rows: list[Any]) -> NDArray[Any]:
-    """What is not finite counts as 0."""
+def _normalized(rows: list[Any]) -> NDArray[Any]:
+    """Scales each row to unit length. NaN and Inf count as 0."""
     import numpy as np
 
     matrix = np.nan_to_num(np.array(rows), posinf=0, neginf=0)
@@ -214,8 +236,8 @@ class _Samples:
         }
         self._weights = {tensor.name: tensor for tensor in weights.tensors}
 
-    def push(self, slot: Slot) -> Any:
-        """The way in which the optimizer is moving it, times -1."""
+    def direction(self, slot: Slot) -> Any:
+        """The slot's update direction, which the optimizer subtracts from the weight."""
         first, second, momentum = (
             self._read(self._moments.get((slot.optimizer, slot.key, kind)), slot)  # type: ignore[call-overload]
             for kind in ("exp_avg", "exp_avg_sq", "momentum_buffer")

@@ -1,4 +1,4 @@
-"""Runs work on chunks across an engine's threads, and hands the results back in order."""
+"""Runs work on chunks across an engine's threads, and returns the results in order."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from gradtool.execution.listener import Listener
 if TYPE_CHECKING:
     from concurrent.futures import Future, ThreadPoolExecutor
 
-# A thread takes this much at a time: handing out single chunks costs as much as reducing them.
+# Chunks are batched into tasks of this size: dispatching a single chunk costs as much as reducing it.
 _TASK_BYTES = 16 << 20
-_MOST_TASK_SPANS = 32  # each gives a result, which waits in memory
+_MAX_TASK_SPANS = 32  # bounds the memory for results that are waiting
 
 
 class Sized(Protocol):
@@ -39,8 +39,8 @@ class Runner:
 
         return ThreadPoolExecutor(self.threads, "gradtool")
 
-    def widen(self, threads: int) -> None:
-        """Threads that wait for a network need no core."""
+    def use_threads(self, threads: int) -> None:
+        """Raises the thread count. Remote reads mostly wait, so they can use more threads than there are cores."""
         if threads > self.threads:
             self.threads = threads
             self.__dict__.pop("_pool", None)
@@ -60,7 +60,7 @@ class Runner:
     def map(
         self, work: Callable[[Item], Result], items: Iterable[Item], nbytes: int, *, sequential: bool = False
     ) -> Iterator[tuple[Item, Result]]:
-        """`nbytes` is the items' total. `sequential` is for pipes: one thread, in order."""
+        """Yields (item, work(item)) in order. `nbytes` is the items' total size. `sequential` uses one thread."""
         self.listener.expect(nbytes)
         threads = 1 if sequential or nbytes <= 1 << 20 else self.threads
 
@@ -98,7 +98,7 @@ def _tasks(items: Iterable[Item], most_bytes: int) -> Iterator[tuple[list[Item],
         task.append(item)
         size += item.nbytes
         spans += len(item.spans) if isinstance(item, Chunk) else 1
-        if size >= most_bytes or spans >= _MOST_TASK_SPANS:
+        if size >= most_bytes or spans >= _MAX_TASK_SPANS:
             yield task, size
             task, size, spans = [], 0, 0
     if task:

@@ -1,4 +1,4 @@
-"""Measures dump after dump. A bad one is handed on as its error."""
+"""Measures a sequence of dumps. A dump that fails yields its error, and the others are still measured."""
 
 from __future__ import annotations
 
@@ -23,28 +23,30 @@ _SMALL_DUMP = 64 << 20
 
 @dataclass(frozen=True)
 class Scan(Generic[Result]):
+    """One dump's results: one for each selected tensor."""
+
     dump: Dump
     tensors: list[Tensor]  # the selected ones
     results: Sequence[Result]
-    notices: Sequence[str] = ()  # that opening and measuring it gave
+    notices: Sequence[str] = ()  # raised while the dump was opened and measured
 
 
 @dataclass(frozen=True)
-class _Begun(Generic[Result]):
+class _PendingScan(Generic[Result]):
     finish: Callable[[], Scan[Result]]
     notices: list[str]
     overlapping: bool
 
 
 def by_role(scans: Iterable[Scan[Result]]) -> Iterator[Scan[Result]]:
-    """A checkpoint's weights and its optimizer's state are reported apart, so that no total adds them up."""
+    """Splits each checkpoint's Scan into weights, gradients and optimizer state, so that no total mixes them."""
     for scan in scans:
         roles = list(map(scan.dump.role_of, scan.tensors)) if scan.dump.state else []
         if not any(roles):
             yield scan
             continue
         for role in (role for role in (*Role, None) if role in roles):
-            kept = [one is role for one in roles]
+            kept = [tensor_role is role for tensor_role in roles]
             tensors, results = list(compress(scan.tensors, kept)), list(compress(scan.results, kept))
             yield Scan(replace(scan.dump, role=role), tensors, results, scan.notices)
 
@@ -52,7 +54,7 @@ def by_role(scans: Iterable[Scan[Result]]) -> Iterator[Scan[Result]]:
 def each_source(
     context: Context, sources: Sequence[Source], job: Callable[[Source], Result]
 ) -> Iterator[Result | FileError]:
-    """One outcome for each source, in order."""
+    """Runs the job on each source in order, and yields its result or its FileError."""
     for done, source in enumerate(sources):
         context.listener.at_dump(source.path, done, len(sources))
         try:
@@ -64,7 +66,7 @@ def each_source(
 def _begin(
     context: Context, dump: Dump, measure: Measure[Any, Result], *, overlap: bool
 ) -> Callable[[], Scan[Result]]:
-    """Returns the function that finishes the scan. With `overlap`, the work is under way already."""
+    """Returns a function that finishes the scan. With `overlap`, measuring starts now, on another thread."""
     runner, tensors = context.runner, context.measurable(dump)
     job = partial(measure_tensors, tensors=tensors, measure=measure)
     wait = runner.start(job, sum(file.data_end for file in dump.files)) if overlap else partial(job, runner)
@@ -82,31 +84,33 @@ def scan_dump(context: Context, dump: Dump, measure: Measure[Any, Result]) -> Sc
     return _begin(context, dump, measure, overlap=False)()
 
 
-def scan_here(
+def scan_locally(
     context: Context, sources: Sequence[Source], measure_for: Callable[[Dump], Measure[Any, Result]]
 ) -> Iterator[Scan[Result] | FileError]:
-    """Large dumps take all the threads in turn. Small ones take one each, while the next headers are read."""
+    """Scans on this machine. A large dump uses all threads; small dumps get one each while more headers are read."""
     listener, threads = context.listener, context.runner.threads
 
-    def begin(source: Source) -> _Begun[Result]:
+    def begin(source: Source) -> _PendingScan[Result]:
         with listener.recording([]) as notices:
             dump = context.open_named(source)
             small = dump.fingerprint is not None and sum(file.data_end for file in dump.files) <= _SMALL_DUMP
             overlap = small and threads > 1 and len(sources) > 1
-            return _Begun(_begin(context, dump, measure_for(dump), overlap=overlap), notices, overlap)
+            return _PendingScan(_begin(context, dump, measure_for(dump), overlap=overlap), notices, overlap)
 
-    def finish(begun: _Begun[Result] | FileError) -> Scan[Result] | FileError:
-        if isinstance(begun, FileError):
-            return begun
+    def finish(pending: _PendingScan[Result] | FileError) -> Scan[Result] | FileError:
+        if isinstance(pending, FileError):
+            return pending
         try:
-            with listener.recording(begun.notices):
-                return replace(begun.finish(), notices=begun.notices)
+            with listener.recording(pending.notices):
+                return replace(pending.finish(), notices=pending.notices)
         except FileError as error:
             return error
 
-    waiting: deque[_Begun[Result] | FileError] = deque()
-    for begun in each_source(context, sources, begin):
-        waiting.append(begun)
-        while len(waiting) > (2 * threads if isinstance(begun, _Begun) and begun.overlapping else 0):
+    waiting: deque[_PendingScan[Result] | FileError] = deque()
+    for pending in each_source(context, sources, begin):
+        waiting.append(pending)
+        while len(waiting) > (
+            2 * threads if isinstance(pending, _PendingScan) and pending.overlapping else 0
+        ):
             yield finish(waiting.popleft())
     yield from map(finish, waiting)

@@ -11,12 +11,13 @@ from typing import Any
 
 from gradtool.errors import ClusterError
 from gradtool.execution.context import DEFAULT_MINUTES, ClusterSettings
-from gradtool.execution.slurm import Needs, Request, Submitted
+from gradtool.execution.slurm import JobResources, SbatchRequest, SlurmArray
 
 
 def require_cluster(settings: ClusterSettings) -> None:
+    """Raises unless the cluster's options are valid, and sbatch (for Slurm) and submitit are available."""
     if settings.kind == "slurm":
-        Request(settings)  # refuses bad options before any dump is read
+        SbatchRequest(settings)  # refuses bad options before any dump is read
         if not shutil.which("sbatch"):
             raise ClusterError(
                 "--cluster slurm needs `sbatch`, which is not on PATH; log in to a cluster, or use --cluster local"
@@ -31,8 +32,11 @@ def require_cluster(settings: ClusterSettings) -> None:
 
 
 @contextmanager
-def _apart(folder: str, environment: Mapping[str, str]) -> Iterator[None]:
-    """What is started here writes to a log, not to the user's terminal, and imports none of the user's files."""
+def _isolated(folder: str, environment: Mapping[str, str]) -> Iterator[None]:
+    """Runs the block in `folder`, with this environment and with stderr sent to a log.
+
+    Jobs started inside it then print nothing to the user's terminal, and import nothing from the user's folder.
+    """
     directory, stderr, variables = os.getcwd(), os.dup(2), dict(os.environ)
     with open(os.path.join(folder, "submit.log"), "a") as log, redirect_stderr(log):
         try:
@@ -49,7 +53,10 @@ def _apart(folder: str, environment: Mapping[str, str]) -> Iterator[None]:
 
 @contextmanager
 def _interruptible() -> Iterator[None]:
-    """submitit cancels a local job by SIGINT, which children ignore if we do, as after `&` in a script."""
+    """Lets child processes receive SIGINT, which submitit uses to cancel local jobs.
+
+    They would otherwise inherit an ignored SIGINT, as gradtool has when a script starts it with `&`.
+    """
     is_ignored = signal.getsignal(signal.SIGINT) is signal.SIG_IGN
     if is_ignored:
         signal.signal(signal.SIGINT, lambda *_: None)  # a handler is not inherited
@@ -67,18 +74,18 @@ def _set_environment(variables: Mapping[str, str]) -> None:
 
 
 class JobArray:
-    def __init__(self, settings: ClusterSettings, logs: str, needs: Needs) -> None:
+    def __init__(self, settings: ClusterSettings, logs: str, resources: JobResources) -> None:
         import submitit
 
         self._logs = logs
         self._jobs: list[Any] = []
-        self._request = Request(settings) if settings.kind == "slurm" else None
-        self._on_slurm: Submitted | None = None
+        self._request = SbatchRequest(settings) if settings.kind == "slurm" else None
+        self._slurm_array: SlurmArray | None = None
         self._executor: Any
         if self._request:
             self._executor = submitit.SlurmExecutor(logs, max_num_timeout=0)
             self._executor.update_parameters(
-                array_parallelism=settings.jobs, **self._request.parameters(needs)
+                array_parallelism=settings.jobs, **self._request.parameters(resources)
             )
         else:
             self._executor = submitit.LocalExecutor(logs, max_num_timeout=0)
@@ -90,12 +97,12 @@ class JobArray:
     def submit(self, function: Callable[[Any], None], arguments: Sequence[Any]) -> None:
         try:
             with (
-                _apart(self._logs, self._request.environment if self._request else os.environ),
+                _isolated(self._logs, self._request.environment if self._request else os.environ),
                 _interruptible(),
             ):
                 self._jobs = self._executor.map_array(function, arguments)
                 if self._request:
-                    self._on_slurm = Submitted(self._jobs[0].job_id, self._request)
+                    self._slurm_array = SlurmArray(self._jobs[0].job_id, self._request)
         except (RuntimeError, OSError) as error:
             cause = "; ".join(str(error).strip().splitlines()[:3]) or type(error).__name__
             raise ClusterError(f"the jobs could not be submitted: {cause}") from error
@@ -104,13 +111,13 @@ class JobArray:
         return str(self._jobs[job].paths.stderr)
 
     def any_running(self) -> bool:
-        if self._on_slurm:
-            return self._on_slurm.any_running()
+        if self._slurm_array:
+            return self._slurm_array.any_running()
         return any(job.state == "RUNNING" for job in self._jobs)
 
     def cancel(self) -> None:
-        if self._on_slurm:
-            self._on_slurm.cancel()
+        if self._slurm_array:
+            self._slurm_array.cancel()
             return
         for job in self._jobs:
             job.cancel()

@@ -1,4 +1,4 @@
-"""Chunks of one dump: neighbouring bytes of one file and one dtype, each read in one call."""
+"""Plans and loads the chunks of one dump. A chunk is contiguous bytes of one file and dtype, read in one call."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from gradtool.storage.files import DumpFile
 
 
 def stored_order(tensors: Iterable[Tensor]) -> tuple[list[Slice], Sequence[int]]:
-    """The slices that hold elements, file by file, front to back, and the number of each one's tensor."""
+    """The non-empty slices, sorted by file and offset, and the index of each slice's tensor."""
     by_file: dict[DumpFile, tuple[list[Slice], array[int]]] = defaultdict(lambda: ([], array("I")))
     for number, tensor in enumerate(tensors):
         for piece in tensor.slices:
@@ -45,11 +45,13 @@ def stored_chunks(slices: Iterable[Slice], most_elements: Callable[[DType], int]
 
 
 def position_of(chunk: Chunk[Slice]) -> tuple[DumpFile, int]:
+    """The file and offset of the chunk's first byte."""
     first = chunk.owners[0]
-    return first.file.holder_of(first.start + chunk.dtype.nbytes(chunk.starts[0]), chunk.nbytes)
+    return first.file.locate_range(first.start + chunk.dtype.nbytes(chunk.starts[0]), chunk.nbytes)
 
 
 def load(engine: Engine, chunk: Chunk[Slice]) -> Bytes:
+    """Reads the chunk, and moves it to the engine's device."""
     (file, offset), buffer = position_of(chunk), engine.buffer(chunk.nbytes)
     file.read_into(offset, buffer)
     return engine.upload(buffer)

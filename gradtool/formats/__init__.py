@@ -1,1 +1,1 @@
-"""One file's table of tensors."""
+"""Parsers that list the tensors in one file: safetensors, torch.save, distcp and NumPy."""

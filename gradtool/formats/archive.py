@@ -1,6 +1,6 @@
-"""Where the members of a zip archive lie, as torch.save writes one.
+"""Locates the members of a zip archive that torch.save wrote, so that tensors can be read in place.
 
-`zipfile` reads the directory. It does not tell where a member's data begins, and cannot read a cut archive.
+`zipfile` parses the directory, but does not say where a member's data begins, and cannot read a truncated archive.
 """
 
 from __future__ import annotations
@@ -17,28 +17,28 @@ from typing import NamedTuple
 from gradtool.formats import limits
 from gradtool.storage.files import DumpFile
 
-MEMBER_MARK = b"PK\x03\x04"
+MEMBER_MAGIC = b"PK\x03\x04"
 _LOCAL = struct.Struct("<4s2xHH8xI4xHH")  # mark, flags, method, size, and the lengths of the name and extra
-_TOO_LARGE = 0xFFFF_FFFF
+_ZIP64_SIZE = 0xFFFF_FFFF
 _TAIL_BYTES = 1 << 12
 _SIZE_FOLLOWS = 8
 _ALIGNMENT = 64
-_FEW_MEMBERS = 8  # could be aligned by chance
+_FEW_MEMBERS = 8  # with this few, the offsets could be aligned by chance
 _FIRST_SEARCH = 1 << 12
 
 
 class ArchiveError(ValueError):
-    """Its text completes `the archive ...`."""
+    """A damaged archive. The message continues "its zip archive ..."."""
 
 
 class Member(NamedTuple):
-    header: int  # where its local header is in the file
+    header: int  # the offset of its local header
     size: int  # as stored
     compressed: bool
 
 
 class _Window(io.RawIOBase):
-    """A stretch of a file. `zipfile` reads its end in several steps, which here take one request."""
+    """A byte range of a file, for `zipfile`. The tail is prefetched, since `zipfile` reads it in several steps."""
 
     def __init__(self, file: DumpFile, start: int, stop: int) -> None:
         self._file, self._start, self._size, self._at = file, start, stop - start, 0
@@ -60,7 +60,7 @@ class _Window(io.RawIOBase):
 
 
 class Archive:
-    """It lies in the file from `start` to `stop`. Members are named without the folder that holds them all."""
+    """The zip archive at bytes `start` to `stop` of a file. Member names omit the top-level folder."""
 
     def __init__(self, file: DumpFile, start: int, stop: int) -> None:
         self._file, self._start, self._stop = file, start, stop
@@ -68,7 +68,7 @@ class Archive:
             listed = zipfile.ZipFile(_Window(file, start, stop)).infolist()
         except (zipfile.BadZipFile, NotImplementedError, UnicodeError):
             listed = []
-        # A cut file may end just after another archive that it holds as data.
+        # A truncated file may happen to end with the directory of another archive that it contains.
         self.is_cut = min((info.header_offset for info in listed), default=None) != 0
         self.members: dict[str, Member] = {}
         for info in () if self.is_cut else listed:
@@ -76,11 +76,11 @@ class Archive:
                 start + info.header_offset, info.compress_size, info.compress_type != zipfile.ZIP_STORED
             )
             if member.header + member.size > stop:
-                raise ArchiveError("has a member that lies outside it")
+                raise ArchiveError("is damaged: a member extends past the archive's end")
             self.members[_inner_name(info.filename)] = member
 
-    def starts_of(self, members: list[Member]) -> list[int]:
-        """Where the data of each begins. Only the local header says how much padding comes first."""
+    def data_offsets(self, members: list[Member]) -> list[int]:
+        """The offset of each member's data. Only the local header gives the length of the padding before it."""
         if (
             self._file.readers > 1
             and len(members) > _FEW_MEMBERS
@@ -90,15 +90,18 @@ class Archive:
         starts = []
         headers = self._file.read_many([(member.header, _LOCAL.size) for member in members])
         for member, header in zip(members, headers, strict=True):
-            if len(header) < _LOCAL.size or not header.startswith(MEMBER_MARK):
+            if len(header) < _LOCAL.size or not header.startswith(MEMBER_MAGIC):
                 raise ArchiveError("is damaged: a member is not where its directory says")
             starts.append(member.header + _LOCAL.size + sum(_LOCAL.unpack(header)[-2:]))
             if starts[-1] + member.size > self._stop:
-                raise ArchiveError("has a member that lies outside it")
+                raise ArchiveError("is damaged: a member extends past the archive's end")
         return starts
 
     def _aligned_starts(self, members: list[Member]) -> list[int] | None:
-        """Spares a request for each. torch aligns the data, and puts 16 or 24 bytes between it and the next header."""
+        """Infers the data offsets without a request for each member. None if the layout is not torch's.
+
+        torch aligns the data to 64 bytes, and puts 16 or 24 bytes between it and the next header.
+        """
         following = dict(itertools.pairwise(sorted(member.header for member in self.members.values())))
         starts = []
         for member in members:
@@ -110,11 +113,11 @@ class Archive:
         return starts
 
     def read(self, name: str) -> bytes:
-        """A small member's bytes."""
+        """Reads a small member, and decompresses it if needed."""
         member = self.members[name]
         data = b""
         if member.size <= limits.PICKLE_BYTES:
-            data = self._file.read(self.starts_of([member])[0], member.size)
+            data = self._file.read(self.data_offsets([member])[0], member.size)
         if member.compressed:
             try:
                 data = zlib.decompressobj(-15).decompress(data, limits.PICKLE_BYTES + 1)
@@ -127,30 +130,32 @@ class Archive:
         return data
 
     def recover(self, known_size: Callable[[str], int | None]) -> Iterator[str]:
-        """Of a cut archive: goes from header to header, and adds each whole member before it yields its name.
+        """Scans a truncated archive header by header. Adds each complete member, then yields its name.
 
-        torch writes a member's size after its data, so a large one's must be known in another way.
+        torch writes a member's size after its data, so `known_size` supplies the sizes of the large members.
         """
         at = self._start
         while len(header := self._file.read(at, _LOCAL.size)) == _LOCAL.size and header.startswith(
-            MEMBER_MARK
+            MEMBER_MAGIC
         ):
-            _, flags, method, size, named, extra = _LOCAL.unpack(header)
-            name = _inner_name(self._file.read(at + _LOCAL.size, named).decode(errors="replace"))
-            data = at + _LOCAL.size + named + extra
-            if flags & _SIZE_FOLLOWS or size == _TOO_LARGE:
-                size = self._sought_size(data) if (known := known_size(name)) is None else known
-            after = self._file.read(data + size, 24 + len(MEMBER_MARK)) if data + size <= self._stop else None
-            # A file that was given its size beforehand ends in zeros, and then so do the members there.
+            _, flags, method, size, name_length, extra = _LOCAL.unpack(header)
+            name = _inner_name(self._file.read(at + _LOCAL.size, name_length).decode(errors="replace"))
+            data = at + _LOCAL.size + name_length + extra
+            if flags & _SIZE_FOLLOWS or size == _ZIP64_SIZE:
+                size = self._size_from_descriptor(data) if (known := known_size(name)) is None else known
+            after = (
+                self._file.read(data + size, 24 + len(MEMBER_MAGIC)) if data + size <= self._stop else None
+            )
+            # A preallocated file ends in zeros, so a member is complete only if a zip record follows it.
             if size < 0 or after is None or not b"PK".startswith(after[:2]):
                 return
             self.members[name] = Member(at, size, method == zipfile.ZIP_DEFLATED)
             yield name
-            following = next((skip for skip in (0, 16, 24) if after.startswith(MEMBER_MARK, skip)), 24)
+            following = next((skip for skip in (0, 16, 24) if after.startswith(MEMBER_MAGIC, skip)), 24)
             at = data + size + following
 
-    def _sought_size(self, data: int) -> int:
-        """By the record after the data, which repeats its size. -1 if there is none."""
+    def _size_from_descriptor(self, data: int) -> int:
+        """Finds a member's size in the data descriptor that follows its data. -1 if there is none."""
         length = _FIRST_SEARCH
         while True:
             block = self._file.read(data, min(length, limits.PICKLE_BYTES))

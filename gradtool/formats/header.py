@@ -1,10 +1,9 @@
-"""The safetensors header: a little-endian u64 N, then N bytes of JSON. Validated once, then trusted."""
+"""Parses, validates and builds the safetensors header: a little-endian u64 N, then N bytes of JSON."""
 
 from __future__ import annotations
 
 import json
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from itertools import accumulate
@@ -14,11 +13,11 @@ from typing import Any, NamedTuple
 from gradtool.dtypes import DTYPES, DType
 from gradtool.errors import DumpError
 from gradtool.formats import limits, strict_json
-from gradtool.formats.sniff import SNIFF_BYTES, mistaken_for_dump
+from gradtool.formats.fast_header import METADATA_KEY, Header, TensorSpec, parse_fast
+from gradtool.formats.sniff import SNIFF_BYTES, explain_wrong_format
 from gradtool.formats.strict_json import JsonError, Members
-from gradtool.formats.usual_header import METADATA_KEY, Header, Kind, parse_usual
 from gradtool.names import shortened
-from gradtool.storage.files import DumpFile, cut_short, trailing_bytes
+from gradtool.storage.files import DumpFile, cut_short_message, trailing_bytes_message
 from gradtool.storage.stores import open_file
 
 Shape = tuple[int, ...]
@@ -28,7 +27,7 @@ _SMALL_HEADER = 1 << 18
 
 
 class Slice(NamedTuple):
-    """A tensor, or a box-shaped part of one, stored in row-major order in one file."""
+    """A tensor, or a rectangular part (a "box") of one, stored in row-major order in one file."""
 
     name: str
     dtype: DType
@@ -51,53 +50,59 @@ class Slice(NamedTuple):
 
     @property
     def slices(self) -> tuple[Slice, ...]:
-        """A slice that is a whole tensor can stand for it."""
+        """This slice alone, so that a Slice can be used wherever a SlicedTensor can."""
         return (self,)
 
 
 def read_header(path: str, *, seekable: bool = False, salvage: bool = False) -> tuple[DumpFile, list[Slice]]:
-    """The file and its tensors, in data order. With `salvage`, some may lie past the file's end."""
+    """Opens a safetensors file and lists its tensors in data order.
+
+    With `salvage`, a truncated file is accepted, and some tensors may extend past its end.
+    """
     file = open_file(path)
-    return header_of(file, file.read(0, 8), seekable=seekable, salvage=salvage)
+    return read_open_header(file, file.read(0, 8), seekable=seekable, salvage=salvage)
 
 
-def header_of(
+def read_open_header(
     file: DumpFile, prefix: bytes, *, seekable: bool, salvage: bool
 ) -> tuple[DumpFile, list[Slice]]:
-    """`prefix` is its first 8 bytes, which a pipe gives only once."""
+    """Like `read_header`, for an open file whose first 8 bytes have already been read into `prefix`."""
     path = file.path
     length = int.from_bytes(prefix, "little")
     fits = length <= limits.HEADER_BYTES and (file.size is None or 8 + length <= file.size)
     raw = file.read(8, length) if fits and len(prefix) == 8 else b""
     try:
         if len(raw) < length or len(prefix) < 8:
-            raise JsonError(_length_fault(prefix, length, file.size or len(prefix) + len(raw)))
-        metadata, names, kinds, data_bytes = (_parse_remembered if length < _SMALL_HEADER else parse_header)(
-            raw
-        )
+            raise JsonError(_length_problem(prefix, length, file.size or len(prefix) + len(raw)))
+        header = _parse_cached(raw) if length < _SMALL_HEADER else parse_header(raw)
     except JsonError as error:
         start = prefix + raw[:SNIFF_BYTES]
         start += file.read(len(start), SNIFF_BYTES - len(start)) if len(start) < SNIFF_BYTES else b""
         if not start:
             raise DumpError(path, "is empty; its writer may have died before the first byte") from None
-        raise DumpError(path, mistaken_for_dump(start, path) or f"its header {error}") from None
-    data_start, data_end = 8 + length, 8 + length + data_bytes
+        raise DumpError(path, explain_wrong_format(start, path) or f"its header {error}") from None
+    data_start, data_end = 8 + length, 8 + length + header.data_bytes
     if seekable or salvage:
         file = file.seekable(prefix + raw, data_end)
-    file.metadata, file.data_start, file.data_end = metadata, data_start, data_end
+    file.metadata, file.data_start, file.data_end = header.metadata, data_start, data_end
     if file.size is not None and file.size > data_end:
-        raise DumpError(path, trailing_bytes(file.size - data_end, file))
+        raise DumpError(path, trailing_bytes_message(file.size - data_end, file))
     if file.size is not None and file.size < data_end and not salvage:
-        raise DumpError(path, cut_short(data_end - file.size, data_end))
-    del raw  # a third of what the slices take
-    starts = accumulate((kind.nbytes for kind in kinds), initial=data_start)
-    return file, [
+        raise DumpError(path, cut_short_message(data_end - file.size, data_end))
+    del raw  # frees memory before the slices are built
+    return file, slices_at(file, header, data_start)
+
+
+def slices_at(file: DumpFile, header: Header, data_start: int) -> list[Slice]:
+    """The header's tensors, given the offset in the file where their data begins."""
+    starts = accumulate((spec.nbytes for spec in header.specs), initial=data_start)
+    return [
         Slice(name, dtype, shape, file, start)
-        for name, (dtype, shape, _), start in zip(names, kinds, starts, strict=False)
+        for name, (dtype, shape, _), start in zip(header.names, header.specs, starts, strict=False)
     ]
 
 
-def _length_fault(prefix: bytes, length: int, size: int) -> str:
+def _length_problem(prefix: bytes, length: int, size: int) -> str:
     if len(prefix) < 8:
         return f"is cut short: the file has only {len(prefix)} bytes, so there is nothing to salvage"
     if length > limits.HEADER_BYTES:
@@ -117,14 +122,15 @@ class _Entry(NamedTuple):
 
 
 def parse_header(raw: bytes) -> Header:
-    return parse_usual(raw, parse_any) or parse_any(raw)
+    return parse_fast(raw, parse_full) or parse_full(raw)
 
 
-def parse_any(raw: bytes) -> Header:
+def parse_full(raw: bytes) -> Header:
+    """Parses any valid header, and raises a JsonError that names the fault in an invalid one."""
     shapes: dict[Shape, Shape] = {}
 
     def compact(pairs: strict_json.Pairs) -> Any:
-        """The usual entry as a small tuple: the parsed objects of a large header would take three times as much."""
+        """Turns a standard entry into a tuple, which takes a third of the memory of the parsed object."""
         match pairs:
             case [("dtype", str(name)), ("shape", list(dims)), ("data_offsets", [begin, end])] if (
                 name in DTYPES and len(dims) <= limits.RANK and _are_sizes((*dims, begin, end))
@@ -136,9 +142,8 @@ def parse_any(raw: bytes) -> Header:
     document = strict_json.parse(raw, compact)
     if type(document) is not Members:
         raise JsonError("is not a JSON object of tensors")
-    if len(dict(document)) < len(document):
-        name, _ = Counter(name for name, _ in document).most_common(1)[0]
-        raise JsonError(f"names '{shortened(name)}' twice, and there is no telling which is meant")
+    if (name := document.repeated_key()) is not None:
+        raise JsonError(f"names '{shortened(name)}' twice, so it is unclear which entry is right")
     metadata: dict[str, str] = {}
     entries = []
     for name, value in document:
@@ -151,12 +156,12 @@ def parse_any(raw: bytes) -> Header:
     entries.sort(key=attrgetter("begin", "end"))
     data_bytes = _check_layout(entries)
     del document
-    kinds = [Kind(dtype, shape, end - begin) for _, dtype, shape, begin, end in entries]
-    return Header(metadata, [entry.name for entry in entries], kinds, data_bytes)
+    specs = [TensorSpec(dtype, shape, end - begin) for _, dtype, shape, begin, end in entries]
+    return Header(metadata, [entry.name for entry in entries], specs, data_bytes)
 
 
 # The steps of a run often have the same header, byte for byte.
-_parse_remembered = lru_cache(maxsize=16)(parse_header)
+_parse_cached = lru_cache(maxsize=16)(parse_header)
 
 
 def _are_sizes(values: Iterable[object]) -> bool:
@@ -172,47 +177,48 @@ def _metadata(value: object) -> dict[str, str]:
 
 
 def _unusual_entry(name: str, value: Any) -> tuple[DType, Shape, int, int]:
-    """An entry with extra fields, in another order or form, or with a fault."""
+    """Validates an entry that has extra fields, another order or form, or an error."""
     fields = value
     if type(value) is Members:
         found = [[field for key, field in value if key == wanted] for wanted in _FIELDS]
         fields = [matches[0] for matches in found if len(matches) == 1]
     if not isinstance(fields, list) or len(fields) != 3:
-        raise _fault(name, "without exactly one each of dtype, shape and data_offsets")
+        raise _entry_error(name, "without exactly one each of dtype, shape and data_offsets")
     dtype, shape, offsets = fields
     if isinstance(shape, list) and len(shape) > limits.RANK:
-        raise _fault(name, f"{len(shape):,} dimensions, over the limit of {limits.RANK}")
+        raise _entry_error(name, f"{len(shape):,} dimensions, over the limit of {limits.RANK}")
     strict_json.check_value(value, depth=1)
     if type(dtype) is Members and len(dtype) == 1 and dtype[0][1] is None:
         dtype = dtype[0][0]  # serde's long spelling of an enum
     if not isinstance(dtype, str) or dtype not in DTYPES:
-        raise _fault(name, f"the unknown dtype {shortened(repr(dtype), 40)}")
+        raise _entry_error(name, f"the unknown dtype {shortened(repr(dtype), 40)}")
     if not isinstance(shape, list) or not _are_sizes(shape):
-        raise _fault(name, "a shape that is not a list of whole numbers")
+        raise _entry_error(name, "a shape that is not a list of whole numbers")
     if not isinstance(offsets, list) or len(offsets) != 2 or not _are_sizes(offsets):
-        raise _fault(name, "data_offsets that are not two whole numbers")
+        raise _entry_error(name, "data_offsets that are not two whole numbers")
     return DTYPES[dtype], tuple(shape), offsets[0], offsets[1]
 
 
 def _check_layout(entries: list[_Entry]) -> int:
+    """Checks that the tensors fit their byte ranges, with no gap or overlap. Returns the total size."""
     position = 0
     for name, dtype, shape, begin, end in entries:
         bits = math.prod(shape) * dtype.bits
         if bits >= _U64 or (not bits and math.prod(shape[: shape.index(0)]) >= _U64):
-            raise _fault(name, "a shape too large to count")
+            raise _entry_error(name, "a shape too large to count")
         if bits != 8 * (end - begin):
-            raise _fault(
+            raise _entry_error(
                 name, f"{end - begin:,} bytes, but {dtype.name} {list(shape)} takes {bits / 8:,.15g}"
             )
         if begin != position:
-            raise _fault(
+            raise _entry_error(
                 name, "data that " + ("follows a hole" if begin > position else "overlaps another's")
             )
         position = end
     return position
 
 
-def _fault(name: str, problem: str) -> JsonError:
+def _entry_error(name: str, problem: str) -> JsonError:
     verb = "has" if problem.startswith("without") else "gives"
     return JsonError(f"is damaged: it {verb} '{shortened(name)}' {problem}")
 
@@ -220,9 +226,9 @@ def _fault(name: str, problem: str) -> JsonError:
 def build_header(
     tensors: Iterable[tuple[str, DType, Shape]], metadata: Mapping[str, str]
 ) -> tuple[bytes, dict[str, int]]:
-    """A new file's first bytes, and where each tensor starts, in data order.
+    """Returns a new file's header bytes, and each tensor's offset in the file, in data order.
 
-    The widest types come first, so that every tensor is aligned; otherwise the order is as given.
+    The widest dtypes come first, so that every tensor is aligned. Otherwise the given order is kept.
     """
     # huggingface_hub refuses metadata with no `format`.
     document: dict[str, object] = {METADATA_KEY: {"format": "pt", **metadata}} if metadata else {}

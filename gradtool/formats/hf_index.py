@@ -1,14 +1,13 @@
-"""The Hugging Face shard index: which file holds each tensor."""
+"""Parses a Hugging Face shard index (`*.index.json`), which says which file holds each tensor."""
 
 from __future__ import annotations
 
 import os
-from collections import Counter
 from typing import NamedTuple
 
 from gradtool.errors import DumpError
 from gradtool.formats import limits, strict_json
-from gradtool.formats.sniff import SNIFF_BYTES, mistaken_for_dump
+from gradtool.formats.sniff import SNIFF_BYTES, explain_wrong_format
 from gradtool.formats.strict_json import JsonError, Members
 from gradtool.names import shortened
 from gradtool.storage.files import reading
@@ -16,7 +15,7 @@ from gradtool.storage.stores import open_stream
 
 
 class Index(NamedTuple):
-    shards: dict[str, list[str]]  # each shard's path, and the tensors that count in it
+    shards: dict[str, list[str]]  # tensor names by the path of their shard
     total_size: float | None
 
 
@@ -26,8 +25,8 @@ def read_index(path: str) -> Index:
     try:
         return parse_index(raw, os.path.dirname(path))
     except JsonError as error:
-        # JSON is what an index should be; anything else that we recognise is the better explanation.
-        other = None if b"{" in raw[:8] else mistaken_for_dump(raw[:SNIFF_BYTES], path)
+        # If the file is not JSON at all, say what it is instead.
+        other = None if b"{" in raw[:8] else explain_wrong_format(raw[:SNIFF_BYTES], path)
         raise DumpError(path, other or f"the index {error}") from None
 
 
@@ -43,33 +42,32 @@ def parse_index(raw: bytes, folder: str) -> Index:
     weight_map = _member(document, "weight_map")
     if type(weight_map) is not Members or not all(isinstance(shard, str) for _, shard in weight_map):
         raise JsonError("has no weight_map of tensors to files, so it is not a shard index")
-    if len(dict(weight_map)) < len(weight_map):
-        name, _ = Counter(name for name, _ in weight_map).most_common(1)[0]
-        raise JsonError(f"places '{shortened(name)}' twice, and there is no telling which is meant")
-    paths = {shard: _inside(folder, shard) for shard in {shard for _, shard in weight_map}}
+    if (name := weight_map.repeated_key()) is not None:
+        raise JsonError(f"lists '{shortened(name)}' twice, so it is unclear which shard holds it")
+    paths = {shard: _shard_path(folder, shard) for shard in {shard for _, shard in weight_map}}
     shards: dict[str, list[str]] = {}
     for name, shard in weight_map:
         shards.setdefault(paths[shard], []).append(name)
-    return Index(shards, _size(_member(_member(document, "metadata"), "total_size")))
+    return Index(shards, _total_size(_member(_member(document, "metadata"), "total_size")))
 
 
 def _member(value: object, key: str) -> object:
     found = [member for name, member in value if name == key] if type(value) is Members else []
     if len(found) > 1:
-        raise JsonError(f"has two of '{key}'")
+        raise JsonError(f"has the key '{key}' twice")
     return found[0] if found else None
 
 
-def _size(value: object) -> float | None:
-    """Writers give it as an integer, a float or a string, or not at all."""
+def _total_size(value: object) -> float | None:
+    """Reads `total_size`, which may be an integer, a float, a string or absent."""
     try:
         return float(value) if isinstance(value, int | float | str) else None
     except (ValueError, OverflowError):
         return None
 
 
-def _inside(folder: str, shard: str) -> str:
-    """Judged by the text alone: in the Hugging Face cache, shards are symlinks that do lead out."""
+def _shard_path(folder: str, shard: str) -> str:
+    """The shard's path, which must be inside the folder. Symlinks may lead out, as in the Hugging Face cache."""
     relative = os.path.normpath(shard)
     if os.path.isabs(relative) or relative.split(os.sep)[0] in (os.pardir, os.curdir) or "\0" in shard:
         raise JsonError(f"names '{shortened(shard)}', which is not a file inside its folder")

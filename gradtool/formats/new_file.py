@@ -16,7 +16,7 @@ class NewTensor(NamedTuple):
     name: str
     dtype: DType
     shape: Shape
-    blocks: Callable[[], Iterable[memoryview]]  # its bytes, asked for only when they are written
+    blocks: Callable[[], Iterable[memoryview]]  # yields its bytes; called only when they are written
 
 
 def write_tensors(

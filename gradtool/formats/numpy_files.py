@@ -1,4 +1,4 @@
-"""Tensors from npy and npz files, without their pickles."""
+"""Reads tensors from npy and npz files, without unpickling anything."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _NUMPY_TYPES = {dtype.torch_name: dtype for dtype in DTYPES.values()}
 
 
 def read_numpy(path: str, location: str, kind: str) -> tuple[list[NewTensor], list[str]]:
-    """Also the names of what is no tensor. `location` is where to read what the user calls `path`."""
+    """Returns the file's tensors, and the names of its other entries. Reads `location`; errors name `path`."""
     members: dict[str, Callable[[], IO[bytes]]] = {UNNAMED + ".npy": partial(open_stream, location)}
     if kind == "npz":
         archive = zipfile.ZipFile(open_stream(location))
@@ -35,7 +35,7 @@ def read_numpy(path: str, location: str, kind: str) -> tuple[list[NewTensor], li
             array = np.load(location, mmap_mode="r") if is_mapped else np.lib.format.read_array(stream)
         yield np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).view(np.uint8).data
 
-    tensors, skipped, unfit = [], [], []
+    tensors, skipped, unsupported = [], [], []
     for member, opened in members.items():
         name = member.removesuffix(".npy")
         if name == member:
@@ -46,16 +46,18 @@ def read_numpy(path: str, location: str, kind: str) -> tuple[list[NewTensor], li
         if dtype.name in _NUMPY_TYPES:
             tensors.append(NewTensor(name, _NUMPY_TYPES[dtype.name], shape, partial(blocks, member)))
         elif dtype.kind in "fcV" or (dtype.kind == "O" and _may_hold_arrays(opened)):
-            unfit.append(f"'{shortened(name)}' is {dtype}")  # NumPy saves bfloat16 as raw bytes
+            unsupported.append(f"'{shortened(name)}' is {dtype}")  # NumPy saves bfloat16 as raw bytes
         else:
             skipped.append(name)
-    if unfit:
-        raise DumpError(path, f"{', '.join(unfit)}, which safetensors cannot hold; cast it and save again")
+    if unsupported:
+        raise DumpError(
+            path, f"{', '.join(unsupported)}, which safetensors cannot hold; cast it and save again"
+        )
     return tensors, skipped
 
 
 def _may_hold_arrays(opened: Callable[[], IO[bytes]]) -> bool:
-    """Whether the pickle of an array of objects, as of a dict that was passed to `np.savez`, has arrays in it."""
+    """Whether an object array, such as a dict passed to `np.savez`, has arrays inside its pickle."""
     with opened() as stream:
         _header(stream)
         try:
@@ -66,7 +68,7 @@ def _may_hold_arrays(opened: Callable[[], IO[bytes]]) -> bool:
 
 
 def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    is_first = np.lib.format.read_magic(stream) == (1, 0)
-    read = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
+    is_version_1 = np.lib.format.read_magic(stream) == (1, 0)
+    read = np.lib.format.read_array_header_1_0 if is_version_1 else np.lib.format.read_array_header_2_0
     shape, _, dtype = read(stream)
     return shape, dtype

@@ -1,4 +1,4 @@
-"""What torch's pickles say of a tensor: its storage, and which view of that it is. NumPy's arrays count too."""
+"""Decodes pickled torch tensors and NumPy arrays into their storage, dtype, shape and strides."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from gradtool.formats import limits
 from gradtool.formats.header import Shape
 from gradtool.formats.pickles import DICT, PERSISTENT, Node, PickleError
 
-# They can be listed, but not measured or converted.
+# These dtypes can be listed, but not measured or converted.
 _UNMEASURED = [DType("C128", 128, "opaque", "complex128"), DType("C32", 32, "opaque", "complex32")]
 _TORCH_TYPES = {f"torch.{dtype.torch_name}": dtype for dtype in (*DTYPES.values(), *_UNMEASURED)}
 _STORAGE_TYPES = {
@@ -33,10 +33,10 @@ _STORAGE_TYPES = {
         "QInt32": "int32",
     }.items()
 }
-_PLAIN = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
+_DENSE_TENSORS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
 _PARAMETERS = ("_rebuild_parameter", "_rebuild_parameter_with_state")
 _WRAPPERS = (*_PARAMETERS, "_rebuild_device_tensor_from_cpu_tensor")
-_MOST_WRAPPERS = 8
+_MAX_WRAPPERS = 8
 _NUMPY_TYPES = {"b1": DTYPES["BOOL"], "c8": DTYPES["C64"]} | {
     f"{name[0].lower()}{dtype.bits // 8}": dtype
     for name, dtype in DTYPES.items()
@@ -48,11 +48,11 @@ class Storage(NamedTuple):
     key: str
     dtype: DType
     nbytes: int
-    data: bytes | None = None  # of a NumPy array, which lies in the pickle itself
+    data: bytes | None = None  # only for a NumPy array, whose bytes are inside the pickle
 
 
 class View(NamedTuple):
-    """Sizes count torch's elements, of which one holds two values of F4."""
+    """A strided tensor over a storage. `sizes` is in torch's elements, each of which packs two values for F4."""
 
     storage: Storage
     dtype: DType
@@ -82,8 +82,8 @@ class View(NamedTuple):
         return True
 
 
-class Encoded(NamedTuple):
-    """A sparse or quantized tensor, whose values have to be worked out."""
+class EncodedTensor(NamedTuple):
+    """A sparse or quantized tensor, whose dense values must be computed from its parts."""
 
     scheme: str  # torch's name for the layout or the quantization
     dtype: DType
@@ -91,21 +91,21 @@ class Encoded(NamedTuple):
     parts: tuple[View | float, ...]
 
 
-Pickled = View | Encoded
+PickledTensor = View | EncodedTensor
 
 
-def function_of(node: Node) -> str:
-    """The name of what torch would call, or nothing if it is not torch's."""
+def torch_function(node: Node) -> str:
+    """The name of the torch function that unpickling would call for this node, or "" if it is not torch's."""
     return node.name.rpartition(".")[2] if node.name.startswith("torch.") and node.arguments else ""
 
 
-def tensor_in(node: object) -> Pickled | None:
-    """None if it is something else, or a tensor with no values of its own."""
+def decode_tensor(node: object) -> PickledTensor | None:
+    """Decodes a node as a tensor. None for any other object, and for a tensor without data (a meta tensor)."""
     try:
-        for _ in range(_MOST_WRAPPERS):
-            function = function_of(node) if type(node) is Node else ""
+        for _ in range(_MAX_WRAPPERS):
+            function = torch_function(node) if type(node) is Node else ""
             arguments: Any = getattr(node, "arguments", None)
-            if function in _PLAIN:
+            if function in _DENSE_TENSORS:
                 return _view(function, arguments)
             if function == "_rebuild_sparse_tensor":
                 return _sparse(*arguments)
@@ -116,7 +116,7 @@ def tensor_in(node: object) -> Pickled | None:
             elif function.startswith("_rebuild_from_type"):  # a subclass, or a tensor with attributes
                 node = Node(arguments[0].name, arguments[2])
                 if arguments[1].name.endswith(".DTensor"):
-                    node = attributes_in(arguments[3]).get("_local_tensor")
+                    node = object_attributes(arguments[3]).get("_local_tensor")
             elif type(node) is Node and is_array(node):
                 return _array(node)
             else:
@@ -126,7 +126,7 @@ def tensor_in(node: object) -> Pickled | None:
     return None
 
 
-def attributes_in(state: object) -> dict[str, Any]:
+def object_attributes(state: object) -> dict[str, Any]:
     """An object's `__dict__` and `__slots__`, which are pickled as one dict or as a pair of them."""
     parts = state if type(state) is tuple and len(state) == 2 else (state,)
     if not all(part is None or (type(part) is Node and part.name == DICT) for part in parts):
@@ -135,26 +135,26 @@ def attributes_in(state: object) -> dict[str, Any]:
 
 
 def tensor_attributes(node: Node) -> dict[str, Any]:
-    """What was set on a tensor, as `main_grad` is on a parameter."""
-    has_state = function_of(node).startswith(("_rebuild_from_type", "_rebuild_parameter_with_state"))
+    """The Python attributes set on a tensor, such as a parameter's `main_grad`."""
+    has_state = torch_function(node).startswith(("_rebuild_from_type", "_rebuild_parameter_with_state"))
     if not has_state or type(node.arguments) is not tuple:
         return {}
-    return attributes_in(node.arguments[-1])
+    return object_attributes(node.arguments[-1])
 
 
-def whole_shape(node: Node) -> Shape | None:
-    """A DTensor's shape over all its ranks. None for any other tensor."""
+def global_shape(node: Node) -> Shape | None:
+    """A DTensor's global shape. None for any other tensor."""
     match node.arguments:
-        case (Node() as parameter, *_) if function_of(node) in _PARAMETERS:
+        case (Node() as parameter, *_) if torch_function(node) in _PARAMETERS:
             node = parameter
     match node.arguments:
         case (_, Node(name=name), (_, _, shape, *_), _) if name.endswith(".DTensor"):
-            return sizes_in(shape)
+            return decode_shape(shape)
     return None
 
 
 def is_array(node: Node) -> bool:
-    """Whether it is a NumPy array of numbers."""
+    """Whether the node is a numeric NumPy array."""
     match _array_parts(node):
         case (_, Node(arguments=(str(code), *_)), _, _):
             return code.startswith(tuple("biufc"))
@@ -162,7 +162,7 @@ def is_array(node: Node) -> bool:
 
 
 def _array_parts(node: Node) -> tuple[Any, ...]:
-    """Its data, dtype, shape and order; nothing if it is no array."""
+    """A NumPy array's data, dtype, shape and memory order. Empty if the node is not an array."""
     match node:
         case Node(state=(_, shape, dtype, is_fortran, data)) if node.name.endswith("multiarray._reconstruct"):
             return data, dtype, shape, "F" if is_fortran else "C"
@@ -173,7 +173,7 @@ def _array_parts(node: Node) -> tuple[Any, ...]:
 
 def _array(node: Node) -> View | None:
     data, described, shape, order = _array_parts(node)
-    dtype, sizes = _NUMPY_TYPES.get(described.arguments[0]), sizes_in(shape)
+    dtype, sizes = _NUMPY_TYPES.get(described.arguments[0]), decode_shape(shape)
     if type(data) is Node:  # protocol 2 has no bytes, and writes them as text
         data = "".join(data.arguments[:1]).encode("latin1")  # type: ignore[index]
     if dtype is None or described.state[1] == ">" or order not in ("C", "F") or type(data) is not bytes:
@@ -184,19 +184,21 @@ def _array(node: Node) -> View | None:
     return View(Storage(f"array {id(node)}", dtype, len(data), data), dtype, 0, sizes, tuple(strides))
 
 
-def views_of(tensor: Pickled) -> list[View]:
-    """Those whose storage is saved beside the pickle."""
+def views_of(tensor: PickledTensor) -> list[View]:
+    """The tensor's views whose storage is saved outside the pickle."""
     parts = (tensor,) if isinstance(tensor, View) else tensor.parts
     return [part for part in parts if isinstance(part, View) and part.storage.data is None]
 
 
-def is_trained(node: Node) -> bool:
-    """A Parameter, or a tensor that requires a gradient."""
+def is_trainable(node: Node) -> bool:
+    """Whether the node is a Parameter, or a tensor with `requires_grad`."""
     arguments = node.arguments if type(node.arguments) is tuple else ()
-    return function_of(node) in _PARAMETERS or (function_of(node) in _PLAIN and arguments[4:5] == (True,))
+    return torch_function(node) in _PARAMETERS or (
+        torch_function(node) in _DENSE_TENSORS and arguments[4:5] == (True,)
+    )
 
 
-def storage_in(node: object) -> Storage | None:
+def decode_storage(node: object) -> Storage | None:
     match node:
         case Node(maker=str(maker), arguments=("storage", Node() as kind, str(key), _, int(numel), *_)) if (
             maker == PERSISTENT and numel >= 0
@@ -206,26 +208,31 @@ def storage_in(node: object) -> Storage | None:
     return None
 
 
-def sizes_in(value: object) -> Shape:
+def decode_shape(value: object) -> Shape:
+    """Validates a pickled shape, and returns it as a tuple."""
     if type(value) is Node and value.name == "torch.Size" and type(value.arguments) is tuple:
         value = value.arguments[0] if value.arguments else None
     if not isinstance(value, tuple | list) or len(value) > limits.RANK:
         raise PickleError(f"has a shape that is damaged, or of over {limits.RANK} dimensions")
     if not all(type(size) is int and 0 <= size < 1 << 63 for size in value):
-        raise PickleError("has a shape that is not of whole numbers")
+        raise PickleError("has a shape with a negative or non-integer size")
     return tuple(value)
 
 
-def dtype_in(node: Node) -> DType:
+def decode_dtype(node: Node) -> DType:
     return _TORCH_TYPES.get(node.name) or DType(node.name[:40].removeprefix("torch."), 8, "opaque", None)
 
 
 def _view(function: str, arguments: tuple[Any, ...]) -> View:
-    storage = storage_in(arguments[0])
-    (offset,), sizes, strides = sizes_in(arguments[1:2]), sizes_in(arguments[2]), sizes_in(arguments[3])
+    storage = decode_storage(arguments[0])
+    (offset,), sizes, strides = (
+        decode_shape(arguments[1:2]),
+        decode_shape(arguments[2]),
+        decode_shape(arguments[3]),
+    )
     if storage is None:
         raise PickleError("has a tensor with no storage")
-    dtype = dtype_in(arguments[6]) if function.endswith("v3") else storage.dtype
+    dtype = decode_dtype(arguments[6]) if function.endswith("v3") else storage.dtype
     flags = arguments[-1].fields() if type(arguments[-1]) is Node else {}
     view = View(storage, dtype, offset, sizes, strides, flags.get("conj") is True, flags.get("neg") is True)
     last = offset + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
@@ -237,20 +244,20 @@ def _view(function: str, arguments: tuple[Any, ...]) -> View:
 
 
 def _part(node: object) -> View:
-    # Not through `tensor_in`, which a pickle could make call itself without end.
-    if type(node) is not Node or function_of(node) not in _PLAIN:
+    # Avoids `decode_tensor`, which a hostile pickle could drive into endless recursion.
+    if type(node) is not Node or torch_function(node) not in _DENSE_TENSORS:
         raise PickleError("has a damaged tensor")
-    return _view(function_of(node), tuple(node.arguments))  # type: ignore[arg-type]
+    return _view(torch_function(node), tuple(node.arguments))  # type: ignore[arg-type]
 
 
-def _sparse(layout: Any, data: tuple[Any, ...]) -> Encoded:
+def _sparse(layout: Any, data: tuple[Any, ...]) -> EncodedTensor:
     scheme = "".join(layout.arguments)
     count = 2 if scheme == "torch.sparse_coo" else 3
     parts = tuple(map(_part, data[:count]))
-    return Encoded(scheme.removeprefix("torch."), parts[-1].dtype, sizes_in(data[count]), parts)
+    return EncodedTensor(scheme.removeprefix("torch."), parts[-1].dtype, decode_shape(data[count]), parts)
 
 
-def _quantized(arguments: tuple[Any, ...]) -> Encoded:
+def _quantized(arguments: tuple[Any, ...]) -> EncodedTensor:
     codes, (_, *settings) = _view("", arguments[:4]), arguments[4]
     parts = tuple(part if type(part) in (int, float) else _part(part) for part in settings[:3])
-    return Encoded("quantized", F32, codes.shape, (codes, *parts))
+    return EncodedTensor("quantized", F32, codes.shape, (codes, *parts))

@@ -1,4 +1,4 @@
-"""The tensors and values in what was pickled, under dotted names."""
+"""Flattens a parsed pickle into tensors and plain values under dotted names, as in a `state_dict()`."""
 
 from __future__ import annotations
 
@@ -13,24 +13,24 @@ from typing import Any
 from gradtool.formats import limits
 from gradtool.formats.header import Shape
 from gradtool.formats.pickled_tensors import (
-    Pickled,
+    PickledTensor,
     Storage,
-    attributes_in,
-    function_of,
+    decode_shape,
+    decode_storage,
+    decode_tensor,
+    global_shape,
     is_array,
-    is_trained,
-    sizes_in,
-    storage_in,
+    is_trainable,
+    object_attributes,
     tensor_attributes,
-    tensor_in,
+    torch_function,
     views_of,
-    whole_shape,
 )
 from gradtool.formats.pickles import Node, PickleError
 from gradtool.names import shortened
 
-UNNAMED = "tensor"  # for a file that holds one bare tensor
-OTHER_SLICES = "other ranks' slices"  # what stays unread of a sharded DTensor
+UNNAMED = "tensor"  # the name given to a tensor that is saved on its own
+OTHER_SLICES = "other ranks' slices"  # the unread part of a sharded DTensor
 _MAPPINGS = ("collections.OrderedDict", "collections.defaultdict")
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 _PICKLED_FLOATS = re.compile(r"(Double|Float|Half|BFloat16)Storage|_rebuild_tensor_v3")
@@ -56,53 +56,58 @@ Members = Iterable[tuple[Any, Any]]
 
 @dataclass
 class Tree:
-    tensors: dict[str, Pickled] = field(default_factory=dict)  # in the order saved
+    """The contents of a pickle, by dotted name."""
+
+    tensors: dict[str, PickledTensor] = field(default_factory=dict)  # in the order saved
     values: dict[str, Value] = field(default_factory=dict)
-    objects: dict[str, str] = field(default_factory=dict)  # what each is that may hold tensors, and is unread
-    weights: set[str] = field(default_factory=set)  # Parameters, and what is in a model or its `state_dict()`
+    objects: dict[str, str] = field(default_factory=dict)  # describes each unreadable entry
+    weights: set[str] = field(default_factory=set)  # Parameters, and tensors in a model or its state_dict
     sizes: dict[str, Shape] = field(default_factory=dict)  # the values that are a torch.Size
 
     @property
     def tied(self) -> list[str]:
-        """The names of a tensor that an earlier name holds too."""
-        firsts: dict[Pickled, str] = {}
+        """The names of tensors that already appear under an earlier name, such as tied weights."""
+        firsts: dict[PickledTensor, str] = {}
         return [
             name
-            for name, one in self.tensors.items()
-            if firsts.setdefault(one, name) != name and 0 not in one.shape
+            for name, tensor in self.tensors.items()
+            if firsts.setdefault(tensor, name) != name and 0 not in tensor.shape
         ]
 
 
 def tree_of(root: object, pickle_bytes: int, storages: Mapping[str, Storage]) -> Tree:
-    """`storages` are all that the pickle refers to, so that none is passed over in silence."""
-    tree = _Walk(root, pickle_bytes).finished()
+    """Flattens a parsed pickle. Any of its `storages` that no listed tensor uses is reported as unread."""
+    tree = _Walk(root, pickle_bytes).run()
     used = {view.storage.key for tensor in tree.tensors.values() for view in views_of(tensor)}
     # A DTensor's mesh is a tensor of ranks, which is left out on purpose.
     unused = [
-        key for key, one in storages.items() if key not in used and one.dtype.name not in ("I32", "I64")
+        key
+        for key, storage in storages.items()
+        if key not in used and storage.dtype.name not in ("I32", "I64")
     ]
     tree.objects = tree.objects or {f"data/{key}": "storage" for key in unused}
     return tree
 
 
 class _Walk:
-    """Lists dicts, lists and modules first, and then the attributes of each object that holds a tensor.
+    """Traverses a pickle: first its dicts, lists and modules, then the attributes of objects that contain tensors.
 
-    A container can be pickled once and named many times, so both the visits and the names are bounded.
+    A container can be pickled once and referenced many times, so the visits and the total length of names are
+    bounded.
     """
 
     def __init__(self, root: object, pickle_bytes: int) -> None:
         self._root, self._tree = root, Tree()
         self._visits_left = min(_FREE_VISITS + pickle_bytes, 2 * limits.TENSORS)
-        self._letters_left = limits.HEADER_BYTES
-        self._above: set[int] = set()
+        self._name_chars_left = limits.HEADER_BYTES
+        self._ancestors: set[int] = set()
         self._models: set[int] = set()
         self._objects: deque[tuple[str | None, Members]] = deque()
         self._queued: set[int] = set()
-        self._new_weights: list[Pickled] = []
-        self._earlier_weights: set[Pickled] = set()
+        self._new_weights: list[PickledTensor] = []
+        self._earlier_weights: set[PickledTensor] = set()
 
-    def finished(self) -> Tree:
+    def run(self) -> Tree:
         self._visit(self._root, None)
         while self._objects:
             self._earlier_weights.update(self._new_weights)
@@ -117,7 +122,7 @@ class _Walk:
     def _visit_all(self, name: str | None, members: Members) -> None:
         for at, (key, member) in enumerate(members):
             # A pickled optimizer has its parameters for keys.
-            text = str(at) if type(key) is Node else _text_of(key)
+            text = str(at) if type(key) is Node else _key_text(key)
             path = text if name is None else f"{name}.{text}"
             self._visit(member, path)
             if isinstance(key, Node | tuple) and id(key) in self._holders:
@@ -125,32 +130,32 @@ class _Walk:
 
     def _visit(self, value: object, name: str | None) -> None:
         self._visits_left -= 1
-        self._letters_left -= len(name or "")
-        if self._visits_left < 0 or self._letters_left < 0 or len(self._tree.tensors) > limits.TENSORS:
+        self._name_chars_left -= len(name or "")
+        if self._visits_left < 0 or self._name_chars_left < 0 or len(self._tree.tensors) > limits.TENSORS:
             raise PickleError(
                 f"expands to far more entries than it stores, or to over {limits.TENSORS:,} tensors"
             )
-        if id(value) in self._above:  # what it holds is being listed already
+        if id(value) in self._ancestors:  # a reference cycle
             return
         members = self._members(value, name)
         if members is None:
             self._add_leaf(value, name)
             return
-        if len(self._above) > limits.NESTING:
+        if len(self._ancestors) > limits.NESTING:
             raise PickleError(f"is nested over {limits.NESTING} deep, which is the limit")
-        self._above.add(id(value))
+        self._ancestors.add(id(value))
         self._visit_all(name, members)
-        self._above.remove(id(value))
+        self._ancestors.remove(id(value))
 
     def _members(self, value: object, name: str | None) -> Members | None:
-        """Of a list, a dict or a module, which is listed as its `state_dict()` would be."""
+        """The children of a list, dict or module, with a module's named as in its `state_dict()`. Else None."""
         if isinstance(value, tuple | list):
-            # Such as a history of losses, or a generator's state.
+            # Skips long lists of numbers, such as a loss history or an RNG state.
             is_data = len(value) > _LONGEST_LISTED and {*map(type, value)} <= {int, float}
             return () if is_data else enumerate(value)
         if type(value) is not Node:
             return None
-        attributes = attributes_in(value.state) if value.state else {}
+        attributes = object_attributes(value.state) if value.state else {}
         is_state_dict = attributes.pop("_metadata", None) is not None
         if all(type(attributes.get(part)) is Node for part in _MODULE_PARTS):
             parts = [attributes.pop(part) for part in _MODULE_PARTS]
@@ -166,7 +171,7 @@ class _Walk:
         return members
 
     def _queue(self, owner: object, name: str | None, attributes: Members) -> None:
-        """Keeps those attributes of a container or tensor for later that hold further tensors."""
+        """Queues the attributes of a container or tensor that contain further tensors, to be visited later."""
         if id(owner) not in self._queued and (held := [a for a in attributes if id(a[1]) in self._holders]):
             self._queued.add(id(owner))
             self._objects.append((name, held))
@@ -178,31 +183,31 @@ class _Walk:
                 tree.objects[name] = "a pickle within the pickle"
             else:
                 tree.values[name] = None if type(value) is bytes else value
-        elif (tensor := tensor_in(value)) is not None:
+        elif (tensor := decode_tensor(value)) is not None:
             self._add_tensor(value, tensor, name)
-        elif "_meta_" in function_of(value):
+        elif "_meta_" in torch_function(value):
             tree.objects[name] = "meta tensor"
-        elif storage_in(value) or is_array(value):
-            tree.objects[name] = "storage" if storage_in(value) else "NumPy array"
+        elif decode_storage(value) or is_array(value):
+            tree.objects[name] = "storage" if decode_storage(value) else "NumPy array"
         elif id(value) not in self._holders:
             tree.values[name] = None
             if value.name == "torch.Size":
                 with suppress(PickleError):
-                    tree.sizes[name] = sizes_in(value)
+                    tree.sizes[name] = decode_shape(value)
         elif id(value) not in self._queued:
             self._queued.add(id(value))
             self._objects.append((path, _parts_of(value)))
 
-    def _add_tensor(self, node: Node, tensor: Pickled, name: str) -> None:
+    def _add_tensor(self, node: Node, tensor: PickledTensor, name: str) -> None:
         tree = self._tree
         if self._earlier_weights and tensor in self._earlier_weights:
             return  # an optimizer or a trainer refers to the model's weights, which must not count twice
         if tree.tensors.setdefault(name, tensor) != tensor:
             raise PickleError(f"has two tensors that would both be named {shortened(name)}; rename one")
-        if is_trained(node) or self._models & self._above:
+        if is_trainable(node) or self._models & self._ancestors:
             tree.weights.add(name)
             self._new_weights.append(tensor)
-        if whole_shape(node) not in (None, tensor.shape):
+        if global_shape(node) not in (None, tensor.shape):
             tree.objects[name] = OTHER_SLICES
         if attributes := tensor_attributes(node):
             attributes.pop("_local_tensor", None)
@@ -218,12 +223,12 @@ def _entries(mapping: Node) -> list[tuple[Any, Any]]:
 
 
 def _parts_of(node: Node) -> Members:
-    """An object's attributes by name, and the rest by position: a pickle has no names for a namedtuple's fields."""
+    """An object's attributes by name, and its other parts by position: a pickle omits a namedtuple's field names."""
     arguments: tuple[Any, ...] = node.arguments if type(node.arguments) is tuple else (node.arguments,)
     state = node.state
-    if function_of(node).startswith("_rebuild_from_type") and len(arguments) == 4:  # a subclass of Tensor
+    if torch_function(node).startswith("_rebuild_from_type") and len(arguments) == 4:  # a subclass of Tensor
         arguments, state = arguments[2:3], arguments[-1]
-    attributes = attributes_in(state)
+    attributes = object_attributes(state)
     unnamed = [*arguments, *(node.elements or ())]
     if not attributes and state is not None:
         unnamed += state if type(state) is tuple else [state]
@@ -231,13 +236,13 @@ def _parts_of(node: Node) -> Members:
 
 
 def _is_pickle_of_floats(value: object) -> bool:
-    """Bytes that torch.save or pickle wrote. Protocol 2 stores bytes as text."""
+    """Whether the value is a nested pickle of floating-point tensors. Protocol 2 stores bytes as text."""
     text = value.decode("latin1") if type(value) is bytes else value
     return type(text) is str and "\0" in text and _PICKLED_FLOATS.search(text) is not None
 
 
 def _tensor_holders(root: object) -> set[int]:
-    """The ids of the tensors, and of everything from which one can be reached."""
+    """The ids of all tensors, and of every object from which a tensor can be reached."""
     parents: dict[int, list[int]] = defaultdict(list)
     found, waiting = [], [root]
     while waiting:
@@ -259,19 +264,20 @@ def _tensor_holders(root: object) -> set[int]:
 def _is_tensor_data(value: object) -> bool:
     if type(value) is not Node:
         return _is_pickle_of_floats(value)
-    return function_of(value).startswith("_rebuild") or storage_in(value) is not None or is_array(value)
+    return (
+        torch_function(value).startswith("_rebuild") or decode_storage(value) is not None or is_array(value)
+    )
 
 
 def _children(value: object) -> Iterator[object]:
-    if type(value) is Node and not function_of(value).startswith(
-        "_rebuild_tensor"
-    ):  # which has only its data
+    # A plain tensor contains only its own storage.
+    if type(value) is Node and not torch_function(value).startswith("_rebuild_tensor"):
         value = (value.arguments, value.state, value.items, value.elements)
     members = value if isinstance(value, tuple | list) else ()
     return (member for member in members if member and not isinstance(member, int | float))
 
 
-def _text_of(key: object) -> str:
+def _key_text(key: object) -> str:
     if (
         type(key) is tuple
         and len(key) <= limits.RANK

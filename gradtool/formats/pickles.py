@@ -14,24 +14,24 @@ from gradtool.formats import limits
 
 
 class PickleError(ValueError):
-    """Its text completes `the pickle ...`."""
+    """A damaged or oversized pickle. The message continues "its pickle ..."."""
 
 
-class CutPickle(PickleError):
+class TruncatedPickleError(PickleError):
     def __init__(self) -> None:
         super().__init__("is cut short")
 
 
 class Node:
-    """Whatever is not a number, text, bytes, tuple or list: what would have made it, and what was put into it."""
+    """Any pickled object but a number, string, bytes, tuple or list: the call that would build it, and its contents."""
 
     __slots__ = ("arguments", "elements", "items", "maker", "state")
 
     def __init__(self, maker: object, arguments: object = None) -> None:
         self.maker = maker  # a dotted name, or whatever else the pickle calls
-        self.arguments = arguments  # None if it is only named, as a class or a dtype is
+        self.arguments = arguments  # None for a global that is not called, such as a class or a dtype
         self.state: object = None
-        self.items: list[Any] | None = None  # keys and values in turn, if it is a mapping
+        self.items: list[Any] | None = None  # a mapping's keys and values, alternating
         self.elements: list[Any] | None = None  # of a set, a deque or a subclass of list
 
     @property
@@ -43,7 +43,7 @@ class Node:
         return list(zip(items[::2], items[1::2], strict=True))
 
     def fields(self) -> dict[str, Any]:
-        """A mapping's entries under keys that are text, or else an object's attributes."""
+        """A mapping's entries with string keys, or else an object's attributes."""
         holder = self if self.items is not None else self.state
         pairs = holder.pairs() if type(holder) is Node else ()
         return {key: value for key, value in pairs if type(key) is str}
@@ -54,7 +54,7 @@ DICT, SET, PERSISTENT = "builtins.dict", "builtins.set", "persistent id"
 _CONSTANTS = {ord("N"): None, 0x88: True, 0x89: False, ord(")"): ()}
 _NUMBERS = {ord("K"): struct.Struct("<B"), ord("M"): struct.Struct("<H"), ord("J"): struct.Struct("<i")}
 _NUMBERS[ord("G")] = struct.Struct(">d")
-# The width of the length, and what the bytes after it are.
+# By opcode: the width of the length prefix, and the type of the value after it.
 _STRINGS: dict[int, tuple[int, type]] = {
     ord("X"): (4, str),
     0x8C: (1, str),
@@ -75,9 +75,9 @@ _LONGEST_INTEGER = 256  # bytes
 
 
 def read_pickle(data: bytes, start: int = 0, persistent: list[Node] | None = None) -> tuple[Any, int]:
-    """The value of the pickle of protocol 2 to 5 that begins there, and where it ends.
+    """Parses the pickle (protocol 2 to 5) at `start`. Returns its value and the offset of its end.
 
-    `persistent` collects the references to what was stored outside it, wherever they are.
+    Every persistent id, which is how torch refers to a storage, is appended to `persistent`.
     """
     try:
         return _run(data, start, [] if persistent is None else persistent)
@@ -90,9 +90,9 @@ def _run(data: bytes, at: int, persistent: list[Node]) -> tuple[Any, int]:
     marked: list[list[Any]] = []
     memo: dict[int, Any] = {}
     size = len(data)
-    # Real objects take some bytes each. Empty ones, by the million, would fill the memory.
+    # Bounds the memory: a hostile pickle could create millions of empty containers at one byte each.
     objects_left = _FREE_OBJECTS + size // 8
-    # The commonest operations come first.
+    # The most common opcodes come first, for speed.
     while at < size:
         code = data[at]
         at += 1
@@ -125,15 +125,15 @@ def _run(data: bytes, at: int, persistent: list[Node]) -> tuple[Any, int]:
             stack.append(_CONSTANTS[code])
         elif code in b"R\x81":  # REDUCE, NEWOBJ
             arguments = stack.pop()
-            stack[-1] = _called(stack[-1], arguments)
+            stack[-1] = _call_node(stack[-1], arguments)
         elif code == 0x7D:  # EMPTY_DICT
             stack.append(node := Node(DICT, ()))
             node.items = []
             if (objects_left := objects_left - 1) < 0:
                 raise PickleError(_TOO_MANY)
-        elif code in b"tue\x90\x911":  # those that end what a MARK began
+        elif code in b"tue\x90\x911":  # opcodes that consume the stack back to a MARK
             values, stack = stack, marked.pop()
-            _close(code, stack, values)
+            _apply_to_marked(code, stack, values)
         elif code == 0x62:  # BUILD
             state = stack.pop()
             stack[-1].state = state
@@ -160,10 +160,10 @@ def _run(data: bytes, at: int, persistent: list[Node]) -> tuple[Any, int]:
             _apply(code, stack)
             if code in b"]\x8f" and (objects_left := objects_left - 1) < 0:
                 raise PickleError(_TOO_MANY)
-    raise CutPickle
+    raise TruncatedPickleError
 
 
-def _called(maker: object, arguments: object) -> Node:
+def _call_node(maker: object, arguments: object) -> Node:
     return Node(maker.maker if type(maker) is Node and maker.arguments is None else maker, arguments)
 
 
@@ -173,7 +173,7 @@ def _decoded(raw: bytes, kind: type) -> object:
     return raw.decode(errors="replace") if kind is str else raw
 
 
-def _close(code: int, stack: list[Any], values: list[Any]) -> None:
+def _apply_to_marked(code: int, stack: list[Any], values: list[Any]) -> None:
     if code == ord("t"):
         stack.append(tuple(values))
     elif code == ord("u"):
@@ -185,7 +185,7 @@ def _close(code: int, stack: list[Any], values: list[Any]) -> None:
 
 
 def _apply(code: int, stack: list[Any]) -> None:
-    """The rarer operations that have no argument."""
+    """Applies one of the rarer opcodes that take no argument."""
     if code == ord("]"):
         stack.append([])
     elif code == ord("a"):
@@ -199,13 +199,13 @@ def _apply(code: int, stack: list[Any]) -> None:
         stack.append(Node(".".join((module[:200], name[:200]))))
     elif code == 0x92:  # NEWOBJ_EX
         _, arguments = stack.pop(), stack.pop()
-        stack[-1] = _called(stack[-1], arguments)
+        stack[-1] = _call_node(stack[-1], arguments)
     elif code == 0x8F:  # EMPTY_SET
         stack.append(Node(SET, ()))
     elif code == ord("0"):
         stack.pop()
     else:
-        raise PickleError(f"is damaged, or of a protocol before 2 (it has the operation {code:#04x})")
+        raise PickleError(f"is damaged, or of a protocol before 2 (unknown opcode {code:#04x})")
 
 
 def _set_items(mapping: Node, values: list[Any]) -> None:

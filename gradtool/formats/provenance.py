@@ -1,4 +1,4 @@
-"""What a file's metadata says of where its tensors come from: our own record, and torch's slice offsets."""
+"""Reads and writes a dump's safetensors metadata: gradtool's record of its origin, and torch's slice offsets."""
 
 from __future__ import annotations
 
@@ -19,17 +19,17 @@ RECORD_VERSION = 1
 
 @dataclass(frozen=True)
 class Provenance:
+    """The JSON record under the `gradtool` metadata key. Its fields are described in docs/formats.md."""
+
     order: tuple[str, ...] | None = None  # the model's parameter order
     step: int | None = None
     rank: int | None = None
     world_size: int | None = None
-    loss_scale: float | None = None  # that the stored values still carry
+    loss_scale: float | None = None  # the stored values are still multiplied by this
     shapes: Mapping[str, Shape] | None = None  # of the whole tensors, when the file holds slices
     trigger: str | None = None  # why the recorder wrote it
-    ranks: tuple[int, ...] | None = (
-        None  # that hold this model's slices, if the job has others, as in a pipeline
-    )
-    # The offsets and shape of each box of a whole tensor that its stored, flat tensor holds, one after another.
+    ranks: tuple[int, ...] | None = None  # set if only these ranks hold the model, as in a pipeline stage
+    # For flat shards, as in ZeRO: the (offsets, shape) of each box of the whole tensor, in the order stored.
     boxes: Mapping[str, tuple[tuple[Shape, Shape], ...]] | None = None
 
     def as_metadata(self) -> dict[str, str]:
@@ -46,16 +46,16 @@ def read_provenance(file: DumpFile) -> Provenance:
         return Provenance()
     try:
         record = json.loads(file.metadata[RECORD_KEY])
-        if _whole(record["version"]) > RECORD_VERSION:
+        if _integer(record["version"]) > RECORD_VERSION:
             raise DumpError(
                 file.path, f"has metadata of version {record['version']}; upgrade gradtool to read it"
             )
         readers: dict[str, Any] = {
             "order": lambda names: tuple(map(str, names)),
             "trigger": str,
-            "step": _whole,
-            "rank": _whole,
-            "world_size": _whole,
+            "step": _integer,
+            "rank": _integer,
+            "world_size": _integer,
             "ranks": _sizes,
             "loss_scale": _positive,
             "shapes": lambda shapes: {name: _sizes(shape) for name, shape in shapes.items()},
@@ -69,6 +69,7 @@ def read_provenance(file: DumpFile) -> Provenance:
 
 
 def read_offsets(file: DumpFile) -> dict[str, Shape] | None:
+    """Each slice's offsets within its whole tensor, or None if the file does not hold slices."""
     if OFFSETS_KEY not in file.metadata:
         return None
     try:
@@ -82,6 +83,7 @@ def read_offsets(file: DumpFile) -> dict[str, Shape] | None:
 
 
 def split_into_boxes(stored: Slice, record: Provenance) -> list[Slice]:
+    """Splits a flat stored tensor into the boxes that the record lists for it."""
     boxes, whole = (record.boxes or {}).get(stored.name), (record.shapes or {}).get(stored.name)
 
     def damaged(cause: str) -> DumpError:
@@ -109,7 +111,7 @@ def split_into_boxes(stored: Slice, record: Provenance) -> list[Slice]:
 _MALFORMED = (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError)
 
 
-def _whole(value: object) -> int:
+def _integer(value: object) -> int:
     if type(value) is not int or abs(value) >= 1 << 63:
         raise ValueError(value)
     return value
@@ -129,7 +131,7 @@ def _box(box: list[list[object]]) -> tuple[Shape, Shape]:
 
 
 def _sizes(values: list[object]) -> Shape:
-    sizes = tuple(map(_whole, values))
+    sizes = tuple(map(_integer, values))
     if min(sizes, default=0) < 0:
         raise ValueError(sizes)
     return sizes

@@ -1,4 +1,7 @@
-"""Names what a file is, once it has failed to parse: a valid header length can begin with any bytes."""
+"""Identifies a file by its first bytes, to pick a parser or to explain why it is not a dump.
+
+Safetensors has no magic number, so other formats are considered only after its header has failed to parse.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +12,7 @@ from gradtool.formats import limits
 from gradtool.storage.stores import is_file
 
 SNIFF_BYTES = 512
-_STREAM_MARK = bytes.fromhex(
-    "6cfc9c46f9206aa85019"
-)  # the number that torch.save pickled first, before it used zip
+_LEGACY_TORCH_MAGIC = bytes.fromhex("6cfc9c46f9206aa85019")  # of torch.save's format before zip
 _DECOMPRESSORS = {
     b"\x1f\x8b": ("gzip", "zcat"),
     b"\x28\xb5\x2f\xfd": ("zstd", "zstdcat"),
@@ -22,7 +23,7 @@ _DECOMPRESSORS = {
 
 
 def convertible_kind(start: bytes) -> str | None:
-    """`npy`, `npz` or `torch`, for the files that `convert` reads."""
+    """The file's format if `convert` can read it: `npy`, `npz` or `torch`. Else None."""
     if start.startswith(b"\x93NUMPY"):
         return "npy"
     if start.startswith(b"PK\x03\x04"):
@@ -34,7 +35,7 @@ def convertible_kind(start: bytes) -> str | None:
         return "torch" if is_torch else None
     if start.startswith(b"PK\x05\x06"):
         return "npz"  # with no arrays
-    return "torch" if _is_pickle(start) and _STREAM_MARK in start[:32] else None
+    return "torch" if _is_pickle(start) and _LEGACY_TORCH_MAGIC in start[:32] else None
 
 
 def _is_pickle(start: bytes) -> bool:
@@ -42,7 +43,7 @@ def _is_pickle(start: bytes) -> bool:
 
 
 def may_be_torch_save(prefix: bytes) -> bool:
-    """By its first 8 bytes, which in a safetensors file are the length of the header."""
+    """Whether the first 8 bytes begin a zip or a pickle, and cannot be a safetensors header's length."""
     is_too_long = int.from_bytes(prefix, "little") > limits.HEADER_BYTES
     return is_too_long and (prefix.startswith(b"PK\x03\x04") or _is_pickle(prefix))
 
@@ -57,8 +58,8 @@ def _kind_of_text(start: bytes, text: bytes) -> str:
     return "JSON text" if text[:1] in (b"{", b"[") else "text"
 
 
-def mistaken_for_dump(start: bytes, path: str) -> str | None:
-    """What the file is and what to do, if its first bytes tell."""
+def explain_wrong_format(start: bytes, path: str) -> str | None:
+    """Says what kind of file this is and what to do with it, or None if its first bytes are not recognised."""
     quoted = "FILE" if path == "-" else shlex.quote(path)
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if start[4:9] == b"\0\0\0\0{":
@@ -83,7 +84,7 @@ def mistaken_for_dump(start: bytes, path: str) -> str | None:
     if text.startswith((b"<!doctype", b"<html", b"<?xml", b"<head")):
         return "a saved web page, not safetensors; if it was downloaded, download it again"
     if text[:1] == b"{" and (b'"weight_map"' in text or b'"total_size"' in text):
-        return "a shard index; give it by a name that ends in .index.json, in the folder of its shards"
+        return "a shard index; put it in the folder of its shards, under a name that ends in .index.json"
     if _is_log_or_text(start):
         kind = "a gradtool journal" if text.startswith(b'{"gradtool_journal"') else _kind_of_text(start, text)
         if not is_file(path):

@@ -1,10 +1,11 @@
-"""JSON as the safetensors library reads it, in bounded time and memory."""
+"""Parses JSON as strictly as the safetensors library does, in bounded time and memory."""
 
 from __future__ import annotations
 
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -18,13 +19,18 @@ _BLOCK = 1 << 20
 
 
 class JsonError(ValueError):
-    """The message completes a sentence about the header or index."""
+    """An invalid header or index. The message continues "its header ..." or "the index ..."."""
 
 
 class Members(tuple[tuple[str, Any], ...]):
-    """A JSON object that keeps repeated keys, which a dict would drop in silence."""
+    """A JSON object as (key, value) pairs. Unlike a dict, it keeps repeated keys."""
 
     __slots__ = ()
+
+    def repeated_key(self) -> str | None:
+        if len(dict(self)) == len(self):
+            return None
+        return Counter(key for key, _ in self).most_common(1)[0][0]
 
 
 def parse(raw: bytes, make_object: Callable[[Pairs], Any] = Members) -> Any:
@@ -50,7 +56,7 @@ def parse(raw: bytes, make_object: Callable[[Pairs], Any] = Members) -> Any:
 
 
 def check_value(value: Any, depth: int) -> None:
-    """Refuses what Python's parser lets through. `depth` is the number of containers around the value."""
+    """Rejects values that Python's parser accepts and safetensors does not. `depth` is the value's nesting level."""
     if isinstance(value, str):
         if _SURROGATE.search(value):
             raise JsonError("holds half of a UTF-16 surrogate pair")
@@ -62,7 +68,7 @@ def check_value(value: Any, depth: int) -> None:
             raise _too_deep()
         for member in value if isinstance(value, list) else (part for pair in value for part in pair):
             check_value(member, depth + 1)
-    elif type(value) is tuple:  # what `make_object` made of a flat object that holds arrays
+    elif type(value) is tuple:  # an entry that `make_object` compacted; it was two levels deep
         check_value([[]], depth)
 
 
@@ -82,7 +88,7 @@ def _integer(text: str) -> int | float:
 
 
 def _refuse_too_many_values(raw: bytes) -> None:
-    """Counts punctuation before anything is built: 100 MB of `[],` would otherwise take 2 GB."""
+    """Enforces the size limits by counting punctuation before parsing: 100 MB of `[],` would take 2 GB."""
     if len(raw) <= limits.TENSORS:
         return
     unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in raw else raw

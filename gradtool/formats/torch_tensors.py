@@ -1,4 +1,4 @@
-"""torch tensors as stored bytes."""
+"""Converts between torch tensors and the bytes that a safetensors file stores."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _BLOCK_BYTES = 32 << 20
 
 
 def stored_shape(tensor: Tensor) -> Shape:
-    """torch counts F4 in pairs; a header counts elements."""
+    """The shape to write in a header. It differs only for F4, where torch packs two values in each element."""
     shape = tuple(tensor.shape)
     if STORED_TYPES[tensor.dtype].bits == 4:
         return (*shape[:-1], 2 * shape[-1]) if shape else (2,)
@@ -35,7 +35,7 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 
 def from_bytes(data: bytearray, dtype: DType, shape: Shape) -> Tensor:
-    """It shares their memory."""
+    """A tensor that shares the memory of `data`."""
     kind = getattr(torch, str(dtype.torch_name))
     sizes = (*shape[:-1], shape[-1] // 2) if dtype.bits == 4 else shape
     return (
@@ -46,7 +46,7 @@ def from_bytes(data: bytearray, dtype: DType, shape: Shape) -> Tensor:
 
 
 def byte_blocks(tensor: Tensor) -> Iterator[memoryview]:
-    """Any tensor's bytes on the host, a block at a time. Sparse tensors come dense, with repeats summed."""
+    """Yields a tensor's bytes on the CPU, one block at a time. A sparse tensor is made dense first."""
     if not tensor.numel():
         return
     dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().cpu().to_dense()

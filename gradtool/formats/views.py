@@ -1,4 +1,4 @@
-"""Tensors that are not stored in row-major order, as files that are. Every job can then read them as any other."""
+"""Presents strided, sparse and quantized tensors as virtual row-major files, so that any job can read them."""
 
 from __future__ import annotations
 
@@ -12,21 +12,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradtool.errors import DumpError
-from gradtool.formats.pickled_tensors import Encoded, View
+from gradtool.formats.pickled_tensors import EncodedTensor, View
 from gradtool.names import shortened
-from gradtool.storage.files import DerivedFile, DumpFile
+from gradtool.storage.files import DerivedFile, DumpFile, copy_into
 
-_BLOCK_BYTES = 16 << 20  # of the tensor, put in order at once
-_WINDOW_BYTES = 4 << 20  # of its storage, read at once
-_held = threading.local()  # each thread's last block
+_BLOCK_BYTES = 16 << 20  # how much of the tensor is rearranged at once
+_WINDOW_BYTES = 4 << 20  # how much of its storage is read at once
+_block_cache = threading.local()  # each thread's last block
 
 
 class StridedFile(DerivedFile):
+    """A non-contiguous, conjugated, negated or big-endian tensor, whose storage begins at byte `start`."""
+
     def __init__(self, file: DumpFile, start: int, view: View, *, big_endian: bool) -> None:
-        """`start` is where the storage begins."""
         super().__init__(file, math.prod(view.sizes) * view.item_bytes)
         self._first, self._view, self._big_endian = start + view.offset * view.item_bytes, view, big_endian
-        # The bytes of an element are one more axis.
+        # Strides are in bytes. A final axis of size 1 covers tensors with a single element.
         axes = [
             (size, stride * view.item_bytes) for size, stride in zip(view.sizes, view.strides, strict=True)
         ]
@@ -35,17 +36,18 @@ class StridedFile(DerivedFile):
     def read_some(self, offset: int, buffer: memoryview) -> int:
         if offset >= self.size:
             return 0
-        owner, start, block = getattr(_held, "block", (None, 0, b""))
+        owner, start, block = getattr(_block_cache, "block", (None, 0, b""))
         if owner is not self or not start <= offset < start + len(block):
-            _held.block = None, 0, b""
+            _block_cache.block = None, 0, b""
             start, block = self._block_at(offset)
-            _held.block = self, start, block
-        part = block[offset - start : offset - start + len(buffer)]
-        buffer[: len(part)] = part
-        return len(part)
+            _block_cache.block = self, start, block
+        return copy_into(buffer, block, offset - start)
 
     def _block_at(self, offset: int) -> tuple[int, memoryview]:
-        """A block is some indices of one axis, with all of the axes after it and one index of each before."""
+        """Builds the block that contains `offset`, and returns its start and bytes.
+
+        A block is a range of indices on one axis, with all of each later axis and one index of each earlier axis.
+        """
         item, sizes = self._view.item_bytes, self._sizes
         axis = next(axis for axis in range(len(sizes)) if math.prod(sizes[axis + 1 :]) * item <= _BLOCK_BYTES)
         row_bytes = math.prod(sizes[axis + 1 :]) * item
@@ -60,7 +62,7 @@ class StridedFile(DerivedFile):
         )
 
     def _fill(self, box: NDArray[Any], position: int, strides: tuple[int, ...]) -> None:
-        """Splits the box along its widest stride until a part is worth reading in one call."""
+        """Reads the box from the storage, split along its widest stride until each part suits a single read."""
         reaches = [(size - 1) * stride for size, stride in zip(box.shape, strides, strict=True)]
         extent = sum(reaches) + box.itemsize
         axis = max(range(box.ndim), key=lambda axis: strides[axis] * (box.shape[axis] > 1))
@@ -78,6 +80,7 @@ class StridedFile(DerivedFile):
             )
 
     def _resolved(self, data: NDArray[np.uint8]) -> memoryview:
+        """Applies the view's byte order, negation and conjugation to the data, in place."""
         view = self._view
         parts = data.reshape(-1, view.dtype.parts, view.item_bytes // view.dtype.parts)
         if self._big_endian:
@@ -92,12 +95,14 @@ class StridedFile(DerivedFile):
 
 
 class DecodedFile(DerivedFile):
-    """A sparse or quantized tensor, made dense in memory when it is read. Only this needs torch."""
+    """A sparse or quantized tensor, made dense in memory when it is read. This is the only reader that needs torch."""
 
     _lock = threading.Lock()
     _last: tuple[DecodedFile, memoryview] | None = None
 
-    def __init__(self, file: DumpFile, name: str, tensor: Encoded, read: Callable[[View], bytearray]) -> None:
+    def __init__(
+        self, file: DumpFile, name: str, tensor: EncodedTensor, read: Callable[[View], bytearray]
+    ) -> None:
         super().__init__(file, tensor.dtype.nbytes(math.prod(tensor.shape)))
         self._name, self._tensor, self._read = name, tensor, read
 
@@ -106,9 +111,8 @@ class DecodedFile(DerivedFile):
             if DecodedFile._last is None or DecodedFile._last[0] is not self:
                 DecodedFile._last = None
                 DecodedFile._last = self, self._decoded()
-            part = DecodedFile._last[1][offset : offset + len(buffer)]
-        buffer[: len(part)] = part
-        return len(part)
+            dense = DecodedFile._last[1]
+        return copy_into(buffer, dense, offset)
 
     def _decoded(self) -> memoryview:
         import torch
@@ -123,7 +127,7 @@ class DecodedFile(DerivedFile):
             ]
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                # Unchecked indices would be written through when the tensor is made dense.
+                # Without `check_invariants`, damaged indices would make `to_dense` write out of bounds.
                 if tensor.scheme == "sparse_coo":
                     dense = torch.sparse_coo_tensor(
                         parts[0], parts[1], tensor.shape, check_invariants=True

@@ -1,1 +1,1 @@
-"""What tensors' names say about the model: its layers, and their order."""
+"""Infers a model's layers, and their order, from its tensor names."""

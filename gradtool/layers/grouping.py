@@ -1,6 +1,6 @@
-"""Rolls tensors up by block, by kind of layer, or by a count of dotted parts.
+"""Groups tensors by block, by kind of layer, or by the first N parts of their dotted names.
 
-A name's group depends on that name alone, so it is the same under any filter, on any rank and at any step.
+A tensor's group depends only on its own name, so it is the same under any filter, on any rank and at any step.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ from typing import Literal, TypeAlias
 
 Grouping: TypeAlias = Literal["block", "kind"] | int
 
-# What a module calls the tensors that are its own. Any other tensor, such as `cls_token`, is a layer by itself.
-_OWN = re.compile(
+# The usual names of a layer's parameters and buffers. Any other tensor, such as `cls_token`, is a layer by itself.
+_LEAF_TENSOR = re.compile(
     r"(weight|bias)(_\w+)?|kernel|gamma|beta|scale|embedding|[wbg]|running_(mean|var)|num_batches_tracked"
 )
 _WRAPPER = re.compile(r"base_layer|original_module|_orig_mod|_\w+_wrapped_module")
@@ -24,8 +24,8 @@ _STAGED = re.compile(r"(\w*_)?(res)?blocks|layers|resnets|attentions")  # Swin's
 _NUMBERED_BLOCK = re.compile(r"\w*(layers?|blocks?|stages?|h)_?\d+", re.IGNORECASE)  # `layer3`, `block_3`
 _BLOCK_LIST = re.compile(r"(\w*(layers?|blocks?|stages?)|h)(_?\d+)?", re.IGNORECASE)
 _NORM = re.compile(r"\w*norm(?!al$)\w*|(\w+_)?(ln|bn|gn)(_\w+|f|\d*)", re.IGNORECASE)
-# Names that say too little without their parent's: GPT-2 has `attn.c_proj` and `mlp.c_proj`.
-_VAGUE = re.compile(r"\d+|dense|linear|(c_)?proj(ection)?|conv(olution)?|out(put)?|net|layers?|block|fn")
+# Names that are ambiguous without their parent's: GPT-2 has `attn.c_proj` and `mlp.c_proj`.
+_AMBIGUOUS = re.compile(r"\d+|dense|linear|(c_)?proj(ection)?|conv(olution)?|out(put)?|net|layers?|block|fn")
 _MOMENT = re.compile(r"(max_)?exp_avg\w*|momentum_buffer|square_avg")
 _EXPERT = re.compile(r"(expert)_?\d+")
 
@@ -40,7 +40,7 @@ def group_of(name: str, by: Grouping) -> str:
 
 
 def grouped(names: Iterable[str], by: Grouping) -> dict[str, list[int]]:
-    """Each group's positions in `names`. The groups come in the order of their first members."""
+    """The indices into `names` of each group's tensors. Groups are in order of first appearance."""
     groups: dict[str, list[int]] = {}
     for at, name in enumerate(names):
         groups.setdefault(group_of(name, by), []).append(at)
@@ -48,12 +48,13 @@ def grouped(names: Iterable[str], by: Grouping) -> dict[str, list[int]]:
 
 
 def _block(name: str) -> str:
-    """The numbered block, as `model.layers.3`. A layer that is in none, as `lm_head`, is its own group."""
+    """The tensor's numbered block, such as `model.layers.3`, or else its layer, such as `lm_head`."""
     parts = name.split(".")
     return ".".join(parts[: _block_length(parts)] or _layer(parts)[0]) or name
 
 
 def _block_length(parts: list[str]) -> int:
+    """The number of leading name parts that make up the numbered block, or 0 if there is none."""
     ends = [at + 1 for at, part in enumerate(parts) if part.isdecimal()]
     end = ends[0] if ends else 0
     if end < 2 or not _BLOCK_LIST.fullmatch(parts[end - 2]):
@@ -62,18 +63,18 @@ def _block_length(parts: list[str]) -> int:
         if numbered or not ends:
             return max(numbered, default=0)
         end = next((later for previous, later in pairwise(ends) if _is_nested(parts, previous, later)), end)
-    # A stage of blocks. Each of those has layers in it, which tells them from a block's own list of layers.
+    # In a stage of blocks, go one level deeper. Unlike a block's list of layers, its items have submodules.
     inner = end + 1 if end < len(parts) and _STAGED.fullmatch(parts[end]) else end
     return inner + 1 if inner + 2 < len(parts) and parts[inner].isdecimal() else end
 
 
 def _is_nested(parts: list[str], previous: int, end: int) -> bool:
-    """Whether the number before `end` is of a list of blocks, in a model that the previous number counts."""
+    """Whether the number before `end` indexes a list of blocks, and the one before `previous` a list of models."""
     return previous + 2 < end < len(parts) - 1 and bool(_BLOCK_LIST.fullmatch(parts[end - 2]))
 
 
 def _layer(parts: list[str]) -> tuple[list[str], str | None]:
-    """The path of the layer as the plain model has it, and the part of an adapter, if the tensor is one."""
+    """The layer's path without wrappers, and the adapter's name (such as `lora_A`) if the tensor belongs to one."""
     parts = [part for part in parts if not _is_wrapper(part)]
     for at, part in enumerate(parts):
         if part in ("modules_to_save", "parametrizations"):
@@ -81,7 +82,7 @@ def _layer(parts: list[str]) -> tuple[list[str], str | None]:
             return _layer(parts[:at] + inside) if inside else (parts[:at], None)
         if _is_adapter(part):
             return parts[:at], part
-    return parts[:-1] if len(parts) > 1 and _OWN.fullmatch(parts[-1]) else parts, None
+    return parts[:-1] if len(parts) > 1 and _LEAF_TENSOR.fullmatch(parts[-1]) else parts, None
 
 
 @lru_cache(maxsize=4096)
@@ -95,12 +96,12 @@ def _is_adapter(part: str) -> bool:
 
 
 def is_in_an_expert(name: str) -> bool:
-    """Of a mixture: one that gets only the tokens that a router sends it."""
+    """Whether the tensor belongs to an expert of a mixture-of-experts layer."""
     return any(part == "experts" or _EXPERT.fullmatch(part) for part in name.split("."))
 
 
 def _kind(name: str) -> str:
-    """The layer's own name, as `q_proj`, whichever block and expert it is in."""
+    """The layer's name without its block and expert, such as `q_proj`."""
     parts = name.split(".")
     path, adapter = _layer(parts)
     if adapter or not path:
@@ -119,6 +120,6 @@ def _kind(name: str) -> str:
     if not inside:  # a list of plain layers, as `features.3`
         return named[-1].rstrip("_0123456789") or name
     start = len(inside) - 1
-    while start and _VAGUE.fullmatch(inside[start]):
+    while start and _AMBIGUOUS.fullmatch(inside[start]):
         start -= 1
     return re.sub(r"(?<=_proj)_(weight|bias)$", "", ".".join(inside[start:]))

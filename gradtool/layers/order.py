@@ -10,13 +10,17 @@ from gradtool.errors import UsageError
 from gradtool.layers.parts import kind_of, places
 from gradtool.names import natural_key, some_of, unwrapped
 
-_CLOSING = re.compile(r"final_\w*norm|ln_f|norm_f|lm_head|head|classifier")
+_FINAL_LAYERS = re.compile(r"final_\w*norm|ln_f|norm_f|lm_head|head|classifier")
 
 
 def forward_order(
     names: Sequence[str], *, registered: bool = False, order: Sequence[str] | None = None
 ) -> tuple[str, ...]:
-    """`registered` says that `names` is in parameter order. `order` holds names or dotted prefixes."""
+    """Sorts tensor names into the likely order of the forward pass.
+
+    `registered` means that `names` is in parameter order. `order` is the user's own list of names or dotted prefixes,
+    which overrides the inferred order.
+    """
     paths = {name: unwrapped(name).split(".") for name in names}
     children: dict[tuple[str, ...], dict[str, None]] = defaultdict(dict)
     for path in paths.values():
@@ -40,13 +44,13 @@ def _sorted_siblings(parts: list[str], registered: bool) -> list[str]:
         kinds & {"attention", "cross_attention", "query"} or kinds == {"mlp", "norm"}
     )
     if registered and not is_block:
-        return sorted(parts, key=lambda part: bool(_CLOSING.fullmatch(part)))
+        return sorted(parts, key=lambda part: bool(_FINAL_LAYERS.fullmatch(part)))
     keys = places(parts)
     return sorted(parts, key=lambda part: (keys[part], not part.startswith("weight"), natural_key(part)))
 
 
 def entries_of(names: Sequence[str], order: Sequence[str]) -> list[int | None]:
-    """For each name, the position in `order` of the longest entry that covers it."""
+    """For each name, the index in `order` of the longest entry that is a prefix of it, or None."""
     entries: dict[str, int] = {}
     for at, entry in enumerate(order):
         entries.setdefault(unwrapped(entry).rstrip("."), at)
@@ -60,13 +64,14 @@ def entries_of(names: Sequence[str], order: Sequence[str]) -> list[int | None]:
 
 
 def unmatched_entries(names: Sequence[str], order: Sequence[str]) -> list[str]:
+    """The entries of `order` that match no tensor."""
     parts = [unwrapped(name).split(".") for name in names if order]
     prefixes = {".".join(path[:depth]) for path in parts for depth in range(1, len(path) + 1)}
     return [entry for entry in order if unwrapped(entry).rstrip(".") not in prefixes]
 
 
 def _overridden(inferred: list[str], order: Sequence[str]) -> list[str]:
-    """Names that `order` leaves out go last, unless they were inferred to come before all that it covers."""
+    """Applies the user's order. Unlisted names go last, unless they were inferred to precede every listed name."""
     entries = entries_of(inferred, order)
     first = next((at for at, entry in enumerate(entries) if entry is not None), None)
     if first is None:

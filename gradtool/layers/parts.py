@@ -1,4 +1,4 @@
-"""What one part of a dotted name says about its place in the forward pass, among its siblings."""
+"""Classifies each part of a dotted name, such as `q_proj`, and orders sibling modules as the forward pass does."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import re
 from collections.abc import Collection
 from functools import lru_cache
 
-# In forward order. A name takes the first kind that matches it whole, in lower case, less a closing number.
+# In forward order. A part gets the first kind that matches it in full, in lower case, without its trailing number.
 _KINDS = {
-    "own": r"weight|kernel|gamma|scale|in_proj_weight|(weight|bias)_[ih][hr]_l\d*(_reverse)?",
-    "own_bias": r"bias|beta|in_proj_bias",
+    "weight": r"weight|kernel|gamma|scale|in_proj_weight|(weight|bias)_[ih][hr]_l\d*(_reverse)?",
+    "bias": r"bias|beta|in_proj_bias",
     "table": r"wte|shared|tok|(tok|token|word|src|tgt|input)s?_?emb\w*|emb|embed(ding)?s?|embed_(tokens|in)",
     "input": r"wpe|pos|\w*emb(?!ed_out)\w*|\w*(cls|class|mask)_token|stem|conv_proj|inp(ut)?(_layer|_proj)?",
     "first_norm": r"(input|pre|attn|attention)_?(layer_?)?norm|layernorm_before|ln_(pre|attn)|pre_layrnorm",
@@ -36,13 +36,13 @@ _KINDS = {
 }
 _ATTENTION_OUTPUT = re.compile(r"w?o|(attn?_|o_|out_)?proj|(attn?_)?out")
 _PATTERNS = {kind: re.compile(pattern) for kind, pattern in _KINDS.items()}
-_PLACES = {kind: float(place) for place, kind in enumerate(_KINDS)}
+_POSITIONS = {kind: float(place) for place, kind in enumerate(_KINDS)}
 _NUMBERED = re.compile(r"(.*?)_?(\d{0,9})(?:_reverse)?", re.DOTALL)
 
 
 @lru_cache(maxsize=4096)
 def kind_of(part: str) -> tuple[str | None, int]:
-    """The kind, if the name is a usual one, and its closing number (or -1)."""
+    """The part's kind, or None if the name is not a common one, and its trailing number, or -1."""
     match = _NUMBERED.fullmatch(part.lower())
     assert match is not None
     stem, number = match[1], int(match[2] or -1)
@@ -61,38 +61,38 @@ def places(siblings: Collection[str]) -> dict[str, tuple[float, int, int]]:
     keys = {}
     for part, (kind, number) in kinds.items():
         if kind == "norm":
-            keys[part] = _norm_place(number, present, numbered, post_norm="linear1" in siblings)
+            keys[part] = _norm_key(number, present, numbered, post_norm="linear1" in siblings)
         elif "query" in present and _ATTENTION_OUTPUT.fullmatch(part):
-            keys[part] = (_PLACES["attention"], number, 0)
+            keys[part] = (_POSITIONS["attention"], number, 0)
         elif kind == "expand" and part.endswith("_in") and "body" in present:
-            keys[part] = (_PLACES["input"], number, 0)
+            keys[part] = (_POSITIONS["input"], number, 0)
         elif kind == "dense" and number < 0 and "body" in present:
-            keys[part] = (_PLACES["head"], number, 0)
+            keys[part] = (_POSITIONS["head"], number, 0)
         else:
-            keys[part] = (_PLACES[kind or "body"], number, 0)
+            keys[part] = (_POSITIONS[kind or "body"], number, 0)
     return keys
 
 
-def _norm_place(
+def _norm_key(
     number: int, present: set[str | None], numbered: set[tuple[str | None, int]], post_norm: bool
 ) -> tuple[float, int, int]:
-    """A norm layer's name is the same wherever it stands, so its siblings decide."""
+    """The sort key of a norm layer. Its name does not show its position, so its siblings decide."""
     usual = ("query" if "query" in present else "attention", "cross_attention")
     sublayers: list[str] = [kind for kind in usual if kind in present]
     if sublayers and number > 0:
         if post_norm:  # nn.TransformerEncoderLayer: by default each norm follows its sublayer
-            return _PLACES[[*sublayers, "dense"][min(number - 1, len(sublayers))]] + 0.5, number, 0
-        return _PLACES[[*sublayers, "gate"][min(number - 1, len(sublayers))]] - 0.5, number, 0
+            return _POSITIONS[[*sublayers, "dense"][min(number - 1, len(sublayers))]] + 0.5, number, 0
+        return _POSITIONS[[*sublayers, "gate"][min(number - 1, len(sublayers))]] - 0.5, number, 0
     for kind in ("conv", "dense", "body"):
         if number >= 0 and (kind, number) in numbered:
-            return _PLACES[kind], number, 1
+            return _POSITIONS[kind], number, 1
     if present - {"norm"} in ({"attention"}, {"cross_attention"}, {"mlp"}):  # T5: a norm, then one sublayer
-        return _PLACES["first_norm"], number, 0
-    return _PLACES["norm"], number, 0
+        return _POSITIONS["first_norm"], number, 0
+    return _POSITIONS["norm"], number, 0
 
 
 def is_table(name: str) -> bool:
-    """Whether the tensor is named as a lookup table is: its rows are then ids."""
+    """Whether the name is that of an embedding table, whose rows are indexed by ids."""
     return any(kind_of(part)[0] in ("table", "input") for part in name.split(".")[-2:]) and not is_norm(name)
 
 
@@ -108,7 +108,7 @@ def layer_of(name: str) -> str:
     """The module that holds the tensor. Each level of a stacked RNN is a layer of its own."""
     module, _, leaf = name.rpartition(".")
     kind, number = kind_of(leaf)
-    if kind not in ("own", "own_bias"):
+    if kind not in ("weight", "bias"):
         return name
     return module if number < 0 else f"{module}.l{number}"
 
@@ -121,5 +121,5 @@ def block_of(name: str) -> str:
 
 
 def is_adapter_input(name: str) -> bool:
-    """Whether it is the first of a low-rank pair, whose gradient is 0 while the second still is."""
+    """Whether the tensor is LoRA's randomly initialised matrix, whose gradient is 0 while the other is 0."""
     return re.search(r"(?i)lora_?(a|down|embedding_b)(\.|$)|lora\.down", name) is not None

@@ -6,8 +6,8 @@ from collections.abc import Collection
 
 from gradtool.names import unwrapped
 
-# Among the children of one module, the earlier here is registered first. A model with any other part is unknown:
-# those that call their last projection `out_proj`, say, mostly put k and v before q.
+# Each family's module names, in the order in which siblings are registered. A model with any other name is not
+# matched: those that have `out_proj`, for example, mostly register k and v before q.
 _FAMILIES = (
     "embed_tokens layers self_attn q_proj k_proj v_proj o_proj q_norm k_norm mlp gate_proj up_proj down_proj "
     "input_layernorm post_attention_layernorm pre_feedforward_layernorm post_feedforward_layernorm norm lm_head score",
@@ -22,8 +22,8 @@ _ANYWHERE = ("weight", "bias", "base_model", "model", "base_layer", "lora_A", "l
 _REORDERED = {"post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"}
 
 
-def of_unsure_place(names: Collection[str]) -> set[str]:
-    """Those whose order among themselves depends on the library's version."""
+def with_uncertain_order(names: Collection[str]) -> set[str]:
+    """The names whose relative order depends on the version of transformers."""
     parts = {part for name in names for part in name.split(".")}
     return (
         {name for name in names if _REORDERED.intersection(name.split("."))} if parts >= _REORDERED else set()
@@ -31,7 +31,7 @@ def of_unsure_place(names: Collection[str]) -> set[str]:
 
 
 def registered_order(names: Collection[str]) -> list[str] | None:
-    """None unless every name is of one known family."""
+    """The names in the order of `model.parameters()`, or None unless all belong to one known family."""
     paths = {name: unwrapped(name).split(".") for name in names}
     parts = {part for path in paths.values() for part in path if not part.isdecimal()}
     for family in _FAMILIES:

@@ -1,1 +1,1 @@
-"""Bytes: files and pipes, and atomic writes."""
+"""Reads bytes from files, pipes and URLs, and writes files atomically."""

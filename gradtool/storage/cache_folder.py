@@ -1,4 +1,4 @@
-"""Where gradtool keeps what it can always make again, and the bound on its size."""
+"""The location of gradtool's cache, and the eviction that bounds its size."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from contextlib import suppress
 from gradtool.errors import UsageError
 
 _DEFAULT_MEGABYTES = "1024"
-_BLOCK_BYTES = 4096  # the least that a file takes on disk
-_IN_USE_SECONDS = 600  # a command that waits for cluster jobs marks their folders much more often
+_BLOCK_BYTES = 4096  # the smallest space that a file takes on disk
+_IN_USE_SECONDS = 600  # the folders of running cluster jobs are marked as used much more often than this
 _HEX = "[0-9a-f]"
 # Only these are ever removed, since $GRADTOOL_CACHE may name a folder that holds other things.
-_ENTRIES = (
+_ENTRY_PATTERNS = (
     f"steps/{_HEX * 8}.bin",
     "steps/.*.gradtool-tmp",
     f"reports/{_HEX * 32}",
@@ -30,7 +30,7 @@ def cache_folder(purpose: str) -> str:
 
 
 def mark_used(entry: str) -> None:
-    """By its mtime, since many mounts keep no access times."""
+    """Marks a cache entry as recently used. Sets the mtime, since many mounts keep no access times."""
     with suppress(OSError):
         os.utime(entry)
 
@@ -39,20 +39,20 @@ def trim_cache() -> None:
     """Removes the least recently used entries until the rest fit $GRADTOOL_CACHE_MB."""
     megabytes = os.environ.get("GRADTOOL_CACHE_MB") or _DEFAULT_MEGABYTES
     if not megabytes.isdecimal():
-        raise UsageError(f"GRADTOOL_CACHE_MB is a whole number of megabytes, not '{megabytes}'")
+        raise UsageError(f"GRADTOOL_CACHE_MB must be a whole number of megabytes, not '{megabytes}'")
     entries = []
-    for pattern in _ENTRIES:
+    for pattern in _ENTRY_PATTERNS:
         for path in glob.glob(glob.escape(cache_folder("")) + pattern):
             with suppress(OSError):  # another command may be trimming too
                 entries.append((os.stat(path).st_mtime, _bytes_in(path), path))
     excess = sum(nbytes for _, nbytes, _ in entries) - (int(megabytes) << 20)
-    for used, nbytes, path in sorted(entries):
+    for last_used, nbytes, path in sorted(entries):
         if excess <= 0:
             break
         with suppress(OSError):
             if not os.path.isdir(path):
                 os.unlink(path)
-            elif used < time.time() - _IN_USE_SECONDS:
+            elif last_used < time.time() - _IN_USE_SECONDS:
                 shutil.rmtree(path)
             else:
                 continue

@@ -1,4 +1,4 @@
-"""Keeps what was measured of a run outside its folder. A cache that cannot be trusted is simply not used."""
+"""Caches a run's measurements outside the run's folder. A damaged or outdated cache file is ignored."""
 
 from __future__ import annotations
 
@@ -19,19 +19,20 @@ _LAYOUT_VERSION = 2
 
 
 class FileCache:
-    """One file for each run and set of flags: a checksum, then marshalled tuples, which load fastest.
+    """The cached results for one set of input paths and settings.
 
-    An entry begins with the fingerprint of the files that it was measured from.
+    The cache file holds a checksum, then marshalled tuples, which load fastest. The first item of each entry is the
+    fingerprint of the files that were measured; the entry is valid while those files are unchanged.
     """
 
     def __init__(self, paths: Sequence[str], settings: object) -> None:
-        where = [
+        inputs = [
             os.getcwd() if not all(os.path.isabs(path) or is_url(path) for path in paths) else "",
             *paths,
         ]
-        self._key = ascii((_LAYOUT_VERSION, __version__, sys.version_info[:2], where, settings))
+        self._key = ascii((_LAYOUT_VERSION, __version__, sys.version_info[:2], inputs, settings))
         self._path = os.path.join(cache_folder("steps"), f"{zlib.crc32(self._key.encode()):08x}.bin")
-        self.shared: list[Any] = []  # what entries refer to by its position
+        self.shared: list[Any] = []  # data that several entries share, and refer to by index
         self._entries: dict[Any, Any] = {}
         self._used: dict[Any, Any] = {}
         self._dirty = False
@@ -57,7 +58,7 @@ class FileCache:
         self._used[key], self._dirty = entry, True
 
     def save(self) -> str | None:
-        """Returns the cause if it could not."""
+        """Writes new entries to disk. Returns the error text if that fails, else None."""
         if not self._dirty:
             return None
         from gradtool.storage.writer import write_file

@@ -1,4 +1,4 @@
-"""Byte sources: files on disk, pipes, and pipes spooled to disk."""
+"""The DumpFile interface, and its local kinds: files on disk, pipes, and pipes copied to a temporary file."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from functools import lru_cache
 from gradtool.errors import DumpError, UnreadableError, os_cause
 
 STDIN = "-"
-OFFSETS_KEY = "DCP_SHARDING_INFO"  # in the metadata of slices, as torch.distributed.checkpoint has it
+OFFSETS_KEY = "DCP_SHARDING_INFO"  # torch.distributed.checkpoint's metadata key for the offsets of slices
 _PIPE_BLOCK = 1 << 20
 
 
-# What tells one version of a file from another: its inode, size, mtime and ctime. No program can set the last,
-# so it exposes even `touch -r`. Device numbers are left out, since they differ between a cluster's nodes.
+# Identifies one version of a file: its inode, size, mtime and ctime. No program can set the ctime,
+# so even `touch -r` is noticed. Device numbers are left out, since they differ between a cluster's nodes.
 Version = tuple[int, int, int, int]
 
 
@@ -27,32 +27,33 @@ def version_of(status: os.stat_result) -> Version:
 
 @contextmanager
 def reading(path: str) -> Iterator[None]:
-    """Turns the system's errors into ours."""
+    """Converts an OSError raised while reading `path` into a DumpError."""
     try:
         yield
     except OSError as error:
-        raise _as_ours(path, error) from error
+        raise _as_dump_error(path, error) from error
 
 
-def _as_ours(path: str, error: OSError) -> DumpError:
+def _as_dump_error(path: str, error: OSError) -> DumpError:
     return (DumpError if isinstance(error, FileNotFoundError) else UnreadableError)(path, os_cause(error))
 
 
-def cut_short(missing: int, expected: int) -> str:
+def cut_short_message(missing: int, expected: int) -> str:
     return (
         f"cut short: {missing:,} of {expected:,} bytes are missing; "
-        "--salvage measures the tensors that are whole"
+        "--salvage measures the tensors that are intact"
     )
 
 
-def trailing_bytes(extra: int, file: DumpFile) -> str:
+def trailing_bytes_message(extra: int, file: DumpFile) -> str:
     cause = "it was appended to or damaged in transfer, so copy it again"
     if OFFSETS_KEY in file.metadata:
         cause = "several ranks may have written it at once, as they do without save_distributed=True"
     return f"has {extra:,} trailing bytes after the {file.data_end:,} that its header accounts for; {cause}"
 
 
-def _without_zero_tail(block: bytes | bytearray | memoryview) -> int:
+def _length_before_zeros(block: bytes | bytearray | memoryview) -> int:
+    """The length of the block without its trailing zero bytes."""
     if not block or block[-1]:
         return len(block)
     stored = bytes(block)
@@ -60,59 +61,60 @@ def _without_zero_tail(block: bytes | bytearray | memoryview) -> int:
 
 
 class DumpFile(ABC):
-    """Callers learn what a file can do from these members, never from its class."""
+    """A source of bytes that is read by offset. Callers check its attributes, never its subclass."""
 
     size: int | None  # unknown for a pipe
-    disk_path: str | None = None  # set if it has a name on disk, and so a mode, and can be replaced
-    version: Version | None = None  # as it was opened; None if it cannot be found again
-    readers = 1  # how many reads at once it takes to read it at full speed, if more than the cores
-    gap_bytes = 1 << 14  # what is better read along than skipped by one more call
+    disk_path: str | None = None  # set for a regular local file, which can be replaced in place
+    version: Version | None = None  # at the time of opening; None for a pipe or a derived file
+    readers = 1  # concurrent reads needed for full speed; above 1 only for remote files
+    gap_bytes = 1 << 14  # reading through a gap up to this size is cheaper than a separate read
 
     def __init__(self, path: str) -> None:
         self.path = path  # as the user gave it
-        self.location = path  # where other libraries can open it, once it is `seekable`
+        self.location = path  # a path that other libraries can open, after `seekable`
         self.metadata: dict[str, str] = {}
-        self.data_start = 0  # these three are set from the header
+        self.data_start = 0  # the header's parser sets metadata, data_start and data_end
         self.data_end = 0
 
     @abstractmethod
     def read_some(self, offset: int, buffer: memoryview) -> int:
-        """Reads as much as one system call gives; 0 at the end."""
+        """Reads into the buffer with one system call or request. Returns the byte count, or 0 at the end."""
 
     @abstractmethod
-    def ended_at(self, offset: int) -> DumpError:
-        """The error for data that ends early."""
+    def truncation_error(self, offset: int) -> DumpError:
+        """The error to raise when the data ends early, at `offset`."""
 
     @abstractmethod
     def verify(self) -> None:
-        """After a pass: raises unless what was read is the whole, unchanged file."""
+        """Raises if the file is incomplete, or changed while it was read. Call it after reading."""
 
     def seekable(self, start: bytes = b"", most: int | None = None) -> DumpFile:
-        """Itself, or a copy that can be read in any order. `start` is what has been read already."""
+        """This file, or for a pipe a copy that allows random access. `start` holds the bytes already read."""
         return self
 
     def descriptor(self) -> Descriptor | None:
-        """For reading at any offset by other means. It stays open while it is held."""
+        """An open descriptor for native code to read from, or None if this is not a file on disk."""
         return None
 
-    def holder_of(self, offset: int, count: int) -> tuple[DumpFile, int]:
-        """The file in which those bytes lie end to end, and where. It is itself, unless it only gathers them."""
+    def locate_range(self, offset: int, count: int) -> tuple[DumpFile, int]:
+        """The file and offset where a byte range is stored contiguously. Only a gathered tensor redirects."""
         return self, offset
 
-    def zeros_from(self) -> int:
-        """Where the zero bytes that end the data begin."""
+    def zero_tail_start(self) -> int:
+        """The offset where the data's trailing zero bytes begin."""
         end, step = min(self.data_end, self.size or 0), 4096
         while end > self.data_start:
             block = bytearray(min(step, end - self.data_start))
             end -= len(block)
             self.read_into(end, memoryview(block))
-            if kept := _without_zero_tail(block):
+            if kept := _length_before_zeros(block):
                 return end + kept
             step = min(2 * step, _PIPE_BLOCK)
         return end
 
-    def require_same(self, version: Version) -> None:
-        # Not by the ctime, which also moves with a chmod or a new link.
+    def require_unchanged(self, version: Version) -> None:
+        """Raises if `version` differs from the version that was opened."""
+        # Ignores the ctime, which also changes on a chmod or a new hard link.
         if self.version and version[:-1] != self.version[:-1]:
             raise DumpError(
                 self.path,
@@ -120,34 +122,36 @@ class DumpFile(ABC):
             )
 
     def read(self, offset: int, count: int) -> bytes:
-        """Fewer at the end. It is for headers, so nothing is read ahead."""
+        """Reads `count` bytes, or fewer at the end of the file. Meant for headers, so it never reads ahead."""
         block = bytearray(count)
         filled = self.read_up_to(offset, memoryview(block)) if count else 0
         del block[filled:]
         return bytes(block)
 
     def read_many(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
-        """Each is an offset and a count."""
+        """Reads several (offset, count) ranges."""
         return [self.read(offset, count) for offset, count in ranges]
 
     def read_up_to(self, offset: int, buffer: memoryview) -> int:
+        """Reads until the buffer is full or the file ends. Returns the byte count."""
         try:
             done = got = self.read_some(offset, buffer)
             while got and done < len(buffer):
                 got = self.read_some(offset + done, buffer[done:])
                 done += got
         except OSError as error:
-            raise _as_ours(self.path, error) from error
+            raise _as_dump_error(self.path, error) from error
         return done
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fills the whole buffer, or raises if the file ends first."""
         done = self.read_up_to(offset, buffer)
         if done < len(buffer):
-            raise self.ended_at(offset + done)
+            raise self.truncation_error(offset + done)
 
 
 class Descriptor:
-    """Closes with its last user, so the cache may drop it while another thread still reads."""
+    """A file descriptor that closes when unreferenced, so the cache may evict it while a thread still reads."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -157,7 +161,7 @@ class Descriptor:
 
 
 class DiskFile(DumpFile):
-    """Read with pread: a memory map would die with SIGBUS if a running job truncated the file."""
+    """A regular file, read with pread. A memory map would raise SIGBUS if a running job truncated the file."""
 
     size: int
     version: Version
@@ -168,40 +172,42 @@ class DiskFile(DumpFile):
         self.version, self.size = version_of(status), status.st_size
 
     def read_some(self, offset: int, buffer: memoryview) -> int:
-        descriptor = _opened(self)
+        descriptor = _cached_descriptor(self)
         return os.preadv(descriptor.number, [buffer], offset)
 
     def descriptor(self) -> Descriptor:
         with reading(self.path):
-            return _opened(self)
+            return _cached_descriptor(self)
 
-    def ended_at(self, offset: int) -> DumpError:
+    def truncation_error(self, offset: int) -> DumpError:
         return DumpError(self.path, "shrank while it was being read; try again once its writer has finished")
 
     def verify(self) -> None:
-        _opened.cache_clear()
+        _cached_descriptor.cache_clear()
         try:
-            self.require_same(version_of(os.stat(self.location)))
+            self.require_unchanged(version_of(os.stat(self.location)))
         except OSError as error:
-            raise DumpError(self.path, f"went away while it was being read ({os_cause(error)})") from error
+            raise DumpError(
+                self.path, f"was removed or became unreadable while it was being read ({os_cause(error)})"
+            ) from error
 
 
 @lru_cache(maxsize=32)  # a dump can have more shards than a process may open
-def _opened(file: DiskFile) -> Descriptor:
+def _cached_descriptor(file: DiskFile) -> Descriptor:
     descriptor = Descriptor(os.open(file.location, os.O_RDONLY | os.O_NONBLOCK))
-    file.require_same(version_of(os.fstat(descriptor.number)))
+    file.require_unchanged(version_of(os.fstat(descriptor.number)))
     return descriptor
 
 
 class Pipe(DumpFile):
-    """Can be read once, in order, by one thread."""
+    """Standard input or a named pipe. It can be read once, in order, by one thread."""
 
     size = None
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
         self._descriptor = Descriptor(os.dup(0) if path == STDIN else os.open(path, os.O_RDONLY))
-        self._position = self._zeros_from = 0
+        self._position = self._zero_tail_start = 0
         if os.isatty(self._descriptor.number):
             raise DumpError(path, "is a terminal; pipe a dump in, or name a file")
         if sys.platform == "linux":
@@ -215,42 +221,42 @@ class Pipe(DumpFile):
             raise DumpError(self.path, "a pipe cannot be read twice; save it to a file")
         self._skip_to(offset)
         got = os.readv(self._descriptor.number, [buffer]) if self._position == offset else 0
-        self._passed(buffer[:got])
+        self._advance(buffer[:got])
         return got
 
     def seekable(self, start: bytes = b"", most: int | None = None) -> Spool:
         return Spool(self, start, most)
 
-    def _passed(self, block: bytes | memoryview) -> None:
-        if kept := _without_zero_tail(block):
-            self._zeros_from = self._position + kept
+    def _advance(self, block: bytes | memoryview) -> None:
+        if kept := _length_before_zeros(block):
+            self._zero_tail_start = self._position + kept
         self._position += len(block)
 
-    def zeros_from(self) -> int:
-        """Known once the pipe has been read."""
-        return self._zeros_from
+    def zero_tail_start(self) -> int:
+        """Where the trailing zero bytes begin. Valid only after the pipe has been read."""
+        return self._zero_tail_start
 
     def _skip_to(self, offset: int) -> None:
         while self._position < offset:
             skipped = os.read(self._descriptor.number, min(offset - self._position, _PIPE_BLOCK))
             if not skipped:
                 return
-            self._passed(skipped)
+            self._advance(skipped)
 
-    def ended_at(self, offset: int) -> DumpError:
-        return DumpError(self.path, cut_short(self.data_end - self._position, self.data_end))
+    def truncation_error(self, offset: int) -> DumpError:
+        return DumpError(self.path, cut_short_message(self.data_end - self._position, self.data_end))
 
     def verify(self) -> None:
         with reading(self.path):
-            self._skip_to(self.data_end + (1 << 30))  # not to the very end, which may never come
+            self._skip_to(self.data_end + (1 << 30))  # bounded, since the pipe may never end
         if self._position < self.data_end:
-            raise self.ended_at(self._position)
+            raise self.truncation_error(self._position)
         if self._position > self.data_end:
-            raise DumpError(self.path, trailing_bytes(self._position - self.data_end, self))
+            raise DumpError(self.path, trailing_bytes_message(self._position - self.data_end, self))
 
 
 class Spool(DumpFile):
-    """A pipe's bytes in a temporary file that has no name, and so outlives nothing."""
+    """A pipe's bytes, copied to an unnamed temporary file that disappears with the process."""
 
     size: int
 
@@ -268,23 +274,30 @@ class Spool(DumpFile):
         except OSError as error:
             raise DumpError(
                 pipe.path,
-                f"could not be spooled to {tempfile.gettempdir()} ({os_cause(error)}); "
-                "set TMPDIR to a folder with room",
+                f"could not be copied to a temporary file in {tempfile.gettempdir()} ({os_cause(error)}); "
+                "set TMPDIR to a folder with free space",
             ) from error
         self.location = f"/dev/fd/{self._descriptor.number}"
 
     def read_some(self, offset: int, buffer: memoryview) -> int:
         return os.preadv(self._descriptor.number, [buffer], offset)
 
-    def ended_at(self, offset: int) -> DumpError:
-        return DumpError(self.path, cut_short(self.data_end - offset, self.data_end))
+    def truncation_error(self, offset: int) -> DumpError:
+        return DumpError(self.path, cut_short_message(self.data_end - offset, self.data_end))
 
     def verify(self) -> None:
-        """Nobody else can reach it."""
+        """Does nothing: no other process can change an unnamed file."""
+
+
+def copy_into(buffer: memoryview, data: bytes | memoryview, offset: int) -> int:
+    """Copies as much of `data` from `offset` on as fits in the buffer. Returns the byte count."""
+    part = data[offset : offset + len(buffer)]
+    buffer[: len(part)] = part
+    return len(part)
 
 
 class DerivedFile(DumpFile):
-    """Bytes that are worked out from a real file's when they are read."""
+    """A virtual file whose bytes are computed from a real file's as they are read."""
 
     size: int
 
@@ -292,8 +305,8 @@ class DerivedFile(DumpFile):
         super().__init__(base.path)
         self.base, self.size, self.data_end, self.readers = base, size, size, base.readers
 
-    def ended_at(self, offset: int) -> DumpError:
-        return self.base.ended_at(offset)
+    def truncation_error(self, offset: int) -> DumpError:
+        return self.base.truncation_error(offset)
 
     def verify(self) -> None:
         self.base.verify()

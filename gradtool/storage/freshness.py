@@ -1,4 +1,4 @@
-"""Evidence that files have not changed since they were measured."""
+"""File fingerprints, which show whether files have changed since they were measured."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ Fingerprint = tuple[tuple[str, int, int, int, int], ...]
 
 
 def fingerprint(paths: Iterable[str]) -> Fingerprint | None:
-    """Of the files as they are now. None if one is gone."""
+    """The files' current fingerprint, or None if any file is missing."""
     try:
         return tuple((path, *version(path)) for path in paths)
     except OSError:
@@ -22,25 +22,28 @@ def fingerprint(paths: Iterable[str]) -> Fingerprint | None:
 
 
 def last_modified(paths: Iterable[str]) -> float:
-    """The latest mtime, in seconds. 0 if a file is gone, or is standard input."""
+    """The newest mtime of the files, in seconds. 0 if any is missing or is standard input."""
     return max((modified / 1e9 for *_, modified, _ in fingerprint(paths) or ()), default=0.0)
 
 
 def fingerprint_as_opened(files: Sequence[DumpFile]) -> Fingerprint | None:
-    """None if one is a pipe, which has no identity."""
+    """The files' fingerprint at the time they were opened. None if any is a pipe."""
     known = tuple((file.path, *file.version) for file in files if file.version)
     return known if len(known) == len(files) else None
 
 
-def on_any_node(files: Fingerprint) -> list[tuple[str, int, int, int]]:
-    """The part that every machine sees alike. A FUSE mount may make up its inode numbers and ctimes."""
+def portable_fingerprint(files: Fingerprint) -> list[tuple[str, int, int, int]]:
+    """The fields that all cluster nodes agree on. A FUSE mount may invent inode numbers and ctimes."""
     return [
         (path, identity if is_url(path) else 0, size, modified) for path, identity, size, modified, _ in files
     ]
 
 
 def is_settled(files: Fingerprint, opened_ns: int) -> bool:
-    """Whether a later write must show. One within the same tick of the file system's clock would not."""
+    """Whether the files are old enough that any later write will change their fingerprint.
+
+    A write within the same tick of the file system's clock would leave the timestamps as they are.
+    """
     return all(abs(opened_ns - changed) > (2e9 if changed % 10**9 == 0 else 2e7) for *_, changed in files)
 
 
@@ -49,6 +52,7 @@ def paths_in(files: Fingerprint) -> list[str]:
 
 
 def still_holds(files: Fingerprint) -> bool:
+    """Whether the files still have this fingerprint."""
     return fingerprint(paths_in(files)) == files
 
 

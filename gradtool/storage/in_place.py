@@ -1,4 +1,4 @@
-"""One in-place writer for each dump, and the cleaning up after one that was killed."""
+"""Locks a dump for in-place writing, and cleans up after writers that were killed."""
 
 from __future__ import annotations
 
@@ -22,9 +22,11 @@ _IN_PLACE = ".in-place"
 def changing_in_place(
     paths: Iterable[str], notify: Callable[[str], object], *, needs_lock: bool
 ) -> Iterator[None]:
-    """Waits for any other writer of the dump with these files. Other dumps in its folder are not held up.
+    """Holds the in-place lock of the dump with these files, waiting for any other writer of that dump.
 
-    Writers of sets that merely overlap do not wait: the later one finds at its commit that its input has changed.
+    Other dumps in the folder are not blocked. Writers whose sets of files only overlap may run together: the later
+    one finds at commit that its input has changed, and writes nothing. That check is also the only guard on a mount
+    that does not share locks between nodes.
     """
     files = sorted(os.path.realpath(path) for path in paths if not is_url(path) and os.path.isfile(path))
     if not files:
@@ -37,7 +39,8 @@ def changing_in_place(
         if needs_lock and not lock.is_held:
             raise WriteError(
                 folder,
-                "without a lock, two writers could mix its shards; use -o, or --force if you are the only one",
+                "cannot be locked, so two writers could mix up the shards; "
+                "use -o, or pass --force if nothing else writes here",
             )
         for folder in sorted(set(map(os.path.dirname, files))):
             completed, removed = recover_folder(folder, notify)
@@ -51,9 +54,12 @@ def changing_in_place(
 
 
 def recover_folder(folder: str, notify: Callable[[str], object]) -> tuple[int, int]:
-    """Returns the number of files in the swap that it completed, and of temporary files removed."""
+    """Completes an interrupted swap, and removes the locks and temporary files of killed writers.
+
+    Returns the number of files in the completed swap, and the number of temporary files removed.
+    """
     completed = complete_swap(folder, notify)
-    # Only the locks that are waited for. A recorder that met us at its own would take us for a rival.
+    # Leaves journal locks alone: a recorder that found its lock taken would assume a second run and go elsewhere.
     names = [name for name in readable_names(folder) if name.endswith(_IN_PLACE + LOCK_SUFFIX)]
     locks = [Lock(os.path.join(folder, name[1:].removesuffix(LOCK_SUFFIX))) for name in names]
     for lock in (*locks, folder_lock(folder)):

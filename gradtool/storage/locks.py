@@ -1,6 +1,7 @@
-"""One writer at a time, by a lock that the kernel drops when its holder dies.
+"""Exclusive file locks, which the kernel releases when their holder dies.
 
-The lock is on a hidden file beside what it guards. The holder removes that file; after kill -9, the next one does.
+A lock is held on a hidden file beside its target. The holder removes that file on release; after kill -9, the next
+holder does.
 """
 
 from __future__ import annotations
@@ -22,15 +23,16 @@ LOCK_SUFFIX = ".gradtool-lock"
 _F_OFD_SETLK = 37  # Linux's number, which Pythons built on old headers do not export
 _POLL_SECONDS = 0.05
 
-# Each open lock file's descriptor, and what releases it.
-_open: dict[int, Callable[[], object]] = {}
-_no_fork = threading.RLock()
+# The release function of each held lock, by its descriptor.
+_releasers: dict[int, Callable[[], object]] = {}
+_fork_guard = threading.RLock()
 
 
 class Lock:
-    """Guards `target`, which need not exist, though its folder must. Two in one process are rivals too.
+    """An exclusive lock on `target`, which need not exist, though its folder must.
 
-    It is released by `release`, when it is collected, or when the process ends. A forked child never holds it.
+    Two Locks on one target exclude each other even within a process. A lock is released by `release`, by garbage
+    collection, or when the process ends. A forked child never inherits it.
     """
 
     def __init__(self, target: str) -> None:
@@ -40,11 +42,14 @@ class Lock:
 
     @property
     def is_held(self) -> bool:
-        """By this object. Never, where the file system has no locks."""
+        """Whether this object holds the lock. Always False on a file system without locks."""
         return self._release is not None and self._release.alive
 
     def acquire(self, notify: Callable[[str], object] = lambda _: None) -> bool:
-        """Whether to go ahead: False only if a live rival holds it. Where locks fail, says so and gives True."""
+        """Tries to take the lock. Returns False only if someone else holds it.
+
+        On a file system without locks, warns and returns True.
+        """
         try:
             while not self.is_held:
                 if not self._attempt():
@@ -55,7 +60,7 @@ class Lock:
         return True
 
     def wait(self, notify: Callable[[str], object]) -> None:
-        """Acquires it however long that takes. After a second, says for whom it waits."""
+        """Blocks until the lock is acquired. After a second, tells the user which process holds it."""
         polls = 0
         while not self.acquire(notify):
             if (polls := polls + 1) == round(1 / _POLL_SECONDS):
@@ -63,7 +68,7 @@ class Lock:
             time.sleep(_POLL_SECONDS)
 
     def holder(self) -> str:
-        """For a message, such as "process 4711 on node3"."""
+        """Describes the lock's holder for a message, such as "process 4711 on node3"."""
         with suppress(OSError), open(self.path, encoding="utf-8", errors="replace") as file:
             if (line := file.readline(200).strip()) and line.isprintable():
                 return line
@@ -74,27 +79,30 @@ class Lock:
             self._release()
 
     def _attempt(self) -> bool:
-        """False if a rival holds it. True without the lock means that its holder has just left: try again."""
-        with _no_fork:
+        """Tries once. Returns False if someone else holds the lock.
+
+        True without `is_held` means that the previous holder has just removed the lock file, so try again.
+        """
+        with _fork_guard:
             descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
             try:
                 is_free = _try_lock(descriptor)
-                is_won = is_free and _is_at(self.path, descriptor)
+                is_acquired = is_free and _is_same_file(self.path, descriptor)
             except OSError:
                 with suppress(OSError):
-                    if not os.stat(self.path).st_size:  # a name in it means that locks work for someone
+                    if not os.stat(self.path).st_size:  # if it names a holder, locks work for that process
                         os.unlink(self.path)
                 os.close(descriptor)
                 raise
-            if not is_won:
+            if not is_acquired:
                 os.close(descriptor)
                 return is_free
-            self._release = _open[descriptor] = weakref.finalize(
+            self._release = _releasers[descriptor] = weakref.finalize(
                 self, _release, self.path, descriptor, os.getpid()
             )
         with suppress(OSError):  # so that another user can take over after a kill
             os.fchmod(descriptor, 0o666)
-        with suppress(OSError):  # a full disk costs only the name
+        with suppress(OSError):  # on a full disk the lock still works, but names no holder
             os.ftruncate(descriptor, 0)
             os.write(descriptor, f"process {os.getpid()} on {os.uname().nodename}\n".encode())
         return True
@@ -103,20 +111,21 @@ class Lock:
 def _try_lock(descriptor: int) -> bool:
     try:
         if sys.platform == "linux":
-            # A record lock, which more network file systems share between nodes than flock. This kind belongs to
-            # the open file; lockf's would be lost as soon as the process copied the folder. Zeros mean all of it.
+            # An open file description lock. More network file systems share it between nodes than flock, and
+            # unlike lockf it survives the process opening the file again. The zeros lock the whole file.
             fcntl.fcntl(descriptor, _F_OFD_SETLK, struct.pack("h30x", fcntl.F_WRLCK))
         else:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         if error.errno in (errno.EAGAIN, errno.EACCES):
             return False
-        if error.errno != errno.ESTALE:  # NFS's word for a file that has been removed, which `_is_at` tells
+        if error.errno != errno.ESTALE:  # on NFS, the file was removed; `_is_same_file` detects that
             raise
     return True
 
 
-def _is_at(path: str, descriptor: int) -> bool:
+def _is_same_file(path: str, descriptor: int) -> bool:
+    """Whether `path` still names the file that the descriptor has open."""
     try:
         return os.path.samestat(os.fstat(descriptor), os.stat(path))
     except OSError as error:
@@ -126,26 +135,26 @@ def _is_at(path: str, descriptor: int) -> bool:
 
 
 def _release(path: str, descriptor: int, owner: int) -> None:
-    with _no_fork:
-        del _open[descriptor]
-        # Before closing, or a rival could win a file that is about to go.
+    with _fork_guard:
+        del _releasers[descriptor]
+        # Unlink before closing, or another process could lock a file that is about to be removed.
         with suppress(OSError):
-            if os.getpid() == owner and _is_at(path, descriptor):
+            if os.getpid() == owner and _is_same_file(path, descriptor):
                 os.unlink(path)
         with suppress(OSError):
             os.close(descriptor)
 
 
 def _drop_in_child() -> None:
-    """A DataLoader's workers outlive a killed parent, and their copies of a descriptor would keep its lock."""
-    global _no_fork
-    _no_fork = threading.RLock()
-    for release in list(_open.values()):
+    """Closes inherited lock descriptors. Otherwise DataLoader workers would keep a killed parent's locks."""
+    global _fork_guard
+    _fork_guard = threading.RLock()
+    for release in list(_releasers.values()):
         release()
 
 
 os.register_at_fork(
-    before=lambda: _no_fork.acquire(),
-    after_in_parent=lambda: _no_fork.release(),
+    before=lambda: _fork_guard.acquire(),
+    after_in_parent=lambda: _fork_guard.release(),
     after_in_child=_drop_in_child,
 )

@@ -1,4 +1,4 @@
-"""Objects behind fsspec URLs, read in ranges. Nothing is copied to disk."""
+"""Reads fsspec URLs (S3, GCS, HTTP, the Hub) with range requests. Nothing is copied to disk."""
 
 from __future__ import annotations
 
@@ -17,19 +17,19 @@ from urllib.parse import unquote, urlsplit
 
 from gradtool.errors import DumpError, UsageError
 from gradtool.names import shortened
-from gradtool.storage.files import DumpFile, Version, reading
+from gradtool.storage.files import DumpFile, Version, copy_into, reading
 from gradtool.storage.urls import hide_secrets, with_secrets
 
-READERS = 16  # requests under way at once
-_PAUSES = (0.2, 1.0, 3.0)  # seconds before each further try
+READERS = 16  # concurrent requests
+_PAUSES = (0.2, 1.0, 3.0)  # seconds before each retry
 _BLOCK_BYTES = 4 << 20
-_OWN_REQUEST_BYTES = 2 << 20  # a read this large is worth one by itself
-_MARKS = ("ETag", "etag", "generation", "md5Hash", "blob_id", "Content-MD5", "Digest", "Last-Modified")
-_TIMES = ("LastModified", "last_modified", "mtime", "created")
+_DIRECT_READ_BYTES = 2 << 20  # a read this large bypasses the block cache
+_VERSION_KEYS = ("ETag", "etag", "generation", "md5Hash", "blob_id", "Content-MD5", "Digest", "Last-Modified")
+_TIME_KEYS = ("LastModified", "last_modified", "mtime", "created")
 _VERSION_QUERY = re.compile(r"[?&](version_?id|generation)=", re.IGNORECASE)
 
 Result = TypeVar("Result")
-_systems: dict[str, Any] = {}
+_file_systems: dict[str, Any] = {}
 _statuses: dict[str, Status | OSError] = {}
 
 
@@ -42,24 +42,24 @@ def _is_web(url: str) -> bool:
     return url.lower().startswith(("http://", "https://"))
 
 
-def _system(url: str) -> Any:
+def _file_system(url: str) -> Any:
     scheme = url.partition("://")[0].lower()
-    if scheme not in _systems:
+    if scheme not in _file_systems:
         try:
             import fsspec
 
-            _systems[scheme] = fsspec.filesystem(scheme)
+            _file_systems[scheme] = fsspec.filesystem(scheme)
         except ImportError as error:
             raise UsageError(
                 f'{scheme}:// needs an extra ({error}). In your clone of gradtool: pip install ".[remote]"'
             ) from None
         except (ValueError, TypeError) as error:
-            raise UsageError(f"{url}: {scheme}:// is no store that can be read ({error})") from None
-    return _systems[scheme]
+            raise UsageError(f"{url}: {scheme}:// is not a protocol that fsspec can read ({error})") from None
+    return _file_systems[scheme]
 
 
-def _tried(request: Callable[[], Result]) -> Result:
-    """Each store has exceptions of its own. Those that are no clear refusal may pass, and are tried again."""
+def _with_retries(request: Callable[[], Result]) -> Result:
+    """Runs a request, and retries any failure that is not a clear refusal. Raises failures as OSErrors."""
     pauses = iter(_PAUSES)
     while True:
         try:
@@ -74,15 +74,15 @@ def _tried(request: Callable[[], Result]) -> Result:
 
 
 def _as_os_error(error: BaseException) -> OSError:
-    # fsspec calls any failure over HTTP a missing file, and gives the real one as its cause.
+    # fsspec reports every HTTP failure as a missing file, with the real error as its cause.
     if isinstance(error, FileNotFoundError) and type(error.__cause__).__module__.startswith("aiohttp"):
         error = error.__cause__ or error
     code = _http_status(error)
     if isinstance(error, FileNotFoundError) or code == 404:
         return FileNotFoundError(errno.ENOENT, "no such object or folder")
     text = shortened(hide_secrets(str(error).partition("\n")[0])) or type(error).__name__
-    is_about_login = "Credentials" in type(error).__name__ or type(error).__name__ == "RefreshError"
-    if code in (401, 403) or isinstance(error, PermissionError) or is_about_login:
+    is_auth_error = "Credentials" in type(error).__name__ or type(error).__name__ == "RefreshError"
+    if code in (401, 403) or isinstance(error, PermissionError) or is_auth_error:
         return PermissionError(errno.EACCES, f"access was refused ({text}); check the store's credentials")
     if isinstance(error, ValueError):
         return OSError(errno.EINVAL, text)
@@ -90,7 +90,7 @@ def _as_os_error(error: BaseException) -> OSError:
 
 
 def _http_status(error: BaseException) -> object:
-    """Where aiohttp, gcsfs and huggingface_hub keep it. gcsfs gives a 403 only as text."""
+    """The HTTP status of an aiohttp, gcsfs or huggingface_hub error. gcsfs gives a 403 only as text."""
     if str(error).startswith("Forbidden"):
         return 403
     response = getattr(error, "response", None)
@@ -101,19 +101,20 @@ def _http_status(error: BaseException) -> object:
     )
 
 
-def status(url: str, *, afresh: bool = False) -> Status:
+def status(url: str, *, refresh: bool = False) -> Status:
+    """The URL's kind and version. The answer is cached, unless `afresh` is set."""
     if not _is_web(url) and _VERSION_QUERY.search(with_secrets(url)):  # s3fs and gcsfs would read the newest
         raise OSError(
             errno.EINVAL,
-            "a version of an object cannot be chosen this way; give a signed https:// link to it",
+            "?versionId= and ?generation= are not supported; give a signed https:// link to that version",
         )
-    system = _system(url)
-    if afresh:
+    system = _file_system(url)
+    if refresh:
         system.invalidate_cache()
-    if afresh or url not in _statuses:
+    if refresh or url not in _statuses:
         try:
-            _statuses[url] = _status_of(url, _tried(lambda: system.info(with_secrets(url))))
-        except OSError as error:  # several questions about one path must not each wait for all the tries
+            _statuses[url] = _status_of(url, _with_retries(lambda: system.info(with_secrets(url))))
+        except OSError as error:  # cached too, so that later lookups do not repeat the retries
             _statuses[url] = error
     if isinstance(known := _statuses[url], OSError):
         raise known
@@ -126,29 +127,29 @@ def _status_of(url: str, info: dict[str, Any]) -> Status:
     ):
         return Status(True, (0, 0, 0, 0))
     if info.get("size") is None:
-        raise OSError(errno.EINVAL, "the server does not give its size; pipe it in with curl")
-    moment = next((info[key] for key in _TIMES if isinstance(info.get(key), datetime | float)), 0)
-    # A listing may give the time more finely than the object's own header does.
-    seconds = moment.timestamp() if isinstance(moment, datetime) else moment
-    marks = [info[key] for key in _MARKS if info.get(key)]
-    written = int(seconds) * 10**9 if marks else int(seconds * 1e9)
-    identity = int.from_bytes(hashlib.sha256(ascii(marks).encode()).digest()[:7], "little")
-    # With nothing to tell versions apart by, it always looks just written, and so is never cached.
+        raise OSError(errno.EINVAL, "the server does not report the file's size; pipe it in with curl")
+    modified = next((info[key] for key in _TIME_KEYS if isinstance(info.get(key), datetime | float)), 0)
+    # Whole seconds only if there is an ETag: a listing may give a finer time than the object's header does.
+    seconds = modified.timestamp() if isinstance(modified, datetime) else modified
+    tags = [info[key] for key in _VERSION_KEYS if info.get(key)]
+    written = int(seconds) * 10**9 if tags else int(seconds * 1e9)
+    identity = int.from_bytes(hashlib.sha256(ascii(tags).encode()).digest()[:7], "little")
+    # With no ETag and no time, the file is dated now, so that its results are never cached.
     return Status(
-        False, (identity, int(info["size"]), written, written if marks or written else time.time_ns())
+        False, (identity, int(info["size"]), written, written if tags or written else time.time_ns())
     )
 
 
 def listing(folder: str) -> list[tuple[str, bool]]:
-    """Each name, and whether it is a folder's."""
-    system, where = _system(folder), with_secrets(folder)
+    """Lists a remote folder as (name, is_folder) pairs."""
+    system, where = _file_system(folder), with_secrets(folder)
     where = where.rstrip("/") + "/" if _is_web(folder) else where
-    inside = str(system._strip_protocol(where)).rstrip("/") + "/"
+    prefix = str(system._strip_protocol(where)).rstrip("/") + "/"
     found = {}
-    for info in _tried(lambda: system.ls(where, detail=True)):
-        name = info["name"].removeprefix(inside).rstrip("/")
-        # A page links to other places too, and some tools store a folder as an empty object.
-        if info["name"].startswith(inside) and name and "/" not in name and not urlsplit(name).query:
+    for info in _with_retries(lambda: system.ls(where, detail=True)):
+        name = info["name"].removeprefix(prefix).rstrip("/")
+        # Direct children only: a web page also links elsewhere, and some tools store a folder as an empty object.
+        if info["name"].startswith(prefix) and name and "/" not in name and not urlsplit(name).query:
             is_plain = _is_web(folder) and {*"#?%"}.isdisjoint(unquote(name))
             found[unquote(name) if is_plain else name] = info["type"] == "directory"
     return list(found.items())
@@ -156,7 +157,7 @@ def listing(folder: str) -> list[tuple[str, bool]]:
 
 def forget() -> None:
     _statuses.clear()
-    for system in _systems.values():
+    for system in _file_systems.values():
         system.invalidate_cache()
 
 
@@ -167,21 +168,21 @@ class RemoteFile(DumpFile):
     gap_bytes = _BLOCK_BYTES
 
     _lock = threading.Lock()
-    _blocks: OrderedDict[tuple[RemoteFile, int], Future[bytes]] = OrderedDict()  # noqa: RUF012 (shared by all)
+    _blocks: OrderedDict[tuple[RemoteFile, int], Future[bytes]] = OrderedDict()  # noqa: RUF012 (shared by all files)
 
     def __init__(self, url: str) -> None:
         super().__init__(url)
         is_folder, self.version = status(url)
         if is_folder:
             raise DumpError(url, "is a folder, where a file is needed")
-        self.size, self._reached = self.version[1], threading.local()
+        self.size, self._last_read = self.version[1], threading.local()
 
     def _fetch(self, start: int, stop: int) -> bytes:
-        system, url = _system(self.path), with_secrets(self.path)
+        system, url = _file_system(self.path), with_secrets(self.path)
 
         def request() -> bytes:
-            # fsspec's own `cat_file`, which hf:// has, reads 5 MB ahead. That for HTTP would take the whole file
-            # from a server that ignores ranges.
+            # The default `cat_file`, which hf:// uses, reads 5 MB ahead. The HTTP one would download the whole
+            # file from a server that ignores ranges.
             if _is_web(url) or system.cat_file.__qualname__ == "AbstractFileSystem.cat_file":
                 with system.open(url, "rb", cache_type="none", size=self.size) as file:
                     file.seek(start)
@@ -189,13 +190,13 @@ class RemoteFile(DumpFile):
             else:
                 data = system.cat_file(url, start=start, end=stop)
             if len(data) != stop - start:
-                raise ConnectionError(f"{len(data):,} of {stop - start:,} bytes came")
+                raise ConnectionError(f"{len(data):,} of {stop - start:,} bytes arrived")
             return data
 
         try:
-            return _tried(request) if start < stop else b""
+            return _with_retries(request) if start < stop else b""
         except OSError:
-            self.verify()  # which is the better explanation
+            self.verify()  # if the object changed, report that instead
             raise
 
     def read_some(self, offset: int, buffer: memoryview) -> int:
@@ -207,50 +208,53 @@ class RemoteFile(DumpFile):
         if len(ranges) < 2:
             return super().read_many(ranges)
         with ThreadPoolExecutor(READERS) as pool:
-            return list(pool.map(lambda one: self.read(*one), ranges))
+            return list(pool.map(lambda extent: self.read(*extent), ranges))
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        """Small reads that follow one another share large requests."""
+        """Fills the buffer. Small sequential reads are served from cached blocks, to save requests."""
         stop = offset + len(buffer)
-        goes_on = 0 <= offset - getattr(self._reached, "offset", -_BLOCK_BYTES) < _BLOCK_BYTES // 64
-        self._reached.offset = stop
+        is_sequential = 0 <= offset - getattr(self._last_read, "offset", -_BLOCK_BYTES) < _BLOCK_BYTES // 64
+        self._last_read.offset = stop
         if (
-            len(buffer) >= _OWN_REQUEST_BYTES
+            len(buffer) >= _DIRECT_READ_BYTES
             or stop > self.size
-            or not (goes_on or (self, offset // _BLOCK_BYTES) in self._blocks)
+            or not (is_sequential or (self, offset // _BLOCK_BYTES) in self._blocks)
         ):
             super().read_into(offset, buffer)
             return
         while buffer:
             index, within = divmod(offset, _BLOCK_BYTES)
             with reading(self.path):
-                part = memoryview(self._block(index))[within : within + len(buffer)]
-            buffer[: len(part)] = part
-            offset, buffer = offset + len(part), buffer[len(part) :]
+                count = copy_into(buffer, memoryview(self._block(index)), within)
+            offset, buffer = offset + count, buffer[count:]
 
     def _block(self, index: int) -> bytes:
-        mine: Future[bytes] = Future()
+        pending: Future[bytes] = Future()
         with self._lock:
-            block = self._blocks.setdefault((self, index), mine)
+            block = self._blocks.setdefault((self, index), pending)
             self._blocks.move_to_end((self, index))
             if len(self._blocks) > 2 * READERS:
                 self._blocks.popitem(last=False)
-        if block is mine:
+        if block is pending:
             try:
-                mine.set_result(self._fetch(index * _BLOCK_BYTES, min((index + 1) * _BLOCK_BYTES, self.size)))
-            except BaseException as error:  # the other threads must not wait for ever
-                mine.set_exception(error)
+                pending.set_result(
+                    self._fetch(index * _BLOCK_BYTES, min((index + 1) * _BLOCK_BYTES, self.size))
+                )
+            except BaseException as error:  # or the other threads would wait forever
+                pending.set_exception(error)
         return block.result()
 
-    def ended_at(self, offset: int) -> DumpError:
-        return DumpError(self.path, "ends before its data does")
+    def truncation_error(self, offset: int) -> DumpError:
+        return DumpError(self.path, "is cut short: some tensor data is missing")
 
     def verify(self) -> None:
         with reading(self.path):
-            self.require_same(status(self.path, afresh=True).version)
+            self.require_unchanged(status(self.path, refresh=True).version)
 
 
 class _Stream(io.RawIOBase):
+    """A RemoteFile as a standard binary stream."""
+
     def __init__(self, file: RemoteFile) -> None:
         self._file, self._position = file, 0
 
@@ -268,7 +272,7 @@ class _Stream(io.RawIOBase):
         count = max(min(len(buffer), self._file.size - self._position), 0)
         if count:
             self._file.read_into(self._position, memoryview(buffer)[:count])
-            # Pieces of two versions must not pass for one file.
+            # At the end, check that all the reads saw the same version.
             if self._position and self._position + count == self._file.size:
                 self._file.verify()
         self._position += count

@@ -1,4 +1,4 @@
-"""What readers ask of a path, whether it is on disk or a URL. Failures are OSErrors, as from `os`."""
+"""Path operations that work on both local paths and URLs. Failures are OSErrors, as in `os`."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ def version(path: str) -> Version:
 
 
 def _kind(path: str) -> int:
+    """The path's `stat.S_IF*` file type, or 0 if it cannot be found."""
     try:
         if not is_url(path):
             return stat.S_IFMT(os.stat(path).st_mode)
@@ -44,7 +45,7 @@ def is_folder(path: str) -> bool:
 
 
 def is_file(path: str) -> bool:
-    """A regular one, which can be read twice."""
+    """Whether the path is a regular file, and not a pipe or a folder."""
     return _kind(path) == stat.S_IFREG
 
 
@@ -57,14 +58,17 @@ def entries(folder: str) -> list[Entry]:
         from gradtool.storage import remote
 
         found = remote.listing(folder)
-        return [Entry(os.path.join(folder, name), name, is_below, not is_below) for name, is_below in found]
+        return [
+            Entry(os.path.join(folder, name), name, is_subfolder, not is_subfolder)
+            for name, is_subfolder in found
+        ]
     with os.scandir(folder) as listing:
         return [
-            # `is_dir` raises for a link that leads to itself.
-            Entry(one.path, one.name, is_folder(one.path), is_file(one.path), is_link=True)
-            if one.is_symlink()
-            else Entry(one.path, one.name, one.is_dir(), one.is_file())
-            for one in listing
+            # `DirEntry.is_dir` raises for a symlink loop.
+            Entry(item.path, item.name, is_folder(item.path), is_file(item.path), is_link=True)
+            if item.is_symlink()
+            else Entry(item.path, item.name, item.is_dir(), item.is_file())
+            for item in listing
         ]
 
 
@@ -73,7 +77,7 @@ def names_in(folder: str) -> list[str]:
 
 
 def readable_names(folder: str) -> list[str]:
-    """Nothing, if it cannot be listed."""
+    """The names in a folder, or an empty list if it cannot be listed."""
     try:
         return names_in(folder)
     except OSError:
@@ -90,7 +94,7 @@ def open_file(path: str) -> DumpFile:
             status = os.stat(path)
             if stat.S_ISDIR(status.st_mode):
                 raise DumpError(path, "is a folder, where a file is needed")
-            # A deleted file can still be named as /dev/fd/N, but only opened that way.
+            # A deleted file given as /dev/fd/N has no real path to reopen, so it is read as a pipe.
             if stat.S_ISREG(status.st_mode) and status.st_nlink:
                 return DiskFile(path, status)
         return Pipe(path)
@@ -117,6 +121,6 @@ def normal(path: str) -> str:
 
 
 def forget() -> None:
-    """Drops what is remembered of remote folders, before a live run is looked at again."""
+    """Clears the cached listings and versions of URLs, before a live run is read again."""
     if remote := sys.modules.get("gradtool.storage.remote"):
         remote.forget()

@@ -1,8 +1,8 @@
-"""Renames several finished files as one step that can be interrupted, detected and completed.
+"""Renames several files over their targets as one "swap", which can be completed after a crash.
 
-Before the first rename, a note listing all the renames goes into each folder concerned. While a note is there,
-the files that it lists are a mix of old and new, and no command reads them. Whoever writes a note, or acts on
-one, holds the folder's lock, so a note without a holder means that its writer was killed.
+Before the first rename, an intent log that lists all the renames is written to each folder involved. While that log
+exists, the listed files may be a mix of old and new, and no command reads them. A process holds the folder's lock
+while it writes or applies a log, so a log in an unlocked folder means that its writer was killed.
 """
 
 from __future__ import annotations
@@ -18,19 +18,19 @@ from typing import NamedTuple
 
 from gradtool.errors import DumpError, WriteError, os_cause
 from gradtool.storage.locks import Lock
-from gradtool.storage.temporaries import NOTE_NAME, SUFFIX, Temporaries
+from gradtool.storage.temporaries import INTENT_LOG_NAME, SUFFIX, Temporaries
 from gradtool.storage.urls import is_url
 
-_NOTE_VERSION = 1
+_LOG_VERSION = 1
 
 
 class _Rename(NamedTuple):
     temporary: str
-    old: list[int] | None  # the size and mtime of the target, and of what replaces it
-    new: list[int] | None
+    old: list[int] | None  # the target's size and mtime
+    new: list[int] | None  # the temporary file's size and mtime
 
 
-def _version(path: str) -> list[int] | None:
+def _size_and_mtime(path: str) -> list[int] | None:
     try:
         status = os.stat(path)
     except FileNotFoundError:
@@ -39,7 +39,7 @@ def _version(path: str) -> list[int] | None:
 
 
 def sync_folder(folder: str) -> None:
-    # Not every file system can; the rename is atomic regardless.
+    # Not every file system can fsync a folder; the rename is atomic regardless.
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -53,8 +53,8 @@ def folder_lock(folder: str) -> Lock:
 
 
 @contextmanager
-def swapping_in(folders: Iterable[str], notify: Callable[[str], object]) -> Iterator[None]:
-    """Waits for the folders' locks, in an order that cannot deadlock."""
+def holding_swap_locks(folders: Iterable[str], notify: Callable[[str], object]) -> Iterator[None]:
+    """Holds the folders' swap locks. Takes them in sorted order, to avoid deadlock."""
     with ExitStack() as held:
         for lock in map(folder_lock, sorted(set(folders))):
             held.callback(lock.release)
@@ -64,9 +64,10 @@ def swapping_in(folders: Iterable[str], notify: Callable[[str], object]) -> Iter
 
 
 def rename_together(staged: dict[str, str], temporaries: Temporaries) -> None:
-    """Renames each temporary file (value) over its target (key). Empties `staged` at the point of no return.
+    """Renames each temporary file (value) over its target (key).
 
-    For more than one file, the caller is `swapping_in` their folders.
+    Empties `staged` once the renames can no longer be rolled back. For more than one file, the caller must be inside
+    `holding_swap_locks`.
     """
     renames = dict(staged)
     folders = sorted({os.path.dirname(target) for target in renames})
@@ -77,24 +78,24 @@ def rename_together(staged: dict[str, str], temporaries: Temporaries) -> None:
         sync_folder(folders[0])
         return
     for folder in folders:
-        if _read_note(folder) is not None:
-            raise _interrupted(folder)
-    noted = {
-        target: _Rename(temporary, _version(target), _version(temporary))
+        if _read_log(folder) is not None:
+            raise _interrupted_error(folder)
+    logged = {
+        target: _Rename(temporary, _size_and_mtime(target), _size_and_mtime(temporary))
         for target, temporary in renames.items()
     }
     with _signals_deferred():
         try:
             for folder in folders:
-                _write_note(folder, noted, temporaries)
+                _write_log(folder, logged, temporaries)
         except OSError:
-            _remove_notes(folders)
+            _remove_logs(folders)
             raise
         staged.clear()
-        _finish(noted, folders)
+        _finish(logged, folders)
 
 
-def _write_note(folder: str, renames: dict[str, _Rename], temporaries: Temporaries) -> None:
+def _write_log(folder: str, renames: dict[str, _Rename], temporaries: Temporaries) -> None:
     # Relative paths, so that the swap can be completed after the folder has moved.
     listed = {
         os.path.relpath(target, folder): rename._replace(
@@ -102,13 +103,13 @@ def _write_note(folder: str, renames: dict[str, _Rename], temporaries: Temporari
         )._asdict()
         for target, rename in renames.items()
     }
-    path = os.path.join(folder, NOTE_NAME)
+    path = os.path.join(folder, INTENT_LOG_NAME)
     draft = temporaries.beside(path)
     try:
-        with open(draft, "w", encoding="ascii") as note:
-            json.dump({"version": _NOTE_VERSION, "renames": listed}, note)
-            note.flush()
-            os.fsync(note.fileno())
+        with open(draft, "w", encoding="ascii") as log:
+            json.dump({"version": _LOG_VERSION, "renames": listed}, log)
+            log.flush()
+            os.fsync(log.fileno())
         os.replace(draft, path)
     finally:
         with suppress(FileNotFoundError):
@@ -116,17 +117,17 @@ def _write_note(folder: str, renames: dict[str, _Rename], temporaries: Temporari
     sync_folder(folder)
 
 
-def _read_note(folder: str) -> dict[str, _Rename] | None:
-    path = os.path.join(folder, NOTE_NAME)
+def _read_log(folder: str) -> dict[str, _Rename] | None:
+    path = os.path.join(folder, INTENT_LOG_NAME)
     if not os.path.exists(path):
         return None
     try:
         with open(path, encoding="ascii") as file:
-            note = json.load(file)
+            log = json.load(file)
         renames = {}
-        for target, entry in note["renames"].items():
+        for target, entry in log["renames"].items():
             target, temporary = os.path.normpath(os.path.join(folder, target)), entry["temporary"]
-            if note["version"] != _NOTE_VERSION or os.sep in temporary or not temporary.endswith(SUFFIX):
+            if log["version"] != _LOG_VERSION or os.sep in temporary or not temporary.endswith(SUFFIX):
                 raise ValueError(temporary)
             renames[target] = _Rename(
                 os.path.join(os.path.dirname(target), temporary), entry["old"], entry["new"]
@@ -134,54 +135,58 @@ def _read_note(folder: str) -> dict[str, _Rename] | None:
     except FileNotFoundError:  # its writer has just finished
         return None
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise DumpError(path, "marks an interrupted write, but this version cannot read it") from error
+        raise DumpError(
+            path, "records an interrupted write, but is damaged or from a newer gradtool"
+        ) from error
     return renames
 
 
-def _finish(renames: dict[str, _Rename], noted_in: list[str]) -> None:
+def _finish(renames: dict[str, _Rename], log_folders: list[str]) -> None:
+    """Does the renames that remain, and removes the intent logs. Raises if any file has changed meanwhile."""
     folders = sorted({os.path.dirname(target) for target in renames})
-    left = {}
+    remaining = {}
     for target, (temporary, old, new) in renames.items():
-        state = (_version(temporary), _version(target))
+        state = (_size_and_mtime(temporary), _size_and_mtime(target))
         if state == (new, old):
-            left[target] = temporary
+            remaining[target] = temporary
         elif state != (None, new):
             raise DumpError(
                 target,
-                "it or its replacement has changed since the write was interrupted, so that cannot be completed; "
-                f"restore all the shards from a copy, and then remove {NOTE_NAME}",
+                "the interrupted write cannot be completed, as this file or its replacement has changed since; "
+                f"restore all the shards from a copy, and then remove {INTENT_LOG_NAME}",
             )
-    for target, temporary in left.items():
+    for target, temporary in remaining.items():
         try:
             os.replace(temporary, target)
         except OSError as error:
             raise WriteError(
-                target, f"could not be replaced ({os_cause(error)}); {_advice(folders[0])}"
+                target, f"could not be replaced ({os_cause(error)}); {_recover_hint(folders[0])}"
             ) from error
     for folder in folders:
         sync_folder(folder)
-    _remove_notes(noted_in)
+    _remove_logs(log_folders)
 
 
-def _remove_notes(folders: list[str]) -> None:
+def _remove_logs(folders: list[str]) -> None:
     for folder in folders:
         with suppress(FileNotFoundError):
-            os.unlink(os.path.join(folder, NOTE_NAME))
+            os.unlink(os.path.join(folder, INTENT_LOG_NAME))
         sync_folder(folder)
 
 
-def _advice(folder: str) -> str:
+def _recover_hint(folder: str) -> str:
     return f"`gradtool recover {shlex.quote(folder)}` completes the write"
 
 
-def _interrupted(folder: str) -> DumpError:
-    return DumpError(folder, f"an interrupted write left old and new shards mixed; {_advice(folder)}")
+def _interrupted_error(folder: str) -> DumpError:
+    return DumpError(folder, f"an interrupted write left old and new shards mixed; {_recover_hint(folder)}")
 
 
 def refuse_interrupted_swap(paths: Iterable[str]) -> None:
+    """Raises if any of the files is part of a swap that is in progress or was interrupted."""
     real = {os.path.realpath(path) for path in paths if not is_url(path)}
     for folder in {os.path.dirname(path) for path in real}:
-        renames = _read_note(folder)
+        renames = _read_log(folder)
         if renames is None or real.isdisjoint(renames):
             continue
         lock = folder_lock(folder)
@@ -190,8 +195,8 @@ def refuse_interrupted_swap(paths: Iterable[str]) -> None:
                 folder, f"{lock.holder()} is replacing its shards; try again once it has finished"
             )
         try:
-            if _read_note(folder) is not None:
-                raise _interrupted(folder)
+            if _read_log(folder) is not None:
+                raise _interrupted_error(folder)
         finally:
             lock.release()
 
@@ -199,26 +204,26 @@ def refuse_interrupted_swap(paths: Iterable[str]) -> None:
 def complete_swap(folder: str, notify: Callable[[str], object]) -> int:
     """Finishes an interrupted swap in this folder. Returns the number of files in it, or 0 if there is none."""
     folder = os.path.realpath(folder)
-    while renames := _read_note(folder):
+    while renames := _read_log(folder):
         folders = {os.path.dirname(target) for target in renames}
-        with swapping_in(folders, notify), _signals_deferred():
-            if _read_note(folder) != renames:  # its writer was alive
+        with holding_swap_locks(folders, notify), _signals_deferred():
+            if _read_log(folder) != renames:  # its writer was alive, and has finished
                 continue
-            noted = [folder, *(other for other in folders - {folder} if _read_note(other) == renames)]
-            if len(noted) < len(folders) and all(
-                _version(path) == old for path, (_, old, _) in renames.items()
+            logged = [folder, *(other for other in folders - {folder} if _read_log(other) == renames)]
+            if len(logged) < len(folders) and all(
+                _size_and_mtime(path) == old for path, (_, old, _) in renames.items()
             ):
-                # Killed between two folders' notes. Nothing was renamed, and not all the new files were kept.
-                _remove_notes(noted)
+                # Killed before every folder had its log. Nothing was renamed, and new files may be gone: roll back.
+                _remove_logs(logged)
                 return 0
-            _finish(renames, noted)
+            _finish(renames, logged)
             return len(renames)
     return 0
 
 
 @contextmanager
 def _signals_deferred() -> Iterator[None]:
-    """Ctrl-C waits for the renames, which take a moment, instead of splitting them."""
+    """Delays Ctrl-C, SIGTERM and SIGHUP until the block ends, so that they cannot split the renames."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

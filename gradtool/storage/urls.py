@@ -1,4 +1,4 @@
-"""Tells URLs from paths, and hides the secrets in URLs and in text."""
+"""Recognises URLs, and hides credentials in URLs and in text."""
 
 from __future__ import annotations
 
@@ -35,14 +35,13 @@ _SECRETS = [  # each keeps its first group, and hides the rest
     re.compile(
         r"(?<![^\s'\"=(\[])([\w.-]+:)[^\s@:/]+(?=@(?:[a-z][\w.-]*[:/(]|\d+(?:\.\d+){3}))", re.IGNORECASE
     ),
-    re.compile(
-        r"((?<=://)[^\s/?:]+:)\d+/[^\s@/]+(?=@[\w-]+\.\w|@[a-z][\w-]*(?:[:/\s]|$))"
-    ),  # no port, by the host after it
+    # A password that begins like a port, but is followed by a host.
+    re.compile(r"((?<=://)[^\s/?:]+:)\d+/[^\s@/]+(?=@[\w-]+\.\w|@[a-z][\w-]*(?:[:/\s]|$))"),
     re.compile(r"()\b(?:hf_|gh[pousr]_|AKIA|ASIA)[A-Za-z0-9]{16,}"),
     re.compile(r"()\b(?:sk-|github_pat_|glpat-|xox[abps]-|wandb_v1_|AIza|ya29\.|eyJ)[\w.-]{20,}"),
 ]
 _logins: dict[str, str] = {}  # by the scheme and host
-_queries: dict[str, str] = {}  # by the URL as it is shown
+_queries: dict[str, str] = {}  # by the URL without its secrets
 
 
 def is_url(path: str) -> bool:
@@ -50,7 +49,7 @@ def is_url(path: str) -> bool:
 
 
 def without_secrets(path: str) -> str:
-    """Takes a URL's login and query aside, so that no message, report or cache can show them."""
+    """Strips a URL's login and query, so that no message or cache shows them. `with_secrets` restores them."""
     if not is_url(path) or not (parts := _PARTS.fullmatch(path)):
         return path
     shown = parts["scheme"] + parts["place"]
@@ -58,7 +57,7 @@ def without_secrets(path: str) -> str:
         _logins[parts["scheme"] + parts["place"].partition("/")[0]] = quote(parts["login"], safe=":%")
     query = parts["query"] or ""
     while _queries.setdefault(shown, query) != query:
-        shown += "?"  # another object, which only its query tells apart
+        shown += "?"  # keeps apart two URLs that differ only in their query
     return shown
 
 
@@ -70,7 +69,7 @@ def with_secrets(url: str) -> str:
 
 def hide_secrets(text: str) -> str:
     """Replaces logins, URL queries, passwords and access tokens in a text with `***`."""
-    for login in _logins.values():  # a library may quote one without its URL, as a bucket's name
+    for login in _logins.values():  # a library's error may quote a login without its URL
         text = text.replace(f"{login}@", "***@").replace(f"{unquote(login)}@", "***@")
     for secret in _SECRETS:
         text = secret.sub(r"\1***", text)

@@ -1,4 +1,4 @@
-"""Atomic writing: beside the target, fsync, rename. Until the rename, the target is untouched."""
+"""Atomic writes: write a temporary file beside the target, fsync it, and rename it over the target."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from types import TracebackType
 
 from gradtool.errors import WriteError, os_cause
-from gradtool.storage.swap import rename_together, swapping_in, sync_folder
+from gradtool.storage.swap import holding_swap_locks, rename_together, sync_folder
 from gradtool.storage.temporaries import Temporaries
 from gradtool.storage.urls import is_url
 
@@ -19,7 +19,7 @@ _FLUSH_BYTES = 32 << 20
 
 @contextmanager
 def writing(path: str) -> Iterator[None]:
-    """Turns the system's errors into ours. A closed pipe is not one."""
+    """Converts an OSError raised while writing `path` into a WriteError. BrokenPipeError passes through."""
     try:
         yield
     except BrokenPipeError:
@@ -29,7 +29,7 @@ def writing(path: str) -> Iterator[None]:
 
 
 def is_stream(path: str) -> bool:
-    """Standard output, a pipe or a device: these are written in order, and never renamed over."""
+    """Whether the path is standard output, a pipe or a device, which are written directly and in order."""
     return is_stdout(path) or (os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path))
 
 
@@ -49,7 +49,7 @@ def refuse_existing(path: str) -> None:
 
 
 class Output:
-    """A file being written, by any number of threads; or a stream, by one thread, front to back."""
+    """An open output. A file takes writes from any thread at any offset; a stream only from one, in order."""
 
     def __init__(self, path: str, descriptor: int, sequential: bool) -> None:
         self.path, self.descriptor, self.sequential = path, descriptor, sequential
@@ -70,14 +70,14 @@ class Output:
                 and window > max(offset // _FLUSH_BYTES, 1)
                 and hasattr(os, "posix_fadvise")
             ):
-                # Starts writeback of what lies behind, so that the disk works while we do, not at the fsync.
+                # Starts writeback of earlier data now, so that the final fsync has less to wait for.
                 os.posix_fadvise(
                     self.descriptor, (window - 2) * _FLUSH_BYTES, _FLUSH_BYTES, os.POSIX_FADV_DONTNEED
                 )
 
 
 class Transaction:
-    """Files that replace their targets together on `commit`. Leaving without it removes every trace."""
+    """New files that replace their targets together on `commit`. Without a commit, they are all removed."""
 
     def __init__(self, *, overwrite: bool) -> None:
         self._overwrite = overwrite
@@ -110,9 +110,10 @@ class Transaction:
 
     @contextmanager
     def create(self, path: str, *, mode_of: str | None = None, private: bool = False) -> Iterator[Output]:
-        """The new file gets the mode of the one it replaces, else of `mode_of`, else the usual one.
+        """Opens a temporary file that will replace `path` on commit, or opens `path` itself if it is a stream.
 
-        A `private` one has mode 0600 from the start.
+        The file gets the mode of the file that it replaces, else that of `mode_of`, else the default mode. A
+        `private` file has mode 0600 from the start.
         """
         refuse_url(path)
         if is_stream(path):
@@ -129,22 +130,22 @@ class Transaction:
             raise WriteError(path, "names a folder, where a file's name is needed")
         if not self._overwrite:
             refuse_existing(path)
-        target = os.path.realpath(path)  # a symlink stays one
+        target = os.path.realpath(path)  # writes through a symlink, and keeps the link
         if target in self._staged:
             raise WriteError(path, "would be written twice, by two files of the same name")
         self._staged[target] = self._temporaries.beside(target)
-        model = None if private else target if os.path.exists(target) else mode_of
+        mode_source = None if private else target if os.path.exists(target) else mode_of
         with writing(path):
             descriptor = os.open(
                 self._staged[target],
                 os.O_WRONLY | os.O_CREAT | os.O_EXCL,
-                0o600 if model or private else 0o666,
+                0o600 if mode_source or private else 0o666,
             )
         try:
             yield Output(path, descriptor, sequential=False)
             with writing(path):
-                if model:
-                    _copy_mode(model, descriptor, with_owner=model == target)
+                if mode_source:
+                    _copy_mode(mode_source, descriptor, with_owner=mode_source == target)
                 os.fsync(descriptor)
         finally:
             with writing(path):
@@ -153,22 +154,25 @@ class Transaction:
     def commit(
         self, check: Callable[[], None] | None = None, notify: Callable[[str], object] = lambda _: None
     ) -> None:
-        """`check` raises if an input that is to be replaced has changed. No rival gets in after it."""
-        takes_turns = check is not None or len(self._staged) > 1  # one rename is atomic by itself
-        with swapping_in(map(os.path.dirname, self._staged) if takes_turns else (), notify):
+        """Renames the new files over their targets.
+
+        `check` runs first, under the folders' locks, and should raise if an input that is to be replaced has changed.
+        """
+        needs_locks = check is not None or len(self._staged) > 1  # one rename is atomic by itself
+        with holding_swap_locks(map(os.path.dirname, self._staged) if needs_locks else (), notify):
             if check:
                 check()
             for target in () if self._overwrite else self._staged:
-                refuse_existing(target)  # it may have appeared while we wrote
+                refuse_existing(target)  # it may have appeared during the write
             if self._staged:
                 with writing(next(iter(self._staged))):
                     rename_together(self._staged, self._temporaries)
         self._made_folders.clear()
 
 
-def _copy_mode(model: str, descriptor: int, *, with_owner: bool) -> None:
-    status = os.stat(model)
-    # Some file systems have no owners or modes, and only root may give a file away.
+def _copy_mode(mode_source: str, descriptor: int, *, with_owner: bool) -> None:
+    status = os.stat(mode_source)
+    # Some file systems have no owners or modes, and only root may change a file's owner.
     for owner in (-1, status.st_uid) if with_owner else ():
         with suppress(OSError):
             os.fchown(descriptor, owner, status.st_gid)

@@ -94,7 +94,7 @@ def check_a_killed_worker_is_retried(folder, flags):
     done = run_process("norm", run, "--total", *flags, "--jobs", 3, env=environment)
     assert (done.returncode, done.stdout) == (0, run_process("norm", run, "--total").stdout), done.stderr
     assert len(os.listdir(victims)) == 1
-    assert b"again" in done.stderr
+    assert b"resubmitting" in done.stderr
 
 
 def check_nodes_need_not_agree_on_inodes(folder, flags):
@@ -107,7 +107,7 @@ def check_nodes_need_not_agree_on_inodes(folder, flags):
     done = run_process(*arguments, "--work-dir", folder / "same", env=environment)
     assert (done.returncode, done.stdout) == (0, run_process("norm", run, "--total").stdout), done.stderr
     os.utime(folder / "copy" / "step_0.safetensors")
-    assert b"is not the file" in run_process(*arguments, env=environment).stderr
+    assert b"differs on this node" in run_process(*arguments, env=environment).stderr
 
 
 def check_ctrl_c_cancels_the_jobs(folder, flags):
@@ -183,7 +183,7 @@ def test_nodes_need_not_agree_on_inodes(tmp_path):
     [
         ("-q", "long name"),
         ("comment=a\nb", "long name"),
-        ("array=0-9", "following"),
+        ("array=0-9", "could not track"),
         ("clusters=a,b", "one Slurm"),
     ],
 )

@@ -32,6 +32,6 @@ def test_each_tensor_gets_its_own_norm(cli, tmp_path, tensors):
 def test_packing_the_summaries_changes_no_figure(cli, tmp_path, monkeypatch, tensors, command):
     path = write(tmp_path / "dump", {**tensors, "bad": [NAN, INF, -INF, -INF, 0]})
     packed = cli.json(*command, path)
-    assert len(tensors) > measure._MOST_UNPACKED
-    monkeypatch.setattr(measure, "_MOST_UNPACKED", 10**6)
+    assert len(tensors) > measure._MAX_UNPACKED
+    monkeypatch.setattr(measure, "_MAX_UNPACKED", 10**6)
     assert cli.json(*command, path) == packed

@@ -6,7 +6,7 @@ import transformers
 from safetensors.torch import save_model
 from torch import nn
 
-from gradtool.layers.registration import of_unsure_place, registered_order
+from gradtool.layers.registration import registered_order, with_uncertain_order
 
 SMALL = {
     "vocab_size": 64,
@@ -38,7 +38,7 @@ def test_the_known_orders_are_those_of_transformers(kind):
         pytest.skip("this transformers is older than the model")
     with torch.device("meta"):
         names = [name for name, _ in model_of(kind).named_parameters()]
-    unsure = of_unsure_place(names)
+    unsure = with_uncertain_order(names)
     assert bool(unsure) == (kind == "gemma2")
     for ours, theirs in zip(registered_order(sorted(names)), names, strict=True):
         assert ours == theirs or {ours, theirs} <= unsure

@@ -164,7 +164,10 @@ def test_further_sbatch_options(tmp_path):
 def test_a_job_killed_for_its_memory_gets_more(tmp_path):
     run = make_run(tmp_path / "run")
     done = run_process("norm", run, "--total", *SLURM, "--jobs", 1, env=sabotage(tmp_path, "hog")[0])
-    assert (done.stdout, done.stderr.count(b"again")) == (run_process("norm", run, "--total").stdout, 1)
+    assert (done.stdout, done.stderr.count(b"resubmitting")) == (
+        run_process("norm", run, "--total").stdout,
+        1,
+    )
     assert [job["MinMemoryNode"] for job in jobs_so_far()[-2:]] == ["1088M", "2176M"]
 
 

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from gradtool.storage.locks import Lock
-from gradtool.storage.temporaries import NOTE_NAME, clear_abandoned
+from gradtool.storage.temporaries import INTENT_LOG_NAME, clear_abandoned
 from gradtool.storage.writer import write_file
 from tests.storage.processes import python_process, without_locks
 
@@ -157,9 +157,9 @@ def test_a_reused_process_number_does_not_keep_files(tmp_path):
 def test_the_next_write_clears_the_folder_unless_a_swap_needs_it(tmp_path):
     with python_process(WRITER, tmp_path) as writer:
         writer.stdout.readline()
-    (tmp_path / NOTE_NAME).touch()
+    (tmp_path / INTENT_LOG_NAME).touch()
     assert clear_abandoned(str(tmp_path)) == 0
-    (tmp_path / NOTE_NAME).rename(tmp_path / ".gradtool-swap.json.tmp")
+    (tmp_path / INTENT_LOG_NAME).rename(tmp_path / ".gradtool-swap.json.tmp")
     (tmp_path / ".notes.tmp").touch()
     write_file(str(tmp_path / "c"), b"", overwrite=False)
     assert sorted(os.listdir(tmp_path)) == [".notes.tmp", "c"]

@@ -239,7 +239,7 @@ def test_nothing_is_written_to_a_url(cli, tmp_path, monkeypatch):
 def test_a_missing_extra_is_named(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "gcsfs", None)
     assert 'pip install ".[remote]"' in cli.error("norm", "gs://bucket/a.safetensors")
-    assert "no store" in cli.error("norm", "nonsense://bucket/a.safetensors")
+    assert "not a protocol" in cli.error("norm", "nonsense://bucket/a.safetensors")
 
 
 def test_a_checkpoint_that_cannot_be_fetched_is_not_called_damaged(cli, tmp_path, web):

@@ -1,6 +1,7 @@
-"""The header as the safetensors library spells it, read by columns: several times quicker and smaller.
+"""A fast parser for headers in the exact layout that the safetensors library writes.
 
-It finds no faults. Whatever it does not recognise, it leaves to the full parser in header.py.
+It is several times faster than the full parser in header.py, and needs less memory. It reports no errors: it returns
+None for anything else, and must accept only headers that the full parser would read the same way.
 """
 
 from __future__ import annotations
@@ -24,23 +25,23 @@ _DIMENSIONS = re.compile(r"(?:0|[1-9][0-9]{0,17})(?:,(?:0|[1-9][0-9]{0,17}))*")
 _BLOCK = 1 << 16
 
 
-class Kind(NamedTuple):
+class TensorSpec(NamedTuple):
     dtype: DType
     shape: tuple[int, ...]
     nbytes: int
 
 
 class Header(NamedTuple):
-    """The tensors lie end to end, in this order."""
+    """A parsed header. The tensors' data is contiguous, in the order of `names`."""
 
     metadata: dict[str, str]
     names: list[str]
-    kinds: list[Kind]
+    specs: list[TensorSpec]
     data_bytes: int
 
 
-def parse_usual(raw: bytes, parse_any: Callable[[bytes], Header]) -> Header | None:
-    """`parse_any` is given the metadata alone."""
+def parse_fast(raw: bytes, parse_full: Callable[[bytes], Header]) -> Header | None:
+    """Parses a header in the standard layout, or returns None. `parse_full` is used for the metadata only."""
     start, end = raw.rfind(b'"', 0, max(raw.find(b'":{"dtype":"'), 0)), raw.rfind(b"}")
     opening = raw[: max(start, 0)]
     if opening != b"{" and not (
@@ -50,10 +51,10 @@ def parse_usual(raw: bytes, parse_any: Callable[[bytes], Header]) -> Header | No
     if end < start or raw[end + 1 :].strip(b" ") or not _within_limits(raw):
         return None
     names: list[str] = []
-    kinds: list[Kind] = []
-    kind_of, position = cache(_kind), 0
+    specs: list[TensorSpec] = []
+    spec_of, position = cache(_parse_spec), 0
     try:
-        metadata, others, *_ = parse_any(b"{}" if opening == b"{" else opening[:-1] + b"}")
+        metadata, others, *_ = parse_full(b"{}" if opening == b"{" else opening[:-1] + b"}")
         while start < end:
             cut = raw.find(b']},"', start + _BLOCK, end)
             stop = cut + 2 if cut >= 0 else end
@@ -62,18 +63,18 @@ def parse_usual(raw: bytes, parse_any: Callable[[bytes], Header]) -> Header | No
             pieces = _ENTRY.split(raw[start:stop].decode() + ",")
             if any(pieces[0::5]):  # text between the entries
                 return None
-            found = list(map(kind_of, pieces[2::5]))
+            found = list(map(spec_of, pieces[2::5]))
             offsets = list(map(str, accumulate(map(itemgetter(2), found), initial=position)))
             if offsets[:-1] != pieces[3::5] or offsets[1:] != pieces[4::5]:
                 return None
             names += pieces[1::5]
-            kinds += found
+            specs += found
             start, position = stop + 1, int(offsets[-1])
     except ValueError:
         return None
     if others or position >= 1 << 64 or len({METADATA_KEY, *names}) <= len(names):
         return None
-    return Header(metadata, names, kinds, position)
+    return Header(metadata, names, specs, position)
 
 
 def _within_limits(raw: bytes) -> bool:
@@ -82,7 +83,7 @@ def _within_limits(raw: bytes) -> bool:
     )
 
 
-def _kind(text: str) -> Kind:
+def _parse_spec(text: str) -> TensorSpec:
     name, _, dimensions = text.partition('","shape":[')
     if (
         name not in DTYPES
@@ -94,4 +95,4 @@ def _kind(text: str) -> Kind:
     bits = math.prod(shape) * dtype.bits
     if bits % 8 or math.prod(filter(None, shape)) * dtype.bits >= 1 << 64:
         raise ValueError(text)
-    return Kind(dtype, shape, bits // 8)
+    return TensorSpec(dtype, shape, bits // 8)

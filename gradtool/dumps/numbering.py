@@ -58,8 +58,6 @@ def check_numbering(
             "only the first rank's file is here; if the job had just one rank, name that file",
             unknown_tensors=True,
         )
-    elif writers:
-        notify(f"slices of {len(writers)} ranks; the files cannot show whether there were more")
     families: dict[tuple[str, int], set[int | None]] = {}
     for path in paths:
         if part := file_names.part_of(path):

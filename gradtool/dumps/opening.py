@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from gradtool.dumps.discovery import holds_consolidated_slices
 from gradtool.dumps.dump import Dump, Tensor
+from gradtool.dumps.last_rank import check_last_rank
 from gradtool.dumps.missing_parts import MissingParts
 from gradtool.dumps.numbering import check_numbering
 from gradtool.dumps.saved_state import SavedState, saved_state, unread_listed
@@ -108,6 +109,7 @@ class _Assembly:
         tensors = self._tensors()
         if not self.is_single_file:
             check_numbering(self.source, self.records, self.missing_parts, self.notify, sliced=self.sliced)
+            check_last_rank(self.source, tensors, self.missing_parts, self.notify)
         return tensors
 
     def _state(self) -> SavedState | None:

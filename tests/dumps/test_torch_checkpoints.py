@@ -112,3 +112,68 @@ def test_a_rank_with_nothing_to_write_is_not_lost(cli, tmp_path):
     outcome = cli("norm", folder, "--total")
     assert close(float(outcome.out), l2(whole()["uneven"].numpy()))
     assert "no shard 2" in outcome.err
+
+
+def layers(rows=24):
+    generator = torch.Generator().manual_seed(0)
+    return {name: torch.randn(rows, 3, generator=generator) for name in "abcd"}
+
+
+def save_on_four_ranks(rank, folder):
+    from torch.distributed.tensor import DeviceMesh, Replicate, Shard, distribute_tensor
+
+    four, three = DeviceMesh("cpu", [0, 1, 2, 3]), DeviceMesh("cpu", [0, 1, 2])
+    hybrid = DeviceMesh("cpu", [[0, 1], [2, 3]])
+
+    def save(name, mesh, tensors, **options):
+        placements = [Replicate(), Shard(0)][-mesh.ndim :]
+        state = {key: distribute_tensor(tensor, mesh, placements) for key, tensor in tensors.items()}
+        writer = dcp.HuggingFaceStorageWriter(str(folder / name), save_distributed=True, **options)
+        dcp.save(state, storage_writer=writer)
+
+    save("plain", four, layers())
+    save("consolidated", four, layers(), enable_consolidation=True)
+    save("two_files", four, layers(), fqn_to_index_mapping={"a": 1, "b": 1, "c": 2, "d": 2})
+    save("hybrid", hybrid, layers())
+    save("short", four, layers() | {"b": layers(3)["b"], "c": layers(6)["c"]})
+    for name, mesh in {"step_1": four, "step_2": four, "step_3": three}.items():
+        save(f"run/{name}/model", mesh, layers())
+
+
+@pytest.fixture(scope="module")
+def saved_by_four(tmp_path_factory):
+    return on_ranks(4, save_on_four_ranks, tmp_path_factory.mktemp("four"))
+
+
+@pytest.fixture
+def four(saved_by_four, tmp_path):
+    return shutil.copytree(saved_by_four, tmp_path / "four")
+
+
+@pytest.mark.parametrize(
+    ("name", "lost", "evidence"),
+    [
+        ("consolidated/sharded", "shard-00004*", "as consolidated in"),
+        ("run/step_2/model", "shard-00004*", "step_1/model has"),
+        ("two_files", "shard-00004-model-00002*", "in 3 equal slices"),
+        ("hybrid", "shard-00004*", "in 2 equal slices"),
+    ],
+)
+def test_a_lost_last_rank_is_an_error(cli, four, name, lost, evidence):
+    assert close(cli.total(four / name), l2(*(tensor.numpy() for tensor in layers().values())))
+    next((four / name).glob(lost)).unlink()
+    assert evidence in cli.error("norm", four / name)
+    assert cli("norm", four / name, "--salvage").code == 2
+    assert "does not record how many ranks" in cli("norm", four / name, "--shards").err
+
+
+def test_complete_saves_are_not_mistaken_for_a_lost_rank(cli, four):
+    totals = [dump["total"]["norms"]["2"] for dump in cli.json("norm", four / "run")["dumps"]]
+    assert totals == pytest.approx([l2(*(tensor.numpy() for tensor in layers().values()))] * 3)
+    assert [row["shape"][0] for row in cli.dump("norm", four / "short")["tensors"]] == [24, 3, 6, 24]
+    assert not cli("norm", four / "consolidated" / "sharded", "--total").err
+
+
+def test_a_loss_that_leaves_no_evidence_is_named_as_possible(cli, four):
+    next((four / "plain").glob("shard-00004*")).unlink()
+    assert "more than 3 ranks, 'a' may be larger than [18, 3]" in cli("norm", four / "plain", "--total").err

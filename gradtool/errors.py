@@ -4,11 +4,11 @@ from __future__ import annotations
 
 
 class GradtoolError(Exception):
-    """Something the user can put right. The command line prints it and exits 2."""
+    """The base class of errors that the user can fix. The command line prints it and exits 2."""
 
 
 class UsageError(GradtoolError, ValueError):
-    """Arguments that make no sense, alone or together."""
+    """An invalid argument, or arguments that conflict."""
 
 
 class EngineError(GradtoolError):
@@ -20,15 +20,15 @@ class ClusterError(GradtoolError):
 
 
 class NonfiniteError(GradtoolError, FloatingPointError):
-    """A recorder has stopped the training at a nonfinite step, as it was told to."""
+    """Raised at a step with NaN or Inf by a recorder with `on_nonfinite="stop"`."""
 
 
 class TrainingFaultError(GradtoolError):
-    """A recorder has stopped the training at a miswired step, a divergence or a stall, as it was told to."""
+    """Raised at a miswired step, a divergence or a stall by a recorder with `on_fault="stop"`."""
 
 
 class FileError(GradtoolError):
-    """A fault in one file or folder. Other inputs can still be done."""
+    """An error in one file or folder. The other inputs can still be processed."""
 
     def __init__(self, path: str, cause: str) -> None:
         super().__init__(path, cause)
@@ -44,7 +44,7 @@ class DumpError(FileError):
 
 
 class UnreadableError(DumpError):
-    """An input that is there, and may be sound, but that the system or the network would not give."""
+    """An input that exists, and may be intact, but that an error of the system or network kept from being read."""
 
 
 class WriteError(FileError):
@@ -52,6 +52,6 @@ class WriteError(FileError):
 
 
 def os_cause(error: OSError) -> str:
-    """The system's words for a failure, without the errno and path that `str` adds."""
+    """The operating system's message for an error, without the errno and path that `str` adds."""
     cause = error.strerror or str(error)
     return cause[:1].lower() + cause[1:]

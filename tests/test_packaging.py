@@ -1,11 +1,13 @@
 """Real builds, installed and run away from the checkout."""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support import ROOT, SAMPLES, run_process
 
@@ -20,15 +22,21 @@ def python(*arguments, **options):
 
 
 @pytest.fixture(scope="module")
-def sdist(tmp_path_factory):
+def source(tmp_path_factory):
     folder = tmp_path_factory.mktemp("source")
     shutil.copytree(
         ROOT / "gradtool", folder / "gradtool", ignore=shutil.ignore_patterns("*.so", "__pycache__")
     )
     for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md"):
         shutil.copy(ROOT / name, folder)
-    python("-m", "build", "--sdist", "--no-isolation", cwd=folder)
-    return next((folder / "dist").iterdir())
+    return folder
+
+
+@pytest.fixture(scope="module")
+def sdist(source, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    python("-m", "build", "--sdist", "--no-isolation", "--outdir", folder, cwd=source)
+    return next(folder.iterdir())
 
 
 def installed(source, folder, **environment):
@@ -50,18 +58,49 @@ def test_a_wheel_built_from_the_sdist(sdist, tmp_path):
     gradtool = installed(wheel, tmp_path)
     done = gradtool("norm", HEALTHY, "--total", "--engine", "native")
     assert (done.stdout, done.stderr) == (run_process("norm", HEALTHY, "--total").stdout.decode(), "")
-    gradtool("diagnose", HEALTHY, "--html", "page.html")
-    assert (tmp_path / "page.html").exists()
-    assert (tmp_path / "site" / "gradtool" / "py.typed").exists()
+    check_run_diagnose_and_compare(gradtool, tmp_path)
 
 
-def test_with_no_compiler_the_torch_engine_steps_in(sdist, tmp_path):
-    done = installed(sdist, tmp_path, CC="false")("norm", HEALTHY, "--total")
+def check_run_diagnose_and_compare(gradtool, folder):
+    gradtool("run", "-o", "run", "--steps", 5, "--", sys.executable, SAMPLES / "masked_attention.py")
+    shutil.copytree(folder / "run", folder / "again")
+    gradtool("diagnose", "run", "--html", "run.html")
+    gradtool("compare", "run", "again", "--html", "both.html")
+    assert "5 steps from 0 to 4" in (folder / "run.html").read_text()
+    assert 'id="verdict" class="good"' in (folder / "both.html").read_text()
+    assert (folder / "site" / "gradtool" / "py.typed").exists()
+
+
+def test_installing_changes_no_package_of_this_environment(sdist):
+    report = python(
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--dry-run",
+        "--no-index",
+        "--no-build-isolation",
+        "--report",
+        "-",
+        sdist,
+    )
+    (only,) = json.loads(report.stdout)["install"]
+    requirements = map(Requirement, only["metadata"]["requires_dist"])
+    assert {bound.operator for requirement in requirements for bound in requirement.specifier} == {">="}
+
+
+def test_a_git_url_with_no_compiler_uses_the_torch_engine(source, tmp_path):
+    shutil.copy(ROOT / ".gitignore", source)
+    for command in ("init -q", "add .", "-c user.name=test -c user.email=test commit -qm source"):
+        subprocess.run(["git", *command.split()], cwd=source, check=True)
+    gradtool = installed(f"git+{source.as_uri()}", tmp_path, CC="false")
+    done = gradtool("norm", HEALTHY, "--total")
     assert float(done.stdout) == pytest.approx(
         float(run_process("norm", HEALTHY, "--total").stdout), rel=1e-12
     )
     (notice,) = done.stderr.splitlines()
     assert "torch engine" in notice
+    check_run_diagnose_and_compare(gradtool, tmp_path)
 
 
 @pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-gcc"), reason="no compiler for aarch64")

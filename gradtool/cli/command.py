@@ -15,7 +15,10 @@ _CLOSED_PIPE = 141  # as if by SIGPIPE
 
 
 def as_command(function: Callable[..., None], *, debug: bool) -> Callable[..., int]:
-    """The first parameter gets a Console. One whose type is a NamedTuple expands into a flag for each field."""
+    """Wraps a command so that it gets a Console as its first argument, and returns an exit code.
+
+    A parameter whose type is a NamedTuple becomes one flag for each field.
+    """
     declared = list(inspect.signature(function).parameters.values())[1:]
     groups = {
         parameter.name: parameter.annotation
@@ -45,7 +48,7 @@ def as_command(function: Callable[..., None], *, debug: bool) -> Callable[..., i
             finally:
                 console.close()
         except Exception as error:
-            return _told(error, debug)
+            return _report_error(error, debug)
         return console.exit_code
 
     command.__doc__ = function.__doc__
@@ -54,7 +57,8 @@ def as_command(function: Callable[..., None], *, debug: bool) -> Callable[..., i
     return command
 
 
-def _told(error: Exception, debug: bool) -> int:
+def _report_error(error: Exception, debug: bool) -> int:
+    """Prints the error as one line, and returns the exit code."""
     if isinstance(error, OSError):
         # What is left in stdout's buffer would fail again at exit, and noisily.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
@@ -69,5 +73,5 @@ def _told(error: Exception, debug: bool) -> int:
     elif isinstance(error, MemoryError):
         say("error: out of memory")
     else:
-        say(f"error: unexpected {type(error).__name__}: {error}; --debug shows where")
+        say(f"error: unexpected {type(error).__name__}: {error}; run again with --debug for the traceback")
     return ERROR

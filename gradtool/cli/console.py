@@ -1,4 +1,4 @@
-"""A command's side of the terminal: notices, errors and progress on stderr, the report on stdout."""
+"""A command's output: notices, errors and progress on stderr, the report on stdout."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class Console(Listener):
         self.notify(message)
 
     def rest(self) -> None:
-        """No work is under way."""
+        """Hides the progress bar while the command waits."""
         self._bar.hide()
 
     def successes(self, outcomes: Iterable[Result | FileError]) -> Iterator[Result]:

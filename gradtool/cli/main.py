@@ -6,12 +6,12 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib import import_module
 from itertools import takewhile
 from types import FrameType
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -19,10 +19,11 @@ from gradtool import __version__
 from gradtool.cli.command import as_command
 from gradtool.cli.console import ERROR
 from gradtool.cli.options import DEBUG
+from gradtool.cli.usual_arguments import parse_usual
 from gradtool.messages import say
 from gradtool.storage.urls import without_secrets
 
-# Each is a function in a module of the same name.
+# Each command is a function in the module of the same name.
 COMMANDS = (
     "run",
     "norm",
@@ -39,6 +40,8 @@ COMMANDS = (
     "batch",
     "recover",
 )
+# The base class of typer's usage errors. It is click's or typer's own, by typer's version.
+_CommandLineError: Any = typer.BadParameter.__base__
 
 
 def _show_version(wanted: bool) -> None:
@@ -53,7 +56,7 @@ def _root(
     ] = False,
     debug: DEBUG = False,
 ) -> None:
-    """Exact norms, clipping and post-mortems for saved gradients.
+    """Finds what went wrong in a training run, and measures, clips and compares saved gradients.
 
     \b
     Examples:
@@ -81,17 +84,21 @@ def build_app(arguments: list[str]) -> typer.Typer:
         rich_markup_mode=None, pretty_exceptions_enable=False, no_args_is_help=True, context_settings=settings
     )
     app.callback()(_root)
-    debug = "--debug" in takewhile("--".__ne__, arguments)
     for name in _commands_needed(arguments):
-        # What follows the first word of a command to run is that command's.
+        # Flags after the first word of `gradtool run`'s command belong to that command.
         app.command(name, context_settings={"allow_interspersed_args": name != "run"})(
-            as_command(getattr(import_module(f"gradtool.cli.{name}"), name), debug=debug)
+            _command(name, arguments)
         )
     return app
 
 
+def _command(name: str, arguments: list[str]) -> Callable[..., int]:
+    debug = "--debug" in takewhile("--".__ne__, arguments)
+    return as_command(getattr(import_module(f"gradtool.cli.{name}"), name), debug=debug)
+
+
 def _without_secrets(argument: str) -> str:
-    """A URL may follow a flag, as in `--log=s3://...`."""
+    """Hides the password and query of a URL, which may follow a flag, as in `--log=s3://...`."""
     if "://" not in argument or not (found := re.search(r"(?i)(?<!^-)[a-z][a-z0-9+]*://", argument)):
         return argument
     return argument[: found.start()] + without_secrets(argument[found.start() :])
@@ -101,14 +108,18 @@ def run(arguments: list[str]) -> int:
     """Runs a command line, and returns its exit code."""
     if next((argument for argument in arguments if argument in COMMANDS), None) != "run":
         arguments = list(map(_without_secrets, arguments))
+        if arguments and arguments[0] in COMMANDS:
+            command = _command(arguments[0], arguments)
+            if (values := parse_usual(command, arguments[1:])) is not None:
+                return command(**values)
     try:
         return int(build_app(arguments)(arguments, prog_name="gradtool", standalone_mode=False) or 0)
-    except typer.TyperException as error:
+    except _CommandLineError as error:
         if not arguments:
             print(error.format_message(), file=sys.stderr)
             return ERROR
-        command = f" {arguments[0]}" if arguments[0] in COMMANDS else ""
-        say(f"error: {' '.join(error.format_message().split())} See `gradtool{command} --help`.")
+        name = f" {arguments[0]}" if arguments[0] in COMMANDS else ""
+        say(f"error: {' '.join(error.format_message().split())} See `gradtool{name} --help`.")
         return ERROR
 
 
@@ -119,7 +130,7 @@ class _Stopped(SystemExit):
 
 
 def _stop(number: int, frame: FrameType | None) -> None:
-    """Unwinds, so that temporary files are removed and jobs cancelled. A second signal would cut that short."""
+    """Raises at a signal, so that temporary files are removed and jobs cancelled. Later signals are ignored."""
     for ignored in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(ignored, lambda *_: None)
     raise _Stopped(128 + number)

@@ -7,20 +7,20 @@ from contextlib import contextmanager
 
 
 class Listener:
-    """This one shows nothing."""
+    """Receives a job's notices and progress, and ignores them. Subclasses show or keep them."""
 
     def __init__(self) -> None:
         self._said_once: set[str] = set()
         self._recorded: list[str] | None = None
 
     def notify(self, message: str) -> None:
-        """One line for the user."""
+        """Passes on a one-line notice for the user."""
         if self._recorded is not None:
             self._recorded.append(message)
         self.show(message)
 
     def notify_once(self, message: str) -> None:
-        """For what would otherwise be said of every dump."""
+        """Passes on a notice, unless the same one has been passed on before."""
         if message not in self._said_once:
             self._said_once.add(message)
             self.show(message)
@@ -37,17 +37,17 @@ class Listener:
     def show(self, message: str) -> None: ...
 
     def at_dump(self, path: str, done: int, count: int) -> None:
-        """Work starts on this dump, after `done` of `count`."""
+        """Called when work on a dump starts, with `done` of `count` dumps finished."""
 
     def expect(self, nbytes: int) -> None:
-        """This much more is about to be read."""
+        """Adds to the number of bytes that are to be read."""
 
     def advance(self, nbytes: int) -> None:
-        """This much has been."""
+        """Adds to the number of bytes that have been read."""
 
 
 class Notices(Listener):
-    """Keeps the notices, for the caller to give."""
+    """Keeps the notices in `messages`."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -48,7 +48,7 @@ def test_shell_completion():
 @pytest.mark.parametrize(
     ("arguments", "unwanted"),
     [
-        (["norm", HEALTHY], {"torch", "numpy", "rich"}),
+        (["norm", HEALTHY, "--p", "inf", "--sort", "name"], {"torch", "numpy", "rich", "pydantic"}),
         (["diff", HEALTHY, HEALTHY], {"torch", "numpy"}),
         (["check", HEALTHY], {"torch", "numpy"}),
         (["timeline", SAMPLES / "diverged_run"], {"torch"}),

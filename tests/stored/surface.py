@@ -44,7 +44,8 @@ CALLS_WITH_NO_REPORT = ["convert {scratch}/array.npy -o {scratch}/converted", "r
 
 def flags():
     def described(option):
-        choices = sorted(map(str, getattr(option.type, "choices", ())))
+        kind = getattr(option, "type_descriptor", None) or option.type  # by typer's version
+        choices = sorted(getattr(choice, "value", choice) for choice in getattr(kind, "choices", None) or ())
         return {
             "takes_value": not getattr(option, "is_flag", False),
             "repeats": option.multiple,

@@ -28,10 +28,10 @@ def compare(
     output: REPORT_FILE = None,
     force: FORCE = False,
 ) -> None:
-    """Where two runs part, or which runs of a sweep lived. Exits 1 if two runs part.
+    """Finds where two runs first differ, or which runs of a sweep failed. Exits 1 if two runs differ.
 
     For two runs it names the first step and the first thing that differs by more than rounding: the starting weights,
-    the batch, a module's output, the loss, the gradient or the update. Logs alone give the step where the curves part.
+    the batch, a module's output, the loss, the gradient or the update. From logs alone it finds only the step.
 
     \b
     Examples:

@@ -22,7 +22,9 @@ def diagnose(
     console: Console,
     paths: RUN = None,
     *,
-    strict: Annotated[bool, typer.Option("--strict", help="Exit 1 when it is inconclusive, too.")] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Also exit 1 if the verdict is inconclusive.")
+    ] = False,
     options: RunOptions,
     form: FORMAT = Format.table,
     output: REPORT_FILE = None,
@@ -32,7 +34,9 @@ def diagnose(
     compute: Compute,
     cluster: Cluster,
 ) -> None:
-    """What killed a run: when, where, on what evidence, and what to try. Exits 1 if something did.
+    """Says what went wrong in a run, at which step, and which checkpoint to resume from.
+
+    Exits 1 if the verdict is a fault: a divergence, a NaN, a stall or a miswired training step.
 
     \b
     Examples:

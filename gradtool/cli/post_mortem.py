@@ -2,8 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from enum import Enum
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
 import typer
 
@@ -26,48 +25,53 @@ RUN = Annotated[
 COLUMN = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="WHAT=NAME", help="The log's name for loss, step, grad_norm, lr or loss_scale. Repeatable."
+        metavar="WHAT=NAME",
+        help="Which column of the log holds loss, step, grad_norm, lr or loss_scale, as in loss=train/mse. Repeatable.",
     ),
 ]
-HTML = Annotated[str | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")]
-
-
-class GivenRole(str, Enum):
-    gradients = "gradients"
-    weights = "weights"
+HTML = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="Also write the result as one HTML page that works offline."),
+]
 
 
 class RunOptions(NamedTuple):
     log: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="The training log, in place of any that is found; - for stdin."),
+        typer.Option(
+            metavar="FILE", help="Read this training log, and not the one found in the folder; - for stdin."
+        ),
     ] = None
     column: COLUMN = None
-    role: Annotated[GivenRole | None, typer.Option(help="What the dumps hold. [default: as recognised]")] = (
-        None
-    )
+    role: Annotated[
+        Literal["gradients", "weights"] | None,
+        typer.Option(help="Whether the dumps hold gradients or weights. [default: detected from the files]"),
+    ] = None
     all_checkpoints: Annotated[
         bool,
         typer.Option(
-            "--all-checkpoints", help="Read every checkpoint, not only those that the answer needs."
+            "--all-checkpoints",
+            help="Read every checkpoint, not only those needed to choose one to resume from.",
         ),
     ] = False
     html: HTML = None
     order: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="Tensor names or prefixes in forward order, one to a line."),
+        typer.Option(
+            metavar="FILE", help="A file of tensor names or prefixes in forward order, one on each line."
+        ),
     ] = None
     set: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="NAME=VALUE", help="Change a threshold of the diagnosis. Repeatable."),
     ] = None
-    no_cache: Annotated[bool, typer.Option("--no-cache", help="Neither use nor keep cached summaries.")] = (
-        False
-    )
+    no_cache: Annotated[
+        bool, typer.Option("--no-cache", help="Read every dump again, and write nothing to the cache.")
+    ] = False
 
 
 class PostMortem:
-    """Checks the options at once, so that no long scan is wasted on a slip. What needs numpy is imported late."""
+    """Reads and diagnoses the run of a command line. The options are checked first, before any long scan."""
 
     def __init__(
         self,
@@ -96,7 +100,7 @@ class PostMortem:
         settings = RunSettings(
             options.log,
             columns_of(options.column or []),
-            Role(options.role.value) if options.role else None,
+            Role(options.role) if options.role else None,
             read_order(options.order) if options.order else None,
             norm_orders,
             shards,
@@ -113,7 +117,7 @@ class PostMortem:
         return run
 
     def diagnose(self, run: "Run") -> "Diagnosis":
-        """Writes the page too, if one was asked for."""
+        """Diagnoses the run, and writes the page if `--html` was given."""
         from gradtool.examination import examine
         from gradtool.report.diagnosis import worded
 

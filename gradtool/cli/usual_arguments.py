@@ -56,6 +56,8 @@ class _Parameter:
             return True
         if kind is str or text in get_args(kind):  # the choices of a Literal
             return text
+        if isinstance(kind, type) and issubclass(kind, Enum):
+            return kind(text)
         is_count = kind is int and text.isascii() and text.isdigit()
         if is_count and (info.min or 0) <= int(text) and (info.max is None or int(text) <= info.max):
             return int(text)

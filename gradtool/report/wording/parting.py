@@ -80,7 +80,7 @@ class PairWords(PairPhrases):
         if result.precision is None:
             return f"The curves agree to within noise, {extent}."
         if not result.noise:
-            return f"The runs agree exactly in every recorded value, {extent}."
+            return f"The runs agree exactly, {extent}."
         return f"The runs differ only by {result.precision} rounding, {extent}."
 
     def _times(self, factor: float) -> str:

@@ -1,4 +1,4 @@
-"""Holds the steps that a script has survived, and replays them once it has ended."""
+"""Keeps the nonfinite steps that a script has survived, and replays them after it has ended."""
 
 from __future__ import annotations
 
@@ -11,25 +11,28 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from gradtool.recorder.hooks.exits import stall_limit
 from gradtool.recorder.trace.origins import Limit
-from gradtool.recorder.trace.silence import descriptors_silenced
+from gradtool.recorder.trace.silence import writes_discarded
 from gradtool.recorder.trace.taped_step import TapedStep, nbytes_of
 
-MOST_BYTES = 256 << 20  # of host memory for copies of weights, and of a model that is kept alive for a replay
-_MOST_STEPS = 3
+MOST_BYTES = 256 << 20  # for copies of weights on the host, and for a model that is kept alive
+_MAX_STEPS = 3
 _STALL_SECONDS = 2.0
 
 _held: dict[TapedStep, Callable[[Limit], object]] = {}
-_large: list[TapedStep] = []
+_large_steps: list[TapedStep] = []
 
 
 def hold(step: TapedStep, replay: Callable[[Limit], object], *, is_last: bool = False) -> bool:
-    """False if there is no place for it. `is_last` says that the script is ending, so nothing is kept for long."""
-    if len(_held) >= _MOST_STEPS and not is_last:
+    """Queues a step for a replay at exit. Returns False if the queue is full.
+
+    `is_last` says that the script is already ending, so the limits on memory do not apply.
+    """
+    if len(_held) >= _MAX_STEPS and not is_last:
         return False
-    if sum(one.copied_bytes for one in (step, *_held)) > MOST_BYTES and not is_last:
+    if sum(other.copied_bytes for other in (step, *_held)) > MOST_BYTES and not is_last:
         step.drop_copies()
     if nbytes_of(step.tensors()) > MOST_BYTES:
-        _large.append(step)
+        _large_steps.append(step)
         _watch_new_models()
     step.has_later_weights = not (step.copies or is_last)
     _held[step] = replay
@@ -42,16 +45,16 @@ def is_held(step: TapedStep) -> bool:
 
 def release(step: TapedStep) -> None:
     _held.pop(step, None)
-    _large[:] = [one for one in _large if one is not step]
+    _large_steps[:] = [other for other in _large_steps if other is not step]
 
 
 @cache
 def _watch_new_models() -> None:
-    """A script that builds another model may have counted on the memory of the last one."""
+    """Releases large steps when the script builds another model, which may need the old model's memory."""
 
     def on_parameter(*_: object) -> None:
-        while _large:
-            release(_large[0])
+        while _large_steps:
+            release(_large_steps[0])
 
     register_module_parameter_registration_hook(on_parameter)
 
@@ -63,12 +66,12 @@ def run() -> None:
 
 @contextmanager
 def _after_the_script(progress: Callable[[], object]) -> Iterator[None]:
-    with stall_limit(_STALL_SECONDS, progress), descriptors_silenced():
+    with writes_discarded(), stall_limit(_STALL_SECONDS, progress):
         yield
 
 
 def take_all() -> list[object]:
-    """For a forked child, which must neither replay its parent's steps nor free them."""
+    """Empties the queue in a forked child, which must keep the result: freeing the parent's steps runs finalizers."""
     steps: list[object] = list(_held.items())
     _held.clear()
     return steps

@@ -1,11 +1,11 @@
-"""The tracer for a callable, in a notebook or a debugger."""
+"""`gradtool.explain`: traces one call of a function, for a notebook or a debugger."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -15,54 +15,55 @@ from gradtool.recorder.hooks import private
 from gradtool.recorder.hooks.tracing import scalers_seen
 from gradtool.recorder.process import process_hooks
 from gradtool.recorder.trace.trace import Trace
-from gradtool.recorder.trace.tracer import Birth, Source
+from gradtool.recorder.trace.tracer import NanSource, SourceKind
 from gradtool.report.origin import Explanation, explanation_of
 
 
 def explain(step: Callable[[], Any]) -> Explanation | None:
-    """Calls `step()` once, and says where the NaN or Inf in its loss, gradients, weights or result was born.
+    """Calls `step()` once, and returns the origin of the NaN or Inf in its loss, gradients, weights or result.
 
-    None if there is none. The step has its usual effects. If it raises for a NaN, that NaN is explained.
+    Returns None if all are finite. The step has its usual effects. If it raises because of a NaN, that NaN is
+    explained.
     """
     if not callable(step):
-        raise UsageError(f"give a function that runs the step, not a {type(step).__name__}")
+        raise UsageError(f"explain needs a function that runs the step, not a {type(step).__name__}")
     if name := private.lacking.get(private.REPLAY):
-        raise UsageError(f"this torch lacks {name}, which the tracer needs")
+        raise UsageError(f"explain needs {name}, which this version of torch lacks")
     trace = Trace()
-    with ExitStack() as stack:
-        stack.enter_context(process_hooks().muted())
-        scalers = stack.enter_context(scalers_seen())
-        stack.enter_context(
-            register_optimizer_step_pre_hook(lambda *_: setattr(trace.context, "is_updating", True))
-        )
-        stack.enter_context(
-            register_optimizer_step_post_hook(lambda *_: setattr(trace.context, "is_updating", False))
-        )
-        birth = _culprit(trace, step)
-    if birth is None or (scalers and birth.phase == "backward" and birth.cause == "fp16_overflow"):
+
+    def set_updating(is_updating: bool, *_: object) -> None:
+        trace.context.is_updating = is_updating
+
+    with (
+        process_hooks().muted(),
+        scalers_seen() as scalers,
+        register_optimizer_step_pre_hook(partial(set_updating, True)),
+        register_optimizer_step_post_hook(partial(set_updating, False)),
+    ):
+        source = _traced_source(trace, step)
+    if source is None or (scalers and source.phase == "backward" and source.cause == "fp16_overflow"):
         return None
-    origin = trace.origin_of(birth)
-    return explanation_of(replace(origin, cause="epsilon") if _is_lost_epsilon(birth) else origin)
+    origin = trace.origin_of(source)
+    return explanation_of(replace(origin, cause="epsilon") if _is_lost_epsilon(source) else origin)
 
 
-def _culprit(trace: Trace, step: Callable[[], Any]) -> Birth | None:
+def _traced_source(trace: Trace, step: Callable[[], Any]) -> NanSource | None:
     try:
         with trace.running():
             result = step()
     except Exception:
-        if birth := trace.in_loss or trace.in_gradients or trace.tracer.last_read:
-            return birth
+        if source := trace.loss_source or trace.gradient_source or trace.tracer.last_checked:
+            return source
         raise
-    if not trace.in_gradients:
+    if not trace.gradient_source:
         trace.note_result(result)
-    weights = (trace.tracer.birth_of(leaf) for leaf in trace.tracer.leaves.values())
-    updated = next((birth for birth in weights if birth and birth.source is Source.COMPUTED), None)
-    is_bad_number = isinstance(result, float) and not math.isfinite(result)
-    return (
-        trace.in_loss or trace.in_gradients or updated or (trace.tracer.last_read if is_bad_number else None)
-    )
+    weights = (trace.tracer.source_of(leaf) for leaf in trace.tracer.leaves.values())
+    updated = next((source for source in weights if source and source.kind is SourceKind.COMPUTED), None)
+    checked = trace.tracer.last_checked if isinstance(result, float) and not math.isfinite(result) else None
+    return trace.loss_source or trace.gradient_source or updated or checked
 
 
-def _is_lost_epsilon(birth: Birth) -> bool:
-    is_half = any(operand.dtype == "float16" for operand in birth.operands)
-    return birth.phase == "optimizer" and birth.place.op == "addcdiv" and is_half
+def _is_lost_epsilon(source: NanSource) -> bool:
+    """Whether Adam divided by 0 because its epsilon rounds to 0 in fp16."""
+    is_half = any(operand.dtype == "float16" for operand in source.operands)
+    return source.phase == "optimizer" and source.location.op == "addcdiv" and is_half

@@ -1,7 +1,8 @@
 """Lets the ranks of a sharded model replay a step together.
 
-They gather the whole weights, and then each replays its own batch. Before the gather, and before any collective
-within the step, they agree through the store that all are there. If one is not, none starts it.
+The ranks all-gather the whole weights, and each replays its own batch with the library's hooks off. Tensor parallel
+keeps its slices. Before the gather, and before each collective inside the step, the ranks confirm through the
+key-value store that all are present. If one is not, none starts the collective.
 """
 
 from __future__ import annotations
@@ -19,42 +20,49 @@ from gradtool.recorder.trace.unsharded import Unsharded
 
 
 class ShardedReplay:
-    def __init__(self, stack: PlainStack, ranks: RankSync, topic: Hashable, absence: str) -> None:
-        """Each rank gives the same `topic` for the same step. `absence` is the obstacle if one does not come."""
-        self._stack, self._ranks, self._topic, self._absence = stack, ranks, topic, absence
-        self.obstacle: str | None = None  # that it has met
-        self._meetings = count()
+    def __init__(self, stack: PlainStack, ranks: RankSync, topic: Hashable, obstacle_if_absent: str) -> None:
+        """Every rank must pass the same `topic` for the same step."""
+        self._stack, self._ranks, self._topic, self._obstacle_if_absent = (
+            stack,
+            ranks,
+            topic,
+            obstacle_if_absent,
+        )
+        self.obstacle: str | None = None  # why the replay cannot go on
+        self._barriers = count()
         self.unsharded: Unsharded | None = None
         self.is_waiting = False
 
     @property
     def nbytes(self) -> int:
-        """Of the weights that `gather` brings."""
+        """The size of the weights that `gather` returns."""
         return self._stack.gathered_bytes()
 
-    def _meet(self, patience: float, *, is_able: bool = True, doing: str = "") -> bool:
-        if not self._stack.is_sharded:  # then one rank replays alone, and needs nothing of the others
-            return is_able
-        topic, ranks = (self._topic, self._stack.team.first, next(self._meetings)), self._ranks
+    def _all_ready(self, timeout: float, *, is_ready: bool = True, collective: str = "") -> bool:
+        """A barrier on the store: whether every rank arrives in time, ready to start the same collective."""
+        if not self._stack.is_sharded:  # one rank replays alone
+            return is_ready
+        topic, ranks = (self._topic, self._stack.team.first, next(self._barriers)), self._ranks
         self.is_waiting = True
         try:
-            is_able = is_able and ranks.decide(("doing", topic), doing) == doing
-            return ranks.agree(("replay", topic), self._stack.team.ranks, patience if is_able else None)
+            is_ready = is_ready and ranks.decide(("doing", topic), collective) == collective
+            return ranks.agree(("replay", topic), self._stack.team.ranks, timeout if is_ready else None)
         finally:
             self.is_waiting = False
 
     def gather(self, *, to_host: bool = False) -> Unsharded:
-        """Raises Obstacle if that is not possible."""
+        """All-gathers the whole weights, once. Raises Obstacle if they do not fit twice, or a rank is missing."""
         stack = self._stack
         if self.unsharded is None:
             if self.nbytes:
                 fits = 2 * self.nbytes < _free_bytes()
-                if self.obstacle or not self._meet(Patience.to_dump, is_able=fits):
-                    self.obstacle = self.obstacle or (self._absence if fits else "too_large")
+                if self.obstacle or not self._all_ready(Patience.to_dump, is_ready=fits):
+                    self.obstacle = self.obstacle or (self._obstacle_if_absent if fits else "too_large")
                     raise Obstacle(self.obstacle)
             with torch.no_grad():
                 weights = [
-                    one._replace(values=one.values.cpu()) if to_host else one for one in stack.whole_weights()
+                    whole._replace(values=whole.values.cpu()) if to_host else whole
+                    for whole in stack.whole_weights()
                 ]
             self.unsharded = Unsharded([module for _, module in stack.modules], weights, stack.input_casts())
         return self.unsharded
@@ -62,14 +70,14 @@ class ShardedReplay:
     def before_collective(self, name: str) -> None:
         if not self._stack.is_sharded and self._stack.team.world > 1:  # the others are not replaying
             raise Obstacle("collective")
-        if self.obstacle or not self._meet(Patience.to_intervene, doing=name):
-            self.obstacle = self._absence
+        if self.obstacle or not self._all_ready(Patience.to_intervene, collective=name):
+            self.obstacle = self._obstacle_if_absent
             raise Obstacle(self.obstacle)
 
     def leave(self) -> None:
         """Tells the ranks that are still replaying not to wait for this one."""
         self.unsharded = None
-        self._meet(0, is_able=False)
+        self._all_ready(0, is_ready=False)
 
 
 def _free_bytes() -> int:

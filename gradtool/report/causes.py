@@ -1,4 +1,4 @@
-"""The well-known ways to a NaN with their usual fixes, and the reasons why a replay may not tell."""
+"""The well-known causes of a NaN with their usual fixes, and the reasons why a replay may not find the origin."""
 
 from __future__ import annotations
 
@@ -9,8 +9,6 @@ class Cause(NamedTuple):
     meaning: str
     fix: str
 
-
-_BF16 = "Use bf16, or keep this module in float32. No loss scale helps."
 
 CAUSES = {
     "all_masked": Cause(
@@ -27,7 +25,7 @@ CAUSES = {
     ),
     "labels_ignored": Cause(
         "every label is ignored",
-        "Drop samples with no label, as truncation can leave them, or sum and divide by count.clamp(min=1).",
+        "Drop samples that have no label, as after truncation, or sum and divide by count.clamp(min=1).",
     ),
     "masked_label": Cause(
         "a label has a probability of 0",
@@ -37,8 +35,10 @@ CAUSES = {
         "a target is too long for its input",
         "Drop such samples, or downsample less, or pass zero_infinity=True.",
     ),
-    "empty": Cause("the mean of nothing is 0 / 0", "Sum, and divide by count.clamp(min=1)."),
-    "no_spread": Cause("the slope of a standard deviation is infinite at 0", "Use (x.var() + eps).sqrt()."),
+    "empty": Cause("the mean of an empty tensor is 0 / 0", "Sum, and divide by count.clamp(min=1)."),
+    "no_spread": Cause(
+        "the gradient of a standard deviation is infinite at 0", "Use (x.var() + eps).sqrt()."
+    ),
     "one_value": Cause(
         "the unbiased variance of one value is 0 / 0",
         "Pass correction=0, or drop a last batch of one sample.",
@@ -48,7 +48,7 @@ CAUSES = {
         "Add a small jitter to its diagonal, and decompose in float64.",
     ),
     "root_of_zero": Cause(
-        "a root has an infinite slope at 0, and a negative power a pole",
+        "at 0, a root has an infinite gradient, and a negative power is infinite",
         "Add an epsilon inside, as in (x + 1e-8).sqrt(), or clamp x to a minimum above 0.",
     ),
     "root_of_negative": Cause(
@@ -64,28 +64,33 @@ CAUSES = {
         "Clamp the input to a minimum above 0. If torch.where picks the result, clamp before it.",
     ),
     "angle": Cause(
-        "this function has an infinite slope at 1 and -1, and no value beyond its range",
-        "Clamp the input to just inside the range, as in x.clamp(-1 + 1e-6, 1 - 1e-6).",
+        "this function has an infinite gradient at 1 and -1, and is undefined outside its domain",
+        "Clamp the input to just inside the domain, as in x.clamp(-1 + 1e-6, 1 - 1e-6).",
     ),
     "division_by_zero": Cause(
         "the divisor is 0",
-        "Clamp the divisor, or add an epsilon that is above 0 in its type; 1e-8 is 0 in fp16.",
+        "Clamp the divisor, or add an epsilon that is above 0 in its dtype; 1e-8 is 0 in fp16.",
     ),
     "zero_vector": Cause(
         "a vector of zeros has no direction", "Add an epsilon to it, or mask such entries first."
     ),
-    "fp16_overflow": Cause("the result is beyond 65,504, the limit of fp16", _BF16),
+    "fp16_overflow": Cause(
+        "the result is beyond 65,504, the limit of fp16",
+        "Use bf16, or keep this module in float32. A loss scale does not help.",
+    ),
     "exp_overflow": Cause(
         "the exponential overflows",
         "Use logsumexp or softplus, or subtract the maximum first, or clamp the input.",
     ),
     "overflow": Cause(
-        "the result is beyond the range of its type",
-        "See whether these values have been growing, as with too high a learning rate, or come from the data.",
+        "the result is beyond the range of its dtype",
+        "Check whether these values have been growing, as with too high a learning rate, or come from the data.",
     ),
-    "uninitialised": Cause("unwritten memory is used as it was", "Fill it first, or use torch.zeros."),
+    "uninitialised": Cause(
+        "uninitialised memory is used", "Fill the tensor first, or create it with torch.zeros."
+    ),
     "uninitialised_masked_late": Cause(
-        "its result has unwritten memory, which is masked only after other operations have used it",
+        "its result has uninitialised memory, which is masked only after other operations have used it",
         "Mask the result of this operation at once, with torch.where or masked_fill, before anything multiplies it.",
     ),
     "kernel": Cause(
@@ -94,65 +99,67 @@ CAUSES = {
     ),
     "number": Cause(
         "Python computed that number, so the trace ends here",
-        "Look at where the number comes from, such as .item(), a schedule or numpy.",
+        "Check where the number comes from, such as .item(), a schedule or numpy.",
     ),
     "unfilled_buffer": Cause(
-        "the step only reads it",
-        "Look at how it is initialised or loaded: to_empty fills in nothing, and a checkpoint has no buffer that is "
-        "not persistent.",
+        "the step only reads this buffer, so it was nonfinite before",
+        "Check how it is initialised or loaded: to_empty sets no values, and a checkpoint does not store a "
+        "non-persistent buffer.",
     ),
     "zero_gradient": Cause(
         "dividing by the norm of such a gradient gives 0 / 0",
         "Add an epsilon to the norm, or leave out weights whose gradient is zero.",
     ),
     "buffer": Cause(
-        "training may not notice, but evaluation will",
+        "training may be unaffected, but evaluation uses this buffer",
         "Look for huge values in this step's batch, and restore the buffer from a checkpoint.",
     ),
     "moments": Cause(
-        "an Inf there freezes its weight for good, and a NaN spoils it",
+        "an Inf there stops its weight from training, and a NaN makes the weight NaN",
         "Clip the gradients, and keep the optimizer's state in float32. After a resume, check the checkpoint.",
     ),
     "epsilon": Cause(
         "the optimizer's epsilon is 0 in fp16",
         "Keep the weights in float32 under autocast, or use bf16, or set eps to 1e-4.",
     ),
-    "rate": Cause("the learning rate is not finite", "Look at the schedule."),
+    "rate": Cause("the learning rate is not finite", "Check the learning rate schedule."),
     "state": Cause(
-        "the optimizer's state for it is nonfinite or negative",
-        "Look at the optimizer's state, above all after a resume, and keep it in float32.",
+        "the optimizer's state for this weight is nonfinite or negative",
+        "Check the optimizer's state, especially after a resume, and keep it in float32.",
     ),
     "edited": Cause(
         "the gradient turned nonfinite between backward and the update",
-        "Look at what clips, scales or normalises the gradients.",
+        "Check the code that clips, scales or normalises the gradients.",
     ),
 }
 
+_NOT_REPLAYED, _INCOMPLETE = "The step was not replayed:", "The replay could not find the origin:"
+
 OBSTACLES = {
-    "sharded": "It was not replayed: the step runs a model whose weights cannot be gathered.",
-    "too_large": "It was not replayed: the model's whole weights do not fit beside a rank's own.",
-    "absent": "It was not replayed: a sharded model needs all its ranks. If they had left, use --replay always.",
-    "alone": "It was not replayed: the script gave the step up before the model's other ranks had seen the NaN.",
-    "in_backward": "It was not replayed: the weights were updated within backward, before the NaN was seen.",
-    "collective": "It was not replayed: the step talks to other ranks, which would have to take part.",
-    "untaped": "A replay could not tell more: part of the step ran in another thread, or before recording began.",
-    "compiled": "It was not replayed: a function was compiled before the recorder was made. Compile it after.",
-    "too_long": "A replay could not tell more: only the last of this step's batches were kept.",
-    "changed": "It was not replayed: the batch has been overwritten, by the model or the loop.",
+    "sharded": f"{_NOT_REPLAYED} it runs a sharded model whose weights cannot be gathered.",
+    "too_large": f"{_NOT_REPLAYED} the gathered weights would not fit in this rank's free memory.",
+    "absent": f"{_NOT_REPLAYED} a sharded model needs all its ranks. If some had exited, use --replay always.",
+    "alone": f"{_NOT_REPLAYED} the script abandoned it before the model's other ranks had seen the NaN.",
+    "in_backward": f"{_NOT_REPLAYED} the weights were updated during backward, before the NaN was seen.",
+    "collective": f"{_NOT_REPLAYED} it calls a collective, which other ranks would have to join.",
+    "compiled": f"{_NOT_REPLAYED} a function was compiled before the recorder was created. Compile it after.",
+    "changed": f"{_NOT_REPLAYED} the model or the loop has overwritten the batch.",
+    "not_replayed": f"{_NOT_REPLAYED} the run survived it. --replay always replays such steps at once.",
+    "never": f"{_NOT_REPLAYED} replays are switched off.",
+    "old_torch": f"{_NOT_REPLAYED} this version of torch lacks a function that a replay needs.",
     "deferred": "The step is replayed when the script ends, to find the line. --replay always does that at once.",
-    "not_replayed": "It was not replayed, since the run survived it. --replay always replays such steps at once.",
-    "never": "It was not replayed, since replays are switched off.",
-    "old_torch": "It was not replayed: this torch lacks something that a replay needs.",
+    "untaped": f"{_INCOMPLETE} part of the step ran in another thread, or before recording began.",
+    "too_long": f"{_INCOMPLETE} only the last of this step's micro-batches were kept.",
+    "borrowed": f"{_INCOMPLETE} a module was called with substituted weights, as by functional_call.",
+    "received": f"{_INCOMPLETE} the NaN was in a tensor that may have come from another rank.",
     "later_weights": "A replay with later weights was finite; the step's were too large to keep. Use --replay always.",
-    "cudnn_dropout": "A replay was finite, but it had other dropout masks: cuDNN keeps an RNN's to itself.",
-    "own_generator": "A replay was finite, but the model draws from a generator of its own, whose state was not kept.",
-    "stateful": "A replay was finite, but it began from where the step had left a counter or the like.",
-    "borrowed": "A replay could not tell more: a module was called with other weights than its own.",
-    "received": "A replay could not tell more: it was in a tensor that may have come from another rank.",
-    "unheard": "This rank's replay was finite, but not every rank is recording in step with it.",
-    "differs": "A replay gave another loss, so the step depends on state that was not kept.",
-    "eager": "A replay without torch.compile was finite: suspect the compiler, or its own dropout masks.",
-    "read": "A replay was finite, and the gradients had been touched since backward. Record before any clipping.",
-    "other_loss": "The loss that went into backward was finite, and so are the gradients.",
-    "raised": "A replay raised an exception. If it came after the script had cleaned up, use --replay always.",
+    "cudnn_dropout": "A replay was finite, but with other dropout masks: cuDNN does not expose an RNN's dropout state.",
+    "own_generator": "A replay was finite, but the model uses its own random generator, whose state was not saved.",
+    "stateful": "A replay was finite, but the step had already changed some state of the model, such as a counter.",
+    "unheard": "This rank's replay was finite, but not every other rank reported its result.",
+    "differs": "A replay gave a different loss, so the step depends on state that was not saved.",
+    "eager": "A replay without torch.compile was finite: suspect the compiler, or its different dropout masks.",
+    "read": "A replay was finite, but the script accessed the gradients after backward. Record before any clipping.",
+    "other_loss": "The loss that was passed to backward is finite, and so are the gradients.",
+    "raised": "A replay raised an exception. If the script had already cleaned up by then, use --replay always.",
 }

@@ -1,4 +1,4 @@
-"""Where a NaN or Inf was born, in words: for the alarm during a run, for `explain` and for `diagnose`."""
+"""Words the origin of a NaN or Inf: for the message during a run, for `explain` and for `diagnose`."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ _ACTIONS = {
     "warn": "Training goes on.",
     "skip": "This update is skipped.",
     "stop": "Training stops here, with the weights as they were before this step.",
-    "spoiled": "Training stops here. The weights were too large to keep a copy of, so they are spoiled.",
-    "dropped": "The script left this batch out, and goes on.",
-    "undone": "The script has put back finite weights since.",
+    "spoiled": "Training stops here. The weights are nonfinite: they were too large to back up before the update.",
+    "dropped": "The script skipped this batch, and goes on.",
+    "undone": "The script has since restored finite weights.",
     "exit": "The script ended before this step's update.",
 }
 
@@ -43,17 +43,21 @@ def explanation_of(origin: Origin) -> Explanation:
 def alarm_lines(
     incident: Incident, folder: str, *, is_follow_up: bool = False, is_fatal: bool = False
 ) -> list[str]:
-    """`is_follow_up` is for the replay of a step that has been announced already."""
+    """The message for a nonfinite step during a run.
+
+    `is_follow_up` is for the replay of a step that was announced earlier, and `is_fatal` for a NaN that enters the
+    weights.
+    """
     origin, rank = incident.origin, "" if incident.rank is None else f", rank {incident.rank}"
     if origin is None:
-        head = f"the {incident.kind} turned nonfinite again. From here on, only the journal notes that."
+        head = f"the {incident.kind} turned nonfinite again. From now on, only the journal records that."
         return [f"step {incident.step}{rank}: {head}"]
     if is_follow_up:
         return [f"replayed step {incident.step}{rank}: {headline(origin)}", *_body(origin)]
     saved = incident.batch and f"Its batch is in {shown_path(os.path.join(folder, incident.batch))}."
     action = "Training goes on." if incident.kind == BAD_STATE else _ACTIONS[incident.action]
     if is_fatal and incident.action == "warn":
-        action = "The update spoils the weights. Training goes on, but is lost."
+        action = "The update makes the weights nonfinite. Training goes on, but the run is lost."
     closing = " ".join(filter(None, [saved, action]))
     return [f"step {incident.step}{rank}: {headline(origin)}", *_body(origin), closing]
 
@@ -64,7 +68,7 @@ def _body(origin: Origin) -> list[str]:
 
 
 def shown_path(path: str) -> str:
-    """From the package on, for a library's; from the current folder on, if it lies there."""
+    """Shortens a path: relative to site-packages for a library, or else to the current folder if it is inside."""
     if match := re.search(r"/(?:site|dist)-packages/(.*)", path):
         return match[1]
     try:
@@ -106,14 +110,15 @@ def quoted(code: Code) -> str:
 
 
 def evidence(origin: Origin) -> Iterator[str]:
+    """Yields the sentences that explain an origin: what a replay showed, and what the inputs held."""
     if origin.obstacle:
-        yield OBSTACLES.get(origin.obstacle, "A replay could not tell more.")
+        yield OBSTACLES.get(origin.obstacle, "A replay could not find the origin.")
         yield from filter(None, [origin.error])
     elif origin.reproduced is False:
         yield "A replay with the same batch, weights and RNG state was finite."
     meaning = CAUSES[origin.cause].meaning if origin.cause in CAUSES else None
-    if held := _held(origin):
-        yield f"{held}{_in_samples(origin.samples)}" + (f": {meaning}." if meaning else ".")
+    if inputs := _inputs_sentence(origin):
+        yield f"{inputs}{_in_samples(origin.samples)}" + (f": {meaning}." if meaning else ".")
     elif meaning:
         yield f"{meaning[0].upper()}{meaning[1:]}."
     if origin.then and origin.then_op:
@@ -125,18 +130,18 @@ def advice(origin: Origin) -> str | None:
         return CAUSES[origin.cause].fix
     if origin.reproduced is False and not origin.obstacle:
         return (
-            "Suspect the hardware, or a kernel that is not deterministic. Run on another device, or with "
-            "torch.use_deterministic_algorithms(True). A setting that the loop changes after the forward pass "
-            "would look the same."
+            "Suspect the hardware or a nondeterministic kernel. Run on another device, or with "
+            "torch.use_deterministic_algorithms(True). It may also be a setting that the loop changes after the "
+            "forward pass, which a replay does not see."
         )
     return {
-        "input": "Look at that sample in the data, and at its preprocessing.",
-        "weights": "Look at how it is initialised or loaded (to_empty fills in nothing), and at what writes to it.",
+        "input": "Check that sample in the data, and its preprocessing.",
+        "weights": "Check how the weight is initialised or loaded (to_empty sets no values), and what writes to it.",
     }.get(origin.phase)
 
 
 def may_follow_growth(origin: Origin) -> bool:
-    """Whether weights that blow up are all it takes, with no fault in the code or the data."""
+    """Whether exploding weights alone could explain the NaN, with no bug in the code or the data."""
     return origin.phase != "input" and (origin.cause is None or origin.cause.endswith("overflow"))
 
 
@@ -146,7 +151,7 @@ def _in_samples(samples: tuple[int, ...]) -> str:
     return f", all in sample {samples[0]}" if len(samples) == 1 else f", in samples {some_of(samples, 8)}"
 
 
-def _held(origin: Origin) -> str | None:
+def _inputs_sentence(origin: Origin) -> str | None:
     inputs = origin.inputs
     if not inputs:
         return None
@@ -159,52 +164,56 @@ def _held(origin: Origin) -> str | None:
         others = counted((origin.count or 1) - 1, "other tensor")
         likewise = f", as do {others}" if (origin.count or 1) > 1 else ""
         gradient = "all zero" if origin.cause == "zero_gradient" else "finite"
-        return f"Its gradient was {gradient}. It now holds {_flaws(first)} among {_sized(first)}{likewise}"
+        contents = f"{_nonfinite_text(first)} among {_shape_text(first)}"
+        return f"Its gradient was {gradient}. It now holds {contents}{likewise}"
     if origin.op is None:
-        sentence = f"It holds {_flaws(first)} among {_sized(first)}"
-        return sentence + "".join(f". The batch's {_sized(one)} {_content(one)}" for one in inputs[1:])
-    tensors = [one for one in inputs[:4] if one.shape or one.min is not None or _flaws(one)]
-    described = [f"{_sized(one)} {_content(one)}".strip() for one in tensors]
-    if len(described) < 2:
-        is_scalar = bool(tensors) and not tensors[0].shape
-        sentence = (
-            f"Its input, {_sized(tensors[0])}, {_content(tensors[0])}"
-            if is_scalar
-            else f"Its input {''.join(described)}"
+        sentence = f"It holds {_nonfinite_text(first)} among {_shape_text(first)}"
+        return sentence + "".join(
+            f". The batch's {_shape_text(operand)} {_values_text(operand)}" for operand in inputs[1:]
         )
-        return sentence if described and _content(tensors[0]) else None
-    return f"Of its inputs, {'; '.join(described)}" if any(map(_content, tensors)) else None
+    tensors = [
+        operand
+        for operand in inputs[:4]
+        if operand.shape or operand.min is not None or _nonfinite_text(operand)
+    ]
+    described = [f"{_shape_text(operand)} {_values_text(operand)}".strip() for operand in tensors]
+    if not any(map(_values_text, tensors)):
+        return None
+    if len(tensors) > 1:
+        return f"Of its inputs, {'; '.join(described)}"
+    if not tensors[0].shape:
+        return f"Its input, {_shape_text(tensors[0])}, {_values_text(tensors[0])}"
+    return f"Its input {described[0]}"
 
 
-def _sized(operand: Operand) -> str:
+def _shape_text(operand: Operand) -> str:
     if operand.dtype in ("int", "float"):
         return "a Python number"
-    return (str(list(operand.shape)) if operand.shape else "a scalar tensor") + (
-        "" if operand.dtype == "float32" else f" {operand.dtype}"
-    )
+    shape = str(list(operand.shape)) if operand.shape else "a scalar tensor"
+    return shape if operand.dtype == "float32" else f"{shape} {operand.dtype}"
 
 
-def _flaws(operand: Operand) -> str:
+def _nonfinite_text(operand: Operand) -> str:
     counts = {"NaN": operand.nan, "inf": operand.posinf, "-inf": operand.neginf}
     return " and ".join(f"{count:,} {name}" for name, count in counts.items() if count)
 
 
-def _content(operand: Operand) -> str:
+def _values_text(operand: Operand) -> str:
     if 0 in operand.shape:
         return "is empty"
-    if _flaws(operand):
-        return f"is {_flaws(operand).removeprefix('1 ')}" if not operand.shape else f"holds {_flaws(operand)}"
+    if nonfinite := _nonfinite_text(operand):
+        return f"holds {nonfinite}" if operand.shape else f"is {nonfinite.removeprefix('1 ')}"
     if operand.min is None:
         return ""
     if operand.min == operand.max:
         return f"is {_number(operand.min)}" + " throughout" * any(size > 1 for size in operand.shape)
     span = f"{_number(operand.min)} to {_number(operand.max or 0)}"
     if not operand.values:
-        return f"runs from {span}"
-    there = " to ".join(map(_number, operand.values))
-    return f"runs from {span}" if there == span else f"is {there} where it failed (overall {span})"
+        return f"ranges from {span}"
+    failing = " to ".join(map(_number, operand.values))
+    return f"ranges from {span}" if failing == span else f"is {failing} where it failed (overall {span})"
 
 
 def _number(value: float) -> str:
-    """Shows a value that rounding has pushed just past 1."""
+    """Formats a number, with enough digits to show one that rounding has pushed just past 1."""
     return f"{value:.{9 if 0 < abs(abs(value) - 1) < 1e-3 else 4}g}"

@@ -53,7 +53,7 @@ class Block(nn.Module):
 
 
 class Model(nn.Module):
-    """Its sizes are odd, so that the ranks' runs end within rows."""
+    """Its sizes are odd, so that the ranks' shards end in the middle of rows."""
 
     def __init__(self, case):
         super().__init__()
@@ -79,14 +79,14 @@ def loss_of(model, step, rank, micro=0, bad_rank=BAD_RANK):
 
 
 def adamw(model):
-    """With two groups, and so two flat buffers."""
+    """An optimizer with two parameter groups, and so two flat buffers."""
     weights = list(model.parameters())
     groups = [{"params": weights[::2]}, {"params": weights[1::2]}]
     return torch.optim.AdamW([group for group in groups if group["params"]], 0.02)
 
 
 class Plain:
-    """The oracle, when it is given every rank's batches."""
+    """Unsharded training: the reference, when it is given every rank's batches."""
 
     shares_batch, clips = False, True
 
@@ -109,7 +109,7 @@ class Plain:
         nn.utils.clip_grad_norm_(self.model.parameters(), CLIP)
 
     def record(self):
-        """Where a loop with a Recorder calls it."""
+        """Marks the point at which a loop with a Recorder calls `record`."""
 
     def step(self):
         self.record()
@@ -451,7 +451,7 @@ def import_deepspeed():
     import deepspeed
 
     import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # it takes minutes to compile
-    deepspeed.get_accelerator().is_fp16_supported = lambda: True  # if slowly, torch does it on any CPU
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch runs fp16 on any CPU, slowly
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Each audit names its fault, with the tensors and the line, and is silent on the mended twin and on sound runs."""
+"""Each audit reports its fault with the right tensors and line, and is silent on the fixed script and on sound runs."""
 
 import os
 import re
@@ -59,7 +59,7 @@ def test_a_fault_is_named_once_with_its_tensors_and_line(runs, name):
 
 
 @pytest.mark.parametrize("case", [*(f"{name}-mended" for name in FAULTS), *SOUND, "resumed-nothing"])
-def test_a_sound_run_is_not_remarked_on(runs, case):
+def test_a_sound_run_gets_no_report(runs, case):
     assert printed(runs / case) == ""
     assert lines_in(runs / case / "grads", "fault") == []
     assert diagnosis_of(runs / case).verdict.kind in ("healthy", "inconclusive")
@@ -84,7 +84,7 @@ def test_with_no_journal_loaded_weights_beside_empty_moments_are_only_a_finding(
 
 
 @pytest.mark.filterwarnings("ignore:.*as after a resume")
-def test_a_mended_attempt_voids_the_fault_of_the_one_before(runs, tmp_path):
+def test_a_fixed_attempt_clears_the_previous_attempt_s_fault(runs, tmp_path):
     shutil.copytree(runs / "detached-bug", tmp_path / "detached-mended")
     record(tmp_path, "detached-mended")
     assert diagnosis_of(tmp_path / "detached-mended").verdict.kind == "healthy"

@@ -1,5 +1,8 @@
 """NaNs that pass through what the tracer cannot see, and steps that are not a plain forward and backward."""
 
+import csv
+import gzip
+import itertools
 import math
 import subprocess
 import sys
@@ -140,7 +143,7 @@ def test_unwritten_rows_that_are_masked_too_late(tmp_path, experts):
         train(model, optimizer, loss_of)
     verdict = gradtool.diagnose(tmp_path).verdict
     assert_born(verdict.origin, "backward")
-    assert "unwritten memory" in verdict.evidence and verdict.advice.startswith("Mask the result")
+    assert "uninitialised memory" in verdict.evidence and verdict.advice.startswith("Mask the result")
 
 
 def test_a_gradient_penalty_s_own_nan(tmp_path):
@@ -314,6 +317,36 @@ def test_an_optimizer_that_divides_by_the_norm_of_a_zero_gradient(tmp_path, is_i
     assert verdict.origin.code.endswith("# born") and "Its gradient was all zero" in verdict.evidence
 
 
+def test_a_replay_at_exit_leaves_the_script_s_files_alone(tmp_path):
+    def middle(hidden, is_bad):
+        call = next(calls)
+        table.writerow([call]), zipped.write(f"{call}\n")
+        with open(tmp_path / "appended", "a") as file:
+            print(call, file=file)
+        (tmp_path / "replaced").write_text(str(call))
+        torch.save(call, tmp_path / "saved")
+        return log_of_zero(hidden, is_bad)
+
+    model, calls = Net(middle), itertools.count()
+    optimizer = adam(model)
+    with open(tmp_path / "table", "w") as held_open, gzip.open(tmp_path / "zipped", "wt") as zipped:
+        table = csv.writer(held_open)
+        with recording(tmp_path / "run", optimizer):
+            for step in range(STEPS):
+                if (loss := plain_loss(model, step)).isfinite():
+                    optimizer.zero_grad(), loss.backward(), optimizer.step()
+        exit_replays.run()
+        table.writerow(["end"])
+    (finding,) = gradtool.diagnose(tmp_path / "run").findings
+    assert_born(finding.origin, "forward", "log")
+    steps = list(map(str, range(STEPS)))
+    assert (tmp_path / "table").read_text().split() == [*steps, "end"]
+    assert (tmp_path / "appended").read_text().split() == steps
+    assert (tmp_path / "replaced").read_text() == steps[-1]
+    assert torch.load(tmp_path / "saved", weights_only=True) == STEPS - 1
+    assert gzip.decompress((tmp_path / "zipped").read_bytes()).decode().split()[:STEPS] == steps
+
+
 def test_a_nan_in_a_python_number(tmp_path):
     verdict = verdict_of(
         tmp_path, Net(), lambda model, step: plain_loss(model, step) * (NAN if step == 3 else 1)
@@ -393,14 +426,14 @@ def test_a_fresh_start_counts_from_0_though_the_first_updates_change_nothing(tmp
 
 LARGE_OPERAND = """
 import resource, torch
-from gradtool.recorder.trace.operands import bad_rows, flaws_of, operand_of
+from gradtool.recorder.trace.operands import nonfinite_rows, flaws_of, operand_of
 peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 for rows in (2, 4096):  # the first loads the kernels
     x = torch.ones(rows, 4096)
     x[1, 5] = -3
     result = x.log()
     before = peak()
-    found = operand_of(x.T, result.T), flaws_of(result), bad_rows(result, 0)
+    found = operand_of(x.T, result.T), flaws_of(result), nonfinite_rows(result, 0)
 print(found[0].values[0], found[1].nan, *found[2], (peak() - before) // 1024)
 """
 

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import gradtool
 from gradtool.recorder.hooks import in_backward
-from gradtool.recorder.stacks.pieces import boxes_of_run
+from gradtool.recorder.stacks.pieces import boxes_of_range
 from gradtool.runs.fingerprints import WEIGHT_ENTRIES, fingerprints_in
 from gradtool.training import live
 from tests.recorder import stacked
@@ -109,8 +109,8 @@ def run(tmp_path_factory):
     return lambda job: folder_of(job.startswith("zero")) / job
 
 
-def said(folder):
-    """gradtool's own lines, of all ranks."""
+def messages_in(folder):
+    """The lines that gradtool printed on any rank, and any sign of a crash."""
     lines = (line for file in sorted(folder.glob("stderr*")) for line in file.read_text().splitlines())
     return [line for line in lines if line.startswith(("gradtool", "Traceback", "Timeout"))]
 
@@ -144,7 +144,7 @@ def test_the_journal_and_the_dumps_are_those_of_an_unsharded_run(run, job):
     folder, is_rough = run(job), "bf16" in job
     lines = lines_in(folder / "grads", "norm")
     assert [line["step"] for line in lines] == list(range(STEPS))
-    assert (said(folder) == []) != ("large" in job)  # its first step is over before `every` is known
+    assert (messages_in(folder) == []) != ("large" in job)  # its first step is over before `every` is known
     for line, (loss, gradients) in zip(
         lines[: 1 if is_rough else 5], unsharded(*job.split("/")), strict=False
     ):
@@ -193,7 +193,7 @@ def test_the_overflows_of_deepspeed_s_scaler_are_no_fault(run, job):
     assert first["norm"] == pytest.approx(
         torch.nn.utils.get_total_norm([one.grad for one in model.parameters()]).item(), rel=0.01
     )
-    assert (said(folder), gradtool.diagnose(folder / "grads").verdict.kind) == ([], "healthy")
+    assert (messages_in(folder), gradtool.diagnose(folder / "grads").verdict.kind) == ([], "healthy")
 
 
 @each(["zero2/trainer", "zero3/trainer"])
@@ -207,22 +207,22 @@ def test_under_the_trainer_the_figures_are_those_of_its_log(run, job):
     assert [line["step"] for line in lines] == [entry["step"] for entry in history]
     for ours, theirs in (("norm", "grad_norm"), ("loss", "loss")):
         assert [line[ours] for line in lines] == pytest.approx([entry[theirs] for entry in history], rel=1e-3)
-    assert (said(folder), logged.verdict.kind) == ([], "healthy")
+    assert (messages_in(folder), logged.verdict.kind) == ([], "healthy")
 
 
 @each(NANS + SKIPS + SURVIVED)
-def test_the_rank_where_a_nan_was_born_names_its_line(run, job):
+def test_the_rank_that_computed_a_nan_names_its_line(run, job):
     folder, (stack, case) = run(job), job.split("/")
     diagnosis = gradtool.diagnose(folder / "grads")
     origin = next(one.origin for one in (diagnosis.verdict, *diagnosis.findings) if one.origin)
-    assert origin.code.endswith("# born " + case.split("+")[0].removeprefix("nan_").replace("_", " ")), said(
-        folder
+    assert origin.code.endswith("# born " + case.split("+")[0].removeprefix("nan_").replace("_", " ")), (
+        messages_in(folder)
     )
     assert origin.module == "blocks.1"
-    (line,) = [line for line in said(folder) if " born " in line]
+    (line,) = [line for line in messages_in(folder) if " born " in line]
     is_of_one_rank = world_of(stack, case) != 1 and ("tensor" not in stack or "one_shard" in case)
     assert f"step {BAD_STEP}, rank {BAD_RANK}:" in line or not is_of_one_rank
-    assert len(said(folder)) <= 2  # a step that is survived is announced first
+    assert len(messages_in(folder)) <= 2  # a step that is survived is announced first
 
 
 @each([f"{stack}/nan_forward" for stack in ("fsdp1", "fsdp1_orig", "fsdp2", "zero3")])
@@ -247,7 +247,7 @@ def test_a_replay_leaves_the_training_as_it_was(run, job):
 
 
 @each(["fsdp2/nan_forward+absent", "zero3/nan_backward+large"])
-def test_if_a_rank_does_not_come_none_replays(run, job):
+def test_no_rank_replays_if_one_is_missing(run, job):
     verdict = gradtool.diagnose(run(job) / "grads").verdict
     assert (verdict.step, verdict.origin.obstacle) == (BAD_STEP, "absent")
     assert len(list(run(job).glob("weights*.pt"))) == WORLD
@@ -266,12 +266,14 @@ def test_the_saved_batch_has_no_gathered_norm_and_nothing_of_the_next_step(run, 
 
 
 def test_tensor_parallel_s_own_gradients_are_named_if_they_are_not_cleared(run):
-    (line,) = said(run("tensor/not_cleared"))
+    (line,) = messages_in(run("tensor/not_cleared"))
     assert f"{len(list(stacked.Model('').parameters()))} tensors are updated with old gradients" in line
 
 
-def test_the_ranks_say_only_once_that_the_nans_go_on(run):
-    assert sum("only the journal" in line for line in said(run("fsdp1_scaler/nan_forward+repeated"))) == 1
+def test_repeated_nans_are_announced_once_for_all_ranks(run):
+    assert (
+        sum("only the journal" in line for line in messages_in(run("fsdp1_scaler/nan_forward+repeated"))) == 1
+    )
 
 
 def test_a_large_sparse_gradient_is_measured_within_backward(tmp_path, monkeypatch):
@@ -289,23 +291,23 @@ def test_a_large_sparse_gradient_is_measured_within_backward(tmp_path, monkeypat
 def test_a_fault_is_named(run, job):
     verdict = gradtool.diagnose(run(job) / "grads").verdict
     assert (verdict.kind, verdict.figures.get("cause")) == ("miswired", job.split("/")[1])
-    assert len(said(run(job))) == 1
+    assert len(messages_in(run(job))) == 1
 
 
 @each(["unknown/dumps", "unknown_masters/dumps"])
 def test_an_unknown_stack_is_not_recorded(run, job):
-    (line,) = said(run(job))
+    (line,) = messages_in(run(job))
     assert line.startswith("gradtool: this model is not recorded")
     assert not list(run(job).rglob("*.jsonl"))
 
 
 @pytest.mark.parametrize("shape", [(), (7,), (3, 4), (2, 3, 4), (2, 1, 3, 2)])
-def test_the_boxes_of_a_run_hold_its_entries_in_order(shape):
+def test_the_boxes_of_a_range_hold_its_entries_in_order(shape):
     whole = torch.arange(math.prod(shape)).view(shape)
     for start in range(whole.numel() + 1):
         for stop in range(start, whole.numel() + 1):
             boxes = (
                 whole[tuple(slice(at, at + size) for at, size in zip(*box, strict=True))]
-                for box in boxes_of_run(shape, start, stop)
+                for box in boxes_of_range(shape, start, stop)
             )
             assert [entry for box in boxes for entry in box.flatten().tolist()] == list(range(start, stop))

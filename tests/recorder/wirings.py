@@ -1,6 +1,6 @@
 """Small trainings for the audits. `python -m tests.recorder.wirings FOLDER NAME...` records each in its own process.
 
-One with a fault takes `bug`, and is its own mended twin without. The line that its report must name ends in `# named`.
+A faulty training takes `bug`, and is correct if that is False. The line that its report must name ends in `# named`.
 """
 
 import contextlib

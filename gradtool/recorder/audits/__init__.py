@@ -1,4 +1,4 @@
-"""A file for each fault that gives no NaN. A new audit is a file here, and a line in `AUDITS`."""
+"""The audits, which find bugs in a training step that cause no NaN. A new one is a file and a line in `AUDITS`."""
 
 from __future__ import annotations
 

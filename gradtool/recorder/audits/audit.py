@@ -1,4 +1,4 @@
-"""What an audit is told, and what it answers."""
+"""The base class of audits, the update that they inspect and the report that they return."""
 
 from __future__ import annotations
 
@@ -18,19 +18,20 @@ from gradtool.recorder.hooks import events
 from gradtool.recorder.hooks.frames import Site
 from gradtool.recorder.stacks.plain import PlainStack
 from gradtool.recorder.trace.graph import LossGraph
-from gradtool.report.origin import shown_path
 from gradtool.training.modules import weights_of
 
 
 @dataclass(frozen=True)
 class Report:
-    summary: str  # what was seen; the tensors' names are added to it
+    """A fault that an audit has found, in words for the user."""
+
+    summary: str  # what was seen; `headline` appends the tensors' names
     detail: str
     advice: str
-    site: Site  # of the script's call that matters
+    site: Site  # the line of the script to show
     tensors: Sequence[str] = ()
-    is_certain: bool = True  # else it may be meant, and is only a finding
-    step: int | None = None  # if it is not the step under way
+    is_certain: bool = True  # False if it may be intended: a finding, not a verdict
+    step: int | None = None  # None for the current step
 
     @property
     def headline(self) -> str:
@@ -38,7 +39,7 @@ class Report:
 
 
 class Update:
-    """An optimizer that is about to run on finite gradients. Its tables are by weight id, and made when asked for."""
+    """An optimizer step that is about to run on finite gradients. The dicts are keyed by weight id, and lazy."""
 
     def __init__(self, optimizer: Optimizer, stack: PlainStack) -> None:
         self.optimizer, self._stack = optimizer, stack
@@ -49,9 +50,9 @@ class Update:
 
     @cached_property
     def trained(self) -> dict[int, Tensor]:
-        return {
-            key: weight for key, weight in self.weights.items() if self._stack.gradient_of(weight) is not None
-        }
+        """The weights that have a gradient."""
+        gradient_of = self._stack.gradient_of
+        return {key: weight for key, weight in self.weights.items() if gradient_of(weight) is not None}
 
     @cached_property
     def values(self) -> dict[int, Sample]:
@@ -62,25 +63,28 @@ class Update:
         return samples_of({key: self._stack.gradient_of(weight) for key, weight in self.trained.items()})
 
     @property
-    def rates(self) -> list[float]:
+    def learning_rates(self) -> list[float]:
         return [float(group.get("lr") or 0) for group in self.optimizer.param_groups]
 
 
 class Audit:
-    """Its methods are called in the order of a step. Once it has made a certain Report, it is called no more.
+    """Checks a training step for one fault. Override the methods that you need; they are listed in the order of a
+    step.
 
-    It keeps no optimizer and no graph, whose memory the script may want back.
+    Any method may return a Report, and a certain Report switches the audit off. The first paragraph of a subclass's
+    docstring is its entry in the manual. An audit must not keep an optimizer or an autograd graph alive, since the
+    script may need their memory.
     """
 
     cause: ClassVar[str]
-    is_kept: ClassVar[bool] = False  # else it is made anew for each stretch of audited steps
-    at_every_step: ClassVar[tuple[str, ...]] = ()  # the methods that are called between the stretches too
+    keeps_state: ClassVar[bool] = False  # False: a new instance is created for each audit window
+    at_every_step: ClassVar[tuple[str, ...]] = ()  # the methods that are also called between windows
 
     def __init__(self, model: AuditedModel) -> None:
         self.model = model
 
     def after_module(self, module: nn.Module, args: Any, result: Any) -> Report | None:
-        """Only at the first steps of a stretch, as is `on_graph`. A compiled module's own calls are not seen."""
+        """Called in the first steps of a window only, as is `on_graph`, and not for calls inside compiled code."""
         return None
 
     def on_graph(self, graph: LossGraph) -> Report | None:
@@ -105,24 +109,20 @@ class Audit:
         return None
 
     def after_update(self, optimizer: Optimizer, has_run: bool) -> Report | None:
-        """Of any optimizer. `has_run` says that `before_update` was called for it."""
+        """Called for every optimizer, even another model's. `has_run` says whether `before_update` preceded it."""
         return None
 
     def on_scheduler(self, scheduler: Any) -> Report | None:
         return None
 
-    def after_stretch(self) -> Report | None:
+    def after_window(self) -> Report | None:
         return None
 
     def at_end(self, is_complete: bool) -> Report | None:
-        """`is_complete` if the script came to its own end."""
+        """`is_complete` is False if an exception or gradtool ended the script."""
         return None
 
 
 def tensors_that(names: Sequence[str], plural: str, singular: str) -> str:
+    """Counts the tensors and adds the predicate that agrees: "2 tensors are frozen"."""
     return f"{counted(len(names), 'tensor')} {singular if len(names) == 1 else plural}"
-
-
-def at(site: Site) -> str:
-    """` at train.py:31`, if that is known."""
-    return f" at {shown_path(site.line[0])}:{site.line[1]}" if site.line else ""

@@ -14,7 +14,7 @@ from gradtool.recorder.hooks import setup
 from gradtool.recorder.hooks.frames import Site
 from gradtool.recorder.hooks.private import BatchNorm, Dropout
 
-_UPDATES = 10
+_UPDATES = 10  # in a row in eval mode, before a report
 
 
 def _has_dropout(module: nn.Module) -> bool:
@@ -37,34 +37,33 @@ class EvalMode(Audit):
 
     def __init__(self, model: AuditedModel) -> None:
         super().__init__(model)
-        self._since: dict[int, int] = {}  # for each module, the update from which it has been in eval mode
-        self._judged: set[object] = set()
+        self._eval_since: dict[int, int] = {}  # by module id, the update at which it entered eval mode
+        self._checked: set[object] = set()  # combinations of modules in eval mode and trained weights
 
     def before_backward(self) -> None:
-        modules, updates = self.model.stack.modules, self.model.updates
-        self._since = {id(one): self._since.get(id(one), updates) for _, one in modules if not one.training}
+        in_eval = (id(module) for _, module in self.model.stack.modules if not module.training)
+        self._eval_since = {key: self._eval_since.get(key, self.model.updates) for key in in_eval}
 
     def before_update(self, update: Update) -> Report | None:
-        idle = frozenset(key for key, since in self._since.items() if self.model.updates - since >= _UPDATES)
-        if not idle or (case := (idle, frozenset(update.trained))) in self._judged:
+        latest = self.model.updates - _UPDATES
+        in_eval = frozenset(key for key, since in self._eval_since.items() if since <= latest)
+        if not in_eval or (case := (in_eval, frozenset(update.trained))) in self._checked:
             return None
-        self._judged.add(case)
-        reports = (
-            self._judge(part, model, update) for model in self.model.models for part in _parts(model, idle)
-        )
-        return next(filter(None, reports), None)
+        self._checked.add(case)
+        parts = ((part, model) for model in self.model.models for part in _outermost(model, in_eval))
+        return next(filter(None, (self._check_part(part, model, update) for part, model in parts)), None)
 
-    def _judge(self, part: nn.Module, model: nn.Module, update: Update) -> Report | None:
+    def _check_part(self, part: nn.Module, model: nn.Module, update: Update) -> Report | None:
         sites = (setup.evals.site_of(module) for module in (part, *model.modules()) if module in setup.evals)
         site = next(sites, Site())
-        weights = {id(one): set(map(id, self.model.stack.weights_in(one))) for one in model.modules()}
+        weights = {id(layer): set(map(id, self.model.stack.weights_in(layer))) for layer in model.modules()}
         matrices = self.model.matrices() & update.trained.keys()
-        layers = list(dropwhile(lambda module: matrices.isdisjoint(weights[id(module)]), part.modules()))
-        dropouts = [module for module in layers if _has_dropout(module)]
-        norms = [one for one in layers if isinstance(one, BatchNorm) and one.track_running_stats]
-        norms = [one for one in norms if not one.affine or weights[id(one)] & update.trained.keys()]
-        is_whole = not any(module.training for module in model.modules() if weights[id(module)])
-        if not (is_whole or (part in setup.evals and site.library)):
+        layers = list(dropwhile(lambda layer: matrices.isdisjoint(weights[id(layer)]), part.modules()))
+        dropouts = [layer for layer in layers if _has_dropout(layer)]
+        norms = [layer for layer in layers if isinstance(layer, BatchNorm) and layer.track_running_stats]
+        norms = [norm for norm in norms if not norm.affine or weights[id(norm)] & update.trained.keys()]
+        is_whole_model = not any(layer.training for layer in model.modules() if weights[id(layer)])
+        if not (is_whole_model or (part in setup.evals and site.library)):
             norms = []
         if any(module.training for module in (*dropouts, *norms)) or not (dropouts or norms):
             return None
@@ -78,14 +77,14 @@ class EvalMode(Audit):
             "Call model.train() before training, and again after each evaluation. from_pretrained gives a model in "
             "eval mode. To train without dropout, set its rate to 0.",
             site if site != Site() else self.model.site_of_forward(),
-            is_certain=is_whole or part not in setup.evals or bool(site.library),
+            is_certain=is_whole_model or part not in setup.evals or bool(site.library),
         )
 
 
-def _parts(module: nn.Module, idle: frozenset[int]) -> Iterator[nn.Module]:
-    """The outermost modules that are in eval mode."""
-    if id(module) in idle:
+def _outermost(module: nn.Module, in_eval: frozenset[int]) -> Iterator[nn.Module]:
+    """Yields the outermost modules whose ids are in `in_eval`."""
+    if id(module) in in_eval:
         yield module
     else:
         for child in module.children():
-            yield from _parts(child, idle)
+            yield from _outermost(child, in_eval)

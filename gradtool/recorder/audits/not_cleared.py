@@ -21,20 +21,20 @@ class NotCleared(Audit):
     """
 
     cause = "not_cleared"
-    is_kept = True
-    # The call may be missing from a branch that is seldom taken.
+    keeps_state = True
+    # `zero_grad` may be missing from a branch that is seldom taken.
     at_every_step = ("before_backward", "after_backward", "before_update", "after_update")
 
     def __init__(self, model: AuditedModel) -> None:
         super().__init__(model)
-        self._used: dict[int, Tensor] = {}  # the weights that may still have the last update's gradient
-        self._stamps: dict[int, tuple[int, int] | None] = {}
-        self._added: set[int] = set()  # those of them that a backward pass has added to
+        self._used: dict[int, Tensor] = {}  # weights that may still hold the last update's gradient
+        self._versions: dict[int, tuple[int, int] | None] = {}
+        self._added_to: set[int] = set()  # those of `_used` whose gradient a backward pass has added to
         self._site = Site()
 
     def after_update(self, optimizer: Optimizer, has_run: bool) -> None:
         weights = weights_of([optimizer])
-        self._added -= weights.keys()
+        self._added_to -= weights.keys()
         if has_run:
             self._used |= weights
         elif self._used:
@@ -43,35 +43,35 @@ class NotCleared(Audit):
     def before_backward(self) -> None:
         gradient_of = self.model.stack.gradient_of
         kept = {key: weight for key, weight in self._used.items() if gradient_of(weight) is not None}
-        if kept and not self.model.is_audited:  # a look at each would cost too much, so two stand for all
+        if kept and not self.model.is_audited:  # sampling all costs too much between windows
             first, *_, last = *kept.items(), next(reversed(kept.items()))
             kept = dict((first, last))
         self._used = {key: weight for key, weight in kept.items() if seems_nonzero(gradient_of(weight))}
-        self._stamps = {key: self.model.stack.stamp_of(weight) for key, weight in self._used.items()}
-        self._added &= self._used.keys()
+        self._versions = {key: self.model.stack.stamp_of(weight) for key, weight in self._used.items()}
+        self._added_to &= self._used.keys()
 
     def after_backward(self, event: events.BackwardFinished) -> None:
         if self._used:
-            stamps = {key: self.model.stack.stamp_of(self._used[key]) for key in self._stamps}
-            self._added |= {key for key, stamp in stamps.items() if stamp != self._stamps[key]}
-            self._stamps, self._site = stamps, site_of_caller()
+            stamps = {key: self.model.stack.stamp_of(self._used[key]) for key in self._versions}
+            self._added_to |= {key for key, stamp in stamps.items() if stamp != self._versions[key]}
+            self._versions, self._site = stamps, site_of_caller()
 
     def before_update(self, update: Update) -> Report | None:
-        if not self._added:
+        if not self._added_to:
             return None
-        # A loop that has put other gradients in their place uses none of the old ones.
+        gradient_of = self.model.stack.gradient_of
+        # If the loop has replaced `.grad` since, the old gradient is not used.
         summed = [
             self._used[key]
-            for key in self._added
-            if key in update.trained
-            and id(self.model.stack.gradient_of(self._used[key])) == (self._stamps[key] or [0])[0]
+            for key in self._added_to & update.trained.keys()
+            if (version := self._versions[key]) and version[0] == id(gradient_of(self._used[key]))
         ]
         if not self.model.has_gradient(summed):
             return None
         names = self.model.names_of(summed if self.model.is_audited else update.trained.values())
         return Report(
             tensors_that(names, "are updated with old gradients", "is updated with an old gradient"),
-            "The last update's gradients were not cleared, so this backward pass added to them.",
+            "The previous update's gradients were not cleared, so this backward pass added to them.",
             "Call optimizer.zero_grad() after each step, in every branch of the loop, and for each optimizer.",
             self._site,
             names,

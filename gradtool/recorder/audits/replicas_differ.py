@@ -13,32 +13,32 @@ from gradtool.layers.grouping import is_in_an_expert
 from gradtool.recorder.audits.audit import Audit, Report, Update, tensors_that
 from gradtool.recorder.audits.model import AuditedModel
 from gradtool.recorder.audits.peers import Peer
-from gradtool.recorder.audits.samples import Sample, is_random_like
+from gradtool.recorder.audits.samples import Sample, is_distinctive
 from gradtool.recorder.events import Measurement
 from gradtool.recorder.models import known_modules
 from gradtool.training import live
 from gradtool.training.gradients import as_distributed
 from gradtool.training.modules import PARALLEL
 
-_UPDATES, _LATE = 12, 512
-_ENTRIES = 16  # that are sent, of each sample
-_DRIFT = 0.01  # of a weight's movement; kernels that are not deterministic differ by less
+_UPDATES = 12  # in a row with different values, before a report
+_LOCAL_SGD_UPDATES = 512  # after which ranks that never agreed are not taken for local SGD
+_SENT_ENTRIES = 16  # of each sample
+_DRIFT = 0.01  # of a weight's total change; nondeterministic kernels differ by less
 
 
-class _Part(NamedTuple):
-    place: object
-    is_distributed: bool
+class _Replica(NamedTuple):
+    """What a rank sends of one weight."""
+
+    shard: object  # equal on two ranks that hold the same part of the weight
+    is_dtensor: bool
     values: Sample
     gradient: Sample
 
 
-def _part_of(weight: Tensor, place: object, update: Update) -> _Part:
-    tensor, key = as_distributed(weight, weight), id(weight)
-    return _Part(place, live.is_distributed(tensor), _few(update.values[key]), _few(update.gradients[key]))
-
-
-def _few(sample: Sample) -> Sample:
-    return sample[:: len(sample) // _ENTRIES + 1]
+def _replica_of(weight: Tensor, shard: object, update: Update) -> _Replica:
+    samples = update.values[id(weight)], update.gradients[id(weight)]
+    values, gradient = (sample[:: len(sample) // _SENT_ENTRIES + 1] for sample in samples)
+    return _Replica(shard, live.is_distributed(as_distributed(weight, weight)), values, gradient)
 
 
 class ReplicasDiffer(Audit):
@@ -51,17 +51,17 @@ class ReplicasDiffer(Audit):
     """
 
     cause = "replicas_differ"
-    is_kept = True  # to remember which weights are copies
+    keeps_state = True  # to remember which weights are copies
 
     def __init__(self, model: AuditedModel) -> None:
         super().__init__(model)
-        self._peer: Peer[tuple[bool, dict[str, _Part]]] = Peer(model, self.cause)
+        self._peer: Peer[tuple[bool, dict[str, _Replica]]] = Peer(model, self.cause)
         self._has_loss = self._is_same_model = self._has_synced = self._has_rejoined = False
-        self._found: Report | None = None
-        self._first: dict[str, Sample] = {}
+        self._pending: Report | None = None
+        self._first_values: dict[str, Sample] = {}
         self._copies: set[str] = set()
-        self._began_alike: set[str] = set()
-        self._apart: Counter[str] = Counter()
+        self._started_equal: set[str] = set()
+        self._updates_apart: Counter[str] = Counter()
 
     def on_measurement(self, measurement: Measurement) -> None:
         self._has_loss = measurement.loss is not None
@@ -69,69 +69,71 @@ class ReplicasDiffer(Audit):
     def before_update(self, update: Update) -> Report | None:
         if self.model.stack.team.world == 1:
             return None
-        parts = {
-            name: _part_of(weight, self.model.stack.place_of(name), update)
+        replicas = {
+            name: _replica_of(weight, self.model.stack.place_of(name), update)
             for name, weight in self.model.stack.weights.items()
             if (key := id(weight)) in update.values and key in update.gradients and not is_in_an_expert(name)
         }
-        self._peer.post((self._has_loss, parts))
+        self._peer.post((self._has_loss, replicas))
         return self._compare(is_last=False)
 
     def at_end(self, is_complete: bool) -> Report | None:
         return self._compare(is_last=True)
 
     def _compare(self, *, is_last: bool) -> Report | None:
-        for (has_loss, own), (has_theirs, theirs) in self._peer.pairs(is_last=is_last):
-            pairs = {name: (one, theirs[name]) for name, one in own.items() if name in theirs}
-            pairs = {name: pair for name, pair in pairs.items() if pair[0].place == pair[1].place is not None}
-            alike = {name for name, (one, other) in pairs.items() if np.array_equal(one.values, other.values)}
-            if not self._first and has_loss and has_theirs:
-                random = {name for name, (one, _) in pairs.items() if is_random_like(one.values)}
-                self._is_same_model = bool(random) and random <= alike
-            self._began_alike |= alike - self._first.keys() if self._is_same_model else set()
-            synced = {
-                name
-                for name, (one, other) in pairs.items()
-                if one.gradient.any() and np.array_equal(one.gradient, other.gradient)
+        for (has_loss, local), (peer_has_loss, remote) in self._peer.pairs(is_last=is_last):
+            pairs = {
+                name: (replica, remote[name])
+                for name, replica in local.items()
+                if name in remote and replica.shard is not None and replica.shard == remote[name].shard
             }
-            for name, (one, other) in pairs.items():
-                first = self._first.setdefault(name, one.values)
-                if name in synced or name in self._began_alike or one.is_distributed:
-                    self._copies.add(name)
-                is_apart = np.abs(one.values - other.values).sum() > _DRIFT * np.abs(one.values - first).sum()
-                self._apart[name] = (self._apart[name] + 1) * bool(is_apart and name in self._copies)
-            self._has_synced |= bool(synced)
-            self._has_rejoined |= bool(self._found and not any(self._apart.values()))
-            if not self._found and max(self._apart.values(), default=0) >= _UPDATES:
-                self._found = self._report([name for name, count in self._apart.items() if count], synced)
-        if not self._found or self._has_rejoined:
+            self._compare_update(pairs, have_losses=has_loss and peer_has_loss)
+        if not self._pending or self._has_rejoined:
             return None
-        is_wrapped = len(self.model.stack.team.ranks) > 1 or any(
-            isinstance(one, PARALLEL) for one in known_modules([])
-        )
-        is_certain = self._has_synced or is_wrapped or is_last or self.model.updates >= _LATE
-        return replace(self._found, is_certain=is_certain)
+        is_wrapped = len(self.model.stack.team.ranks) > 1
+        is_wrapped = is_wrapped or any(isinstance(module, PARALLEL) for module in known_modules([]))
+        is_certain = self._has_synced or is_wrapped or is_last or self.model.updates >= _LOCAL_SGD_UPDATES
+        return replace(self._pending, is_certain=is_certain)
+
+    def _compare_update(self, pairs: dict[str, tuple[_Replica, _Replica]], *, have_losses: bool) -> None:
+        equal = {name for name, (ours, peers) in pairs.items() if np.array_equal(ours.values, peers.values)}
+        if not self._first_values and have_losses:  # a pipeline's earlier stages have no loss
+            distinctive = {name for name, (ours, _) in pairs.items() if is_distinctive(ours.values)}
+            self._is_same_model = bool(distinctive) and distinctive <= equal
+        if self._is_same_model:
+            self._started_equal |= equal - self._first_values.keys()
+        synced = set()
+        for name, (ours, peers) in pairs.items():
+            if ours.gradient.any() and np.array_equal(ours.gradient, peers.gradient):
+                synced.add(name)
+            if name in synced or name in self._started_equal or ours.is_dtensor:
+                self._copies.add(name)
+            change = np.abs(ours.values - self._first_values.setdefault(name, ours.values)).sum()
+            is_apart = name in self._copies and np.abs(ours.values - peers.values).sum() > _DRIFT * change
+            self._updates_apart[name] = self._updates_apart[name] + 1 if is_apart else 0
+        self._has_synced |= bool(synced)
+        self._has_rejoined |= bool(self._pending and not any(self._updates_apart.values()))
+        if not self._pending and max(self._updates_apart.values(), default=0) >= _UPDATES:
+            self._pending = self._report(
+                [name for name, count in self._updates_apart.items() if count], synced
+            )
 
     def _report(self, names: list[str], synced: set[str]) -> Report:
         ranks = f"ranks {' and '.join(map(str, sorted([self.model.ranks.rank, self._peer.rank])))}"
         if self.model.stack.is_sharded and not synced.issuperset(names):
-            detail = (
-                f"They are not split, get other gradients on each rank, and differ for {_UPDATES} updates."
-            )
-            advice = "Give tensor parallel's ranks the same batch, and under FSDP shard each trained layer."
+            detail = f"They are not sharded, and their gradients have differed for {_UPDATES} updates."
+            advice = "Give tensor parallel ranks the same batch. Under FSDP, shard every trained layer."
         elif not synced.issuperset(names):
-            detail = (
-                f"Their gradients are not averaged, so the copies have been apart for {_UPDATES} updates."
-            )
+            detail = f"Their gradients are not all-reduced, so they have differed for {_UPDATES} updates."
             advice = (
-                "Call the model through its DDP wrapper, and not its .module or a method of it. Wrap it after every "
+                "Call the DDP wrapper itself, not its .module or one of that module's methods. Wrap it after every "
                 "layer is added or unfrozen, and make the last backward pass of each step outside no_sync."
             )
-        elif self._began_alike.issuperset(names):
-            detail = "Their gradients agree, so the ranks' optimizers, rates or steps differ."
-            advice = "Step the optimizer and the scheduler alike on every rank, and load their state on each."
+        elif self._started_equal.issuperset(names):
+            detail = "Their gradients agree, so the ranks' optimizers, learning rates or steps differ."
+            advice = "Step the optimizer and the scheduler on every rank, and load their state on each."
         else:
             detail = "Their gradients agree, but they began with different values."
-            advice = "Load or initialise the weights on every rank alike, or broadcast them from rank 0."
+            advice = "Load or initialise the same weights on every rank, or broadcast them from rank 0."
         summary = tensors_that(names, f"differ between {ranks}", f"differs between {ranks}")
         return Report(summary, detail, advice, self.model.site_of_forward(), names, step=self.model.step)

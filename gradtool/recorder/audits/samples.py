@@ -1,4 +1,4 @@
-"""Copies of a few entries of tensors, which is all that audits compare."""
+"""Samples and checksums of tensors. Audits compare a few hundred entries of a tensor, never all of it."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ Sample = NDArray[np.float64]
 _SMALL_BYTES = 1 << 15
 
 
-def _picked(tensor: Any, entries: int) -> Tensor | None:
-    """None for what has no plain values here: a sparse or quantised tensor, or one whose storage FSDP has freed."""
+def _sampled_entries(tensor: Any, entries: int) -> Tensor | None:
+    """None if this rank has no dense values: the tensor is sparse, quantised or lazy, or FSDP has freed it."""
     if tensor is None or torch.nn.parameter.is_lazy(tensor):
         return None
     part = live.local(tensor)
@@ -32,23 +32,24 @@ def _picked(tensor: Any, entries: int) -> Tensor | None:
 def launch_samples(
     tensors: Mapping[int, Tensor | None], entries: int = live.SAMPLE_ENTRIES
 ) -> Callable[[], dict[int, Sample]]:
-    """The same entries of any tensor of one shape. The result waits for a device."""
-    alike: dict[object, dict[int, Tensor]] = {}
+    """Starts copying a sample of each tensor to the host, and returns a function that waits for the samples.
+
+    Tensors of the same shape are sampled at the same entries.
+    """
+    keys = list(tensors)
+    groups: dict[object, dict[int, Tensor]] = {}  # by device and dtype, so that each takes one copy
     for key, tensor in tensors.items():
-        if (picked := _picked(tensor, entries)) is not None:
-            picked = picked.real if picked.is_complex() else picked
-            alike.setdefault((picked.device, picked.dtype), {})[key] = picked
-    keys, copies = (
-        list(tensors),
-        [(picks, live.host_copy(torch.cat(list(picks.values())))) for picks in alike.values()],
-    )
+        if (sample := _sampled_entries(tensor, entries)) is not None:
+            sample = sample.real if sample.is_complex() else sample
+            groups.setdefault((sample.device, sample.dtype), {})[key] = sample
+    copies = [(group, live.host_copy(torch.cat(list(group.values())))) for group in groups.values()]
 
     def read() -> dict[int, Sample]:
         found = {}
-        for picks, copy in copies:
+        for group, copy in copies:
             values, start = copy().double().numpy(), 0
-            for key, picked in picks.items():
-                found[key], start = values[start : start + len(picked)], start + len(picked)
+            for key, sample in group.items():
+                found[key], start = values[start : start + len(sample)], start + len(sample)
         return {key: found[key] for key in keys if key in found}
 
     return read
@@ -63,31 +64,32 @@ def sample_of(tensor: Tensor | None) -> Sample | None:
 
 
 def has_nonzero(tensors: Iterable[Tensor | None]) -> bool:
-    """A sample mostly shows that, and spares a pass over all of it."""
-    gradients = [tensor for tensor in tensors if tensor is not None]
-    return any(map(seems_nonzero, gradients)) or any(bool(numbers_of(one).any()) for one in gradients)
+    """Whether any tensor has a nonzero entry. Samples are tried first, which usually saves a full pass."""
+    present = [tensor for tensor in tensors if tensor is not None]
+    return any(map(seems_nonzero, present)) or any(bool(numbers_of(tensor).any()) for tensor in present)
 
 
 def seems_nonzero(tensor: Tensor | None) -> bool:
     return (sample := sample_of(tensor)) is not None and bool(sample.any())
 
 
-def is_random_like(sample: Sample) -> bool:
-    """Whether a tensor that equals it must be a copy. One that starts at 0 or 1 throughout equals many."""
+def is_distinctive(sample: Sample) -> bool:
+    """Whether the values vary enough that an equal tensor must be a copy, unlike all zeros or all ones."""
     return len(np.unique(sample[-16:])) > 4
 
 
 def checksum_of(tensors: Iterable[Tensor]) -> str | None:
-    """A hash of a batch, too short to give it away."""
+    """A hash of a batch, too short to reveal the data."""
     return launch_checksum(tensors)()
 
 
 def launch_checksum(tensors: Iterable[Tensor]) -> Callable[[], str | None]:
+    """Starts `checksum_of`, and returns a function that waits for the result."""
     parts, others = [], dict[int, Tensor]()
     for tensor in tensors:
-        # Each step takes one, and reading a small tensor whole is quicker than any torch call.
-        is_in_one_piece = is_plain(tensor) and tensor.is_cpu and tensor.is_contiguous()
-        if is_in_one_piece and 0 < tensor.nbytes <= _SMALL_BYTES and tensor.data_ptr():
+        # This runs at every step, and reading a small tensor's bytes is faster than any torch call.
+        is_contiguous = is_plain(tensor) and tensor.is_cpu and tensor.is_contiguous()
+        if is_contiguous and 0 < tensor.nbytes <= _SMALL_BYTES and tensor.data_ptr():
             parts.append(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
         else:
             others[len(others)] = tensor

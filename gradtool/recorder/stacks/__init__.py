@@ -1,4 +1,7 @@
-"""Where a model's weights and gradients live. A new stack is a file here, and a line in `_STACKS`."""
+"""Adapters for the training stacks, which say where a model's weights and gradients are kept.
+
+To add one, subclass `PlainStack` or `PieceStack` in a new file, and list it in `_STACKS`.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from gradtool.recorder.stacks.main_grad import MainGradStack
 from gradtool.recorder.stacks.plain import PlainStack
 from gradtool.training.team import team_of
 
-_STACKS: tuple[type[PlainStack], ...] = (  # the first that fits
+_STACKS: tuple[type[PlainStack], ...] = (  # the first whose `fits` is true is used
     DeepSpeedStack,
     MainGradStack,
     FSDP1Stack,
@@ -30,7 +33,7 @@ _STACKS: tuple[type[PlainStack], ...] = (  # the first that fits
 
 
 def stack_of(model: nn.Module) -> PlainStack:
-    """Raises UsageError for a model that cannot be recorded. It asks no other rank."""
+    """Builds the model's stack, without contacting other ranks. Raises UsageError if it cannot be recorded."""
     team = team_of(model)
     return next(stack for stack in _STACKS if stack.fits(model, team))(model, team)
 
@@ -40,12 +43,12 @@ def _imported() -> list[type[PlainStack]]:
 
 
 def patch_libraries(hooks: StepHooks) -> None:
-    """Of those that the script has imported by now. It imports none."""
+    """Patches the libraries that the script has imported so far. It never imports a library itself."""
     for stack in _imported():
         hooks.add_patches(stack.library, stack.patches)
 
 
 def ready_among(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
-    """Notes which of them hold master weights, and leaves out those that a library is still setting up."""
-    unready = {id(one) for stack in _imported() for one in stack.link_master_weights()}
+    """Leaves out the optimizers that a library is still setting up, and links master weights to the model's."""
+    unready = {id(optimizer) for stack in _imported() for optimizer in stack.link_master_weights()}
     return [optimizer for optimizer in optimizers if id(optimizer) not in unready]

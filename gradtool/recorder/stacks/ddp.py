@@ -1,4 +1,4 @@
-"""A model of which each rank has a whole copy, with the same gradients after backward."""
+"""The stack of DistributedDataParallel: each rank has the whole model, and the same gradients after backward."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from gradtool.training.team import Team
 class DDPStack(PlainStack):
     def __init__(self, model: nn.Module, team: Team) -> None:
         super().__init__(model, team)
-        self._own = DeferredSummaries[str](REQUEST)
+        self._unreduced = DeferredSummaries[str](REQUEST)
         self._hooks: list[RemovableHandle] = []
 
     @staticmethod
@@ -29,23 +29,22 @@ class DDPStack(PlainStack):
     def watch_own_gradients(self) -> None:
         # These run once the gradient is accumulated, and before DDP's own hook hands it to the all-reduce.
         self._hooks = [
-            weight.register_post_accumulate_grad_hook(partial(self._measure_own, name))
+            weight.register_post_accumulate_grad_hook(partial(self._measure_unreduced, name))
             for name, weight in self.weights.items()
             if weight.requires_grad
         ]
 
-    def _measure_own(self, name: str, weight: Any) -> None:
-        self._own.add(name, weight.grad)
+    def _measure_unreduced(self, name: str, weight: Any) -> None:
+        self._unreduced.add(name, weight.grad)
 
     def own_figures(self, gradients: Mapping[str, Tensor], reduced: Figures) -> Figures | None:
-        summaries = self._own.take()
+        summaries = self._unreduced.take()
         if not summaries or not (names := [name for name in gradients if name in summaries]):
             return None
         table = SummaryTable.of_nothing(len(names), REQUEST.orders)
         table.put(list(range(len(names))), map(summaries.__getitem__, names))
-        return Figures(
-            layout_of({name: gradients[name] for name in names}), table, reduced.holders[: len(names)]
-        )
+        layout = layout_of({name: gradients[name] for name in names})
+        return Figures(layout, table, reduced.holders[: len(names)])
 
     def close(self) -> None:
         while self._hooks:

@@ -1,7 +1,7 @@
-"""A model in a DeepSpeed engine, whose optimizer holds flat master weights. ZeRO gives each rank a run of them.
+"""The stack of a DeepSpeed engine. Its optimizer holds flat master weights, of which ZeRO gives each rank a range.
 
-The engine reduces the gradients after backward, and unscales, clips and frees them within its step. So they are
-measured as that step begins.
+The engine reduces the gradients after backward, and then unscales, clips and frees them inside its step. So they are
+measured as that step begins. Its pipelines, tensor parallel, mixtures of experts and Muon are untested.
 """
 
 from __future__ import annotations
@@ -9,6 +9,8 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -21,34 +23,36 @@ from gradtool.recorder.hooks import events
 from gradtool.recorder.hooks.patches import Patch
 from gradtool.recorder.hooks.private import parameters_of
 from gradtool.recorder.hooks.steps import StepHooks
-from gradtool.recorder.stacks.pieces import Piece, PieceStack, boxes_of_run, instances_of
+from gradtool.recorder.stacks.pieces import Piece, PieceStack, boxes_of_range
 from gradtool.recorder.trace.unsharded import Cast, Slot, WholeWeight
+from gradtool.recorder.trace.variables import instances_of
 from gradtool.training.modules import MODEL_WEIGHTS, link_weights, weights_of
 from gradtool.training.team import Team, ranks_in
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
-_MODEL_GROUPS = ("bit16_groups", "bf16_groups", "fp16_groups")  # as each of its optimizers calls them
+_MODEL_GROUPS = ("bit16_groups", "bf16_groups", "fp16_groups")  # the name differs between its optimizers
 
 
 def _link(engine: Any) -> Optimizer:
+    """Links the engine's optimizer to the model's weights, and returns it."""
     optimizer: Optimizer = engine.basic_optimizer
     if id(optimizer) not in MODEL_WEIGHTS:
         groups = next(filter(None, map(vars(engine.optimizer).get, _MODEL_GROUPS)), None)
-        weights = [one for group in groups for one in group] if groups else weights_of([optimizer]).values()
+        weights = chain.from_iterable(groups) if groups else weights_of([optimizer]).values()
         link_weights(optimizer, weights)
     return optimizer
 
 
 def _engines() -> list[Any]:
-    """Those that train. One may only run a frozen model."""
-    found = (engine for engine in instances_of(_ENGINE) if not vars(engine).get("_destroyed"))
+    """The live engines that train. An engine may also just run a frozen model."""
+    found = (engine for engine in instances_of(resolve_name(_ENGINE)) if not vars(engine).get("_destroyed"))
     return [engine for engine in found if isinstance(vars(engine).get("basic_optimizer"), Optimizer)]
 
 
 def _engine_of(model: nn.Module) -> Any:
-    own = set(map(id, model.parameters()))
+    weights = set(map(id, model.parameters()))
     engines = (engine for engine in _engines() if engine.optimizer is not None)
-    return next((engine for engine in engines if not own.isdisjoint(weights_of([_link(engine)]))), None)
+    return next((engine for engine in engines if not weights.isdisjoint(weights_of([_link(engine)]))), None)
 
 
 class DeepSpeedStack(PieceStack):
@@ -57,11 +61,11 @@ class DeepSpeedStack(PieceStack):
     def __init__(self, model: nn.Module, team: Team) -> None:
         engine = _engine_of(model)
         self._engine, self._zero = weakref.ref(engine), engine.optimizer
-        self._held = weights_of([engine.basic_optimizer])
-        self._measured: dict[int, Tensor] = {}  # by weight, from the measurement until the update
-        self._lists: dict[int, list[Tensor]] = {}  # by group, the gradients of this rank's partition
+        self._optimized = weights_of([engine.basic_optimizer])
+        self._measured: dict[int, Tensor] = {}  # by weight id, from the measurement until the update
+        self._partition_gradients: dict[int, list[Tensor]] = {}  # by parameter group
         if getattr(self._zero, "swap_optimizer", False):
-            raise UsageError("DeepSpeed keeps these gradients on NVMe, so this model is not recorded")
+            raise UsageError("this model is not recorded: DeepSpeed's NVMe offload is not supported")
         self._is_offloaded = any(map(vars(self._zero).get, ("cpu_offload", "offload_optimizer")))
         group = engine.seq_data_parallel_group
         is_sharded = hasattr(self._zero, "averaged_gradients")
@@ -87,7 +91,7 @@ class DeepSpeedStack(PieceStack):
             return hooks.as_update(partial(_link, engine), partial(original, engine, *args, **kwargs))
 
         def on_destroy(original: Any, engine: Any) -> Any:
-            """The weights keep their optimizer alive, so it is never collected while they are recorded."""
+            """Reports the optimizer's end. The recorded weights keep it alive, so no finalizer would."""
             if id(optimizer := vars(engine).get("basic_optimizer")) in MODEL_WEIGHTS:
                 hooks.emit(events.OptimizerDestroyed(optimizer))
                 del MODEL_WEIGHTS[id(optimizer)]
@@ -97,52 +101,52 @@ class DeepSpeedStack(PieceStack):
 
     def _find_pieces(self) -> dict[str, Piece]:
         zero = self._zero
-        found = {id(one): self._of_stage_3(one) for one in self.weights.values() if hasattr(one, "ds_id")}
+        partitioned = (weight for weight in self.weights.values() if hasattr(weight, "ds_id"))
+        found = {id(weight): self._stage_3_piece(weight) for weight in partitioned}
         for group in range(len(getattr(zero, "bit16_groups", ()))):
-            found |= self._of_stage_1_or_2(group)
+            found |= self._stage_1_or_2_pieces(group)
         # BF16_Optimizer sums whole gradients in float32.
         sums = zip(getattr(zero, "bf16_groups", ()), getattr(zero, "fp32_groups_gradients", ()), strict=True)
         for weight, gradient in (pair for groups in sums for pair in zip(*groups, strict=True)):
             found[id(weight)] = self._whole(weight)._replace(gradient=gradient.detach)
         return {name: found[id(weight)] for name, weight in self.weights.items() if id(weight) in found}
 
-    def _of_stage_1_or_2(self, group: int) -> dict[int, Piece]:
-        """Not from `_hp_mapping`, which is wrong with `round_robin_gradients`."""
+    def _stage_1_or_2_pieces(self, group: int) -> dict[int, Piece]:
+        """The pieces of one parameter group, by weight id. `_hp_mapping` is wrong with `round_robin_gradients`."""
 
         def gradient(index: int | None) -> Tensor | None:
-            if group not in self._lists:
+            if group not in self._partition_gradients:
                 by_group = zero.offload_gradient_dict if self._is_offloaded else zero.averaged_gradients
                 listed = by_group.get(group) or []
-                self._lists[group] = [one for one in listed if not hasattr(one, "_zero_padding")] or listed
-            if not (parts := self._lists[group]):  # within an accumulation
+                unpadded = [part for part in listed if not hasattr(part, "_zero_padding")]
+                self._partition_gradients[group] = unpadded or listed
+            if not (parts := self._partition_gradients[group]):  # within an accumulation
                 return None
             return parts[0].new_empty(0) if index is None else parts[index]
 
         zero, ranks = self._zero, self._zero.real_dp_process_group[group]
-        holder, own = min(ranks_in(ranks)), dist.get_rank(ranks)
+        holder, rank = min(ranks_in(ranks)), dist.get_rank(ranks)
         found = {
-            id(one): Piece(tuple(one.shape), (), holder, partial(gradient, None))
-            for one in zero.bit16_groups[group]
+            id(weight): Piece(tuple(weight.shape), (), holder, partial(gradient, None))
+            for weight in zero.bit16_groups[group]
         }
         for index, weight in enumerate(zero.params_in_partition[group]):
             start = 0 if index else int(zero.first_offset[group])
-            room = (
-                zero.partition_size[group]
-                - zero.grad_partition_insertion_offset[group][own][zero.get_param_id(weight)]
-            )
-            boxes = boxes_of_run(weight.shape, start, min(weight.numel(), start + int(room)))
+            offset = zero.grad_partition_insertion_offset[group][rank][zero.get_param_id(weight)]
+            room = zero.partition_size[group] - offset
+            boxes = boxes_of_range(weight.shape, start, min(weight.numel(), start + int(room)))
             found[id(weight)] = Piece(tuple(weight.shape), tuple(boxes), holder, partial(gradient, index))
         return found
 
-    def _of_stage_3(self, weight: Any) -> Piece:
+    def _stage_3_piece(self, weight: Any) -> Piece:
         def gradient() -> Tensor | None:
-            if id(weight) not in self._held:
+            if id(weight) not in self._optimized:
                 return None
             values: Tensor = self._zero._get_fp32_grad_state_partition(weight, False)[0]
             return values[: stop - start]
 
-        start, stop = _run_of(weight)
-        boxes = tuple(boxes_of_run(weight.ds_shape, start, stop))
+        start, stop = _range_of(weight)
+        boxes = tuple(boxes_of_range(weight.ds_shape, start, stop))
         return Piece(tuple(weight.ds_shape), boxes, min(ranks_in(weight.ds_process_group)), gradient)
 
     def updates_of(self, optimizer: Optimizer) -> int:
@@ -151,11 +155,11 @@ class DeepSpeedStack(PieceStack):
     def scaler(self, seen: Any) -> Any:
         zero, engine = self._zero, self._engine()
         config = getattr(zero, "loss_scale_config", zero)
-        is_own = engine and engine.fp16_enabled()
-        return getattr(zero, "external_loss_scale", None) or config.cur_scale if is_own else seen
+        has_own_scale = engine and engine.fp16_enabled()
+        return getattr(zero, "external_loss_scale", None) or config.cur_scale if has_own_scale else seen
 
     def gradients(self) -> dict[str, Tensor]:
-        self._lists = {}
+        self._partition_gradients = {}
         # The engine waits for its copies to the host only within its step.
         if self._is_offloaded and torch.cuda.is_initialized():
             torch.cuda.synchronize()
@@ -164,23 +168,23 @@ class DeepSpeedStack(PieceStack):
         return gradients
 
     def gradient_of(self, weight: Tensor) -> Tensor | None:
-        return self._measured.get(id(weight)) if id(weight) in self._held else weight.grad
+        return self._measured.get(id(weight)) if id(weight) in self._optimized else weight.grad
 
     def release_gradients(self) -> None:
-        self._measured, self._lists = {}, {}
+        self._measured, self._partition_gradients = {}, {}
 
     def values_of(self, weight: Any) -> Tensor:
         if not hasattr(weight, "ds_id"):
             return super().values_of(weight)
-        start, stop = _run_of(weight)
+        start, stop = _range_of(weight)
         values: Tensor = weight.ds_tensor[: stop - start]
         return values
 
     def whole_weights(self) -> Iterator[WholeWeight]:
         slots: dict[int, list[Slot]] = {}
         for _, module in self.modules:
-            for name, one in parameters_of(module).items():
-                slots.setdefault(id(one), []).append((module, name))
+            for name, weight in parameters_of(module).items():
+                slots.setdefault(id(weight), []).append((module, name))
         for weight in list[Any](self.weights.values()):
             if hasattr(weight, "ds_id"):
                 part, group = weight.ds_tensor.detach().to(weight.device), weight.ds_process_group
@@ -194,11 +198,11 @@ class DeepSpeedStack(PieceStack):
         return {id(engine.module): Cast(None, torch.float16)} if engine and engine.fp16_auto_cast() else {}
 
     def gathered_bytes(self) -> int:
-        return sum(getattr(one, "ds_numel", 0) * one.element_size() for one in self.weights.values())
+        return sum(getattr(weight, "ds_numel", 0) * weight.element_size() for weight in self.weights.values())
 
 
-def _run_of(weight: Any) -> tuple[int, int]:
-    """Under ZeRO 3. The last ranks' partitions end in padding."""
+def _range_of(weight: Any) -> tuple[int, int]:
+    """This rank's range of a flattened weight under ZeRO 3, without the padding that ends the last partitions."""
     size = weight.ds_tensor.ds_numel
     start = min(size * dist.get_rank(weight.ds_process_group), weight.ds_numel)
     return start, min(start + size, weight.ds_numel)

@@ -1,4 +1,4 @@
-"""A model of DTensors, of which each rank has slices: FSDP2, HSDP and tensor parallel."""
+"""The stack of DTensors, of which each rank holds slices: FSDP2, HSDP and tensor parallel."""
 
 from __future__ import annotations
 
@@ -27,20 +27,23 @@ class DTensorStack(PlainStack):
     def __init__(self, model: nn.Module, team: Team) -> None:
         super().__init__(model, team)
         meshes = (getattr(weight, "device_mesh", None) for weight in self.weights.values())
-        self.is_data_parallel = bool(self._states()) and all(mesh.ndim == 1 for mesh in filter(None, meshes))
+        self.is_data_parallel = bool(self._fsdp_states()) and all(
+            mesh.ndim == 1 for mesh in filter(None, meshes)
+        )
 
     @staticmethod
     def fits(model: nn.Module, team: Team) -> bool:
-        """Also on a single rank, as when a script is debugged on one GPU."""
+        """Also true on a single rank, as when a script is debugged on one GPU."""
         is_alone = len(team.ranks) == 1
         return team.is_sharded or (is_alone and bool(live.distributed_among(list(model.parameters()))))
 
     def watch_own_gradients(self) -> None:
         if self.is_sharded:
-            raise UsageError("per_rank is for DDP; a sharded model has no whole gradient on any rank")
+            raise UsageError("per_rank needs DDP: no rank of a sharded model has a whole gradient")
 
     def dump_needs_collective(self, gradients: Mapping[str, Tensor]) -> bool:
-        return self.is_sharded and any(live.is_partial(one) or is_strided(one) for one in gradients.values())
+        tensors = gradients.values()
+        return self.is_sharded and any(live.is_partial(tensor) or is_strided(tensor) for tensor in tensors)
 
     def dumped_part(
         self, gradients: Mapping[str, Tensor], record: Provenance, holders: Mapping[str, int]
@@ -49,58 +52,54 @@ class DTensorStack(PlainStack):
             return super().dumped_part(gradients, record, holders)
         return own_slices(gradients, record, self.team, holders)
 
-    def _states(self) -> dict[int, Any]:
-        """FSDP2's, by the id of each module that it wraps."""
+    def _fsdp_states(self) -> dict[int, Any]:
+        """The FSDP2 state of each module that it wraps, by module id."""
         return {
-            id(one): one._get_fsdp_state()
-            for _, one in list[Any](self.modules)
-            if hasattr(type(one), "_get_fsdp_state")
+            id(module): module._get_fsdp_state()
+            for _, module in list[Any](self.modules)
+            if hasattr(type(module), "_get_fsdp_state")
         }
 
-    def _gathered(self) -> list[Any]:
-        """FSDP2's record of each of its weights. Modules that were sharded together share a state."""
-        return [one for state in dict.fromkeys(self._states().values()) for one in fsdp_weights(state)]
+    def _fsdp_params(self) -> list[Any]:
+        """The FSDPParam of each sharded weight."""
+        states = dict.fromkeys(self._fsdp_states().values())  # modules that were sharded together share one
+        return [param for state in states for param in fsdp_weights(state)]
 
     def weights_in(self, holder: nn.Module | Tensor) -> Iterable[Tensor]:
-        """Within a step, FSDP2's gathered copies take the place of its shards."""
+        """Maps FSDP2's gathered copies, which replace the shards during a step, back to the shards."""
         return (self._shards.get(id(weight), weight) for weight in super().weights_in(holder))
 
     @cached_property
     def _shards(self) -> dict[int, Tensor]:
-        return sharded_by_gathered(self._gathered())
+        return sharded_by_gathered(self._fsdp_params())
 
     def gathered_bytes(self) -> int:
         return sum(
-            one._orig_size.numel() * (one.param_dtype or one.sharded_param.dtype).itemsize
-            for one in self._gathered()
+            param._orig_size.numel() * (param.param_dtype or param.sharded_param.dtype).itemsize
+            for param in self._fsdp_params()
         )
 
     def whole_weights(self) -> Iterator[WholeWeight]:
-        for one in self._gathered():
-            weight, info, dim = one.sharded_param, one._module_info, one.fsdp_placement.dim
-            part = one._sharded_param_data.detach().view(one.padded_sharded_param_size)
-            parts = [part := part.to(one.device, one.param_dtype)]
-            if group := getattr(one.mesh_info, "shard_process_group", None):
+        for param in self._fsdp_params():
+            weight, info, dim = param.sharded_param, param._module_info, param.fsdp_placement.dim
+            part = param._sharded_param_data.detach().view(param.padded_sharded_param_size)
+            parts = [part := part.to(param.device, param.param_dtype)]
+            if group := getattr(param.mesh_info, "shard_process_group", None):
                 parts = [torch.empty_like(part) for _ in range(group.size())]
                 dist.all_gather(parts, part, group)
-            values = torch.cat(parts, dim).narrow(dim, 0, one._orig_size[dim]).contiguous()
-            # Tensor parallel's slices stay, since the forward pass works on those.
-            if spec := getattr(one, "_unsharded_dtensor_spec", None) or getattr(one, "_tp_spec", None):
+            values = torch.cat(parts, dim).narrow(dim, 0, param._orig_size[dim]).contiguous()
+            # Tensor parallel slices are not gathered, since the forward pass uses them as they are.
+            if spec := getattr(param, "_unsharded_dtensor_spec", None) or getattr(param, "_tp_spec", None):
                 values = type(weight).from_local(
                     values, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride
                 )
-            slots = [
-                (info.module, info.param_name),
-                *zip(info.shared_modules, info.shared_param_names, strict=True),
-            ]
-            yield WholeWeight(slots, values, weight.requires_grad, one.device)
+            tied = zip(info.shared_modules, info.shared_param_names, strict=True)
+            slots = [(info.module, info.param_name), *tied]
+            yield WholeWeight(slots, values, weight.requires_grad, param.device)
 
     def input_casts(self) -> dict[int, Cast]:
-        return {
-            key: Cast(
-                state._device if state._is_root else None,
-                policy.param_dtype if policy.cast_forward_inputs else None,
-            )
-            for key, state in self._states().items()
-            for policy in [state._mp_policy]
-        }
+        casts = {}
+        for key, state in self._fsdp_states().items():
+            dtype = state._mp_policy.param_dtype if state._mp_policy.cast_forward_inputs else None
+            casts[key] = Cast(state._device if state._is_root else None, dtype)
+        return casts

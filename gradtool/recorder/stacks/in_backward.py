@@ -1,7 +1,7 @@
-"""A model whose optimizers step within backward, each as soon as its gradient is there, and then clear it.
+"""The stack of optimizers that step inside backward, each as soon as its weight has a gradient.
 
-The hooks measure each gradient before its step, and report one update once the pass has ended. By then the weights
-have changed, but for copies of those that a NaN has spoiled.
+Hooks measure each gradient before its step, and report one update when the pass ends. The weights have changed by
+then, so the hooks keep copies of those that a NaN is about to enter.
 """
 
 from __future__ import annotations
@@ -24,9 +24,15 @@ from gradtool.training.summaries import summarize
 from gradtool.training.team import Team
 
 
+def _nonfinite_weights() -> set[int]:
+    """The ids of the weights that this backward pass has updated with a nonfinite gradient."""
+    summaries = {} if backward_optimizers().skips_nonfinite else backward_optimizers().summaries()
+    return {key for key, summary in summaries.items() if summary.nonfinite}
+
+
 class InBackwardStack(PlainStack):
     takes_gradients = updates_in_backward = True
-    unaudited = ("schedule", "state_lost")  # they need the optimizer as it was before its update
+    unaudited = ("schedule", "state_lost")  # they need the optimizer's state from before the update
 
     @staticmethod
     def fits(model: nn.Module, team: Team) -> bool:
@@ -42,34 +48,26 @@ class InBackwardStack(PlainStack):
 
     def gradients(self) -> dict[str, Tensor]:
         found = {name: self.gradient_of(weight) for name, weight in self.weights.items()}
-        return {name: one for name, one in found.items() if one is not None}
+        return {name: gradient for name, gradient in found.items() if gradient is not None}
 
     def measure(self, gradients: Mapping[str, Tensor]) -> Figures:
-        used, weights = backward_optimizers().summaries(), {name: self.weights[name] for name in gradients}
-        rest = {
-            id(weights[name]): live.local(one)
-            for name, one in gradients.items()
-            if id(weights[name]) not in used
-        }
-        summaries = used | dict(zip(rest, summarize(list(rest.values()), REQUEST), strict=True))
+        summaries = backward_optimizers().summaries()  # of the gradients that have been used up
+        weights = {name: self.weights[name] for name in gradients}
+        by_id = {id(weights[name]): gradient for name, gradient in gradients.items()}
+        rest = {key: live.local(gradient) for key, gradient in by_id.items() if key not in summaries}
+        summaries = summaries | dict(zip(rest, summarize(list(rest.values()), REQUEST), strict=True))
         table = SummaryTable.of_nothing(len(weights), REQUEST.orders)
         table.put(list(range(len(weights))), (summaries[id(weight)] for weight in weights.values()))
         return local_figures(weights, self.team.rank or 0, table)
 
     def values(self, names: Iterable[str] | None = None) -> dict[str, Tensor]:
-        """Until its update is reported, it leaves out those that a nonfinite gradient has just spoiled."""
-        used = {} if backward_optimizers().skips_nonfinite else backward_optimizers().summaries()
-        spoiled = {key for key, summary in used.items() if summary.nonfinite}
-        return {name: one for name, one in super().values(names).items() if id(one) not in spoiled}
+        """Leaves out the weights that a nonfinite gradient has just entered, until the update is reported."""
+        nonfinite = _nonfinite_weights()
+        return {name: weight for name, weight in super().values(names).items() if id(weight) not in nonfinite}
 
     def earlier_weights(self) -> dict[int, tuple[Tensor, Tensor]] | None:
-        kept = backward_optimizers()
-        spoiled = {key for key, summary in kept.summaries().items() if summary.nonfinite}
-        return (
-            dict(kept.earlier_weights)
-            if kept.skips_nonfinite or spoiled <= kept.earlier_weights.keys()
-            else None
-        )
+        copies = backward_optimizers().earlier_weights
+        return dict(copies) if _nonfinite_weights() <= copies.keys() else None
 
     def will_be_dumped(self, is_due: bool) -> None:
         backward_optimizers().keeps_all = is_due
@@ -78,9 +76,7 @@ class InBackwardStack(PlainStack):
         self, gradients: Mapping[str, Tensor], record: Provenance, holders: Mapping[str, int]
     ) -> tuple[Mapping[str, Tensor], Provenance] | None:
         if not backward_optimizers().is_complete:
-            raise UsageError(
-                "these gradients are used up within backward, so only the dumps of --every are written"
-            )
+            raise UsageError("the optimizers free the gradients in backward, so only --every can dump them")
         return super().dumped_part(gradients, record, holders)
 
 

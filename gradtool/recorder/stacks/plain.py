@@ -1,4 +1,4 @@
-"""A model whose weights and gradients are whole tensors, on one rank."""
+"""The base stack: one rank, with whole weights and their gradients in `.grad`."""
 
 from __future__ import annotations
 
@@ -35,19 +35,21 @@ _HASHED_TENSORS, _HASHED_ENTRIES = 3, 32
 
 
 class PlainStack:
-    library = ""  # the module that `patches` and `link_master_weights` wait for
-    is_data_parallel = False  # it is sharded, and each rank of the job has batches of its own
-    takes_gradients = False  # off the weights, during backward
-    owns_update = False  # a library's step unscales and clips the gradients, and they are measured first
-    updates_in_backward = False  # so the weights have changed by the time that the step is measured
+    """Gives the recorder a model's weights and gradients. Subclasses override what their library does otherwise."""
+
+    library = ""  # `patches` and `link_master_weights` are called once this module is imported
+    is_data_parallel = False  # the model is sharded, and every rank of the job has its own batches
+    takes_gradients = False  # the library moves the gradients out of `.grad` during backward
+    owns_update = False  # the library's step unscales and clips, so the gradients are measured before it
+    updates_in_backward = False  # the weights have already changed when the step is measured
     can_replay = True
-    unaudited: tuple[str, ...] = ()  # the causes that cannot be judged
+    unaudited: tuple[str, ...] = ()  # the causes of the audits that cannot work on this stack
 
     def __init__(self, model: nn.Module, team: Team) -> None:
         self.model, self.team = model, team
-        self.is_sharded = team.is_sharded  # then ranks combine their figures, since none has all gradients
-        self._walk()
-        self._form = self._current_form()
+        self.is_sharded = team.is_sharded  # no rank has all the gradients
+        self._scan_model()
+        self._wrapping = self._current_wrapping()
 
     @staticmethod
     def fits(model: nn.Module, team: Team) -> bool:
@@ -59,18 +61,18 @@ class PlainStack:
 
     @staticmethod
     def patches(hooks: StepHooks) -> list[Patch]:
-        """That report the library's own backward passes, clips and updates."""
+        """The patches that report the library's backward passes, clips and updates."""
         return []
 
     @staticmethod
     def link_master_weights() -> Iterator[Optimizer]:
-        """Calls `link_weights` for the library's optimizers, and gives those that it is still setting up."""
+        """Calls `link_weights` for the library's optimizers, and yields those that it is still setting up."""
         yield from ()
 
     def _named_weights(self) -> dict[str, Tensor]:
         return named_parameters(self.model)
 
-    def _walk(self) -> None:
+    def _scan_model(self) -> None:
         self.modules = modules = list(named_modules(self.model))
         self.weights = self._named_weights()
         self._buffers = [
@@ -79,102 +81,102 @@ class PlainStack:
         self._tables = [
             table(module) for _, module in modules for table in (private.parameters_of, private.children_of)
         ]
-        self._members = self._current_members()
+        self._entries = self._current_entries()
         self._is_distributed = bool(live.distributed_among(list(self.weights.values())))
 
-    def _current_members(self) -> list[Any]:
+    def _current_entries(self) -> list[Any]:
+        """Every parameter and submodule, in a form that is quick to compare at each step."""
         return list(chain.from_iterable(map(methodcaller("values"), self._tables)))
 
-    def _current_form(self) -> tuple[bool, bool]:
-        linked = (not one.keys().isdisjoint(map(id, self.weights.values())) for one in MODEL_WEIGHTS.values())
-        return self._is_distributed, any(linked)
+    def _current_wrapping(self) -> tuple[bool, bool]:
+        """Whether the weights are DTensors, and whether a library's optimizer holds master copies of them."""
+        weights = self.weights.values()
+        is_linked = any(not linked.keys().isdisjoint(map(id, weights)) for linked in MODEL_WEIGHTS.values())
+        return self._is_distributed, is_linked
 
     def refresh(self) -> bool:
-        """Names the weights anew if the model has changed. Call it after backward, when FSDP has put its own back.
+        """Scans the model again if it has changed. Call it after backward, when FSDP has put its shards back.
 
-        False if this stack no longer fits, since the model has been sharded or given to a library, or the process
-        group made.
+        Returns False if this stack no longer fits: the model has since been sharded or handed to a library, or the
+        process group has been created.
         """
-        members = self._current_members()
-        if len(members) != len(self._members) or not all(map(is_, members, self._members)):
-            self._walk()
-        return self._current_form() == self._form and rank_and_world()[0] in (None, self.team.rank)
+        entries = self._current_entries()
+        if len(entries) != len(self._entries) or not all(map(is_, entries, self._entries)):
+            self._scan_model()
+        return self._current_wrapping() == self._wrapping and rank_and_world()[0] in (None, self.team.rank)
 
     def buffers(self) -> dict[str, Tensor]:
-        named = ((dotted(owner, name), one) for owner, table in self._buffers for name, one in table.items())
-        return {name: buffer for name, buffer in named if buffer is not None}
+        return {
+            dotted(owner, name): buffer
+            for owner, table in self._buffers
+            for name, buffer in table.items()
+            if buffer is not None
+        }
 
     def updates_of(self, optimizer: Optimizer) -> int:
-        """Before the step under way. torch's optimizers count for each weight; Apex's and others for each group."""
+        """The optimizer's own count of finished updates. torch keeps it for each weight, and Apex for each group."""
         with suppress(TypeError, ValueError, RuntimeError, AttributeError):
-            return max(
-                int(state.get("step", 0)) for state in (*optimizer.state.values(), *optimizer.param_groups)
-            )
+            states = *optimizer.state.values(), *optimizer.param_groups
+            return max(int(state.get("step", 0)) for state in states)
         return 0
 
     def scaler(self, seen: Any) -> Any:
-        """The GradScaler that was seen, or a library's own loss scale."""
+        """The library's own loss scale if it has one, and otherwise `seen`, the GradScaler that the hooks saw."""
         return seen
 
     def gradients(self) -> dict[str, Tensor]:
-        """This rank's part of each."""
+        """This rank's part of each gradient, by name."""
         return named_gradients(self.weights)
 
     def gradient_of(self, weight: Tensor) -> Tensor | None:
         return weight.grad
 
     def release_gradients(self) -> None:
-        """The update is about to free them."""
+        """Drops any references to the gradients, which the update is about to free."""
 
     def values_of(self, weight: Tensor) -> Tensor:
+        """This rank's part of a weight."""
         return weight
 
     def values(self, names: Iterable[str] | None = None) -> dict[str, Tensor]:
-        """This rank's part of each weight, or of those of these names."""
-        weights = self.weights
-        return {
-            name: self.values_of(weights[name])
-            for name in (weights if names is None else names)
-            if name in weights
-        }
+        """This rank's part of each weight, or of the named ones."""
+        names = self.weights if names is None else names
+        return {name: self.values_of(self.weights[name]) for name in names if name in self.weights}
 
     def weights_in(self, holder: nn.Module | Tensor) -> Iterable[Tensor]:
-        """A module's own, or those that a leaf of the graph stands for."""
-        return (
-            filter(is_tensor, private.parameters_of(holder).values())
-            if isinstance(holder, nn.Module)
-            else [holder]
-        )
+        """The weights that a module holds directly, or that a leaf of the autograd graph stands for."""
+        if isinstance(holder, nn.Module):
+            return filter(is_tensor, private.parameters_of(holder).values())
+        return [holder]
 
     def whole_shapes(self) -> dict[str, Shape]:
-        return {name: () if is_lazy(one) else tuple(one.shape) for name, one in self.weights.items()}
+        return {name: () if is_lazy(weight) else tuple(weight.shape) for name, weight in self.weights.items()}
 
     def place_of(self, name: str) -> object:
-        """Equal on two ranks if they hold the same part of a weight. None if this one holds none."""
+        """A key that is equal on two ranks if they hold the same part of a weight. None if this rank has no part."""
         weight = as_distributed(self.weights[name], self.weights[name])
         if not is_held(weight):
             return None
         return weight.shape, [(dim, at[:1].tolist(), len(at)) for dim, at in indices_of(weight).items()]
 
     def local_indices(self, name: str, indices: Indices) -> Indices:
-        """Where these entries of the flattened weight are in this rank's part. -1 for those that it lacks."""
+        """Maps indices into the flattened weight to indices into this rank's part, or to -1 if it lacks them."""
         weight = as_distributed(self.weights[name], self.weights[name])
         if not is_held(weight):
             return np.full(len(indices), -1)
         kept = indices_of(weight)
-        return indices_within(
-            indices, weight.shape, [kept.get(dim, np.arange(size)) for dim, size in enumerate(weight.shape)]
-        )
+        axes = [kept.get(dim, np.arange(size)) for dim, size in enumerate(weight.shape)]
+        return indices_within(indices, weight.shape, axes)
 
     def stamp_of(self, weight: Tensor) -> tuple[int, int] | None:
-        """The id and the version of its gradient, one of which changes whenever the gradient does."""
+        """The id and version of the weight's gradient. One of them changes whenever the gradient does."""
         gradient = self.gradient_of(weight)
-        return (
-            None if gradient is None or not gradient.numel() else (id(gradient), private.version_of(gradient))
-        )
+        if gradient is None or not gradient.numel():
+            return None
+        return id(gradient), private.version_of(gradient)
 
     def stamps(self) -> dict[int, Hashable]:
-        """By each weight's id, if it has a gradient."""
+        """`stamp_of` each weight that has a gradient, by weight id."""
         return {id(weight): stamp for weight in self.weights.values() if (stamp := self.stamp_of(weight))}
 
     @property
@@ -183,26 +185,32 @@ class PlainStack:
         return any(map(live.is_queued, {weight.device for weight in self.weights.values()}))
 
     def fingerprint(self) -> Callable[[], str]:
-        """A hash of a few entries of a few trained weights, which nearly every update changes. It can be read later."""
+        """Starts to hash a few entries of a few trained weights, and returns a function that gives the hash.
+
+        Nearly every update changes the hash, so it identifies the step that a resumed run's weights come from.
+        """
         trained = [name for name, weight in self.weights.items() if weight.requires_grad]
         chosen = filter(has_numbers, self.values(trained[:: -(len(trained) // _HASHED_TENSORS + 1)]).values())
         copies = [
             live.host_copy(values.as_strided([min(values.numel(), _HASHED_ENTRIES)], [1]))
             for values in map(numbers_of, chosen)
         ]
-        return lambda: blake2b(
-            array("d", chain(*(copy().tolist() for copy in copies))), digest_size=8
-        ).hexdigest()
+
+        def read() -> str:
+            entries = array("d", chain.from_iterable(copy().tolist() for copy in copies))
+            return blake2b(entries, digest_size=8).hexdigest()
+
+        return read
 
     def measure(self, gradients: Mapping[str, Tensor]) -> Figures:
-        """This rank's part of each."""
+        """Computes the statistics of this rank's part of each gradient."""
         return local_figures(gradients, self.team.rank or 0)
 
     def watch_own_gradients(self) -> None:
-        """Starts to measure this rank's gradients before they are reduced, if they ever are."""
+        """Starts to measure this rank's gradients before their all-reduce, if there is one."""
 
     def own_figures(self, gradients: Mapping[str, Tensor], reduced: Figures) -> Figures | None:
-        """Of this rank's gradients before they were reduced, if they are being watched."""
+        """The statistics of this rank's gradients before their all-reduce, if they are being measured."""
         return None
 
     def dump_needs_collective(self, gradients: Mapping[str, Tensor]) -> bool:
@@ -211,26 +219,29 @@ class PlainStack:
     def dumped_part(
         self, gradients: Mapping[str, Tensor], record: Provenance, holders: Mapping[str, int]
     ) -> tuple[Mapping[str, Tensor], Provenance] | None:
-        """What this rank writes of a dump, if anything."""
+        """The tensors and metadata that this rank writes to a dump, or None if it writes nothing."""
         return (gradients, record) if self.team.is_first else None
 
     def will_be_dumped(self, is_due: bool) -> None:
-        """Before each backward pass: whether its step has a periodic dump."""
+        """Called before each backward pass. `is_due` says whether its step has a periodic dump."""
 
     def earlier_weights(self) -> dict[int, tuple[Tensor, Tensor]] | None:
-        """By id, each weight that the step has spoiled already, with a copy from before. None if some have none."""
+        """Each weight that this step has already made nonfinite, with a copy from before, by id.
+
+        Returns None if a copy is missing.
+        """
         return {}
 
     def gathered_bytes(self) -> int:
-        """Of `whole_weights`."""
+        """The size of `whole_weights`."""
         return 0
 
     def whole_weights(self) -> Iterator[WholeWeight]:
-        """Those of which the library hands the forward pass a gathered copy. All ranks of the team call it."""
+        """All-gathers the weights that the library gathers for a forward pass. Every rank of the team must call it."""
         yield from ()
 
     def input_casts(self) -> dict[int, Cast]:
-        """By the id of each module whose inputs the library moves or casts."""
+        """How the library moves or casts the inputs of modules, by module id."""
         return {}
 
     def close(self) -> None:

@@ -1,6 +1,6 @@
-"""Notices a stack that gradtool does not know, by the gradients that it takes off the weights during backward.
+"""Detects an unsupported stack, by the gradients that it removes from `.grad` during backward.
 
-What is left in `.grad` then says nothing of the training, so the model must get no verdict.
+What is left in `.grad` then says nothing about the training, so the model must get no verdict.
 """
 
 from __future__ import annotations
@@ -18,15 +18,15 @@ _TAKEN_SHARE = 0.25  # of the entries; a hook may drop a few gradients to freeze
 
 
 class GradientWatch:
-    """For one backward pass."""
+    """Notes which weights get a gradient in one backward pass, to see afterwards whether it is still in `.grad`."""
 
     def __init__(self, roots: Any) -> None:
         self._weights = LossGraph(roots).parameters
-        self._sizes: dict[int, int] = {}  # of the gradients that came
+        self._sizes: dict[int, int] = {}  # by weight id
         self._hooks = [
-            one.register_hook(partial(self._note, key))
-            for key, one in self._weights.items()
-            if one.requires_grad
+            weight.register_hook(partial(self._note, key))
+            for key, weight in self._weights.items()
+            if weight.requires_grad
         ]
 
     def _note(self, key: int, gradient: Tensor | None) -> None:
@@ -38,12 +38,16 @@ class GradientWatch:
             self._hooks.pop().remove()
 
     def refuse_if_taken(self, found: FoundModel) -> None:
-        """An optimizer of no module's weights may hold masters for any module. FSDP2's copies are in none by now."""
-        own = {id(weight) for model in found.models or known_modules([]) for weight in model.parameters()}
-        sizes = {key: size for key, size in self._sizes.items() if key in own}
+        """Raises UsageError if much of the model's gradient was removed.
+
+        If no model was found, the optimizer may hold master weights, so every known module counts. FSDP2's gathered
+        copies are in no module by now, and do not count.
+        """
+        weights = {id(weight) for model in found.models or known_modules([]) for weight in model.parameters()}
+        sizes = {key: size for key, size in self._sizes.items() if key in weights}
         taken = sum(size for key, size in sizes.items() if self._weights[key].grad is None)
         if taken > _TAKEN_SHARE * sum(sizes.values()):
             raise UsageError(
-                "this model is not recorded: code that gradtool does not know takes its gradients off the weights "
-                "during backward"
+                "this model is not recorded: a library that gradtool does not support removes its gradients from "
+                ".grad during backward"
             )

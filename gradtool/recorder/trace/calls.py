@@ -1,4 +1,4 @@
-"""What the tape holds: calls, with a stand-in for each tensor among their arguments."""
+"""The records on the tape: calls, with a placeholder for each tensor among their arguments."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from gradtool.recorder.hooks.private import local_part, version_of
 from gradtool.recorder.trace.nests import Leaf, leaves
 from gradtool.recorder.trace.rng import CallState
 
-_INPUTS = 4  # tensors of a forward pass, which stand for its batch
+_INPUTS = 4  # the first inputs of a forward pass, which represent its batch
 
 
 def _deleted(*_: Any, **__: Any) -> None:
@@ -26,12 +26,14 @@ def _deleted(*_: Any, **__: Any) -> None:
 
 @dataclass(eq=False, slots=True)
 class Call:
+    """One top-level call of the training loop: a module, a torch function or a backward pass."""
+
     kind: Kind
     target: Any  # what was called, or a weak reference to it
     state: CallState
     site: Site
-    oldest: int  # the earliest segment that it depends on
-    is_training: bool | None  # of a module
+    oldest: int  # the number of the earliest segment that it depends on
+    is_training: bool | None  # the module's mode; None for a function
     args: Any = ()
     kwargs: Any = None
     nbytes: int = 0
@@ -48,13 +50,14 @@ class Call:
     def externals(self) -> Iterator[ExternalTensor]:
         return (leaf for leaf in self.leaves() if isinstance(leaf, ExternalTensor))
 
-    def makers(self) -> Iterator[Call]:
+    def producers(self) -> Iterator[Call]:
+        """The earlier calls whose results are among the arguments."""
         return (leaf.call for leaf in self.leaves() if isinstance(leaf, CallOutput))
 
 
 @dataclass(eq=False, slots=True)
 class CallOutput(Leaf):
-    """A result of an earlier call."""
+    """The placeholder for a result of an earlier call."""
 
     call: Call
     position: int
@@ -65,25 +68,24 @@ class CallOutput(Leaf):
 
 @dataclass(eq=False, slots=True)
 class ExternalTensor(Leaf):
-    """A tensor that no taped call made, such as the batch."""
+    """The placeholder for a tensor that no taped call produced, such as the batch."""
 
     tensor: Tensor
     version: int
-    node: str | None  # of its graph, if it has one: a module may have left it in an attribute
+    node: str | None  # the name of its grad_fn, as when a module has left it in an attribute
     copy: Tensor | None
 
-    def as_it_was(self) -> Tensor | None:
-        """None if it has been overwritten and was too large to copy."""
+    def original_values(self) -> Tensor | None:
+        """The tensor as it was at the call. None if it has been overwritten, and was too large to copy."""
         tensor, copy = self.tensor, self.copy
         if copy is None:
             return tensor if tensor.requires_grad or version_of(tensor) == self.version else None
         copy = copy.to(tensor.device)
-        # By its values, since numpy and `.data` write without a new version. To compare DTensors may be a collective.
+        # Compare values, since numpy and `.data` write without a new version. Local parts avoid a collective.
         now, then = local_part(tensor), local_part(copy)
-        is_same = (now.shape, now.dtype) == (then.shape, then.dtype) and bool(
-            ((now == then) | ((now != now) & (then != then))).all()
-        )
-        return tensor if is_same else copy
+        if (now.shape, now.dtype) != (then.shape, then.dtype):
+            return copy
+        return tensor if ((now == then) | ((now != now) & (then != then))).all() else copy
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +96,7 @@ class GeneratorState(Leaf):
 
 @dataclass(slots=True)
 class Preparation:
-    """A call that only prepares data. Its arguments are kept, so that a bad batch can be followed back."""
+    """A call that only prepares data. Its arguments are kept, to trace a NaN in the batch back to its line."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -110,51 +112,46 @@ class Segment:
 
     calls: list[Call] = field(default_factory=list)
     preparations: deque[Preparation] = field(default_factory=deque)
-    gap: str | None = None  # why the calls are not the whole step
-    bad_loss: Call | None = None  # the script's test of a nonfinite loss that has had no backward pass
-    shared: dict[Any, Any] = field(default_factory=dict)  # what a process's recorders have found and said
+    gap: str | None = None  # why the calls are incomplete: a key of `report.causes.OBSTACLES`
+    bad_loss: Call | None = None  # the script's check of a nonfinite loss, until a backward pass
+    shared: dict[Any, Any] = field(default_factory=dict)  # results that this process's recorders share
 
 
 def backward_ends(calls: list[Call]) -> list[int]:
-    """For each backward pass, the number of calls up to its end."""
-    return [at + 1 for at, call in enumerate(calls) if call.has_backward]
+    """For each backward pass, the index just after its call."""
+    return [index + 1 for index, call in enumerate(calls) if call.has_backward]
 
 
 def last_pass(calls: list[Call]) -> list[Call]:
-    """The calls of the latest backward pass, and those since the one before it."""
-    earlier = (at for at in range(len(calls) - 1, 0, -1) if calls[at - 1].has_backward)
+    """The calls since the backward pass before the latest."""
+    earlier = (index for index in range(len(calls) - 1, 0, -1) if calls[index - 1].has_backward)
     return calls[next(earlier, 0) :]
 
 
 def given_tensors(calls: Iterable[Call], most: int = _INPUTS) -> dict[str, Tensor]:
-    """The first tensors that came from outside into a forward pass. One with no keyword is named `input N`."""
+    """The first data tensors that went into a forward pass, by keyword. A positional one is named `input N`."""
     found: dict[str, Tensor] = {}
     for call in calls:
         for (*_, key), leaf in leaves((call.args, call.kwargs)) if call.state.wants_gradients else ():
-            if (
-                isinstance(leaf, ExternalTensor)
-                and not (leaf.node or leaf.tensor.requires_grad)
-                and leaf.tensor.ndim
-            ):
-                found[
-                    key
-                    if type(key) is str and key.isidentifier() and key not in found
-                    else f"input {len(found) + 1}"
-                ] = leaf.tensor
+            if not isinstance(leaf, ExternalTensor) or leaf.node or leaf.tensor.requires_grad:
+                continue
+            if leaf.tensor.ndim:
+                is_keyword = type(key) is str and key.isidentifier() and key not in found
+                found[key if is_keyword else f"input {len(found) + 1}"] = leaf.tensor
                 if len(found) == most:
                     return found
     return found
 
 
 def with_ancestors(calls: list[Call]) -> list[Call]:
-    """Before them, the calls whose results they use, as a generator's step uses an earlier update's."""
+    """Puts in front of the calls all earlier calls whose results they use, as a GAN's generator step does."""
     given, known, earlier = set(calls), set(calls), []
-    stack = [(call, call.makers()) for call in reversed(calls)]  # a long loop is too deep to recurse
+    stack = [(call, call.producers()) for call in reversed(calls)]  # a long loop is too deep to recurse
     while stack:
-        maker = next((one for one in stack[-1][1] if one not in known), None)
-        if maker:
-            known.add(maker)
-            stack.append((maker, maker.makers()))
+        producer = next((candidate for candidate in stack[-1][1] if candidate not in known), None)
+        if producer:
+            known.add(producer)
+            stack.append((producer, producer.producers()))
         elif (call := stack.pop()[0]) not in given:
             earlier.append(call)
     return [*earlier, *calls]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gradtool.recorder.hooks.private import node_number
 from gradtool.recorder.trace.nests import tensors_in
 
-_MOST_NODES = 100_000
+_MAX_NODES = 100_000
 _VIEW = re.compile(
     "T|Transpose|Permute|View|UnsafeView|ReshapeAlias|Slice|Select|Expand|AsStrided|Squeeze|Unsqueeze|Alias|Unbind|"
     "Split|SplitWithSizes"
@@ -19,7 +19,7 @@ _VIEW = re.compile(
 
 
 def operation_of(node: Any) -> str:
-    """`Softmax`, for a SoftmaxBackward0."""
+    """The operation of an autograd node: `Softmax` for SoftmaxBackward0."""
     return type(node).__name__.partition("Backward")[0]
 
 
@@ -28,18 +28,18 @@ def is_view(node: Any) -> bool:
 
 
 def keeps_values(node: Any) -> bool:
-    """Whether its result has the entries of its input, as a view, a copy or a cast does."""
+    """Whether the node only passes on its input's entries, as a view, a copy or a cast does."""
     return is_view(node) or operation_of(node) in ("ToCopy", "Clone", "Index")
 
 
 def source_of(node: Any, position: int = 0) -> Any:
-    """The node that worked out the values of this input. None if they need no gradient."""
+    """The node that computed one of this node's inputs, skipping views and casts. None if it needs no gradient."""
     source = node.next_functions[position][0]
     return source_of(source) if keeps_values(source) else source
 
 
 def leaves_under(node: Any, seen: set[Any]) -> Iterator[Tensor]:
-    """The weights that it was worked out from. It passes over the nodes in `seen`, and adds to them."""
+    """Yields the leaf tensors that the node depends on. It skips the nodes in `seen`, and adds those it visits."""
     stack = [node]
     while stack:
         if (node := stack.pop()) is not None and node not in seen:
@@ -50,14 +50,15 @@ def leaves_under(node: Any, seen: set[Any]) -> Iterator[Tensor]:
 
 
 class LossGraph:
-    """What a reentrant checkpoint or a compiled function does is one node of it."""
+    """The autograd nodes under a loss. A reentrant checkpoint or a compiled function is a single node."""
 
     def __init__(self, roots: Any) -> None:
         self.roots: list[Any] = [root.grad_fn for root in tensors_in(roots) if root.grad_fn]
         self.nodes = list(self.roots)
-        self.users: dict[Any, list[Any]] = {node: [] for node in self.nodes}  # of each node's result
-        for node in self.nodes:  # it grows
-            for source, _ in node.next_functions if len(self.nodes) < _MOST_NODES else ():
+        # The nodes that use each node's result.
+        self.users: dict[Any, list[Any]] = {node: [] for node in self.nodes}
+        for node in self.nodes:  # breadth first: the list grows meanwhile
+            for source, _ in node.next_functions if len(self.nodes) < _MAX_NODES else ():
                 if source in self.users:
                     self.users[source].append(node)
                 elif source is not None:
@@ -73,20 +74,20 @@ class LossGraph:
         return {key: leaf for key, leaf in self.leaves.items() if isinstance(leaf, nn.Parameter)}
 
     def users_of(self, key: int) -> list[Any]:
-        """The nodes that take the weight with this id."""
+        """The nodes that use the weight with this id."""
         return self.users.get(self._leaf_nodes.get(key), [])
 
     def downstream_of(self, keys: Collection[int]) -> set[int]:
-        """The ids of the weights that are applied to something that was worked out from these."""
+        """The ids of the weights that are applied to a result of the weights with these ids."""
         reached = {node for key, node in self._leaf_nodes.items() if key in keys}
-        # For each node that takes one weight and no data, that weight.
-        sole = {node: key for key, node in self._leaf_nodes.items()}
+        # The nodes that depend on one weight and no data, such as its transpose, with that weight's id.
+        weight_of = {node: key for key, node in self._leaf_nodes.items()}
         applied = set()
-        for node in sorted(set(self.nodes) - sole.keys(), key=node_number):
+        for node in sorted(set(self.nodes) - weight_of.keys(), key=node_number):
             sources = [source for source, _ in node.next_functions]
-            weights = {sole.get(source) for source in sources}
+            weights = {weight_of.get(source) for source in sources}
             if len(weights) == 1 and None not in weights and operation_of(node) != "Embedding":
-                sole[node] = sole[sources[0]]
+                weight_of[node] = weight_of[sources[0]]
             if not reached.isdisjoint(sources):
                 reached.add(node)
                 applied |= {key for key in weights if key is not None}

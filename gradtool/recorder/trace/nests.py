@@ -1,4 +1,4 @@
-"""The tensors in a call's arguments or result, however they are nested."""
+"""Finds and replaces the tensors in a call's arguments or result, however they are nested."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from torch import Tensor
 
 _PLAIN = {int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size, type(...), slice}
 _FLAT = {*_PLAIN, Tensor, torch.nn.Parameter}
-_DEEPEST = 6
-_LONG = 16  # a longer list that begins with a number is taken to hold only numbers
+_MAX_DEPTH = 6
+_MAX_SCANNED_NUMBERS = 16  # a longer list that begins with a number is taken to hold only numbers
 
 
 class Leaf:
-    """What stands for a tensor in a nest."""
+    """The base class of the placeholders that replace tensors on the tape."""
 
     __slots__ = ()
 
@@ -28,10 +28,14 @@ _LEAVES = (Tensor, Leaf, torch.Generator)
 
 
 def _children(value: Any, depth: int) -> Iterable[tuple[Any, Any]]:
-    if type(value) in _PLAIN or depth > _DEEPEST:
+    if type(value) in _PLAIN or depth > _MAX_DEPTH:
         return ()
     if isinstance(value, list | tuple):
-        return () if len(value) > _LONG and type(value[0]) in (int, float, str) else enumerate(value)
+        return (
+            ()
+            if len(value) > _MAX_SCANNED_NUMBERS and type(value[0]) in (int, float, str)
+            else enumerate(value)
+        )
     if isinstance(value, dict | UserDict):
         return value.items()
     # A copy's __del__ would close what the original still uses.
@@ -41,7 +45,7 @@ def _children(value: Any, depth: int) -> Iterable[tuple[Any, Any]]:
 
 
 def leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Each with the keys that lead to it."""
+    """Yields each tensor, placeholder and generator, with the keys that lead to it."""
     if isinstance(value, _LEAVES):
         yield path, value
     else:
@@ -59,12 +63,12 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def _is_flat(value: Any) -> bool:
-    """As most arguments are. A loop may make thousands of calls in a step."""
+    """Whether it is a tuple of tensors and scalars. This fast path matters for loops of thousands of calls."""
     return type(value) is tuple and _FLAT.issuperset(map(type, value))
 
 
 def mapped(value: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
-    """A copy of the containers that hold leaves, so that the callee's changes to them do not show."""
+    """Applies `change` to each leaf. Containers of leaves are copied, so later changes to them do not show."""
     if _is_flat(value) and not _PLAIN.issuperset(map(type, value)):
         return tuple([member if type(member) in _PLAIN else change(member) for member in value])
     if isinstance(value, _LEAVES):
@@ -77,14 +81,14 @@ def mapped(value: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
     if not changed:
         return value
     if isinstance(value, tuple):
-        members = [changed.get(at, member) for at, member in enumerate(value)]
-        # A PackedSequence's own constructor would look into the stand-ins.
+        members = [changed.get(index, member) for index, member in enumerate(value)]
+        # Skip a named tuple's constructor: PackedSequence's would inspect the placeholders.
         return tuple.__new__(type(value), members) if hasattr(value, "_fields") else type(value)(members)
     duplicate = copy.copy(value)
     if duplicate is value:
         return value
     is_container = isinstance(value, list | dict | UserDict)
-    if not is_container and vars(duplicate) is vars(value):  # its __setstate__ takes the dict itself
+    if not is_container and vars(duplicate) is vars(value):  # its __setstate__ has shared the dict
         object.__setattr__(duplicate, "__dict__", dict(vars(value)))
     into = duplicate if is_container else vars(duplicate)
     for key, new in changed.items():

@@ -1,4 +1,4 @@
-"""What a tensor holds, and which of the well-known causes that is."""
+"""Describes the values of an operation's inputs, and matches them to a well-known cause of NaN or Inf."""
 
 from __future__ import annotations
 
@@ -13,28 +13,21 @@ from gradtool.recorder.hooks.private import local_part
 from gradtool.runs.incidents import Operand
 from gradtool.training.live import PLAIN_TYPES
 
-# Operations with a pole or an edge, whose inputs are worth keeping until their backward.
-ROOTS, LOGS = (
-    {"sqrt", "rsqrt", "pow"},
-    {"log", "log2", "log10", "log1p", "logit", "xlogy", "lgamma", "kl_div"},
-)
-ANGLES, DIVISIONS = {"acos", "asin", "atanh", "acosh"}, {"div", "reciprocal", "remainder", "fmod"}
+ROOTS = {"sqrt", "rsqrt", "pow"}
+LOGS = {"log", "log2", "log10", "log1p", "logit", "xlogy", "lgamma", "kl_div"}
+ANGLES = {"acos", "asin", "atanh", "acosh"}
+DIVISIONS = {"div", "reciprocal", "remainder", "fmod"}
 SPREADS = {"std", "var", "std_mean", "var_mean"}
 DECOMPOSITIONS = {"svd", "eigh", "eig", "qr", "det", "slogdet", "logdet", "cholesky", "inv", "solve"}
-SINGULAR = (
-    ROOTS
-    | LOGS
-    | ANGLES
-    | DIVISIONS
-    | SPREADS
-    | {"atan2", "angle", "vector_norm", "logsumexp", "erfinv", "hypot"}
-)
 SOFTMAXES = {"softmax", "log_softmax", "logsumexp"}
+# Operations with a singularity or a limited domain. The tracer keeps their inputs until their backward has run.
+SINGULAR = ROOTS | LOGS | ANGLES | DIVISIONS | SPREADS
+SINGULAR |= {"atan2", "angle", "vector_norm", "logsumexp", "erfinv", "hypot"}
 _BLOCK = 1 << 17  # entries
 
 
-class Flaws(NamedTuple):
-    """How many entries are of each kind."""
+class NonfiniteCounts(NamedTuple):
+    """How many entries of a tensor are NaN, inf and -inf. It is false if all are finite."""
 
     nan: int
     posinf: int
@@ -48,10 +41,11 @@ class Flaws(NamedTuple):
         return "NaN" if self.nan else "Inf"
 
 
-_SOUND = Flaws(0, 0, 0)
+_ALL_FINITE = NonfiniteCounts(0, 0, 0)
 
 
 def has_numbers(tensor: Any) -> bool:
+    """Whether it is a float or complex tensor that has been materialised."""
     return (
         isinstance(tensor, Tensor)
         and not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
@@ -60,19 +54,19 @@ def has_numbers(tensor: Any) -> bool:
 
 
 def is_freed(tensor: Tensor) -> bool:
-    """Whether it has entries but no memory for them, as a library that offloads or shards may leave a weight."""
+    """Whether the tensor has entries but no memory, as when a library has offloaded or sharded a weight."""
     is_dense = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested
     return is_dense and tensor.numel() > 0 and (tensor.is_meta or not tensor.untyped_storage().nbytes())
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether it is dense, of no subclass, and has its values in its own memory."""
+    """Whether the tensor is dense, is no subclass, and holds its values in its own memory."""
     is_dense = type(tensor) is Tensor and tensor.layout is torch.strided
     return is_dense and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
 
 
 def numbers_of(tensor: Tensor) -> Tensor:
-    """Its stored entries as a plain real tensor that torch can do arithmetic on."""
+    """The tensor's stored entries on this rank, as a plain real tensor that supports arithmetic."""
     values = (tensor if type(tensor) is Tensor else local_part(tensor)).detach()
     if values.is_nested or values.layout != torch.strided:
         values = (values.coalesce() if values.is_sparse else values).values()
@@ -82,13 +76,13 @@ def numbers_of(tensor: Tensor) -> Tensor:
 
 
 def _blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Matching views of tensors of one shape, small enough for temporaries to cost next to nothing."""
+    """Splits tensors of one shape into matching views, so that temporaries of them stay small."""
     first = tensors[0]
     if first.numel() <= _BLOCK:
         yield tensors
         return
     dim = first.shape.index(max(first.shape))
-    for parts in zip(*(one.chunk(-(-first.numel() // _BLOCK), dim) for one in tensors), strict=True):
+    for parts in zip(*(tensor.chunk(-(-first.numel() // _BLOCK), dim) for tensor in tensors), strict=True):
         yield from _blocks(*parts)
 
 
@@ -99,56 +93,55 @@ def _counts(values: Tensor, *tests: Callable[[Tensor], Tensor]) -> list[int]:
     return counts.tolist()
 
 
-def flaws_of(tensor: Any) -> Flaws:
+def flaws_of(tensor: Any) -> NonfiniteCounts:
     if not (has_numbers(tensor) and (values := numbers_of(tensor)).numel()):
-        return _SOUND
+        return _ALL_FINITE
     if math.isfinite(values.amax()) and math.isfinite(values.amin()):
-        return _SOUND
-    return Flaws(*_counts(values, torch.isnan, torch.isposinf, torch.isneginf))
+        return _ALL_FINITE
+    return NonfiniteCounts(*_counts(values, torch.isnan, torch.isposinf, torch.isneginf))
 
 
-def bad_rows(tensor: Tensor, dim: int) -> list[int]:
+def nonfinite_rows(tensor: Tensor, dim: int) -> list[int]:
+    """The indices along `dim` that hold a NaN or Inf."""
     values = numbers_of(tensor).unsqueeze(-1)
-    others = [at for at in range(values.ndim) if at != dim]
+    others = [other for other in range(values.ndim) if other != dim]
     return (~(values.amax(others).isfinite() & values.amin(others).isfinite())).nonzero().flatten().tolist()
 
 
 def operand_of(value: Tensor | float, result: Tensor | None = None) -> Operand:
-    """With `result`, it also gives the operand's values where the result is not finite."""
+    """Describes a tensor or a number. With `result`, also its range at the entries where the result is nonfinite."""
     if isinstance(value, Tensor):
         values, shape, dtype = numbers_of(value), tuple(value.shape), dtype_name(value)
     else:
         values, shape, dtype = torch.tensor(value, dtype=torch.float64), (), type(value).__name__
-    nan, posinf, neginf, zeros = _counts(
-        values, torch.isnan, torch.isposinf, torch.isneginf, torch.logical_not
-    )
-    least, greatest = _span(block for (block,) in _blocks(values)) or (None, None)
-    there: tuple[float, ...] = ()
-    if result is not None and _spreads_over(values.shape, (result := numbers_of(result)).shape):
+    tests = torch.isnan, torch.isposinf, torch.isneginf, torch.logical_not
+    nan, posinf, neginf, zeros = _counts(values, *tests)
+    least, greatest = _finite_range(block for (block,) in _blocks(values)) or (None, None)
+    failing: tuple[float, ...] = ()
+    if result is not None and _broadcasts_to(values.shape, (result := numbers_of(result)).shape):
         pairs = _blocks(values.expand(result.shape), result)
-        there = _span(block[~outcome.isfinite().to(block.device)] for block, outcome in pairs)
-    return Operand(shape, dtype, nan, posinf, neginf, zeros, least, greatest, tuple(dict.fromkeys(there)))
+        failing = _finite_range(block[~outcome.isfinite().to(block.device)] for block, outcome in pairs)
+    return Operand(shape, dtype, nan, posinf, neginf, zeros, least, greatest, tuple(dict.fromkeys(failing)))
 
 
 def dtype_name(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def _span(blocks: Iterable[Tensor]) -> tuple[float, ...]:
+def _finite_range(blocks: Iterable[Tensor]) -> tuple[float, ...]:
     """The least and the greatest finite entry, if there is one."""
     finite = (block[block.isfinite()] for block in blocks)
     ends = [float(end) for block in finite if block.numel() for end in block.aminmax()]
     return (min(ends), max(ends)) if ends else ()
 
 
-def _spreads_over(shape: Sequence[int], whole: Sequence[int]) -> bool:
-    return len(shape) <= len(whole) and all(
-        size in (1, full) for size, full in zip(shape[::-1], whole[::-1], strict=False)
-    )
+def _broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(size in (1, full) for size, full in pairs)
 
 
 def cause_of(op: str, operands: Sequence[Operand], result: Tensor, *, is_backward: bool) -> str | None:
-    """From the forward operation's operands, also for its backward."""
+    """The key of `report.causes.CAUSES` that fits, if any. `operands` are the forward operation's, even in backward."""
     first, last = (operands[0], operands[-1]) if operands else (Operand((), ""),) * 2
     is_nan = bool(flaws_of(result).nan)
     if any(operand.dtype == "float" and (operand.nan or operand.posinf) for operand in operands):

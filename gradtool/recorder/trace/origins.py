@@ -1,4 +1,4 @@
-"""Finds the origin of a step's NaN: by a replay, or else by looking at its batch and its weights."""
+"""Finds the origin of a step's NaN: by a replay, or else by inspecting its batch and weights."""
 
 from __future__ import annotations
 
@@ -24,30 +24,32 @@ from gradtool.recorder.trace.replay import Replay
 from gradtool.recorder.trace.sandbox import Obstacle, Sandbox
 from gradtool.recorder.trace.taped_step import TapedStep, may_be_received
 from gradtool.recorder.trace.trace import Trace
-from gradtool.recorder.trace.tracer import Source
+from gradtool.recorder.trace.tracer import SourceKind
 from gradtool.runs.incidents import Origin
 from gradtool.storage.urls import hide_secrets
 from gradtool.training.gradients import named_parameters
 from gradtool.training.modules import named_buffers
 
-_SAME_LOSS = 0.02  # a compiled or nondeterministic kernel in bf16 stays within this
+_LOSS_TOLERANCE = 0.02  # a compiled or nondeterministic kernel in bf16 stays within this
 _ERROR_LENGTH = 200
 
 Limit = Callable[[Callable[[], object]], AbstractContextManager[Any]]
 
 
 def replayed_origin(step: TapedStep, limit: Limit) -> Origin:
-    """It runs the user's code again. `limit` is entered with a function that tells the replay's progress."""
+    """Replays the step, which runs the user's code again.
+
+    `limit` gives a context manager that may end a stalled replay. It is passed a function whose result changes as
+    long as the replay makes progress.
+    """
     has_bad_loss = step.losses is None or any(map(flaws_of, step.losses))
     replay = Replay(step)
+
+    def progress() -> object:
+        return replay, replay.tracer.operations, step.team and step.team.is_waiting and time.monotonic()
+
     try:
-        with limit(
-            lambda: (
-                replay,
-                replay.tracer.operations,
-                step.team and step.team.is_waiting and time.monotonic(),
-            )
-        ):
+        with limit(progress):
             origin = replay.run()
             if origin is None and replay.tracer.has_unwritten_memory:
                 origin = (replay := Replay(step, math.nan)).run()
@@ -55,42 +57,43 @@ def replayed_origin(step: TapedStep, limit: Limit) -> Origin:
         return inspected_origin(step, obstacle.args[0])
     except (Exception, Stalled, SystemExit) as error:
         text = hide_secrets(f"{type(error).__name__}: {error}")  # it goes into the journal and the page
-        words = None if replay.gap else shorten(text, _ERROR_LENGTH)
-        return replace(inspected_origin(step, replay.gap or "raised"), error=words)
+        message = None if replay.gap else shorten(text, _ERROR_LENGTH)
+        return replace(inspected_origin(step, replay.gap or "raised"), error=message)
     finally:
         if step.team:
             step.team.leave()
-    if origin and (has_bad_loss or not step.losses or not replay.in_loss):
+    if origin and (has_bad_loss or not step.losses or not replay.loss_source):
         return origin
-    doubt = replay.gap or ("later_weights" if step.has_later_weights else replay.sandbox.doubt)
+    caveat = replay.gap or ("later_weights" if step.has_later_weights else replay.sandbox.caveat)
     symptom = _symptom(step)
     if not origin and any(call.kind in (Kind.COMPILED, Kind.COMPILED_MODULE) for call in step.calls):
-        return replace(symptom, reproduced=None if doubt else False, obstacle=doubt or "eager")
-    if origin or not _are_alike(step.losses or [], replay.losses):
-        return replace(symptom, obstacle=doubt or "differs")
-    doubt = doubt or ("read" if step.was_edited and not has_bad_loss else None)
-    return replace(symptom, reproduced=None if doubt else False, obstacle=doubt)
+        return replace(symptom, reproduced=None if caveat else False, obstacle=caveat or "eager")
+    if origin or not _losses_match(step.losses or [], replay.losses):
+        return replace(symptom, obstacle=caveat or "differs")
+    caveat = caveat or ("read" if step.was_edited and not has_bad_loss else None)
+    return replace(symptom, reproduced=None if caveat else False, obstacle=caveat)
 
 
-def _are_alike(losses: Sequence[Tensor], again: Sequence[Tensor]) -> bool:
-    pairs = zip(map(float, reversed(losses)), map(float, reversed(again)), strict=False)
+def _losses_match(losses: Sequence[Tensor], replayed: Sequence[Tensor]) -> bool:
+    pairs = zip(map(float, reversed(losses)), map(float, reversed(replayed)), strict=False)
     return all(
-        not math.isfinite(one) or math.isclose(one, other, rel_tol=_SAME_LOSS, abs_tol=1e-6)
-        for one, other in pairs
+        not math.isfinite(real) or math.isclose(real, again, rel_tol=_LOSS_TOLERANCE, abs_tol=1e-6)
+        for real, again in pairs
     )
 
 
 def _symptom(step: TapedStep) -> Origin:
+    """The origin as far as the losses alone tell it."""
     if step.losses is None:
         return Origin(phase="forward")
-    flaws = next(filter(None, map(flaws_of, step.losses)), None)
-    return Origin(phase="forward", value=flaws.value) if flaws else Origin(phase="backward")
+    counts = next(filter(None, map(flaws_of, step.losses)), None)
+    return Origin(phase="forward", value=counts.value) if counts else Origin(phase="backward")
 
 
 def inspected_origin(step: TapedStep, obstacle: str, harmless: Collection[str] = ()) -> Origin:
-    """Names a weight, an input or a buffer that may have spoiled the loss. It runs nothing.
+    """Looks for a NaN or Inf in the weights, inputs and buffers, without running any of the user's code.
 
-    `harmless` are the buffers that were nonfinite during sound steps.
+    `harmless` names the buffers that were also nonfinite during finite steps.
     """
     symptom = replace(_symptom(step), obstacle=obstacle)
     if symptom.phase != "forward":
@@ -101,7 +104,7 @@ def inspected_origin(step: TapedStep, obstacle: str, harmless: Collection[str] =
         for name, call, tensor in step.inputs()
         if call.is_training is not None and not may_be_received(call, tensor)
     ]
-    # The forward pass itself spoils running statistics.
+    # A NaN in running statistics is an effect of the forward pass, not a cause.
     buffers = [
         (name, buffer)
         for model in step.models
@@ -117,43 +120,32 @@ def inspected_origin(step: TapedStep, obstacle: str, harmless: Collection[str] =
     ):
         for name, tensor in named:
             values = step.copies.get(id(tensor), (None, tensor))[1] if phase == "weights" else tensor
-            flaws = flaws_of(values)
-            if flaws.nan or flaws.posinf:  # -inf may be a mask's
-                return replace(
-                    symptom,
-                    phase=phase,
-                    name=name,
-                    cause=cause,
-                    value=flaws.value,
-                    inputs=(operand_of(values),),
-                )
+            counts = flaws_of(values)
+            if counts.nan or counts.posinf:  # -inf may be a mask's
+                found = replace(symptom, phase=phase, name=name, cause=cause)
+                return replace(found, value=counts.value, inputs=(operand_of(values),))
     return symptom
 
 
 def origin_within_update(
     optimizer: Optimizer, group: dict[str, Any], weight: Tensor, gradient: Tensor, site: Site
 ) -> Origin | None:
-    """Runs a copy of the optimizer on that gradient, and on a finite stand-in for the weight that it spoiled."""
+    """Traces a copy of the optimizer on this gradient, with a finite stand-in for the weight that became NaN."""
     trace = Trace()
     trace.context.is_updating, trace.context.site = True, site
-    sandbox = Sandbox(trace.tracer.has_made, {})
+    sandbox = Sandbox(trace.tracer.is_new, {})
     trace.context.before_op = sandbox.before_op
     with suppress(Exception), sandbox.entered(None):
         stand_in = torch.nn.Parameter(weight.detach().nan_to_num(0.5, 0.5, 0.5))
         stand_in.grad = gradient.clone()
         twin = object.__new__(type(optimizer))
-        # A scheduler has put a `step` there that is bound to the real one.
-        vars(twin).update(
-            {
-                name: copy.copy(value) if isinstance(value, dict | list) else value
-                for name, value in vars(optimizer).items()
-                if name != "step"
-            }
-        )
+        for name, value in vars(optimizer).items():
+            if name != "step":  # a scheduler puts one there that is bound to the real optimizer
+                vars(twin)[name] = copy.copy(value) if isinstance(value, dict | list) else value
         twin.param_groups, twin.state = [group | {"params": [stand_in]}], defaultdict(dict)
         sandbox.variables.add(type(optimizer))
         with trace.running():
             twin.step()
-        if (birth := trace.tracer.birth_of(stand_in)) and birth.source is Source.COMPUTED:
-            return trace.origin_of(birth)
+        if (source := trace.tracer.source_of(stand_in)) and source.kind is SourceKind.COMPUTED:
+            return trace.origin_of(source)
     return None

@@ -22,20 +22,21 @@ from gradtool.recorder.trace.calls import (
     Preparation,
     with_ancestors,
 )
+from gradtool.recorder.trace.graph import leaves_under
 from gradtool.recorder.trace.nests import mapped, tensors_in
 from gradtool.recorder.trace.operands import flaws_of
 from gradtool.recorder.trace.sandbox import Obstacle, Sandbox
 from gradtool.recorder.trace.silence import silenced
 from gradtool.recorder.trace.taped_step import TapedStep, may_be_received
 from gradtool.recorder.trace.trace import Trace, named_arguments
-from gradtool.recorder.trace.tracer import Birth, Source
+from gradtool.recorder.trace.tracer import NanSource, SourceKind
 from gradtool.recorder.trace.unsharded import Cast, Unsharded
 from gradtool.runs.incidents import Origin
 from gradtool.training.modules import is_wrapper
 
 
 class _CallDone(BaseException):
-    """Ends a compiled function that holds the whole step, once its backward pass is over."""
+    """Ends a compiled function that contains the whole step, after its backward pass and before its update."""
 
 
 def _end_call(*_: Any) -> None:
@@ -44,38 +45,34 @@ def _end_call(*_: Any) -> None:
 
 class Replay(Trace):
     def __init__(self, step: TapedStep, fill: float = 0.0) -> None:
-        """`fill` stands for memory that is used unwritten, whose values at the step cannot be had."""
+        """`fill` is the value for uninitialised memory, whose contents at the real step are unknown."""
         super().__init__(step.models)
         self.gap = step.gap
-        self.losses: list[Tensor] = []  # as they went into backward
+        self.losses: list[Tensor] = []  # as passed to backward
         self.sandbox = Sandbox(
-            self.tracer.has_made, step.copies, step.team.before_collective if step.team else None
+            self.tracer.is_new, step.copies, step.team.before_collective if step.team else None
         )
         self._unsharded = Unsharded((), (), {})
         self._step = step
         self._results: dict[Call, list[Tensor]] = {}
         self._inputs: dict[ExternalTensor, Tensor] = {}
         self._lookalikes: dict[ExternalTensor, list[Tensor]] = {}
-        self._received: list[Tensor] = []
+        self._received: list[Tensor] = []  # inputs that may come from another pipeline stage
         self._call: Call | None = None
-        self._ends: list[Call] = []  # that give the gradients
+        self._gradient_calls: list[Call] = []
         self._first_node = 0
         self.context.fill = fill
         self.context.before_op, self.context.after_op = self.sandbox.before_op, self._after_op
 
     def run(self) -> Origin | None:
-        """Raises Obstacle, or whatever the step raises."""
+        """Returns None if the replay is finite. Raises Obstacle, or whatever the step raises."""
         calls, is_unfinished = self._step.calls, self._step.losses is None
-        # With no backward pass, the loop has assigned what `autograd.grad` gave.
-        ends = [call for call in calls if call.has_backward] or [
-            call for call in calls if call.function is torch.autograd.grad
-        ][-1:]
-        self._ends = ends = calls[-1:] if is_unfinished else ends
+        # With no backward pass, the loop has assigned the result of its last `autograd.grad`.
+        grads = [call for call in calls if call.function is torch.autograd.grad]
+        ends = calls[-1:] if is_unfinished else [call for call in calls if call.has_backward] or grads[-1:]
         if not ends:
             raise Obstacle(self.gap or "untaped")
-        calls = calls[: calls.index(ends[-1]) + 1]
-        needed = set(calls if is_unfinished else with_ancestors(ends))
-        last_uses = {maker: call for call in calls for maker in call.makers()}
+        self._gradient_calls, calls = ends, calls[: calls.index(ends[-1]) + 1]
         self._lookalikes = {leaf: [] for call in calls for leaf in call.externals() if leaf.node}
         self._first_node = private.next_node_number()
         self._unsharded = self._step.team.gather() if self._step.team else self._unsharded
@@ -85,55 +82,61 @@ class Replay(Trace):
         ):
             for model in self._step.models:
                 self._refuse_shards(model)
-                self.sandbox.adopt(model)
-                self.introduce_state(model)
+                self.sandbox.isolate(model)
+                self.name_state(model)
             try:
                 with self.running():
-                    for call in calls:
-                        with suppress(*() if call in needed else (Exception,)):  # a metric is no loss
-                            self._again(call)
-                        for done in [
-                            one for one in (call, *call.makers()) if last_uses.get(one, call) is call
-                        ]:
-                            self._results.pop(done, None)
-                        if self.in_loss or self.in_gradients:
-                            break
+                    self._replay_calls(calls, set(calls if is_unfinished else with_ancestors(ends)))
             except Exception:
-                if not (self.in_loss or (is_unfinished and self.tracer.last_read)):
+                if not (self.loss_source or (is_unfinished and self.tracer.last_checked)):
                     raise
-        birth = self.in_loss or self.in_gradients or (self.tracer.last_read if is_unfinished else None)
-        is_given = birth and birth.tensor is not None and any(map(birth.tensor.is_set_to, self._received))
-        if birth and (is_given or birth.source is Source.RECEIVED):
+        source = self.loss_source or self.gradient_source
+        if not (source := source or (self.tracer.last_checked if is_unfinished else None)):
+            return None
+        is_received = source.tensor is not None and any(map(source.tensor.is_set_to, self._received))
+        if is_received or source.kind is SourceKind.RECEIVED:
             raise Obstacle("received")
-        return self._followed_back(birth) if birth else None
+        return self._origin_in_loop(source)
 
-    def _again(self, call: Call) -> None:
+    def _replay_calls(self, calls: list[Call], needed: set[Call]) -> None:
+        """Stops at the first NaN that reaches the loss or a gradient. A call that is not `needed` may fail."""
+        last_uses = {producer: call for call in calls for producer in call.producers()}
+        for call in calls:
+            with suppress(*() if call in needed else (Exception,)):
+                self._replay_call(call)
+            for producer in (call, *call.producers()):
+                if last_uses.get(producer, call) is call:
+                    self._results.pop(producer, None)
+            if self.loss_source or self.gradient_source:
+                return
+
+    def _replay_call(self, call: Call) -> None:
         self._call, self.context.site = call, call.site
         function: Any = call.function
-        with self.aside():
+        with self.untraced():
             try:
-                args, kwargs = mapped((call.args, call.kwargs), self._value)
-            except LookupError:  # it came after the backward pass, in a call that was ended there
+                args, kwargs = mapped((call.args, call.kwargs), self._resolve)
+            except LookupError:  # its input came from a call that _CallDone ended
                 return
             for name, leaf in named_arguments(function, call.args, call.kwargs):
                 if isinstance(leaf, ExternalTensor) and not leaf.node:
-                    source = Source.WEIGHT if isinstance(leaf.tensor, nn.Parameter) else Source.INPUT
-                    self.tracer.introduce(
-                        self._inputs[leaf], source, None if name.startswith("args[") else name
-                    )
-                    self._received += [self._inputs[leaf]] * may_be_received(call, leaf.tensor)
-            for thing in (function, *args, *kwargs.values()):
-                self.sandbox.variables.add(thing)
+                    kind = SourceKind.WEIGHT if isinstance(leaf.tensor, nn.Parameter) else SourceKind.INPUT
+                    tensor = self._inputs[leaf]
+                    self.tracer.name_external(tensor, kind, None if name.startswith("args[") else name)
+                    if may_be_received(call, leaf.tensor):
+                        self._received.append(tensor)
+            for target in (function, *args, *kwargs.values()):
+                self.sandbox.variables.add(target)
             if isinstance(function, nn.Module):
-                self.sandbox.adopt(function)
+                self.sandbox.isolate(function)
                 if function.training != call.is_training:
                     function.train(bool(call.is_training))
-        # Looked up anew, so that the trace's patches are called.
+        # Look the function up again, so that the trace's patches apply.
         if call.kind is Kind.BACKWARD:
             function = torch.autograd.backward
         elif isinstance(getattr(function, "__self__", None), torch.autograd.function.FunctionMeta):
             function = function.__self__.apply
-        elif function is torch.autograd.grad and call in self._ends:
+        elif function is torch.autograd.grad and call in self._gradient_calls:
             function = self._grad
         with suppress(_CallDone), call.state.restored(only_torch=self.sandbox.shares_rngs):
             result = function(*args, **kwargs)
@@ -143,36 +146,40 @@ class Replay(Trace):
     def _grad(self, losses: Any, *args: Any, **kwargs: Any) -> Any:
         gradients = torch.autograd.grad(self._unscaled(losses), *args, **kwargs)
         self.note_result(losses)
-        with self.aside():
-            births = filter(None, map(self.tracer.birth_of, tensors_in(gradients)))
-            self.in_gradients = min(births, key=lambda birth: birth.order, default=None)
+        with self.untraced():
+            sources = filter(None, map(self.tracer.source_of, tensors_in(gradients)))
+            self.gradient_source = min(sources, key=lambda source: source.order, default=None)
         return gradients
 
     def _unscaled(self, roots: Any) -> list[Tensor]:
-        """Without the loss scale, so that an overflow which it alone caused does not recur."""
+        """Removes the loss scale, so that an overflow that only the scale caused does not recur."""
         self.losses += losses_in(roots)
         scale = self._step.loss_scale
         return [root / scale if scale > 1 else root for root in tensors_in(roots)]
 
-    def _value(self, leaf: CallOutput | ExternalTensor | GeneratorState) -> Any:
+    def _resolve(self, leaf: CallOutput | ExternalTensor | GeneratorState) -> Any:
+        """The value to pass in place of one of the tape's placeholders."""
         if isinstance(leaf, GeneratorState):
             return torch.Generator(leaf.device).set_state(leaf.state)
         if isinstance(leaf, CallOutput):
             tensor = self._results[leaf.call][leaf.position]
             if leaf.requires_grad and not tensor.requires_grad:
-                tensor = tensor.requires_grad_() if leaf.is_leaf else self._unseen_graph(tensor)
+                tensor = tensor.requires_grad_() if leaf.is_leaf else self._detached_stand_in(tensor)
             return tensor
         if leaf.node:
             found = [tensor for tensor in self._lookalikes[leaf] if tensor.grad_fn]
             named = [tensor for tensor in found if tensor.grad_fn and tensor.grad_fn.name() == leaf.node]
-            return (named or found)[0] if found else self._unseen_graph(leaf.tensor)
-        if (earlier := leaf.as_it_was()) is None:
+            return (named or found)[0] if found else self._detached_stand_in(leaf.tensor)
+        if (earlier := leaf.original_values()) is None:
             raise Obstacle("changed")
-        is_data = earlier is leaf.tensor and leaf.copy is not None  # then a later copy may be of other values
+        # Data is detached to get a fresh alias: the script may have reused the tensor for other values.
+        is_data = earlier is leaf.tensor and leaf.copy is not None
         self._inputs[leaf] = self.sandbox.alias(earlier.detach() if is_data else earlier)
         return self._inputs[leaf]
 
-    def _unseen_graph(self, tensor: Tensor) -> Tensor:
+    def _detached_stand_in(self, tensor: Tensor) -> Tensor:
+        """Replaces a tensor whose graph was not taped. If a gradient reaches it, the replay is incomplete."""
+
         def reached(_: Tensor) -> None:
             self.gap = self.gap or "untaped"
 
@@ -184,37 +191,34 @@ class Replay(Trace):
             return leaf.clone()
 
     def _after_op(self, results: list[Tensor]) -> None:
-        """A tensor that a module left in an attribute, or that a hook kept, is known again by its values."""
+        """Recognises, by its values, a tensor that a module left in an attribute or that a hook kept."""
         for leaf, found in self._lookalikes.items():
             found += [tensor for tensor in results if _looks_like(tensor, leaf.tensor)]
 
     def _refuse_shards(self, model: nn.Module) -> None:
-        """Such as a frozen reference model's, whose weights have not been gathered."""
+        """Raises Obstacle for a sharded model whose weights were not gathered, such as a frozen reference."""
         for module in model.modules():
-            if private.sharding_hooks(module) or (
-                private.is_fsdp1(module) and id(module) not in self._unsharded.casts
-            ):
+            is_other_fsdp1 = private.is_fsdp1(module) and id(module) not in self._unsharded.casts
+            if is_other_fsdp1 or private.sharding_hooks(module):
                 raise Obstacle("sharded")
 
     def unwrap(self, module: nn.Module, arguments: Any) -> tuple[nn.Module, Any]:
         if not self.context.modules:
             self._refuse_shards(module)
-        self.sandbox.adopt(module)
-        if getattr(module, "device_ids", None) and is_wrapper(module):  # then it moves the inputs
+        self.sandbox.isolate(module)
+        if getattr(module, "device_ids", None) and is_wrapper(module):  # DDP would move the inputs
             arguments = Cast(next(module.parameters()).device)(arguments)
         elif cast := self._unsharded.casts.get(id(module)):
-            with self.aside(is_listening=True):
+            with self.untraced(is_enabled=True):
                 arguments = cast(arguments)
-        inner: Any = getattr(module, "module", None)
-        return (
-            (inner, arguments)
-            if is_wrapper(module) or private.is_fsdp1(module)
-            else super().unwrap(module, arguments)
-        )
+        if is_wrapper(module) or private.is_fsdp1(module):
+            inner: Any = module.module
+            return inner, arguments
+        return super().unwrap(module, arguments)
 
     def backward(self, original: Any, tensors: Any, args: Any, kwargs: Any) -> None:
         roots = self._unscaled(tensors)
-        if not self.in_loss:
+        if not self.loss_source:
             _refuse_older_graph(roots, self._first_node)
             for leaf in self.tracer.leaves.values():
                 self.sandbox.keep_gradient(leaf)
@@ -223,57 +227,53 @@ class Replay(Trace):
             raise _CallDone
 
     def is_trained(self, leaf: Tensor) -> bool:
-        """An input may require a gradient for a penalty's sake, and its own is then of no consequence."""
-        has_parameters = any(isinstance(one, nn.Parameter) for one in self.tracer.leaves.values())
+        """Ignores an input that requires a gradient only for a gradient penalty."""
+        has_parameters = any(isinstance(other, nn.Parameter) for other in self.tracer.leaves.values())
         return super().is_trained(leaf) and (isinstance(leaf, nn.Parameter) or not has_parameters)
 
-    def _followed_back(self, birth: Birth) -> Origin:
-        """A bad input may have been made in the loop itself, from sound data."""
-        origin = self.origin_of(birth)
-        made = (
-            _preparation_of(birth.tensor, self._step.preparations) if birth.source is Source.INPUT else None
-        )
-        if made is None:
+    def _origin_in_loop(self, source: NanSource) -> Origin:
+        """The source as an Origin. A NaN in an input is traced back to the loop's line that computed it, if any."""
+        origin = self.origin_of(source)
+        is_input = source.kind is SourceKind.INPUT
+        preparation = _preparation_of(source.tensor, self._step.preparations) if is_input else None
+        if preparation is None:
             return origin
         trace = Trace()
-        trace.context.site, trace.context.batch_size = made.site, self.context.batch_size
+        trace.context.site, trace.context.batch_size = preparation.site, self.context.batch_size
         with silenced(), trace.running():
-            trace.note_result(made.function(*made.args, **made.kwargs))
-        if trace.in_loss is None or trace.in_loss.source is not Source.COMPUTED:
+            trace.note_result(preparation.function(*preparation.args, **preparation.kwargs))
+        if trace.loss_source is None or trace.loss_source.kind is not SourceKind.COMPUTED:
             return origin
-        born = trace.origin_of(trace.in_loss)
-        # It is the model's input only if it was made before the model was given it.
+        computed = trace.origin_of(trace.loss_source)
+        # It counts as an input only if it was computed before being passed to a module.
         phase = "input" if origin.module_type and origin.name else "forward"
         name = origin.name if phase == "input" else None
-        return replace(born, phase=phase, name=name, samples=origin.samples or born.samples)
+        return replace(computed, phase=phase, name=name, samples=origin.samples or computed.samples)
 
 
 def _looks_like(tensor: Tensor, other: Tensor) -> bool:
-    kinds = [(one.shape, one.dtype, one.device, one.layout) for one in (tensor, other)]
+    kinds = [(side.shape, side.dtype, side.device, side.layout) for side in (tensor, other)]
     if kinds[0] != kinds[1] or tensor.layout != torch.strided:
         return False
-    closeness = 64 * torch.finfo(tensor.dtype).eps
-    usual = float(other.nan_to_num(0, 0, 0).abs().mean())
-    return torch.allclose(tensor, other, closeness, closeness * usual, equal_nan=True)
+    tolerance = 64 * torch.finfo(tensor.dtype).eps
+    scale = float(other.nan_to_num(0, 0, 0).abs().mean())
+    return torch.allclose(tensor, other, tolerance, tolerance * scale, equal_nan=True)
 
 
 def _refuse_older_graph(roots: Sequence[Tensor], first_node: int) -> None:
-    """Backward must not run on into the real step's graph."""
-    waiting, seen = [root.grad_fn for root in roots], set()
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            if private.node_number(node) < first_node:
-                raise Obstacle("untaped")
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
+    """Raises Obstacle if backward would continue into the real step's graph."""
+    nodes: set[Any] = set()
+    for root in roots:
+        list(leaves_under(root.grad_fn, nodes))
+    if any(private.node_number(node) < first_node for node in nodes):
+        raise Obstacle("untaped")
 
 
 def _preparation_of(tensor: Tensor | None, preparations: Sequence[Preparation]) -> Preparation | None:
-    """The call that made the first of the tensor's nonfinite ancestors out of finite ones."""
-    for made in reversed(preparations):
-        if tensor is not None and made.result.device == tensor.device and made.result.is_set_to(tensor):
-            tensor = next((one for one in tensors_in((made.args, made.kwargs)) if flaws_of(one)), None)
+    """The call that computed the tensor's first nonfinite ancestor from finite inputs."""
+    for call in reversed(preparations):
+        if tensor is not None and call.result.device == tensor.device and call.result.is_set_to(tensor):
+            tensor = next((given for given in tensors_in((call.args, call.kwargs)) if flaws_of(given)), None)
             if tensor is None:
-                return made
+                return call
     return None

@@ -1,4 +1,4 @@
-"""What a call depends on beside its arguments: the RNGs, autocast, DTensor's modes and the grad mode."""
+"""The global state that a call depends on: the RNGs, autocast, DTensor's modes and the grad mode."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from torch import Tensor
 
 from gradtool.recorder.hooks.private import DTensorModes, accelerators, is_any_autocast_enabled
 
-_STILL_SECONDS, _MOST_WAITS = 0.05, 20
+_QUIET_SECONDS, _MAX_WAITS = 0.05, 20
 
 
 class RngState(NamedTuple):
     cpu: Tensor
-    devices: dict[tuple[str, int], Tensor]  # all of them: a model need not be on the current one
+    devices: dict[tuple[str, int], Tensor]  # of every device: a model need not be on the current one
     python: Any
     numpy: Any
 
@@ -42,16 +42,19 @@ class RngState(NamedTuple):
             np.random.set_state(self.numpy)
 
 
-def others_stop_drawing() -> bool:
-    """Waits for a thread that prefetches batches to fill its queue: to rewind its RNG would repeat its draws."""
+def wait_for_quiet_rngs() -> bool:
+    """Waits until no other thread draws from Python's or numpy's RNG. Returns False if that does not happen.
+
+    Rewinding the RNG under a thread that prefetches batches would repeat its draws. It stops once its queue is full.
+    """
 
     def states() -> tuple[Any, ...]:
         _, keys, *rest = np.random.get_state()
         return random.getstate(), np.asarray(keys).tobytes(), *rest
 
-    for _ in range(_MOST_WAITS):
+    for _ in range(_MAX_WAITS):
         before = states()
-        time.sleep(_STILL_SECONDS if threading.active_count() > 1 else 0)
+        time.sleep(_QUIET_SECONDS if threading.active_count() > 1 else 0)
         if states() == before:
             return True
     return False
@@ -65,16 +68,15 @@ def _autocast() -> dict[str, torch.dtype]:
 class CallState(NamedTuple):
     wants_gradients: bool
     autocast: dict[str, torch.dtype]
-    rng: RngState | None  # None: the call draws nothing, or goes on from where the call before it stopped
+    rng: RngState | None  # None if the call draws nothing, or continues from the previous call's state
     dtensor: DTensorModes | None = None
 
     @staticmethod
     def now(with_rng: bool) -> CallState:
         if (dtensor := DTensorModes.now()) or with_rng or is_any_autocast_enabled():
-            return CallState(
-                torch.is_grad_enabled(), _autocast(), RngState.now() if with_rng else None, dtensor
-            )
-        return _USUAL[torch.is_grad_enabled()]
+            rng = RngState.now() if with_rng else None
+            return CallState(torch.is_grad_enabled(), _autocast(), rng, dtensor)
+        return _DEFAULT_STATES[torch.is_grad_enabled()]
 
     @contextmanager
     def restored(self, *, only_torch: bool) -> Iterator[None]:
@@ -91,4 +93,4 @@ class CallState(NamedTuple):
             yield
 
 
-_USUAL = CallState(False, {}, None), CallState(True, {}, None)
+_DEFAULT_STATES = CallState(False, {}, None), CallState(True, {}, None)  # by grad mode

@@ -1,7 +1,7 @@
-"""Lets a step be run again, and undoes what it can of that.
+"""Isolates a replay from the real training, and undoes as much of it as possible.
 
-Parameters are swapped for new leaves on the same memory, so that no `.grad` changes and no hook of DDP's fires.
-Older tensors that the step writes to, the RNGs and the variables that it reaches are put back afterwards.
+Parameters are swapped for aliases, new leaf tensors on the same memory, so that no `.grad` changes and no DDP hook
+fires. Existing tensors that the step writes to, the RNGs and the variables that it can reach are restored afterwards.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from gradtool.recorder.hooks import private
 from gradtool.recorder.trace.nests import tensors_in
 from gradtool.recorder.trace.operations import Operation
-from gradtool.recorder.trace.rng import RngState, others_stop_drawing
+from gradtool.recorder.trace.rng import RngState, wait_for_quiet_rngs
 from gradtool.recorder.trace.silence import silenced
 from gradtool.recorder.trace.variables import Variables
 
@@ -30,48 +30,49 @@ class Obstacle(Exception):
 class Sandbox:
     def __init__(
         self,
-        has_made: Callable[[Tensor], bool],
-        earlier: Mapping[int, tuple[Tensor, Tensor]],
+        is_new: Callable[[Tensor], bool],
+        copies: Mapping[int, tuple[Tensor, Tensor]],
         before_collective: Callable[[str], None] | None = None,
     ) -> None:
-        """`earlier` has tensors by their ids, each with the values that it had at the step.
+        """`is_new` tells whether the replay itself allocated a tensor.
 
-        Without `before_collective`, a step that talks to other ranks cannot be run.
+        `copies` maps a tensor's id to the tensor and a copy of its values at the step. Without `before_collective`, a
+        collective raises Obstacle.
         """
         self._before_collective = before_collective
-        self.doubt: str | None = None  # why the replay may differ from the step
-        self.shares_rngs = not others_stop_drawing()  # Python's and numpy's, with another thread
+        self.caveat: str | None = None  # why the replay may differ from the real step
+        self.shares_rngs = not wait_for_quiet_rngs()  # another thread uses Python's or numpy's
         self.variables = Variables()
-        self._has_made, self._earlier = has_made, earlier
+        self._is_new, self._copies = is_new, copies
         self._undo = ExitStack()
         self._aliases: dict[int, tuple[Tensor, Tensor]] = {}
-        self._adopted: set[int] = set()
+        self._isolated: set[int] = set()
 
     @contextmanager
     def entered(self, earlier: Variables | None, *changes: AbstractContextManager[None]) -> Iterator[None]:
-        """`changes` are entered once the variables are as they were."""
+        """Rewinds the variables to `earlier`, enters `changes`, and undoes everything on exit."""
         with self._undo as undo:
             undo.callback(RngState.now().restore, only_torch=self.shares_rngs)
             undo.enter_context(silenced())
             undo.enter_context(torch.autograd.set_detect_anomaly(False))
             if earlier:
-                undo.callback(earlier.as_they_are_now().restore)
+                undo.callback(earlier.snapshot_again().restore)
                 earlier.restore()
             for change in changes:
                 undo.enter_context(change)
             undo.callback(self.variables.restore)
             yield
             if self.shares_rngs or self.variables.has_generator:
-                self.doubt = "own_generator"
-            elif self.variables.has_moved_a_counter():  # so did the step, which began from another count
-                self.doubt = "stateful"
+                self.caveat = "own_generator"
+            elif self.variables.has_changed_number():  # then the real step did too, from another value
+                self.caveat = "stateful"
 
     def alias(self, tensor: Tensor, *, is_copied: bool = False) -> Tensor:
-        """With a version and a gradient of its own, and as a rule on the same memory."""
+        """A tensor with the same values, but its own version and gradient. It shares the memory unless copied."""
         if hasattr(tensor, "device_mesh") and not self._before_collective:
             raise Obstacle("sharded")
         if id(tensor) not in self._aliases:
-            alias = self._earlier[id(tensor)][1].to(tensor.device) if id(tensor) in self._earlier else tensor
+            alias = self._copies[id(tensor)][1].to(tensor.device) if id(tensor) in self._copies else tensor
             alias = alias.data.clone() if is_copied else alias.data
             if isinstance(tensor, nn.Parameter) and type(alias) is Tensor:
                 alias = private.as_parameter(alias, tensor)
@@ -85,43 +86,41 @@ class Sandbox:
             self._aliases[id(tensor)] = self._aliases[id(alias)] = tensor, alias
         return self._aliases[id(tensor)][1]
 
-    def adopt(self, model: nn.Module) -> None:
-        if id(model) in self._adopted:
+    def isolate(self, model: nn.Module) -> None:
+        """Swaps the model's tensors for aliases, saves its variables, and switches off its compilation."""
+        if id(model) in self._isolated:
             return
         self.variables.add(model)
         for module in model.modules():
-            self._adopted.add(id(module))
+            self._isolated.add(id(module))
             private.uncompile(module)
-            if (
-                isinstance(module, nn.RNNBase)
-                and module.dropout
-                and next(module.parameters()).device.type != "cpu"
-            ):
-                self.doubt = "cudnn_dropout"
+            has_rnn_dropout = isinstance(module, nn.RNNBase) and module.dropout
+            if has_rnn_dropout and next(module.parameters()).device.type != "cpu":
+                self.caveat = "cudnn_dropout"
             buffers = private.buffers_of(module)
             for table in (private.parameters_of(module), buffers, vars(module)):
                 for name, value in list(table.items()):
                     if isinstance(value, Tensor):
-                        if not isinstance(table, dict):  # a script module's, which `variables` cannot restore
+                        if not isinstance(table, dict):  # TorchScript's, which `variables` cannot restore
                             self._undo.callback(table.__setitem__, name, value)
-                        # A kernel from outside torch may update a buffer unseen.
-                        table[name] = self.alias(
-                            value, is_copied=table is buffers and value.numel() < _SMALL_BUFFER
-                        )
+                        # Buffers are copied, since a kernel from outside torch may update one unseen.
+                        is_copied = table is buffers and value.numel() < _SMALL_BUFFER
+                        table[name] = self.alias(value, is_copied=is_copied)
 
     def keep_gradient(self, leaf: Tensor) -> None:
-        """For a leaf that no module holds, and so was not swapped."""
+        """Protects the `.grad` of a leaf that no module holds, and that therefore has no alias."""
         if id(leaf) not in self._aliases:
             self._undo.callback(setattr, leaf, "grad", leaf.grad)
             leaf.grad = None
 
     def before_op(self, operation: Operation, values: Sequence[Any]) -> None:
+        """Saves the existing tensors and generators that an operation is about to change."""
         if operation.is_collective:
             if not self._before_collective:
                 raise Obstacle("collective")
             self._before_collective(operation.name)
         for tensor in tensors_in(operation.written(values)):
-            if tensor.layout == torch.strided and not self._has_made(tensor):
+            if tensor.layout == torch.strided and not self._is_new(tensor):
                 self._undo.callback(tensor.data.copy_, tensor.detach().clone())
         for generator in values:
             if isinstance(generator, torch.Generator):

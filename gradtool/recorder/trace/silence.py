@@ -1,20 +1,27 @@
-"""Drops what a replay prints, logs or warns of, and nothing that the script's other threads do."""
+"""Discards the output of a replay: what it prints, logs and warns of, and at exit what it writes to files."""
 
 from __future__ import annotations
 
+import io
 import logging
 import os
+import stat
 import sys
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
 from typing import Any
 
+from gradtool.recorder.hooks.frames import site_of_caller
 from gradtool.recorder.hooks.patches import patched
+from gradtool.recorder.trace.variables import instances_of
+
+_PLAIN_FILES = io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO
 
 
-class _Stream:
+class _ThreadMutedStream:
     def __init__(self, stream: Any, thread: int) -> None:
         self._stream, self._thread = stream, thread
 
@@ -27,9 +34,10 @@ class _Stream:
 
 @contextmanager
 def silenced() -> Iterator[None]:
+    """Discards this thread's prints and log records, and all warnings. Other threads still print."""
     thread = threading.get_ident()
-    out: Any = sys.stdout and _Stream(sys.stdout, thread)
-    errors: Any = sys.stderr and _Stream(sys.stderr, thread)
+    out: Any = sys.stdout and _ThreadMutedStream(sys.stdout, thread)
+    errors: Any = sys.stderr and _ThreadMutedStream(sys.stderr, thread)
 
     def handle(original: Any, logger: logging.Logger, record: logging.LogRecord) -> None:
         if threading.get_ident() != thread:
@@ -46,15 +54,51 @@ def silenced() -> Iterator[None]:
 
 
 @contextmanager
-def descriptors_silenced() -> Iterator[None]:
-    """Drops what any thread writes to stdout and stderr by any means, so it is for a script that has ended."""
-    with ExitStack() as stack, open(os.devnull, "wb") as nowhere:
-        for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
-            with suppress(OSError, ValueError):  # it is closed
-                stream.flush()
-                descriptor = stream.fileno()
-                stack.callback(os.close, saved := os.dup(descriptor))
-                stack.callback(os.dup2, saved, descriptor)
-                stack.callback(stream.flush)
-                os.dup2(nowhere.fileno(), descriptor)
+def writes_discarded() -> Iterator[None]:
+    """Discards writes to stdout, stderr and Python's files, so that a replay at exit leaves the script's files alone.
+
+    It affects every thread, so use it only after the script has ended.
+    """
+    with ExitStack() as undo, open(os.devnull, "wb") as null:
+        files = _open_files()
+        _flush(files)
+        for descriptor in {_descriptor_of(file) for file in files}:
+            undo.callback(os.close, saved := os.dup(descriptor))
+            undo.callback(os.dup2, saved, descriptor)
+            os.dup2(null.fileno(), descriptor)
+        undo.callback(_flush, files)
+        for path in ("builtins:open", "io:open", "pathlib:Path.open"):
+            undo.enter_context(patched(path, _open_without_writing))
+        undo.enter_context(patched("torch:save", lambda *_, **__: None))
         yield
+
+
+def _open_files() -> list[Any]:
+    """stdout, stderr, and the regular files that are open for writing."""
+    streams = [stream for stream in instances_of(io.IOBase) if _descriptor_of(stream) >= 0]
+    # A gzip file's checksum would still cover the discarded bytes, so its descriptor is left alone.
+    wrapped = {_descriptor_of(stream) for stream in streams if type(stream) not in _PLAIN_FILES}
+    files = [stream for stream in streams if _descriptor_of(stream) not in wrapped and stream.writable()]
+    regular = [file for file in files if stat.S_ISREG(os.fstat(file.fileno()).st_mode)]
+    return regular + [stream for stream in (sys.__stdout__, sys.__stderr__) if _descriptor_of(stream) >= 0]
+
+
+def _descriptor_of(stream: Any) -> int:
+    """-1 if the stream is closed, or is not backed by a file."""
+    with suppress(Exception):
+        os.fstat(descriptor := stream.fileno())
+        return int(descriptor)
+    return -1
+
+
+def _flush(files: list[Any]) -> None:
+    for file in files:
+        with suppress(OSError, ValueError):  # it has been closed
+            file.flush()
+
+
+def _open_without_writing(original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    is_for_cache = "triton" in (site_of_caller().library or ("",))[0]  # a kernel may be compiled again
+    if set(mode) & set("wax") and not (isinstance(file, int) or is_for_cache):
+        file, mode = Path(os.devnull), mode.replace("x", "w")
+    return original(file, mode, *args, **kwargs)

@@ -1,7 +1,7 @@
-"""Notes the calls that lead to a step's gradients: each outermost module, and the few functions between them.
+"""Records the calls that lead to a step's gradients: each top-level module, and the torch functions between them.
 
-The tape holds what came from outside, such as the batch, and never an activation: those are named by the call that
-made them, and a replay makes them again.
+The tape keeps external tensors, such as the batch, but never an activation. An activation is recorded as a result of
+the call that produced it, and a replay computes it again.
 """
 
 from __future__ import annotations
@@ -34,46 +34,48 @@ from gradtool.recorder.trace.operands import is_plain
 from gradtool.recorder.trace.rng import CallState
 from gradtool.training.live import is_distributed
 
-_MOST_BYTES = 128 << 20  # of earlier micro-batches
-_MOST_CALLS = 50_000
-_MOST_EVALUATIONS = 8  # modules in a row that make no graph
-_MOST_BESIDE_A_GRAPH = 512  # of those, which may be a teacher's or a sampler's
-_MOST_SHARED = 8  # updates that one forward pass may serve
-# For each forward pass, so that a loop over a small cell pays for its first calls only.
+_MAX_BYTES = 128 << 20  # of earlier micro-batches
+_MAX_CALLS = 50_000
+_MAX_EVAL_CALLS = 8  # module calls under no_grad, after which they are taken for an evaluation and dropped
+_MAX_NO_GRAD_CALLS = 512  # the same once the step has a graph, since they may be a teacher's or a sampler's
+_MAX_SHARED_UPDATES = 8  # that one forward pass may serve
+# Budgets of each forward pass, so that a loop over a small cell pays only for its first calls.
 _RNG_STATES, _COPIES, _PREPARATIONS = 4, 16, 32
 _COPY_BYTES, _PREPARATION_BYTES = 4 << 20, 8 << 20
-_FUNCTION, _PURE = Kind.FUNCTION, Use.PURE
+_FUNCTION, _PURE = Kind.FUNCTION, Use.PURE  # globals are faster than enum lookups
 
 
 class Tape:
+    """The calls of the current step. It runs on every top-level call of every step, so it must stay cheap."""
+
     def __init__(self, emit: Callable[[events.Event], None]) -> None:
         self._emit = emit
         self.called: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self.segment = Segment()
-        self.is_open = True  # else the next call begins a new segment
+        self.is_open = True  # False: the next call begins a new segment
         self.has_graph = False
         self._outputs: dict[int, CallOutput] = {}
         self._trained_sites: set[Site] = set()  # of calls that have led to a backward pass
-        self._owners: set[int] = set()  # the ids of the called modules that have weights
+        self._with_weights: set[int] = set()  # ids of the called modules that have weights
         self._running: Call | None = None
-        self._adding: Any = None  # the call whose arguments are being replaced by stand-ins
+        self._adding: Any = None  # the call whose arguments are being replaced by placeholders
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._number = self._held = self._prepared = self._evaluations = 0
+        self._segment_number = self._held_bytes = self._prepared_bytes = self._no_grad_calls = 0
         self._begin_pass()
 
     def _begin_pass(self) -> None:
-        self._rng_states, self._copies, self._preparations = _RNG_STATES, _COPIES, _PREPARATIONS
+        self._rng_budget, self._copy_budget, self._preparation_budget = _RNG_STATES, _COPIES, _PREPARATIONS
         self._is_editing_gradients = False
-        self._restarts_at: Any = True  # the function whose next call starts a forward pass; True for any
+        self._restarts_at: Any = True  # the function whose next call starts a forward pass, or True for any
 
     def wants_gradients(self) -> bool:
-        """Whether the outermost call does. Within it, reentrant checkpointing turns them off."""
+        """Whether the top-level call has gradients enabled. A reentrant checkpoint disables them inside it."""
         return self._running.state.wants_gradients if self._running else torch.is_grad_enabled()
 
     def handle(self, event: events.Event) -> None:
         match event:
             case events.BackwardFinished():
-                segment = self._opened()
+                segment = self._open_segment()
                 last = self._running or next(reversed(segment.calls), None)
                 if last and (last is self._running or (last.kind is Kind.BACKWARD and not last.has_backward)):
                     last.has_backward = True
@@ -90,86 +92,92 @@ class Tape:
                 self.close(is_shared=len(self._optimizers) > 1)
 
     def close(self, *, is_shared: bool = False) -> None:
-        """Ends the segment. `is_shared` says that another update may use its results."""
+        """Ends the segment. `is_shared` says that another optimizer's update may use its results."""
         if self.is_open:
             self.is_open = False
-            self._number += 1
+            self._segment_number += 1
             self._begin_pass()
             self._outputs = {
                 key: output
                 for key, output in (self._outputs.items() if is_shared else ())
-                if self._number - output.call.oldest < _MOST_SHARED
+                if self._segment_number - output.call.oldest < _MAX_SHARED_UPDATES
                 and output.requires_grad
                 and output.tensor() is not None
             }
 
-    def _opened(self) -> Segment:
+    def _open_segment(self) -> Segment:
         if not self.is_open:
             self.segment, self.is_open, self.has_graph = Segment(), True, False
-            self._held = self._prepared = self._evaluations = 0
+            self._held_bytes = self._prepared_bytes = self._no_grad_calls = 0
         return self.segment
 
     def forget_backward_passes(self) -> None:
-        """Their gradients were cleared with no update. The next forward pass has begun already."""
+        """Drops the passes whose gradients were cleared with no update. The next forward pass is kept."""
         self._forget_through(lambda call: call.has_backward)
         self.segment.gap = None
 
     def forget_model(self, weights: Collection[int]) -> None:
-        """Lets go of a model, by its weights' ids. The next one's step may have begun."""
+        """Drops the calls that use the weights with these ids. Later calls, of the next model, are kept."""
 
         def uses(call: Call) -> bool:
-            own = call.function.parameters() if isinstance(call.function, nn.Module) else ()
-            return any(id(one) in weights for one in (*(leaf.tensor for leaf in call.externals()), *own))
+            parameters = call.function.parameters() if isinstance(call.function, nn.Module) else ()
+            return any(
+                id(tensor) in weights for tensor in (*(leaf.tensor for leaf in call.externals()), *parameters)
+            )
 
-        self._opened()
+        self._open_segment()
         self._forget_through(uses)
         self._outputs = {key: output for key, output in self._outputs.items() if not uses(output.call)}
 
     def _forget_through(self, is_last: Callable[[Call], bool]) -> None:
-        self._forget(max((at + 1 for at, call in enumerate(self.segment.calls) if is_last(call)), default=0))
+        ends = (index + 1 for index, call in enumerate(self.segment.calls) if is_last(call))
+        self._forget(max(ends, default=0))
 
     def _forget(self, count: int) -> None:
+        """Drops the segment's first `count` calls."""
         segment = self.segment
         forgotten, segment.calls = set(segment.calls[:count]), segment.calls[count:]
         if any(call.has_backward for call in forgotten):
             segment.gap = "too_long"
         self._outputs = {key: output for key, output in self._outputs.items() if output.call not in forgotten}
-        self._held, self._evaluations = sum(call.nbytes for call in segment.calls), 0
-        self._rng_states, self._copies = _RNG_STATES, _COPIES
+        self._held_bytes, self._no_grad_calls = sum(call.nbytes for call in segment.calls), 0
+        self._rng_budget, self._copy_budget = _RNG_STATES, _COPIES
 
     def _make_room(self) -> None:
-        """Keeps an evaluation loop, or a long accumulation, from piling up its batches."""
+        """Drops old calls, so that an evaluation loop or a long accumulation does not pile up its batches."""
         calls = self.segment.calls
-        if self._evaluations > (_MOST_BESIDE_A_GRAPH if self.has_graph else _MOST_EVALUATIONS):
+        if self._no_grad_calls > (_MAX_NO_GRAD_CALLS if self.has_graph else _MAX_EVAL_CALLS):
             self._forget(len(calls))
-        elif self._held > _MOST_BYTES:
+        elif self._held_bytes > _MAX_BYTES:
             if passes := backward_ends(calls):
                 self._forget(passes[0])
-            elif sum(call.kind is not _FUNCTION and call.nbytes > 0 for call in calls) > _MOST_EVALUATIONS:
+            elif sum(call.kind is not _FUNCTION and call.nbytes > 0 for call in calls) > _MAX_EVAL_CALLS:
                 self._forget(len(calls))
 
     def note_gap(self, reason: str) -> None:
-        self._opened().gap = reason
+        self._open_segment().gap = reason
 
     def withdraw(self) -> None:
+        """Takes the running call off the tape, so that the calls inside it are recorded instead."""
         if self._running and self.segment.calls[-1:] == [self._running]:
-            self._held -= self.segment.calls.pop().nbytes
+            self._held_bytes -= self.segment.calls.pop().nbytes
         self._running = None
 
     def run_call(self, kind: Kind, function: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Records and runs a module, a custom or compiled function, or a backward pass."""
         if kind is Kind.OPAQUE and self._only_reads_a_dtensor(tensors_in(args)):
             return run(*args, **kwargs)
         if not self.is_open:
-            self._opened()
+            self._open_segment()
         is_training = None
         if isinstance(function, nn.Module):
             is_training = function.training
-            if id(function) not in self.called or self._rng_states:
+            if id(function) not in self.called or self._rng_budget:
                 self._note_module(function)
         if self._restarts_at is not None and kind is not Kind.BACKWARD:
             self._note_restart(function)
-        self._evaluations += not torch.is_grad_enabled()
-        if self._evaluations or self._held > _MOST_BYTES:
+        self._no_grad_calls += not torch.is_grad_enabled()
+        if self._no_grad_calls or self._held_bytes > _MAX_BYTES:
             self._make_room()
         call = self._running = self._add(kind, function, args, kwargs, kind is not Kind.BACKWARD, is_training)
         try:
@@ -181,23 +189,25 @@ class Tape:
             self._running = None
 
     def _only_reads_a_dtensor(self, given: list[Tensor]) -> bool:
-        """Whether it takes a DTensor and nothing of the forward pass, as `full_tensor()` of a gradient does."""
+        """Whether a call takes a DTensor and nothing of the forward pass, as `full_tensor()` of a gradient does."""
         return any(map(is_distributed, given)) and not any(
-            (one.requires_grad and torch.is_grad_enabled()) or self._has_made(one) for one in given
+            (tensor.requires_grad and torch.is_grad_enabled()) or self._is_taped_output(tensor)
+            for tensor in given
         )
 
     def _note_module(self, module: nn.Module) -> None:
         self.called[id(module)] = module
         has_weights = next(module.parameters(), None) is not None
-        (self._owners.add if has_weights else self._owners.discard)(id(module))
+        (self._with_weights.add if has_weights else self._with_weights.discard)(id(module))
         while not private.parameters_of(module) and (child := next(module.children(), None)) is not None:
             module = child
-        # `functional_call` will have put the module's own back by the time of a replay.
+        # `functional_call` will have restored the module's real weights by the time of a replay.
         is_borrowed = any(type(weight) is Tensor for weight in private.parameters_of(module).values())
         if is_borrowed and not isinstance(module, torch.jit.ScriptModule):
             self.segment.gap = "borrowed"
 
     def _note_restart(self, function: Any) -> None:
+        """Emits an event if this call starts a forward pass, or restarts one after a skipped nonfinite loss."""
         if not torch.is_grad_enabled():
             return
         if self.segment.bad_loss and function == self._restarts_at:
@@ -206,38 +216,39 @@ class Tape:
             # Earlier micro-batches stay, since their gradients do.
             passes = backward_ends(self.segment.calls)
             self.segment.calls = self.segment.calls[: max(passes, default=0)]
-            self._rng_states, self._copies = _RNG_STATES, _COPIES
+            self._rng_budget, self._copy_budget = _RNG_STATES, _COPIES
         elif self._restarts_at is True and isinstance(function, nn.Module):
             self._restarts_at = None
             self._emit(events.ForwardStarted(function))
 
     def run_function(self, use: Use, function: Any, args: Any, kwargs: Any) -> Any:
+        """Runs a torch function, and records it if it uses a weight or the result of a recorded call."""
         wants_gradients = torch.is_grad_enabled()
-        if self._is_editing_gradients and not wants_gradients:  # a clip by hand, in many calls of no interest
+        if self._is_editing_gradients and not wants_gradients:  # a hand-written clip: many calls, none needed
             return function(*args, **kwargs)
         if use is Use.NUMBER:
             result = function(*args, **kwargs)
             if type(result) is float and not math.isfinite(result):
-                self._note_test(args[0])
+                self._note_loss_check(args[0])
             return result
         given = tensors_in((*args, *kwargs.values()) if kwargs else args)
         is_in_graph = is_wanted = False
         for tensor in given:
             is_in_graph = is_in_graph or (wants_gradients and tensor.requires_grad)
-            is_wanted = is_wanted or is_in_graph or self._has_made(tensor)
+            is_wanted = is_wanted or is_in_graph or self._is_taped_output(tensor)
         target = given[0] if use is Use.IN_PLACE and given else None
         if target is not None:
-            is_wanted = self._has_made(target) or (
+            is_wanted = self._is_taped_output(target) or (
                 is_in_graph and not (target.is_leaf and target.requires_grad)
             )
         if not is_wanted:
             result = function(*args, **kwargs)
-            if use is Use.RANDOM:  # the next call does not go on from the last one's RNG state
-                self._rng_states = self._rng_states or 1
-            elif self._preparations and use is _PURE and given:
+            if use is Use.RANDOM:  # the next call needs its own RNG state
+                self._rng_budget = self._rng_budget or 1
+            elif self._preparation_budget and use is _PURE and given:
                 self._note_preparation(function, args, kwargs, given, result)
             return result
-        self._opened()
+        self._open_segment()
         if self.segment.bad_loss:
             self._note_restart(function)
         call = self._add(_FUNCTION, function, args, kwargs, use is not _PURE, None)
@@ -245,48 +256,45 @@ class Tape:
         if call:
             self._note_result(call, result if target is None else target)
         if use is Use.TEST and args:
-            self._note_test(args[0])
+            self._note_loss_check(args[0])
         elif function is torch.autograd.grad and args:
             self._emit(events.AutogradGradCalled(losses_in(args[0])))
         return result
 
-    def _has_made(self, tensor: Tensor) -> bool:
+    def _is_taped_output(self, tensor: Tensor) -> bool:
         output = self._outputs.get(id(tensor))
         return output is not None and output.tensor() is tensor
 
     def _add(
         self, kind: Kind, function: Any, args: Any, kwargs: Any, may_draw: bool, is_training: bool | None
     ) -> Call | None:
-        """Before the call is made."""
-        with_rng = may_draw and self._rng_states > 0
-        if (with_rng or self._copies) and private.is_capturing():
+        """Appends a call that is about to be made. Returns None if it cannot be recorded."""
+        with_rng = may_draw and self._rng_budget > 0
+        if (with_rng or self._copy_budget) and private.is_capturing():
             return None
-        if len(self.segment.calls) > _MOST_CALLS:
-            self._forget(_MOST_CALLS)
-        self._rng_states -= with_rng
+        if len(self.segment.calls) > _MAX_CALLS:
+            self._forget(_MAX_CALLS)
+        self._rng_budget -= with_rng
         try:
             state = CallState.now(with_rng)
-            # The script may drop a model to have its memory back. A loss module may be made for one call.
-            target = (
-                weakref.ref(function)
-                if is_training is not None and id(function) in self._owners
-                else function
+            # Hold a model weakly, as the script may delete it to free memory. A loss module may be a temporary.
+            is_model = is_training is not None and id(function) in self._with_weights
+            target = weakref.ref(function) if is_model else function
+            call = self._adding = Call(
+                kind, target, state, site_of_caller(), self._segment_number, is_training
             )
-            call = self._adding = Call(kind, target, state, site_of_caller(), self._number, is_training)
-            call.args, call.kwargs = (
-                mapped(args, self._stand_in, 1),
-                mapped(kwargs, self._stand_in, 1) if kwargs else {},
-            )
-        except Exception:  # an argument that cannot be looked into
+            call.args = mapped(args, self._placeholder, 1)
+            call.kwargs = mapped(kwargs, self._placeholder, 1) if kwargs else {}
+        except Exception:  # an argument that cannot be inspected
             self.segment.gap = "untaped"
             return None
         finally:
             self._adding = None
         self.segment.calls.append(call)
-        self._held += call.nbytes
+        self._held_bytes += call.nbytes
         return call
 
-    def _stand_in(self, leaf: Any) -> Leaf:
+    def _placeholder(self, leaf: Any) -> Leaf:
         call = self._adding
         if (output := self._outputs.get(id(leaf))) is not None and id(output.tensor()) == id(leaf):
             if output.call.oldest < call.oldest:
@@ -300,8 +308,8 @@ class Tape:
             return ExternalTensor(leaf.detach(), private.version_of(leaf), node.name(), None)
         nbytes, copy = 0 if leaf.requires_grad else leaf.numel() * leaf.element_size(), None
         call.nbytes += nbytes
-        if self._copies and 0 < nbytes <= _COPY_BYTES and is_plain(leaf):
-            self._copies -= 1
+        if self._copy_budget and 0 < nbytes <= _COPY_BYTES and is_plain(leaf):
+            self._copy_budget -= 1
             copy = leaf.clone()
         return ExternalTensor(leaf, private.version_of(leaf), None, copy)
 
@@ -309,7 +317,7 @@ class Tape:
         try:
             for position, tensor in enumerate(tensors_in(result)):
                 requires_grad, is_leaf = tensor.requires_grad, tensor.is_leaf
-                if not (is_leaf and requires_grad) or self._has_made(tensor):  # not a parameter
+                if not (is_leaf and requires_grad) or self._is_taped_output(tensor):  # not a parameter
                     output = CallOutput(call, position, weakref.ref(tensor), requires_grad, is_leaf)
                     self._outputs[id(tensor)] = output
                 self.has_graph |= requires_grad
@@ -323,23 +331,26 @@ class Tape:
             return
         nbytes = sum(tensor.numel() * tensor.element_size() for tensor in (*given, result))
         if nbytes <= _PREPARATION_BYTES:
-            # Before the first module, any number may be the data's; an evaluation has them too.
-            self._preparations -= self.has_graph and self.is_open and self._restarts_at is None
-            kept = self._opened().preparations
+            # Calls before the first module are free: they may all prepare data, or belong to an evaluation.
+            self._preparation_budget -= self.has_graph and self.is_open and self._restarts_at is None
+            kept = self._open_segment().preparations
             kept.append(Preparation(function, args, kwargs, result, site_of_caller(), nbytes))
-            self._prepared += nbytes
-            while self._prepared > _PREPARATION_BYTES or len(kept) > 4 * _PREPARATIONS:
-                self._prepared -= kept.popleft().nbytes
+            self._prepared_bytes += nbytes
+            while self._prepared_bytes > _PREPARATION_BYTES or len(kept) > 4 * _PREPARATIONS:
+                self._prepared_bytes -= kept.popleft().nbytes
 
-    def _note_test(self, tensor: Tensor) -> None:
-        """The script has looked at what may be its loss. If that is nonfinite, it may give up before backward."""
+    def _note_loss_check(self, tensor: Tensor) -> None:
+        """Notes that the script has checked its loss and found it nonfinite, since it may now skip backward."""
         segment = self.segment
-        if not self.is_open or segment.bad_loss or not self._has_made(tensor) or private.is_capturing():
-            return
         if (
-            not (tensor.requires_grad and tensor.numel() == 1 and is_plain(tensor))
-            or tensor.detach().isfinite()
+            not self.is_open
+            or segment.bad_loss
+            or not self._is_taped_output(tensor)
+            or private.is_capturing()
         ):
+            return
+        may_be_loss = tensor.requires_grad and tensor.numel() == 1 and is_plain(tensor)
+        if not may_be_loss or tensor.detach().isfinite():
             return
         test = self._add(_FUNCTION, torch.isnan, (tensor,), {}, False, None)
         forward = [call for call in with_ancestors([test] if test else []) if call.state.wants_gradients]
@@ -349,7 +360,6 @@ class Tape:
         )
         if forward and not is_evaluation and set(used).isdisjoint(forward):
             segment.bad_loss = test
-            self._restarts_at = next(
-                (call for call in forward if call.is_training is not None), forward[0]
-            ).function
+            modules = (call for call in forward if call.is_training is not None)
+            self._restarts_at = next(modules, forward[0]).function
             self._emit(events.NonfiniteLossRead())

@@ -1,4 +1,4 @@
-"""One step as the tape saw it, with what a replay needs after the script has gone on."""
+"""One recorded step, with what is needed to replay it after the script has moved on."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from gradtool.training.ranks import rank_and_world
 
 
 class ReplayTeam(Protocol):
-    """The ranks that replay a step together. `gather` and `before_collective` raise Obstacle if one is missing."""
+    """The ranks that replay a step together. `gather` and `before_collective` raise Obstacle if a rank is missing."""
 
     unsharded: Unsharded | None
     obstacle: str | None
@@ -40,14 +40,14 @@ class ReplayTeam(Protocol):
 class TapedStep:
     segment: InitVar[Segment]
     models: Sequence[nn.Module]
-    losses: list[Tensor] | None  # as they went into backward; None if the step did not get that far
+    losses: list[Tensor] | None  # as passed to backward; None if the step did not get that far
     loss_scale: float = 1.0
-    was_edited: bool = False  # the script had read the gradients before they were measured
+    was_edited: bool = False  # the script accessed the gradients before they were measured
     variables: Variables | None = None
     copies: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # by id, each tensor and its copy
-    has_later_weights: bool = False  # the script has gone on, and there are no copies
+    has_later_weights: bool = False  # the weights have since been updated, and there are no copies
     team: ReplayTeam | None = None  # of a sharded model
-    obstacle: str | None = None  # to its replay
+    obstacle: str | None = None  # why it cannot be replayed
 
     def __post_init__(self, segment: Segment) -> None:
         self.calls = with_ancestors(segment.calls)
@@ -61,11 +61,9 @@ class TapedStep:
         return [*self.models, *self._functions, *arguments]
 
     def tensors(self) -> list[Tensor]:
-        """The weights and buffers of its modules, and its inputs."""
-        modules = [root for root in self._roots() if isinstance(root, nn.Module)]
-        found = [
-            one for module in dict.fromkeys(modules) for one in (*module.parameters(), *module.buffers())
-        ]
+        """The weights and buffers of the step's modules, and its inputs."""
+        modules = dict.fromkeys(root for root in self._roots() if isinstance(root, nn.Module))
+        found = [tensor for module in modules for tensor in (*module.parameters(), *module.buffers())]
         found += [leaf.tensor for call in self.calls for leaf in call.externals()]
         return list({id(tensor): tensor for tensor in found}.values())
 
@@ -75,18 +73,22 @@ class TapedStep:
             self.variables.add(root)
 
     def save_tensors(self, most_bytes: int) -> None:
-        """Copies them to the host, if they fit. Frozen weights stay as they are, so they need no copy."""
-        changing = [one for one in self.tensors() if one.requires_grad or not isinstance(one, nn.Parameter)]
-        if max(nbytes_of(changing), self.team.nbytes if self.team else 0) <= most_bytes:
-            if self.team:
-                with suppress(Obstacle):
-                    self.team.gather(to_host=True)
-            self.copies = {
-                id(one): (one, one.detach().to("cpu", copy=True)) for one in changing
-            } | self.copies
-            for leaf in (leaf for call in self.calls for leaf in call.externals()):
-                if leaf.copy is None and id(leaf.tensor) in self.copies and leaf.as_it_was() is not None:
-                    leaf.copy = None if leaf.tensor.requires_grad else self.copies[id(leaf.tensor)][1]
+        """Copies the step's tensors to the host, if they fit in `most_bytes`. Frozen weights need no copy."""
+        changing = [
+            tensor
+            for tensor in self.tensors()
+            if tensor.requires_grad or not isinstance(tensor, nn.Parameter)
+        ]
+        if max(nbytes_of(changing), self.team.nbytes if self.team else 0) > most_bytes:
+            return
+        if self.team:
+            with suppress(Obstacle):
+                self.team.gather(to_host=True)
+        copies = {id(tensor): (tensor, tensor.detach().to("cpu", copy=True)) for tensor in changing}
+        self.copies = copies | self.copies
+        for leaf in (leaf for call in self.calls for leaf in call.externals()):
+            if leaf.copy is None and id(leaf.tensor) in self.copies and leaf.original_values() is not None:
+                leaf.copy = None if leaf.tensor.requires_grad else self.copies[id(leaf.tensor)][1]
 
     @property
     def copied_bytes(self) -> int:
@@ -99,40 +101,37 @@ class TapedStep:
             self.team.unsharded = None
 
     def training_calls(self) -> list[Call]:
-        """Without an evaluation that came just before the step."""
+        """The step's calls, without any evaluation that ran just before it."""
         used = with_ancestors([call for call in self.calls if call.has_backward])
-        # A result that a module left in an attribute hides the call that made it.
+        # If a module left a result in an attribute, the call that produced it cannot be traced back.
         if not used or self.gap or any(leaf.node for call in used for leaf in call.externals()):
             used = with_ancestors([call for call in self.calls if call.state.wants_gradients])
         chosen = set(used)
         return [call for call in self.calls if call in chosen]
 
     def inputs(self, calls: Sequence[Call] | None = None) -> Iterator[tuple[str, Call, Tensor]]:
-        """The data that came from outside into these calls, or into all, as it was, by the name of its argument."""
+        """Yields the name, the call and the original values of each data tensor passed to these calls, or to any."""
         seen = set()
-        # On several ranks, the calls of a step that had no update run on into the next forward pass.
+        # On several ranks, a step with no update also holds the next forward pass, which is cut off here.
         ends = backward_ends(self.calls) if self.losses else []
         wanted = set(self.calls if calls is None else calls)
         for call in filter(wanted.__contains__, self.calls[: max(ends, default=None)]):
-            prefix = (
-                "" if call.is_training is not None else f"{getattr(call.function, '__name__', 'function')}."
-            )
+            is_module = call.is_training is not None
+            prefix = "" if is_module else f"{getattr(call.function, '__name__', 'function')}."
             for name, leaf in named_arguments(call.function, call.args, call.kwargs):
-                is_data = isinstance(leaf, ExternalTensor) and not (
-                    leaf.node or isinstance(leaf.tensor, nn.Parameter)
-                )
-                if is_data and id(leaf.tensor) not in seen and (tensor := leaf.as_it_was()) is not None:
+                if not isinstance(leaf, ExternalTensor) or leaf.node or isinstance(leaf.tensor, nn.Parameter):
+                    continue
+                if id(leaf.tensor) not in seen and (tensor := leaf.original_values()) is not None:
                     seen.add(id(leaf.tensor))
                     yield prefix + name, call, tensor
 
 
 def nbytes_of(tensors: object) -> int:
-    return sum(
-        one.numel() * one.element_size() for one in tensors_in(tensors) if not nn.parameter.is_lazy(one)
-    )
+    materialised = (tensor for tensor in tensors_in(tensors) if not nn.parameter.is_lazy(tensor))
+    return sum(tensor.numel() * tensor.element_size() for tensor in materialised)
 
 
 def may_be_received(call: Call, tensor: Tensor) -> bool:
-    """What a pipeline's stage receives is a gradient, or wants one to send back. A NaN in it is not the data's."""
+    """Whether the tensor may be an activation or a gradient from another pipeline stage, rather than data."""
     is_activation = tensor.requires_grad and not isinstance(tensor, nn.Parameter)
     return (rank_and_world()[1] or 1) > 1 and (is_activation or call.kind is Kind.BACKWARD)

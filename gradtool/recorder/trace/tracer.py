@@ -1,12 +1,13 @@
-"""Follows NaN and Inf from operation to operation.
+"""Follows NaN and Inf from one ATen operation to the next.
 
-Each result that is not finite is marked with the birth of the input that spoiled it, or else as born there. The
-birth to blame is then read off the loss or a gradient, so a NaN that is dropped on the way is never named. A
-mask's -inf is marked as meant, and what is first made of it is born there.
+Each nonfinite result is tagged with the NanSource of the input that made it so, or with a new one if its inputs were
+finite. The source to blame is then read off the loss or a gradient, so a NaN that is dropped on the way is never
+reported. A mask's -inf is tagged as intended, and the first NaN computed from it gets a new source.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,12 +25,12 @@ from gradtool.recorder.trace.nests import tensors_in
 from gradtool.recorder.trace.operands import (
     SINGULAR,
     SOFTMAXES,
-    Flaws,
-    bad_rows,
+    NonfiniteCounts,
     cause_of,
     dtype_name,
     flaws_of,
     has_numbers,
+    nonfinite_rows,
     numbers_of,
     operand_of,
 )
@@ -37,79 +38,80 @@ from gradtool.recorder.trace.operations import Operation, operation_of
 from gradtool.runs.incidents import Operand
 from gradtool.training.live import PLAIN_TYPES
 
-_MOST_SAMPLES = 8
+_MAX_SAMPLES = 8
 _WRAPPERS = ("DTensor", "AsyncCollectiveTensor")
 
 
-class Source(IntEnum):
-    """Of several that spoil one result, the lowest is blamed."""
+class SourceKind(IntEnum):
+    """Where a NaN or Inf came from. If several reach one result, the lowest is blamed."""
 
     WEIGHT = 0
     INPUT = 1
     COMPUTED = 2
-    BUFFER = 3  # the step itself may have spoiled it, before the replay
-    RECEIVED = 4  # from another rank, which names its birth
+    BUFFER = 3  # the real step may have written the NaN, before the replay
+    RECEIVED = 4  # from another rank, which reports its origin
     MASK = 5
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     op: str | None
     site: Site
     modules: tuple[nn.Module, ...]  # outermost first
 
 
 @dataclass(eq=False)
-class Birth:
-    source: Source
+class NanSource:
+    """The place where a NaN or Inf first appeared."""
+
+    kind: SourceKind
     phase: str
-    place: Place
+    location: Location
     value: str
-    order: int
     operands: tuple[Operand, ...] = ()
     cause: str | None = None
     count: int | None = None
     name: str | None = None
-    tensor: Tensor | None = None  # that came from outside
+    tensor: Tensor | None = None  # the weight, buffer or input that held it
     samples: tuple[int, ...] | None = None
-    then: Place | None = None  # where its Inf became NaN
-    own_backward: Site | None = None  # the line of a hook or a custom backward that made it
+    became_nan: Location | None = None  # where its Inf became NaN
+    backward_code: Site | None = None  # the line of the hook or custom backward that computed it
+    order: int = field(default_factory=itertools.count().__next__)  # earlier sources are blamed first
 
 
-class _Forward(NamedTuple):
-    place: Place
+class _ForwardOp(NamedTuple):
+    location: Location
     operands: Sequence[Any]  # tensors and numbers if the operation is singular, else only their shapes
 
 
 class _External(NamedTuple):
-    source: Source
+    kind: SourceKind
     name: str | None
     tensor: Tensor
 
 
 class _Allocation(NamedTuple):
-    place: Place
-    flaws: Flaws  # of the memory as it was given
+    location: Location
+    counts: NonfiniteCounts  # of the uninitialised memory
 
 
 @dataclass(eq=False)
 class TraceContext:
-    """What the tracer is told of the code that it runs under."""
+    """What the tracer needs to know about the code that it traces."""
 
     boundary: FrameType | None = None  # frames from here outward are not the step's
-    site: Site = field(default_factory=Site)  # that stands for them
+    site: Site = field(default_factory=Site)  # the line that replaces those frames
     modules: list[nn.Module] = field(default_factory=list)
     batch_size: int | None = None
     is_updating: bool = False
-    fill: float | None = None  # for memory that an operation leaves unwritten
+    fill: float | None = None  # the value to put in uninitialised memory
     before_op: Callable[[Operation, Sequence[Any]], None] = lambda *_: None
     after_op: Callable[[list[Tensor]], None] = lambda _: None
 
 
 def _storage(tensor: Tensor) -> Any:
-    """Views share it, and so their marks."""
-    return (
-        private.local_part(tensor) if tensor.layout == torch.strided else numbers_of(tensor)
-    ).untyped_storage()
+    """The key by which a tensor is tagged. Views share their storage, and so their tag."""
+    dense = private.local_part(tensor) if tensor.layout == torch.strided else numbers_of(tensor)
+    return dense.untyped_storage()
 
 
 class Tracer(private.TorchDispatchMode):  # type: ignore[misc]
@@ -118,59 +120,57 @@ class Tracer(private.TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, context: TraceContext) -> None:
         super().__init__()
         self.context = context
-        self.leaves: dict[int, Tensor] = {}  # that require a gradient
-        self.last_read: Birth | None = None  # of the latest nonfinite value that was tested or made a number
-        self.is_listening = True
-        self._marks: WeakKeyDictionary[Any, Birth] = WeakKeyDictionary()
+        self.leaves: dict[int, Tensor] = {}  # by id, those that require a gradient
+        self.last_checked: NanSource | None = None  # of the last nonfinite value that the script checked
+        self.is_enabled = True
+        self._sources: WeakKeyDictionary[Any, NanSource] = WeakKeyDictionary()
         self._externals: WeakKeyDictionary[Any, _External] = WeakKeyDictionary()
-        # The storages that were made within the trace.
-        self._made: WeakKeyDictionary[Any, _Allocation | None] = WeakKeyDictionary()
-        self._spreading: Birth | None = None  # the latest that was seen, until an operation drops its values
+        # The storages that were allocated during the trace. Those with uninitialised memory have an _Allocation.
+        self._allocations: WeakKeyDictionary[Any, _Allocation | None] = WeakKeyDictionary()
+        self._latest_source: NanSource | None = None  # until an operation drops its values
         self.operations = 0
         self.has_unwritten_memory = False
-        self._forwards: dict[int, _Forward] = {}
-        self._sequence = private.next_node_number()
-        self._order = 0
+        self._forward_ops: dict[int, _ForwardOp] = {}
+        self._node_number = private.next_node_number()
 
-    def introduce(self, tensor: Tensor, source: Source, name: str | None) -> None:
-        """Names a tensor from outside, in case it turns out to be nonfinite."""
-        if (
-            tensor.layout == torch.strided
-            and type(private.local_part(tensor)) in PLAIN_TYPES
-            and flaws_of(tensor)
-        ):
-            self._externals.setdefault(_storage(tensor), _External(source, name, tensor))
+    def name_external(self, tensor: Tensor, kind: SourceKind, name: str | None) -> None:
+        """Gives a name to a weight, buffer or input, if it is nonfinite."""
+        is_dense = tensor.layout == torch.strided and type(private.local_part(tensor)) in PLAIN_TYPES
+        if is_dense and flaws_of(tensor):
+            self._externals.setdefault(_storage(tensor), _External(kind, name, tensor))
 
-    def has_made(self, tensor: Tensor) -> bool:
-        return _storage(tensor) in self._made
+    def is_new(self, tensor: Tensor) -> bool:
+        """Whether the tensor's memory was allocated during the trace."""
+        return _storage(tensor) in self._allocations
 
-    def birth_of(self, tensor: Tensor) -> Birth | None:
-        flaws = flaws_of(tensor)
-        return self._birth_of(tensor, flaws, self._place(None)) if flaws else None
+    def source_of(self, tensor: Tensor) -> NanSource | None:
+        """The source of the tensor's NaN or Inf. None if it is finite."""
+        counts = flaws_of(tensor)
+        return self._source_of(tensor, counts, self._location(None)) if counts else None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not self.is_listening or private.is_faking():
+        if not self.is_enabled or private.is_faking():
             return func(*args, **kwargs)
         self.operations += 1
         operation = operation_of(func)
         values = operation.values(args, kwargs)
         read = operation.read(values)
-        self.leaves.update((id(one), one) for one in tensors_in(values) if one.is_leaf and one.requires_grad)
+        self.leaves |= {id(leaf): leaf for leaf in tensors_in(values) if leaf.is_leaf and leaf.requires_grad}
         if any(kind.__name__ in _WRAPPERS for kind in types):
             self._note_node(operation, read, {})
-            return NotImplemented  # its class takes over, and calls operations on the local tensors
+            return NotImplemented  # the subclass then runs operations on its local tensors
         self.context.before_op(operation, values)
         written = tensors_in(operation.written(values))
-        # What an operation overwrites is gone by the time that its result is known.
-        before = {id(tensor): tensor.clone() for tensor in written if any(tensor is one for one in read)}
+        # Copy the inputs that the operation overwrites, since they may be needed to explain its result.
+        before = {id(tensor): tensor.clone() for tensor in written if id(tensor) in map(id, read)}
         self._note_node(operation, read, before)
         if operation.is_test:
-            self._note_test(read)
+            self._note_check(read)
         try:
             result = func(*args, **kwargs)
         except Exception:
-            self._note_test(read)
+            self._note_check(read)
             raise
         if operation.is_collective:
             private.wait_for(result)
@@ -179,7 +179,7 @@ class Tracer(private.TorchDispatchMode):  # type: ignore[misc]
         if not operation.is_view:
             self._note_storages(operation, values, returned)
             if not operation.name.startswith("empty"):
-                self._mark(operation, values, before, returned, written)
+                self._tag_results(operation, values, before, returned, written)
         return result
 
     def _note_storages(self, operation: Operation, values: Sequence[Any], returned: list[Tensor]) -> None:
@@ -189,14 +189,14 @@ class Tracer(private.TorchDispatchMode):  # type: ignore[misc]
                 continue
             allocation = None
             if has_numbers(tensor) and (unwritten := operation.unwritten(values, tensor)) is not None:
-                self.note_arguments(values)  # of `empty_like`: a kernel may be about to read them
+                self.note_arguments(values)  # a custom kernel may be about to read `empty_like`'s input
                 self.has_unwritten_memory = True
                 if self.context.fill is not None:
                     unwritten.fill_(self.context.fill)
-                allocation = _Allocation(self._place(operation.name), flaws_of(unwritten))
-            self._made[_storage(tensor)] = allocation
+                allocation = _Allocation(self._location(operation.name), flaws_of(unwritten))
+            self._allocations[_storage(tensor)] = allocation
 
-    def _mark(
+    def _tag_results(
         self,
         operation: Operation,
         values: Sequence[Any],
@@ -205,213 +205,196 @@ class Tracer(private.TorchDispatchMode):  # type: ignore[misc]
         written: list[Tensor],
     ) -> None:
         read, is_clean = operation.read(values), True
-        for at, tensor in enumerate({id(one): one for one in (*returned, *written)}.values()):
-            flaws, allocation = flaws_of(tensor), self._made.get(_storage(tensor))
-            if not flaws:
+        for index, tensor in enumerate({id(result): result for result in (*returned, *written)}.values()):
+            counts, allocation = flaws_of(tensor), self._allocations.get(_storage(tensor))
+            if not counts:
                 continue
-            if allocation and not written and allocation.flaws == flaws:
-                birth = self._birth_of(tensor, flaws, allocation.place)
-            elif is_clean and 0 < at < len(returned) and not flaws.nan and not self._node():
-                # A kernel pads what it saves for backward, as attention does its logsumexp.
-                birth = Birth(Source.MASK, "forward", self._place(operation.name), flaws.value, self._order)
+            if allocation and not written and allocation.counts == counts:
+                source = self._source_of(tensor, counts, allocation.location)
+            elif is_clean and 0 < index < len(returned) and not counts.nan and not self._backward_node():
+                # A kernel may pad what it saves for backward with Inf, as attention does its logsumexp.
+                source = NanSource(SourceKind.MASK, "forward", self._location(operation.name), counts.value)
             else:
-                birth = self._spoiled(operation, values, read, before, tensor, flaws)
-            self._marks[_storage(tensor)] = birth
-            if birth.source is not Source.MASK:
-                self._spreading, is_clean = birth, False
-                birth.samples = self._samples(tensor) if birth.samples is None else birth.samples
-        is_dropped = is_clean and self._spreading and any(map(has_numbers, returned))
-        if is_dropped and any(self._marks.get(_storage(one)) is self._spreading for one in tensors_in(read)):
-            self._spreading = None
+                source = self._source_of_result(operation, values, read, before, tensor, counts)
+            self._sources[_storage(tensor)] = source
+            if source.kind is not SourceKind.MASK:
+                self._latest_source, is_clean = source, False
+                source.samples = self._nonfinite_samples(tensor) if source.samples is None else source.samples
+        is_dropped = is_clean and self._latest_source and any(map(has_numbers, returned))
+        if is_dropped and self._latest_source in map(self._sources.get, map(_storage, tensors_in(read))):
+            self._latest_source = None
 
     def note_arguments(self, values: Sequence[Any]) -> None:
-        """Of a call that may hand them to a kernel outside torch."""
+        """Notes any nonfinite argument of a call that may pass it to a kernel outside torch."""
         for tensor in tensors_in(values):
-            if (birth := self.birth_of(tensor)) and birth.source is not Source.MASK:
-                self._spreading = birth
+            if (source := self.source_of(tensor)) and source.kind is not SourceKind.MASK:
+                self._latest_source = source
 
-    def _place(self, op: str | None) -> Place:
+    def _location(self, op: str | None) -> Location:
         site = site_of_caller(self.context.boundary).within(self.context.site)
-        return Place(op, site, tuple(self.context.modules))
+        return Location(op, site, tuple(self.context.modules))
 
-    def _node(self) -> Any:
-        """That of the backward pass which is running, unless it only runs a checkpointed forward again."""
+    def _backward_node(self) -> Any:
+        """The autograd node that is running. None in a forward pass, even one that a checkpoint recomputes."""
         node = private.current_node()
         return None if node is None or (torch.is_grad_enabled() and is_in_checkpoint()) else node
 
     def _note_node(self, operation: Operation, read: Sequence[Any], before: dict[int, Tensor]) -> None:
-        """Autograd makes an operation's node just before the operation, so the latest number is this one's."""
-        sequence = private.next_node_number()
-        if sequence <= self._sequence:
+        """Links the newest autograd nodes to this operation. Autograd creates a node just before its operation."""
+        number = private.next_node_number()
+        if number <= self._node_number:
             return
-        first, self._sequence = max(self._sequence, sequence - 4), sequence
-        node = self._node()
-        forward = self._forwards.get(private.node_number(node)) if node else None
-        if forward is None:
+        first, self._node_number = max(self._node_number, number - 4), number
+        if (forward := self._forward_op()) is None:
             operands = [
-                before.get(id(one), one) if operation.name in SINGULAR else _outline(one) for one in read
+                before.get(id(operand), operand) if operation.name in SINGULAR else _shape_only(operand)
+                for operand in read
             ]
-            forward = _Forward(self._place(operation.name), operands)
-        self._forwards.update(dict.fromkeys(range(min(first, sequence - 1), sequence), forward))
+            forward = _ForwardOp(self._location(operation.name), operands)
+        self._forward_ops.update(dict.fromkeys(range(min(first, number - 1), number), forward))
 
     def note_custom_node(self, name: str) -> None:
-        """Just before a custom Function is applied."""
-        self._sequence = private.next_node_number() + 1
-        self._forwards[self._sequence - 1] = _Forward(self._place(name), ())
+        """Links the next autograd node to a custom Function that is about to be applied."""
+        self._node_number = private.next_node_number() + 1
+        self._forward_ops[self._node_number - 1] = _ForwardOp(self._location(name), ())
 
-    def _note_test(self, read: Sequence[Any]) -> None:
+    def _note_check(self, read: Sequence[Any]) -> None:
         for tensor in tensors_in(read):
-            if (birth := self.birth_of(tensor)) and birth.source is not Source.MASK:
-                self.last_read = birth
+            if (source := self.source_of(tensor)) and source.kind is not SourceKind.MASK:
+                self.last_checked = source
 
-    def _birth_of(self, tensor: Tensor, flaws: Flaws, place: Place) -> Birth:
-        """Of a tensor that is not finite."""
+    def _source_of(self, tensor: Tensor, counts: NonfiniteCounts, location: Location) -> NanSource:
         storage = _storage(tensor)
-        if birth := self._marks.get(storage):
-            return birth
-        if storage in self._made:
-            self._marks[storage] = birth = self._written_unseen(tensor, flaws, place)
-            return birth
-        unknown = Source.WEIGHT if isinstance(tensor, nn.Parameter) else Source.INPUT
-        source, name, whole = self._externals.get(storage) or (unknown, None, tensor)
-        operand = operand_of(whole)
-        if not (flaws.nan or flaws.posinf) and (source is Source.BUFFER or not (operand.min or operand.max)):
-            source = Source.MASK
-        self._order += 1
-        birth = self._marks[storage] = Birth(
-            source,
-            "input" if source is Source.INPUT else "weights",
-            place._replace(op=None),
-            flaws.value,
-            self._order,
+        if storage not in self._sources:
+            find = self._source_outside_torch if storage in self._allocations else self._external_source
+            self._sources[storage] = find(tensor, counts, location)
+        return self._sources[storage]
+
+    def _external_source(self, tensor: Tensor, counts: NonfiniteCounts, location: Location) -> NanSource:
+        """The source for a weight, buffer or input that was nonfinite before the trace."""
+        unnamed = SourceKind.WEIGHT if isinstance(tensor, nn.Parameter) else SourceKind.INPUT
+        kind, name, whole = self._externals.get(_storage(tensor)) or (unnamed, None, tensor)
+        operand, has_only_neginf = operand_of(whole), not (counts.nan or counts.posinf)
+        if has_only_neginf and (kind is SourceKind.BUFFER or not (operand.min or operand.max)):
+            kind = SourceKind.MASK
+        return NanSource(
+            kind,
+            "input" if kind is SourceKind.INPUT else "weights",
+            location._replace(op=None),
+            counts.value,
             (operand,),
             count=operand.nan + operand.posinf + operand.neginf,
             name=name,
             tensor=whole.detach(),
-            samples=self._samples(whole) if source is Source.INPUT else (),
-        )
-        return birth
-
-    def _written_unseen(self, tensor: Tensor, flaws: Flaws, place: Place) -> Birth:
-        """No operation of torch's made these values: a kernel wrote them by pointer, as Triton's do, or nothing did."""
-        allocation = self._made[_storage(tensor)]
-        if self._spreading and not (allocation and allocation.flaws and self.context.fill is not None):
-            return self._spreading
-        self._order += 1
-        place = allocation.place if allocation else place
-        is_unwritten = bool(allocation and allocation.flaws)
-        blamed, forward = self._blamed(place if is_unwritten else place._replace(op="a custom kernel"))
-        phase, cause = (
-            "backward" if self._node() else "forward",
-            "uninitialised" if is_unwritten else "kernel",
-        )
-        own_code = place.site if forward else None
-        return Birth(
-            Source.COMPUTED,
-            phase,
-            blamed,
-            flaws.value,
-            self._order,
-            (),
-            cause,
-            sum(flaws),
-            own_backward=own_code,
+            samples=self._nonfinite_samples(whole) if kind is SourceKind.INPUT else (),
         )
 
-    def _spoiled(
+    def _source_outside_torch(self, tensor: Tensor, counts: NonfiniteCounts, location: Location) -> NanSource:
+        """The source for values that no ATen operation wrote: uninitialised memory, or a Triton kernel's output."""
+        allocation = self._allocations[_storage(tensor)]
+        is_unwritten = bool(allocation and allocation.counts)
+        if self._latest_source and not (is_unwritten and self.context.fill is not None):
+            return self._latest_source  # the kernel probably passed it on
+        location = allocation.location if allocation else location
+        forward = self._forward_op()
+        blamed = location if is_unwritten else location._replace(op="a custom kernel")
+        return NanSource(
+            SourceKind.COMPUTED,
+            "backward" if self._backward_node() else "forward",
+            forward.location if forward else blamed,
+            counts.value,
+            cause="uninitialised" if is_unwritten else "kernel",
+            count=sum(counts),
+            backward_code=location.site if forward else None,
+        )
+
+    def _source_of_result(
         self,
         operation: Operation,
         values: Sequence[Any],
         read: Sequence[Any],
         before: dict[int, Tensor],
         result: Tensor,
-        flaws: Flaws,
-    ) -> Birth:
-        place = self._place(operation.name)
+        counts: NonfiniteCounts,
+    ) -> NanSource:
+        """The source for an operation's nonfinite result: that of a nonfinite input, or else a new one."""
+        location = self._location(operation.name)
         parents = [
-            (self._birth_of(tensor, found, place), found)
-            for tensor, taken in _taken(operation, values, read, before)
+            (self._source_of(tensor, found, location), found)
+            for tensor, taken in _used_entries(operation, values, read, before)
             if (found := flaws_of(taken))
         ]
-        operands = [before.get(id(one), one) for one in read]
-        rows = (
-            _masked_rows(operands[0], values) if operation.name in SOFTMAXES and flaws.nan and parents else 0
-        )
-        faults = [(birth, found) for birth, found in parents if birth.source is not Source.MASK]
+        operands = [before.get(id(operand), operand) for operand in read]
+        may_be_masked = operation.name in SOFTMAXES and counts.nan and parents
+        rows = int(operands[0].amax(values[1]).isneginf().sum()) if may_be_masked else 0  # that are all -inf
+        faults = [(source, found) for source, found in parents if source.kind is not SourceKind.MASK]
         if faults and not (rows and not any(found.nan or found.posinf for _, found in faults)):
-            birth, found = min(
-                faults, key=lambda pair: (bool(flaws.nan) > bool(pair[1].nan), pair[0].source, pair[0].order)
+            # A NaN is blamed on an input's NaN before an input's Inf.
+            source, found = min(
+                faults, key=lambda pair: (bool(counts.nan) > bool(pair[1].nan), pair[0].kind, pair[0].order)
             )
-            if flaws.nan and not found.nan and birth.then is None:
-                birth.then = self._blamed(place)[0]
-            return birth
-        is_filled = operation.fills and any(isinstance(one, float) and math.isinf(one) for one in values)
-        is_filled |= operation.is_literal
+            if counts.nan and not found.nan and source.became_nan is None:
+                source.became_nan = forward.location if (forward := self._forward_op()) else location
+            return source
+        has_inf = any(isinstance(value, float) and math.isinf(value) for value in values)
+        is_filled = (operation.fills and has_inf) or operation.is_literal
         is_carried = bool(parents) and result.numel() > 1
-        is_carried &= not flaws.posinf or any(one.posinf for _, one in parents)
-        self._order += 1
-        if not flaws.nan and (is_filled or is_carried):
-            return Birth(Source.MASK, "forward", place, flaws.value, self._order)
+        is_carried &= not counts.posinf or any(found.posinf for _, found in parents)
+        if not counts.nan and (is_filled or is_carried):
+            return NanSource(SourceKind.MASK, "forward", location, counts.value)
         if operation.is_collective:
-            return Birth(Source.RECEIVED, "forward", place, flaws.value, self._order)
-        birth = self._born(place, operands, result, flaws)
-        return replace(birth, cause="all_masked", count=rows) if rows else birth
+            return NanSource(SourceKind.RECEIVED, "forward", location, counts.value)
+        source = self._new_source(location, operands, result, counts)
+        return replace(source, cause="all_masked", count=rows) if rows else source
 
-    def _blamed(self, place: Place) -> tuple[Place, _Forward | None]:
-        """In the backward pass, the place is that of the forward call."""
-        node = self._node()
-        forward = self._forwards.get(private.node_number(node)) if node else None
-        if forward is None:
-            return place, None
-        return forward.place, forward
+    def _forward_op(self) -> _ForwardOp | None:
+        """The forward operation whose backward is running, which takes the blame for it."""
+        node = self._backward_node()
+        return self._forward_ops.get(private.node_number(node)) if node else None
 
-    def _born(self, place: Place, operands: Sequence[Any], result: Tensor, flaws: Flaws) -> Birth:
-        phase = "backward" if self._node() else "optimizer" if self.context.is_updating else "forward"
-        blamed, forward = self._blamed(place)
-        own_code = site_of_caller(self.context.boundary, in_backward=True) if phase == "backward" else Site()
-        # A hook's or a custom Function's own arithmetic says more than its forward call's inputs do.
-        is_own_code = any(own_code)
-        shown = operands if forward is None or is_own_code else forward.operands
-        described = tuple(one if isinstance(one, Operand) else operand_of(one, result) for one in shown)
-        op = place.op if is_own_code else blamed.op
-        cause = cause_of(op or "", described, result, is_backward=forward is not None and not is_own_code)
-        return Birth(
-            Source.COMPUTED,
+    def _new_source(
+        self, location: Location, operands: Sequence[Any], result: Tensor, counts: NonfiniteCounts
+    ) -> NanSource:
+        phase = "optimizer" if self.context.is_updating else "forward"
+        phase = "backward" if self._backward_node() else phase
+        forward = self._forward_op()
+        code = site_of_caller(self.context.boundary, in_backward=True) if phase == "backward" else Site()
+        # In a hook or a custom backward, the operation's own inputs say more than the forward call's do.
+        builtin = None if any(code) else forward
+        op, shown = (builtin.location.op, builtin.operands) if builtin else (location.op, operands)
+        inputs = tuple(value if isinstance(value, Operand) else operand_of(value, result) for value in shown)
+        return NanSource(
+            SourceKind.COMPUTED,
             phase,
-            blamed,
-            flaws.value,
-            self._order,
-            described,
-            cause,
-            sum(flaws),
-            own_backward=own_code if is_own_code and forward else None,
+            forward.location if forward else location,
+            counts.value,
+            inputs,
+            cause_of(op or "", inputs, result, is_backward=builtin is not None),
+            sum(counts),
+            backward_code=code if any(code) and forward else None,
         )
 
-    def _samples(self, tensor: Tensor) -> tuple[int, ...] | None:
-        """None if this tensor's shape does not tell, as a later one's may. No sample is named if all are bad."""
+    def _nonfinite_samples(self, tensor: Tensor) -> tuple[int, ...] | None:
+        """The indices of the nonfinite samples: empty if there are too many, and None with no batch axis."""
         size, shape = self.context.batch_size, numbers_of(tensor).shape
         if not size or tensor.layout != torch.strided or size not in shape[:2]:
             return None
-        rows = bad_rows(tensor, shape.index(size))
-        return tuple(rows) if len(rows) < size and len(rows) <= _MOST_SAMPLES else ()
+        rows = nonfinite_rows(tensor, shape.index(size))
+        return tuple(rows) if len(rows) < size and len(rows) <= _MAX_SAMPLES else ()
 
 
-def _outline(value: Any) -> Any:
+def _shape_only(value: Any) -> Any:
     return Operand(tuple(value.shape), dtype_name(value)) if isinstance(value, Tensor) else value
 
 
-def _taken(
+def _used_entries(
     operation: Operation, values: Sequence[Any], read: Sequence[Any], before: dict[int, Tensor]
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each input, with those of its entries that went into the result."""
+    """Yields each input, and its values with the entries that `where` or `masked_fill` discards set to 0."""
     for tensor in tensors_in(read):
-        taken = before.get(id(tensor), tensor)
+        used = before.get(id(tensor), tensor)
         if operation.name == "where" and tensor is not values[0]:
-            taken = torch.where(values[0] if tensor is values[1] else ~values[0], taken, 0)
+            used = torch.where(values[0] if tensor is values[1] else ~values[0], used, 0)
         elif operation.name == "masked_fill" and tensor is values[0]:
-            taken = taken.masked_fill(values[1], 0)
-        yield tensor, taken
-
-
-def _masked_rows(scores: Tensor, values: Sequence[Any]) -> int:
-    return int(scores.amax(values[1]).isneginf().sum())
+            used = used.masked_fill(values[1], 0)
+        yield tensor, used

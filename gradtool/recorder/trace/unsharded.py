@@ -1,4 +1,4 @@
-"""Turns a sharded model into a plain one for a replay, so that none of its library's state is touched."""
+"""Turns a sharded model into a plain one for a replay, so that the sharding library's state is not touched."""
 
 from __future__ import annotations
 
@@ -16,24 +16,23 @@ Slot = tuple[nn.Module, str]
 
 
 class WholeWeight(NamedTuple):
-    slots: Sequence[Slot]  # several, if it is tied
+    slots: Sequence[Slot]  # the modules and names that hold it; several if it is tied
     values: Tensor  # in the dtype of the forward pass
     requires_grad: bool
     device: torch.device  # of the forward pass
 
 
 class Cast(NamedTuple):
-    """What a wrapper does to the inputs of its module."""
+    """How a wrapper moves and casts the inputs of its module."""
 
     device: torch.device | None
     dtype: torch.dtype | None = None
 
     def __call__(self, arguments: Any) -> Any:
         def cast(leaf: Any) -> Any:
-            is_tensor = isinstance(leaf, Tensor)
-            return (
-                leaf.to(self.device, self.dtype if leaf.is_floating_point() else None) if is_tensor else leaf
-            )
+            if not isinstance(leaf, Tensor):
+                return leaf
+            return leaf.to(self.device, self.dtype if leaf.is_floating_point() else None)
 
         return mapped(arguments, cast) if any(self) else arguments
 
@@ -41,14 +40,14 @@ class Cast(NamedTuple):
 class Unsharded(NamedTuple):
     modules: Sequence[nn.Module]
     weights: Sequence[WholeWeight]
-    casts: Mapping[int, Cast]  # by module
+    casts: Mapping[int, Cast]  # by module id
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        """Within it the modules hold the whole weights, and have none of the library's hooks."""
+        """Gives the modules the whole weights and removes the library's hooks, until the block ends."""
         with ExitStack() as undo:
 
-            def change(table: MutableMapping[Any, Any]) -> MutableMapping[Any, Any]:
+            def restored_later(table: MutableMapping[Any, Any]) -> MutableMapping[Any, Any]:
                 undo.callback(table.update, list(table.items()))
                 undo.callback(table.clear)
                 return table
@@ -58,8 +57,8 @@ class Unsharded(NamedTuple):
                 for module, name in whole.slots:
                     if name in vars(module):  # FSDP1 leaves a view there, whose memory it has freed
                         undo.callback(vars(module).__setitem__, name, vars(module).pop(name))
-                    change(private.parameters_of(module))[name] = weight
+                    restored_later(private.parameters_of(module))[name] = weight
             for module in self.modules:
                 for table, key in private.sharding_hooks(module):
-                    del change(table)[key]
+                    del restored_later(table)[key]
             yield

@@ -1,10 +1,11 @@
-"""Saves and restores the Python variables that a forward pass can reach in a few steps.
+"""Saves and restores the Python variables that a forward pass can reach through a few references.
 
-It cannot reach everything: an iterator, a queue or a file keeps its own state.
+It cannot restore everything: an iterator, a queue or a file keeps its own state.
 """
 
 from __future__ import annotations
 
+import gc
 import random
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -19,8 +20,8 @@ from torch import Tensor, nn
 
 from gradtool.training.callers import Owner, owner_of
 
-_DEEPEST = 3
-_LONGEST = 10_000  # a container with more members is data, and is not looked into
+_MAX_DEPTH = 3
+_MAX_LENGTH = 10_000  # a longer container is taken for data, and its members are not followed
 _GENERATORS = {
     random.Random: ("getstate", "setstate"),
     np.random.RandomState: ("get_state", "set_state"),
@@ -35,8 +36,10 @@ class _Slot(NamedTuple):
 
 
 class Variables:
+    """A snapshot of the variables that are reachable from the objects given to `add`."""
+
     def __init__(self) -> None:
-        self.has_generator = False  # whose state before the step was not kept
+        self.has_generator = False  # a random generator, whose state from before the step is unknown
         self._slots: list[_Slot] = []
         self._seen: dict[int, Any] = {}
 
@@ -44,73 +47,76 @@ class Variables:
         for _, write, value in self._slots:
             write(value)
 
-    def as_they_are_now(self) -> Variables:
+    def snapshot_again(self) -> Variables:
+        """A new snapshot of the same variables, with their current values."""
         now = Variables()
         now._slots = [slot._replace(value=slot.read()) for slot in self._slots]
         return now
 
-    def has_moved_a_counter(self) -> bool:
+    def has_changed_number(self) -> bool:
+        """Whether any number, such as a call counter, has changed since the snapshot."""
         return any(_numbers_in(read()) != _numbers_in(value) for read, _, value in self._slots)
 
-    def add(self, thing: Any, depth: int = 0) -> None:
-        if isinstance(thing, Tensor | ModuleType | str | int | float | None) or id(thing) in self._seen:
+    def add(self, target: Any, depth: int = 0) -> None:
+        if isinstance(target, Tensor | ModuleType | str | int | float | None) or id(target) in self._seen:
             return
-        if isinstance(thing, nn.Module):
-            depth = -1  # its hooks lie in dicts in its dict
-        if depth <= _DEEPEST:
-            self._seen[id(thing)] = thing
-            for member in list(self._members(thing)):
+        if isinstance(target, nn.Module):
+            depth = -1  # a module's hooks are two dicts deep
+        if depth <= _MAX_DEPTH:
+            self._seen[id(target)] = target
+            for member in list(self._save_and_expand(target)):
                 self.add(member, depth + 1)
 
-    def _keep(self, read: Callable[[], Any], write: Callable[[Any], object]) -> Any:
+    def _save(self, read: Callable[[], Any], write: Callable[[Any], object]) -> Any:
         self._slots.append(_Slot(read, write, value := read()))
         return value
 
-    def _keep_attribute(self, owner: Any, name: str) -> Any:
-        return self._keep(partial(getattr, owner, name), partial(setattr, owner, name))
+    def _save_attribute(self, owner: Any, name: str) -> Any:
+        return self._save(partial(getattr, owner, name), partial(setattr, owner, name))
 
-    def _members(self, thing: Any) -> Iterator[Any]:
-        """Saves the thing's own state, and gives what it refers to."""
-        if isinstance(thing, dict | list | set | deque | tuple):
-            if not isinstance(thing, tuple):
-                self._keep(partial(_contents, thing), partial(_refill, thing))
-            if len(thing) < _LONGEST:
-                yield from thing.values() if isinstance(thing, dict) else thing
-        elif isinstance(thing, np.ndarray) and thing.size < _LONGEST and thing.flags.writeable:
-            self._keep(thing.copy, partial(np.copyto, thing))
-        elif isinstance(thing, np.random.Generator):
+    def _save_and_expand(self, target: Any) -> Iterator[Any]:
+        """Saves the object's own state, and yields the objects that it refers to."""
+        if isinstance(target, dict | list | set | deque | tuple):
+            if not isinstance(target, tuple):
+                self._save(partial(_contents, target), partial(_refill, target))
+            if len(target) < _MAX_LENGTH:
+                yield from target.values() if isinstance(target, dict) else target
+        elif isinstance(target, np.ndarray) and target.size < _MAX_LENGTH and target.flags.writeable:
+            self._save(target.copy, partial(np.copyto, target))
+        elif isinstance(target, np.random.Generator):
             self.has_generator = True
-            self._keep_attribute(thing.bit_generator, "state")
-        elif methods := _GENERATORS.get(type(thing)):
+            self._save_attribute(target.bit_generator, "state")
+        elif methods := _GENERATORS.get(type(target)):
             self.has_generator = True
-            self._keep(*(getattr(thing, name) for name in methods))
-        elif isinstance(thing, MethodType | staticmethod | classmethod):
-            yield from (thing.__func__, getattr(thing, "__self__", None))
-        elif isinstance(thing, partial):
-            yield from (thing.func, *thing.args, *thing.keywords.values())
-        elif isinstance(thing, FunctionType):
-            yield from self._scope(thing) if _is_users(thing) else ()
-        elif isinstance(thing, type):
-            for name, value in list(vars(thing).items()) if _has_users_code(thing) else ():
+            self._save(*(getattr(target, name) for name in methods))
+        elif isinstance(target, MethodType | staticmethod | classmethod):
+            yield from (target.__func__, getattr(target, "__self__", None))
+        elif isinstance(target, partial):
+            yield from (target.func, *target.args, *target.keywords.values())
+        elif isinstance(target, FunctionType):
+            yield from self._save_scope(target) if _is_user_function(target) else ()
+        elif isinstance(target, type):
+            for name, value in list(vars(target).items()) if _has_user_code(target) else ():
                 is_counter = isinstance(value, int | float) and not name.startswith("__")
                 if is_counter or not name.startswith("__") or isinstance(value, FunctionType):
-                    yield self._keep_attribute(thing, name) if is_counter else value
-        elif hasattr(thing, "__dict__") and (isinstance(thing, nn.Module) or _is_users_object(thing)):
-            self._keep(partial(_contents, vars(thing)), partial(_refill, vars(thing)))
-            yield from (*vars(thing).values(), *type(thing).__mro__)
+                    yield self._save_attribute(target, name) if is_counter else value
+        elif hasattr(target, "__dict__") and (isinstance(target, nn.Module) or _is_user_object(target)):
+            self._save(partial(_contents, vars(target)), partial(_refill, vars(target)))
+            yield from (*vars(target).values(), *type(target).__mro__)
 
-    def _scope(self, function: FunctionType) -> Iterator[Any]:
+    def _save_scope(self, function: FunctionType) -> Iterator[Any]:
+        """Saves and yields the globals and closure variables that the function uses."""
         scope = function.__globals__
         for name in set(_names_in(function.__code__)) & scope.keys():
-            yield self._keep(partial(scope.get, name), partial(scope.__setitem__, name))
+            yield self._save(partial(scope.get, name), partial(scope.__setitem__, name))
         for cell in function.__closure__ or ():
-            with suppress(ValueError):  # it is empty
-                yield self._keep_attribute(cell, "cell_contents")
+            with suppress(ValueError):  # an empty cell
+                yield self._save_attribute(cell, "cell_contents")
         yield from function.__defaults__ or ()
 
 
 def _contents(container: Any) -> list[Any]:
-    """A dict gives its keys, and then its values."""
+    """The members as a list. For a dict, its keys and then its values."""
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
@@ -118,7 +124,7 @@ def _refill(container: Any, old: list[Any]) -> None:
     new, half = _contents(container), len(old) // 2
     if [*map(id, old)] == [*map(id, new)]:
         return
-    # The script may be in a loop over a dict, as over `parameters()`, which an OrderedDict's `clear` would break.
+    # Clear a dict only if its keys changed: the script may be iterating over it, as in `parameters()`.
     if not (isinstance(container, dict) and [*map(id, container)] == [*map(id, old[:half])]):
         container.clear()
     if isinstance(container, dict):
@@ -129,29 +135,39 @@ def _refill(container: Any, old: list[Any]) -> None:
 
 
 def _numbers_in(value: Any) -> str:
-    members = value.ravel().tolist() if isinstance(value, np.ndarray) else value
-    return repr(
-        [one for one in (members if type(members) is list else [members]) if type(one) in (int, float)]
-    )
+    """The numbers in a value, as text so that NaN equals NaN."""
+    values = value.ravel().tolist() if isinstance(value, np.ndarray) else value
+    members = values if type(values) is list else [values]
+    return repr([member for member in members if type(member) in (int, float)])
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
-    """Also those of its lambdas and comprehensions."""
+    """The names that the code uses, including those in its lambdas and comprehensions."""
     yield from code.co_names
     for constant in code.co_consts:
         yield from _names_in(constant) if isinstance(constant, CodeType) else ()
 
 
-def _is_users(function: Any) -> bool:
+def _is_user_function(function: Any) -> bool:
     return isinstance(function, FunctionType) and owner_of(function.__code__.co_filename) is Owner.USER
 
 
-def _has_users_code(kind: type) -> bool:
-    members = vars(kind).values()
+def _has_user_code(kind: type) -> bool:
     return any(
-        _is_users(one.__func__ if isinstance(one, staticmethod | classmethod) else one) for one in members
+        _is_user_function(member.__func__ if isinstance(member, staticmethod | classmethod) else member)
+        for member in vars(kind).values()
     )
 
 
-def _is_users_object(thing: Any) -> bool:
-    return type(thing).__module__ in ("types", "argparse", "__main__") or _has_users_code(type(thing))
+def _is_user_object(target: Any) -> bool:
+    return type(target).__module__ in ("types", "argparse", "__main__") or _has_user_code(type(target))
+
+
+def instances_of(kind: type) -> list[Any]:
+    """The live instances of a class, including those that were created before any hook could see it."""
+    was_frozen = gc.get_freeze_count()
+    gc.unfreeze()  # frozen objects are not listed
+    objects = gc.get_objects()
+    if was_frozen:
+        gc.freeze()
+    return [instance for instance in objects if issubclass(type(instance), kind)]

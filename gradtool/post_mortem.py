@@ -1,4 +1,4 @@
-"""The post-mortem from Python. The command line takes the same steps."""
+"""The Python API for finished runs: `gradtool.load_run`, `gradtool.diagnose` and `gradtool.compare`."""
 
 from __future__ import annotations
 
@@ -26,15 +26,12 @@ Path = str | os.PathLike[str]
 def load_run(
     *paths: Path, log: Path | None = None, columns: Mapping[str, str] | None = None, role: str | None = None
 ) -> Run:
-    """Reads a run from any mix of output folders, logs, journals and dumps. See its `steps()` and `tensors()`.
+    """Reads a run from any mix of output folders, logs, journals and dumps. `steps()` and `tensors()` give its tables.
 
-    `columns`, such as `{"loss": "train/mse"}`, settles an ambiguous log. `role` says that the dumps are
-    "gradients" or "weights". Notices, and files that the run has to do without, come as warnings.
+    `columns`, such as `{"loss": "train/mse"}`, names the columns of an ambiguous log. `role` says whether the dumps
+    hold "gradients" or "weights". Notices and unreadable files are reported as warnings.
     """
-    run, _, notices = _read(paths, log, columns, role)
-    for notice in notices:
-        warn(notice)
-    return run
+    return _read(paths, log, columns, role)[0]
 
 
 def diagnose(
@@ -44,23 +41,25 @@ def diagnose(
     role: str | None = None,
     all_checkpoints: bool = False,
 ) -> Diagnosis:
-    """Says what killed a run: `.verdict`, `.findings`, `.conclusive`, `.resume_from`. It reads as `load_run` does."""
-    run, partial, notices = _read(paths, log, columns, role)
-    for notice in notices:
-        warn(notice)
+    """Diagnoses a run. The result has `.verdict`, `.findings`, `.conclusive` and `.resume_from`.
+
+    The arguments are those of `load_run`. `all_checkpoints` reads every checkpoint, not only those that the verdict
+    needs.
+    """
+    run, partial = _read(paths, log, columns, role)
     return _diagnosed(run, partial, all_checkpoints)
 
 
 def compare(*paths: Path, columns: Mapping[str, str] | None = None) -> Comparison:
-    """Says where two runs part, or which of many lived: `.parting`, `.runs`, `.best`, `.settings`, `.divides`.
+    """Finds the first step at which two runs differ, or which runs of a sweep succeeded.
 
-    Each path is a run's folder, journal or log. One folder alone stands for the runs in it. A run that cannot be read
-    has the verdict "unreadable".
+    The result has `.parting`, `.runs`, `.best`, `.settings` and `.divides`. Each path is a run's folder, journal or
+    log. A single folder stands for the runs inside it. A run that cannot be read has the verdict "unreadable".
     """
     if not paths:
         raise UsageError("give two or more runs, or a folder that holds them")
     notices = Notices()
-    comparison = _compared(_texts_of(paths), columns or {}, notices)
+    comparison = _compared(_path_strings(paths), columns or {}, notices)
     for notice in [*notices.messages, *filter(None, [comparison.error])]:
         warn(notice)
     return comparison
@@ -71,9 +70,9 @@ def _compared(paths: list[str], columns: Mapping[str, str], notices: Notices) ->
     return compared(read_runs(notices, paths, columns))
 
 
-def _texts_of(paths: Sequence[Path]) -> list[str]:
-    if odd := [given for given in paths if not isinstance(given, str | os.PathLike)]:
-        raise UsageError(f"give paths, not a {type(odd[0]).__name__}; a table can be saved as CSV first")
+def _path_strings(paths: Sequence[Path]) -> list[str]:
+    if others := [given for given in paths if not isinstance(given, str | os.PathLike)]:
+        raise UsageError(f"give paths, not a {type(others[0]).__name__}; a table can be saved as CSV first")
     return [without_secrets(os.fspath(path)) for path in paths]
 
 
@@ -86,10 +85,11 @@ def _diagnosed(run: Run, partial: bool, all_checkpoints: bool) -> Diagnosis:
 @eager
 def _read(
     paths: tuple[Path, ...], log: Path | None, columns: Mapping[str, str] | None, role: str | None
-) -> tuple[Run, bool, list[str]]:
+) -> tuple[Run, bool]:
+    """Returns the run, and whether some of its files could not be read."""
     if not paths and log is None:
         raise UsageError("give a run's folder, log, journal or dumps")
-    texts, logs = _texts_of(paths), _texts_of([] if log is None else [log])
+    texts, logs = _path_strings(paths), _path_strings([] if log is None else [log])
     if role not in (None, Role.GRADIENTS, Role.WEIGHTS):
         raise UsageError(f"role must be 'gradients' or 'weights', not {role!r}")
     notices = Notices()
@@ -97,4 +97,6 @@ def _read(
     run, errors = RunReader(Context(notices), texts, settings).read()
     if errors and run.is_empty:
         raise errors[0]
-    return run, bool(errors), [*notices.messages, *map(str, errors)]
+    for notice in [*notices.messages, *map(str, errors)]:
+        warn(notice)
+    return run, bool(errors)

@@ -1,1 +1,1 @@
-"""A Run in, events and a verdict out. No I/O, and no English."""
+"""Diagnoses a Run: rules turn its signals into events, and a ranking picks the verdict. No I/O and no wording."""

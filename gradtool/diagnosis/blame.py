@@ -1,7 +1,12 @@
-"""Says what caused a spike or a divergence: the batch, the optimizer or attention. With no evidence there is no blame.
+"""Finds what caused a spike or a divergence: the batch, the optimizer or attention.
 
-One sample often leads a spike that the weights caused. So what came before the step outranks the step's own samples,
-unless the loss leapt for that one step only: weights that were at fault would have spoiled the next batch's too.
+`spike`: `figures.blame` is `optimizer` after a learning rate jump or a stale Adam second moment, `attention` after
+`attention_growth`, `data` if a few samples dominate the gradient or the loss jumped for one step, and otherwise
+null. A divergence is blamed likewise.
+
+Even when the weights are at fault, one sample often dominates the gradient. So evidence from earlier steps outranks
+the step's own samples, unless the loss jumped for that step only: bad weights would have raised the next loss too.
+`_candidate_causes` has the full order.
 """
 
 from __future__ import annotations
@@ -13,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradtool.diagnosis.facts import RunFacts
+from gradtool.diagnosis.lr_jumps import lr_jumps
 from gradtool.runs.spikes import HISTORY, Rise, rise_of
 from gradtool.runs.stability import SampleShare, SpikeRecord
 from gradtool.series import first_lasting, median
@@ -22,7 +28,7 @@ Figures = dict[str, Any]
 
 
 class _Precursors(NamedTuple):
-    """The evidence from the steps before a spike. Each is empty if there is none."""
+    """Evidence from the steps before a spike, as fields of a Blamed. A dict is empty if there is none."""
 
     rate_jump: Figures
     stale_moment: Figures
@@ -30,11 +36,11 @@ class _Precursors(NamedTuple):
 
 
 def blame_of(facts: RunFacts, onset: int, *, by_batch: bool = True) -> Figures:
-    """The fields of a Blamed, for a rise that begins at that step. Without `by_batch`, its batch is not looked at."""
+    """Returns the fields of a Blamed for a rise that begins at `onset`. `by_batch=False` ignores the batch."""
     stability = facts.run.stability
     record = stability.spikes.get(onset) if by_batch else None
     before = _Precursors(_rate_jump(facts, onset), _stale_moment(facts, onset), _attention(facts, onset))
-    figures = next(filter(None, _causes(facts, onset, record, before)), {})
+    figures = next(filter(None, _candidate_causes(facts, onset, record, before)), {})
     is_usual = {
         "optimizer": len(stability.update_norm.before(onset)) > 0
         and not (before.rate_jump or before.stale_moment),
@@ -46,9 +52,9 @@ def blame_of(facts: RunFacts, onset: int, *, by_batch: bool = True) -> Figures:
 
 
 def blame_of_divergence(facts: RunFacts, onset: int) -> Figures:
-    """As `blame_of`, but the batch counts only if the loss or the norm leapt.
+    """Like `blame_of`, but blames the batch only if the loss jumped or the norm rose by `spike_factor` squared.
 
-    A jump of the rate just after the onset counts too, since a noisy loss can date the onset early.
+    A learning rate jump just after the onset counts too, since a noisy loss can date the onset early.
     """
     norm, loss = rise_at(facts.norm, onset), rise_at(facts.loss, onset)
     is_large = bool((loss and loss.is_outlier()) or (norm and norm.factor > facts.limits.spike_factor**2))
@@ -57,33 +63,36 @@ def blame_of_divergence(facts: RunFacts, onset: int) -> Figures:
     return figures | jump | {"usual": ()} if jump else figures
 
 
-def _causes(
+def _candidate_causes(
     facts: RunFacts, onset: int, record: SpikeRecord | None, before: _Precursors
 ) -> Iterator[Figures]:
-    """The strongest evidence first. An empty one shows nothing."""
+    """Yields the possible causes, the strongest evidence first. An empty dict means no evidence."""
     limits, loss = facts.limits, rise_at(facts.loss, onset)
     yield before.rate_jump
-    update_rise, has_loss_leapt = _update_rise(facts, onset), bool(loss and loss.is_outlier())
+    update_rise, has_loss_jumped = _update_rise(facts, onset), bool(loss and loss.is_outlier())
     if update_rise > limits.spike_factor:
         yield before.stale_moment
-    if record and has_loss_leapt and _is_over_at_once(facts.loss, onset):
+    if record and has_loss_jumped and _lasts_one_step(facts.loss, onset):
         yield _samples(facts, record, onset) or _whole_batch(record)
     yield before.attention
     yield before.stale_moment
-    peak, is_gradual = _course(facts, onset)
+    peak, is_gradual = _later_peak(facts, onset)
     if record and not is_gradual:
         yield _samples(facts, record, onset)
     if peak > onset:
         yield _rate_jump(facts, peak) or _stale_moment(facts, peak, since=onset)
-    # An ordinary update cannot have made so sudden a change.
+    # An ordinary update cannot cause so sudden a change, which leaves the batch.
     if record and not is_gradual and update_rise <= limits.update_factor:
         has_no_shares = record.samples < 2
-        if has_loss_leapt or (has_no_shares and _is_over_at_once(facts.norm, onset)):
+        if has_loss_jumped or (has_no_shares and _lasts_one_step(facts.norm, onset)):
             yield _whole_batch(record)
 
 
-def _course(facts: RunFacts, onset: int) -> tuple[int, bool]:
-    """The step to which the norm went on to spike from the onset, or the onset; and whether it built up to that."""
+def _later_peak(facts: RunFacts, onset: int) -> tuple[int, bool]:
+    """Returns the step where the norm peaked after `onset`, and whether it rose gradually.
+
+    If the norm did not grow by a further `spike_factor`, the peak is the onset.
+    """
     limits, row = facts.limits, facts.norm.row_at(onset)
     norms = facts.norm.values[row : row + HISTORY]
     if not (row and len(norms)):
@@ -101,8 +110,8 @@ def rise_at(signal: Signal, step: int) -> Rise | None:
     return rise_of(signal.at(step), signal.values[max(row - HISTORY, 0) : row].tolist())
 
 
-def _is_over_at_once(signal: Signal, step: int) -> bool:
-    """Whether the next value is most of the way back."""
+def _lasts_one_step(signal: Signal, step: int) -> bool:
+    """Whether the next value is at least two thirds of the way back to the earlier level."""
     row, rise = signal.row_at(step), rise_at(signal, step)
     following = signal.values[row + 1 : row + 2]
     return bool(rise and len(following) and following[0] < (2 * rise.level + signal.values[row]) / 3)
@@ -114,26 +123,19 @@ def level_before(facts: RunFacts, signal: Signal, step: int) -> float:
 
 
 def _rate_jump(facts: RunFacts, step: int) -> Figures:
-    """A warm-up's first rows grow by large factors too, so they do not count."""
+    """Blames the optimizer if the learning rate jumped within the `blame_steps` before `step`."""
     if not (lr := facts.run.lr):
         return {}
     limits, end = facts.limits, lr.row_at(step)
     if 0 < end < len(lr) and lr.steps[end - 1] < step - 1:  # a log's row stands for the steps before it too
         end = lr.row_at(step + 1)
-    for row in range(max(lr.row_at(step - limits.blame_steps), limits.min_history), end):
-        before, after = lr.values.item(row - 1), lr.values.item(row)
-        if after >= limits.blame_lr_factor * before > 0:
-            return {
-                "blame": "optimizer",
-                "jump_from": before,
-                "jump_to": after,
-                "jump_step": int(lr.steps[row]),
-            }
+    for jump in lr_jumps(lr, range(lr.row_at(step - limits.blame_steps), end), limits):
+        return {"blame": "optimizer", "jump_from": jump.before, "jump_to": jump.after, "jump_step": jump.step}
     return {}
 
 
 def _update_rise(facts: RunFacts, step: int, since: int | None = None) -> float:
-    """The largest of the updates just before that step over their baseline: of the whole model, or of one matrix."""
+    """Returns the largest update just before `step` over its baseline, for the whole model or for one matrix."""
     stability, start = facts.run.stability, step - facts.limits.blame_steps if since is None else since
     rises = (
         signal.values[signal.row_at(start) : signal.row_at(step)].max(initial=0)
@@ -144,7 +146,10 @@ def _update_rise(facts: RunFacts, step: int, since: int | None = None) -> float:
 
 
 def _stale_moment(facts: RunFacts, step: int, since: int | None = None) -> Figures:
-    """A tensor with next to no gradient is often that far behind, so the updates must have grown too."""
+    """Blames the optimizer if Adam's second moment lagged behind the squared gradient just before `step`.
+
+    The updates must have grown too, since the moment of a tensor with almost no gradient often lags harmlessly.
+    """
     stability, limits = facts.run.stability, facts.limits
     ratios = stability.moment_ratio
     first, end = ratios.row_at(step - limits.blame_steps if since is None else since), ratios.row_at(step)
@@ -159,12 +164,13 @@ def _stale_moment(facts: RunFacts, step: int, since: int | None = None) -> Figur
 
 
 def _attention(facts: RunFacts, step: int) -> Figures:
+    """Blames attention if some layer's logits had grown by `step`, and were still over their threshold."""
     logits = facts.run.stability.attention_logits
     grown = [
         (logit, growth)
         for growth in facts.attention_growth
         if growth.step <= step
-        and (logit := logits[growth.layer].before(step + 1).values.item(-1)) > growth.bar
+        and (logit := logits[growth.layer].before(step + 1).values.item(-1)) > growth.threshold
     ]
     if not grown:
         return {}
@@ -173,29 +179,29 @@ def _attention(facts: RunFacts, step: int) -> Figures:
 
 
 def _samples(facts: RunFacts, record: SpikeRecord, step: int) -> Figures:
-    """A few samples stand far above the median one. They give most of the step, or all that makes it a spike."""
+    """Blames the samples with outlying gradients, if they give most of the step's gradient or all of its excess."""
     limits = facts.limits
     top = record.largest[0].share if record.largest else 0
-    bar = max(limits.sample_factor * record.median_share, top / limits.sample_spread)
-    blamed = [one for one in record.largest if one.share > bar]
-    share, rise = sum(one.share for one in blamed), rise_at(facts.norm, step)
+    threshold = max(limits.sample_factor * record.median_share, top / limits.sample_spread)
+    blamed = [sample for sample in record.largest if sample.share > threshold]
+    share, rise = sum(sample.share for sample in blamed), rise_at(facts.norm, step)
     is_rest_high = rise and rise.factor * math.sqrt(max(1 - share, 0)) > limits.spike_factor
     return _data(record, blamed) if blamed and (share > limits.sample_share or not is_rest_high) else {}
 
 
 def _whole_batch(record: SpikeRecord) -> Figures:
-    """The batch is to blame, though none of its samples stands out."""
+    """Blames the batch as a whole, when no sample is an outlier."""
     return _data(record, record.largest[:1]) | {"stands_out": False} if record.largest else {"blame": "data"}
 
 
 def _data(record: SpikeRecord, blamed: Sequence[SampleShare]) -> Figures:
-    own = [one for one in blamed if one.rank == blamed[0].rank]
+    on_rank = [share for share in blamed if share.rank == blamed[0].rank]
     return {
         "blame": "data",
-        "rank": own[0].rank,
-        "samples": tuple(one.sample for one in own),
+        "rank": blamed[0].rank,
+        "samples": tuple(share.sample for share in on_rank),
         "stands_out": True,
-        "share": sum(one.share for one in own),
+        "share": sum(sample.share for sample in on_rank),
         "positions": record.span and (record.span.first, record.span.last),
         "positions_share": record.span and record.span.share,
     }

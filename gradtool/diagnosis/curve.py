@@ -1,4 +1,4 @@
-"""A loss or a reward as a curve that should fall: its rolling median, its noise, and how far it has risen or fallen."""
+"""Robust statistics of a loss or reward curve: its rolling median, its noise, and how far it rose or fell."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ _MEDIAN_ERROR = math.sqrt(math.pi / 2)  # the standard error of a median, over t
 
 
 def logged_median(values: Floats) -> float:
-    """The lower median, which is one of the values, so that a reader can find it in the log."""
+    """Returns the lower median. It is one of the values, so a reader can find it in the log."""
     return float(np.sort(values)[(len(values) - 1) // 2])
 
 
 class Level(NamedTuple):
-    """The median of some rows."""
+    """The median of a Curve's rows from `start` to `stop`."""
 
     value: float
     start: int
@@ -29,6 +29,8 @@ class Level(NamedTuple):
 
 
 class Rise(NamedTuple):
+    """A rise from the curve's best level to a later level."""
+
     best: Level
     later: Level
 
@@ -38,13 +40,14 @@ class Rise(NamedTuple):
 
 
 class Curve:
-    """A difference of its values is a relative change: they are logarithms, unless a loss is negative.
+    """A loss or reward, transformed so that lower is better and a difference is a relative change.
 
-    A reward is negated. Like a negative loss, it is divided by its own size.
+    A positive loss is replaced by its logarithm. A loss with negative values is divided by its typical magnitude,
+    and so is a reward, which is also negated.
     """
 
     def __init__(self, signal: Signal, name: str, limits: Thresholds) -> None:
-        """The signal's values are finite, and there is at least one."""
+        """`signal` has at least one value, and all are finite. `name` is "loss" or "reward"."""
         self.signal, self.name, self._limits = signal, name, limits
         values = signal.values
         if name == "reward":
@@ -60,7 +63,7 @@ class Curve:
         self.noise = self._noise_in(self.values)
 
     def _noise_in(self, values: Floats) -> float:
-        """A standard deviation, from the median change between rows. A steady trend is no noise."""
+        """Estimates the standard deviation from the median change between rows, with a steady trend removed."""
         limits, changes = self._limits, np.diff(values)
         spread = float(noise(values - np.nan_to_num(median(changes)) * np.arange(len(values))))
         if len(changes) and not spread:  # most rows repeat, as sparse rewards and rounded losses do
@@ -80,22 +83,22 @@ class Curve:
 
     @property
     def end(self) -> Level:
-        """The level that a report quotes as the last."""
+        """The level that a report quotes as the final loss."""
         return self.last(max(self.span, len(self) // self._limits.window))
 
     def logged(self, level: Level) -> float:
-        """In the signal's own unit."""
+        """Returns a level in the signal's original unit."""
         return logged_median(self.signal.values[level.start : level.stop])
 
     def error(self, rows: Steps | int) -> Floats:
-        """The standard error of the median of so many rows."""
+        """Returns the standard error of a median over this many rows."""
         # The median of values that mostly repeat jumps from one to another, however many there are.
         share = np.minimum(_MEDIAN_ERROR / np.sqrt(rows) + self._repeats, 1)
-        return np.asarray(np.maximum(self.noise * share, self._wander))
+        return np.asarray(np.maximum(self.noise * share, self._level_noise))
 
     @cached_property
-    def _wander(self) -> float:
-        """How far a long run's level moves from one span to the next, as where its data is sorted."""
+    def _level_noise(self) -> float:
+        """The standard deviation between successive levels of a long run. Sorted data makes it large."""
         count = len(self) // self.span
         levels = median(self.values[: count * self.span].reshape(count, self.span))
         return (
@@ -106,12 +109,12 @@ class Curve:
 
     @cached_property
     def rolling(self) -> tuple[Floats, Steps, Steps]:
-        """The rolling median, with each window's start and stop. Trouble can come early, so the first are short."""
+        """The rolling median, with each window's start and stop. Early windows are shorter, to see early rises."""
         stops = np.union1d(
             np.arange(1, 2 * self.span), np.arange(2 * self.span, len(self), self.span // 2 + 1)
         )
         stops = np.append(stops[stops < len(self)], len(self))
-        # Of each early stop, both all the rows so far and their later half, which follows a quick fall.
+        # Each early stop gets two windows: all rows so far, and their later half, which tracks a quick fall.
         early = stops[stops < 2 * self.span]
         sizes = np.minimum(np.concatenate([-(-early // 2), stops]), self.span)
         order = np.argsort(stops := np.concatenate([early, stops]), kind="stable")
@@ -121,7 +124,10 @@ class Curve:
         return median(windows), stops - sizes, stops
 
     def rise_to(self, later: Level) -> Rise | None:
-        """From the level before it that is surest to be low, if it exceeds that by `noise_sigmas` standard errors."""
+        """Returns the rise to `later` from the earlier level with the lowest upper confidence bound.
+
+        The bound is `noise_sigmas` standard errors above the level. Returns None if `later` is within it.
+        """
         levels, starts, stops = self.rolling
         errors = np.hypot(self.error(stops - starts), self.error(later.stop - later.start))
         if self.noise and self.values[0] - later.value > self._limits.large_rise:
@@ -135,29 +141,29 @@ class Curve:
 
     @cached_property
     def highest_rise(self) -> Rise | None:
-        """To the level that is furthest above the lowest before it, if that is clear and by `loss_factor`."""
+        """The largest rise anywhere in the curve, if it is significant and by at least `loss_factor`."""
         levels, starts, stops = self.rolling
         at = int((levels - np.minimum.accumulate(levels)).argmax())
         rise = self.rise_to(Level(float(levels[at]), int(starts[at]), int(stops[at])))
         return rise if rise and rise.height >= self._limits.large_rise else None
 
     def progress_to(self, level: Level) -> float:
-        """From a tenth of the way there, since the first fall is quick, and of any size."""
+        """Returns how far the curve fell to `level`, without the first tenth of the rows, where any loss falls fast."""
         row = int(level.start * self._limits.level_share)
         return min(float(self.values[0]), self.level(row, 2 * row + 1).value) - level.value
 
     def is_setback(self, rise: Rise) -> bool:
-        """Whether it gives back `lost_share` of the progress, or is by `runaway_factor`, and is not slight."""
+        """Whether a rise undoes `lost_share` of the progress or is by `runaway_factor`, and is not tiny."""
         limits = self._limits
         enough = min(limits.lost_share * self.progress_to(rise.best), math.log(limits.runaway_factor))
         return rise.height >= max(enough, limits.large_rise / 2)
 
     def onset_of(self, rise: Rise) -> int:
-        """The row at which the curve is a third of the way up for good, taken back to the foot of the rise."""
+        """Returns the row where a rise begins: finds where it is a third up for good, then goes back to its foot."""
         limits, start, stop = self._limits, rise.best.start + 1, rise.later.stop
-        # A rise that goes on to astronomical losses began where it became plain.
+        # The cap keeps a rise to a huge loss from being dated late.
         third = min(rise.height / 3, max(limits.large_rise, limits.noise_sigmas * self.noise))
-        # A few high rows show no older rise, unless the level around them is far up as well.
+        # If only the last few rows are high, the rise began among them.
         around = self.level(max(stop - self.span, 0), stop)
         if around.start < rise.later.start and around.value - rise.best.value < third:
             start = max(start, around.start)
@@ -168,14 +174,15 @@ class Curve:
         return self._crossing(earliest, onset + 1, rise.best.value, slight)
 
     def _crossing(self, start: int, stop: int, base: float, height: float) -> int:
-        """The row that best splits these into those under that height and those over it (a clipped CUSUM)."""
+        """Returns the change point between rows under and over `base + height`, by a clipped CUSUM."""
         votes = np.clip((self.values[start:stop] - base) / height - 1, -1, 1)
         return stop - 1 - int(np.cumsum(votes[::-1]).argmax())
 
     def has_fallen(self, start: int = 0, *, at_all: bool = False) -> bool:
-        """Whether the last third of the rows from `start` on is below their beginning, however short that is taken.
+        """Whether the rows from `start` on end significantly lower than they begin.
 
-        It must be by `least_fall`, unless `at_all`.
+        Compares the mean of the last third with that of the first 1, 2, 4... rows. The fall must also be by
+        `least_fall`, unless `at_all` is set.
         """
         limits, third = self._limits, (len(self) - start) // 3
         if len(self) - start < limits.min_history:
@@ -185,16 +192,16 @@ class Curve:
             fall = self._winsorized_mean(self.values[start : start + rows]) - self._winsorized_mean(late)
             error = self.noise * math.sqrt(1 / rows + 1 / len(late))
             if fall > max(
-                limits.learning_sigmas * max(error, self._wander), 0 if at_all else limits.least_fall
+                limits.learning_sigmas * max(error, self._level_noise), 0 if at_all else limits.least_fall
             ):
                 return True
         return False
 
     def has_settled(self) -> bool:
-        """Whether it has stopped falling after its first quarter."""
+        """Whether the curve has stopped falling after its first quarter."""
         return len(self) >= self._limits.window and not self.has_fallen(len(self) // 4)
 
     def _winsorized_mean(self, values: Floats) -> float:
-        """It shows a small fall sooner than the median does."""
+        """Returns the mean with outliers clipped, which detects a small fall sooner than the median does."""
         middle, reach = median(values), self._limits.noise_sigmas * self.noise
         return float(np.clip(values, middle - reach, middle + reach).mean())

@@ -1,4 +1,4 @@
-"""What the rules report. An event holds figures only; report/ makes sentences of them."""
+"""The events that rules report. They hold figures only; report/wording turns them into sentences."""
 
 from __future__ import annotations
 
@@ -20,24 +20,26 @@ class SkipReason(Enum):
     DUMPS = "dumps"
     RANKS = "ranks"
     STEPS = "steps"
-    PROGRESS = "progress"  # the loss is no measure of it
+    PROGRESS = "progress"  # this kind of loss does not measure progress
 
 
 class CannotRun(Exception):
+    """Raised by a rule when the run lacks the data that the rule needs."""
+
     def __init__(self, reason: SkipReason) -> None:
         self.reason = reason
 
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
-    """Its own fields say where; those of a subclass are its figures."""
+    """A verdict or finding. These fields locate it; the fields of a subclass are its `figures` in JSON."""
 
     kind: ClassVar[str]
     step: int | None = None
     tensor: str | None = None
     rank: int | None = None
     rows: tuple[int, ...] | None = None
-    incident: Incident | None = None  # what the recorder found out at the time
+    incident: Incident | None = None  # the recorder's report of the NaN or Inf
 
     @property
     def figures(self) -> dict[str, Any]:
@@ -46,33 +48,33 @@ class Event:
 
 @dataclass(frozen=True, kw_only=True)
 class Cause(Event):
-    """What could be the verdict."""
+    """A failure of the run, and so a candidate for the verdict."""
 
     step: int
-    step_before: int | None = None  # the last that is on record before it
+    step_before: int | None = None  # the previous logged step
     recovered_at: int | None = None  # the next finite step, if the run went on
 
 
 @dataclass(frozen=True, kw_only=True)
 class Blamed(Event):
-    """What caused a spike or a divergence, with the evidence."""
+    """The fields that say what caused a spike or a divergence. blame.py fills them in."""
 
     blame: str | None = None  # data, optimizer or attention
-    usual: tuple[str, ...] = ()  # of the last two, those that were measured and showed nothing
-    batch: str | None = None  # its file
-    batch_size: int | None = None  # the samples that have a share, on all ranks that saw the rise
-    samples: tuple[int, ...] = ()  # in the batch of the event's rank, the most to blame first
-    stands_out: bool = False  # else `samples` has only the one with the largest share
-    share: float | None = None  # theirs, of all samples' squared gradient norms
-    positions: tuple[int, int] | None = None  # the first and the last that give most of the first sample's
+    usual: tuple[str, ...] = ()  # which of optimizer and attention were measured and normal
+    batch: str | None = None  # the path of the saved batch
+    batch_size: int | None = None  # samples with a measured share, over all ranks that saw the rise
+    samples: tuple[int, ...] = ()  # indices in the batch of `rank`, the largest share first
+    stands_out: bool = False  # whether `samples` are outliers; if not, it holds only the largest
+    share: float | None = None  # of `samples` in the sum of all samples' squared gradient norms
+    positions: tuple[int, int] | None = None  # the token range with most of the first sample's share
     positions_share: float | None = None
-    jump_from: float | None = None  # these three are of the learning rate
+    jump_from: float | None = None  # jump_*: a jump of the learning rate
     jump_to: float | None = None
     jump_step: int | None = None
     moment_ratio: float | None = None  # the RMS of gradient / sqrt(second moment), in the first of `tensors`
     moment_step: int | None = None
     tensors: tuple[str, ...] = ()
-    layer: str | None = None  # these three are of the largest attention logit
+    layer: str | None = None  # the layer with the largest attention logit
     first_logit: float | None = None
     logit: float | None = None
 
@@ -80,8 +82,8 @@ class Blamed(Event):
 @dataclass(frozen=True, kw_only=True)
 class Diverged(Cause, Blamed):
     kind = "diverged"
-    witness: str  # what showed it: loss, reward, grad_norm or lr
-    never_learned: bool = False  # the loss came back to its start, and no lower
+    witness: str  # the signal that showed it: loss, reward, grad_norm or lr
+    never_learned: bool = False  # the loss blew up early, and never fell below its first value
     first_loss: float | None = None
     loss_before: float | None = None
     peak_loss: float | None = None
@@ -90,17 +92,17 @@ class Diverged(Cause, Blamed):
     peak_norm: float | None = None
     peak_step: int | None = None
     final_norm: float | None = None
-    zeros_before: float | None = None  # these two shares are given if units died
+    zeros_before: float | None = None  # the share of zero gradients, given only if units died
     final_zeros: float | None = None
     lr: float | None = None  # at the onset
     lr_course: str | None = None  # jumped, warming, cold (at its peak from the start) or steady
-    lr_before: float | None = None  # these two are of a jump
+    lr_before: float | None = None  # given only if it jumped
     lr_jump_step: int | None = None
-    layers: tuple[str, ...] = ()  # that moved first
-    layers_interval: tuple[int, int] | None = None  # if they are from two checkpoints
-    layers_witness: str | None = None  # and then whether by their gradients or their weights
+    layers: tuple[str, ...] = ()  # whose gradients rose first
+    layers_interval: tuple[int, int] | None = None  # two checkpoints' steps, if `layers` come from them
+    layers_witness: str | None = None  # what was compared in the checkpoints: gradients or weights
     nonfinite_step: int | None = None
-    # These six are of reinforcement learning.
+    # Reinforcement learning only:
     reward_before: float | None = None
     final_reward: float | None = None
     kl_before: float | None = None
@@ -117,7 +119,7 @@ class NanBackward(Cause):
     spoiled_tensors: int
     tensors: int
     wiped: bool  # all other entries are 0
-    may_be_overflow: bool  # nothing says whether there is a scaler, and no later step shows one
+    may_be_overflow: bool  # it is the last step, and the run may have a loss scaler
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,27 +144,29 @@ class NanUpdate(Cause):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BadUpdate(Cause):
-    """The recorder saw it happen."""
+class RecordedNanUpdate(Cause):
+    """The recorder saw an optimizer step make the weights nonfinite."""
 
     kind = "nan_update"
 
 
 @dataclass(frozen=True, kw_only=True)
-class LastForward(Cause):
-    """The script or the recorder ended the run at this step, before its update."""
+class EndedAtNanLoss(Cause):
+    """The script or the recorder ended the run at a nonfinite loss, before the update."""
 
     kind = "nan_forward"
 
 
 @dataclass(frozen=True, kw_only=True)
-class LastBackward(LastForward):
+class EndedAtNanGradients(EndedAtNanLoss):
+    """The script or the recorder ended the run at nonfinite gradients, before the update."""
+
     kind = "nan_backward"
 
 
 @dataclass(frozen=True, kw_only=True)
 class NonfiniteState(NanUpdate):
-    """The gradients of the checkpoint's step are not on record."""
+    """A checkpoint's weights are nonfinite, and no finite gradients of its step are on record."""
 
     kind = "nonfinite"
 
@@ -170,7 +174,7 @@ class NonfiniteState(NanUpdate):
 @dataclass(frozen=True, kw_only=True)
 class Nonfinite(Cause):
     kind = "nonfinite"
-    loss_step: int | None  # from which each is nonfinite
+    loss_step: int | None  # the first step of the lasting NaN or Inf
     norm_step: int | None
     loss_is_zero: bool  # as the Trainer logs a NaN
     last_step: int
@@ -178,7 +182,7 @@ class Nonfinite(Cause):
 
 @dataclass(frozen=True, kw_only=True)
 class ReportedNan(Cause):
-    """The job said so, and stopped before it logged the step."""
+    """The job printed an error about a NaN, and stopped before it logged that step."""
 
     kind = "nonfinite"
     message: str
@@ -200,25 +204,28 @@ class NeverLearned(Cause):
     last_step: int
     first_loss: float
     final_loss: float
-    classes: int | None  # if the loss is that of guessing among so many
+    classes: int | None  # given if the loss is at chance level for this many classes
 
 
 @dataclass(frozen=True, kw_only=True)
 class Healthy(Event):
     kind = "healthy"
-    witness: str  # loss or reward, of which the next two are
+    witness: str  # loss or reward: what `first_loss` and `final_loss` measure
     first_loss: float
     final_loss: float  # the median of the last `final_rows`
     final_rows: int
-    skipped_steps: int  # nonfinite ones that it survived
+    skipped_steps: int  # steps with a nonfinite gradient norm
 
 
 @dataclass(frozen=True, kw_only=True)
 class Doubt(Event):
-    """No cause was found, but the run cannot be called sound."""
+    """The record shows neither a failure nor learning.
+
+    The exit code is 0, or 1 with `--strict`. `figures.doubt` says why.
+    """
 
     kind = "inconclusive"
-    doubt: str  # which of the reasons that report/ has words for
+    doubt: str  # the reason: a name in ranking.RANKING
     before: float | None = None
     after: float | None = None
 
@@ -231,15 +238,15 @@ class Crash(Doubt):
 
 @dataclass(frozen=True, kw_only=True)
 class Repeated(Event):
-    """A finding that stands for all of its kind. Its place is that of the most telling."""
+    """One finding for several occurrences. `step` and `tensor` are those of the main occurrence."""
 
     count: int = 1
-    steps: tuple[int, ...] = ()  # of the first few
+    steps: tuple[int, ...] = ()  # of the first MOST_LISTED occurrences
 
 
 @dataclass(frozen=True, kw_only=True)
 class Spike(Repeated, Blamed):
-    """Its `steps` are all of its spikes."""
+    """The largest of the spikes that share a cause. `steps` lists them all."""
 
     kind = "spike"
     signal: str  # grad_norm, loss or update_norm
@@ -248,13 +255,13 @@ class Spike(Repeated, Blamed):
     peak_step: int
     last_step: int
     outcome: str  # passed, stayed or open
-    clip: float | None = None  # the limit of the gradient norm; 0 for a clip of another kind
+    clip: float | None = None  # the max_norm of gradient clipping; 0 for another kind of clipping
     grad_norm: float | None = None  # the largest during the spike
     update_factor: float | None = None  # the largest update's norm during the spike, over its baseline
     loss_outcome: str | None = None  # unharmed, recovered, stayed or open
     loss_recovered_at: int | None = None
     period: int | None = None  # in steps
-    shared: tuple[str, ...] = ()  # by all of its spikes: epoch (their place in it), rank, sample
+    shared: tuple[str, ...] = ()  # what all the spikes have in common: epoch (position in it), rank, sample
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -277,7 +284,7 @@ class LogitDrift(Event):
 @dataclass(frozen=True, kw_only=True)
 class LargeUpdate(Event):
     kind = "large_update"
-    ratio: float  # the median since then, of the update's norm over the weight's
+    ratio: float  # the median of update norm / weight norm, from step `since` on
     since: int
     lr: float | None
 
@@ -286,7 +293,7 @@ class LargeUpdate(Event):
 class LossRise(Event):
     kind = "loss_rise"
     witness: str  # loss or reward
-    before: float  # these three are rolling medians
+    before: float  # `before`, `peak` and `final` are rolling medians
     peak: float
     final: float
 
@@ -348,8 +355,8 @@ class BadState(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SpoiledState(Event):
-    """The recorder saw it happen."""
+class RecordedBadState(Event):
+    """The recorder saw a buffer or the optimizer's state turn nonfinite."""
 
     kind = "bad_state"
 
@@ -365,7 +372,7 @@ class Abandoned(Repeated):
 
 @dataclass(frozen=True, kw_only=True)
 class Audited(Event):
-    """What an audit of the recorder found. As a finding, its kind is its cause."""
+    """A fault that one of the recorder's audits found. Its kind is the fault's cause."""
 
     fault: Fault
 
@@ -389,7 +396,7 @@ class Miswired(Audited):
 class JumpAtRestart(Event):
     kind = "state_lost"
     cause: str = "state_lost"
-    loss_before: float | None = None  # each pair is given if it jumped
+    loss_before: float | None = None  # a pair is given only if that signal jumped
     loss_after: float | None = None
     lr_before: float | None = None
     lr_after: float | None = None
@@ -399,5 +406,5 @@ MOST_LISTED = 10
 
 
 def repeats(steps: Any) -> dict[str, Any]:
-    """The fields of a Repeated, from all its steps in order."""
+    """Returns the `count` and `steps` fields of a Repeated, given all its steps in order."""
     return {"count": len(steps), "steps": tuple(map(int, steps[:MOST_LISTED]))}

@@ -1,4 +1,4 @@
-"""A Run as the rules see it. What several of them need is worked out here, once."""
+"""RunFacts: a Run, with the derived signals and facts that several rules need, each computed once."""
 
 from __future__ import annotations
 
@@ -26,36 +26,38 @@ from gradtool.signals import Flags, Floats, Signal, Steps
 _NOTHING = Signal(np.zeros(0, np.int64), np.zeros(0), "")
 
 
-class SpoiledCheckpoint(NamedTuple):
-    """The oldest whose weights hold NaN or Inf, if the run did not go on from the newest such."""
+class NonfiniteCheckpoint(NamedTuple):
+    """The oldest checkpoint with nonfinite weights, in a run that did not train on afterwards."""
 
     path: str
     step: int
-    step_before: int | None  # of the checkpoint before it
+    step_before: int | None  # the previous checkpoint's step
     tensors: Sequence[str]
 
 
 class Readings(NamedTuple):
-    """What the caller has read once it knew the first cause, since no rule reads a file."""
+    """What examination.py adds once it knows the verdict. It reads the files, so that no rule has to."""
 
-    until: float = math.inf  # that cause's step: what comes later is a symptom
-    spoiled: SpoiledCheckpoint | None = None
+    failed_at: float = math.inf  # the failure's step; findings after it are symptoms, and are left out
+    died_at: float = math.inf  # the same, but only if the run did not recover
+    nonfinite_checkpoint: NonfiniteCheckpoint | None = None
     checkpoints: Sequence[Assessment] = ()
-    # For a run with no gradients, what its checkpoints tell of them.
-    last_sound: Interval | None = None  # up to the one to resume from
-    over_onset: Interval | None = None  # from that one to the first after a divergence
-    stateless: int = 0  # weights that the optimizer had never got a gradient for
-    row_norms: Mapping[tuple[int, int], Floats] = {}  # by the gradients' row and column
-    abandoned: Mapping[int, Cause] = {}  # what killed each earlier attempt, by its position
+    # Without recorded gradients, the changes between checkpoints stand in for them.
+    last_sound: Interval | None = None  # ends at the checkpoint to resume from
+    over_onset: Interval | None = None  # from there to the first checkpoint after a divergence
+    stateless: int = 0  # the number of weights with no optimizer state, which never had a gradient
+    row_norms: Mapping[tuple[int, int], Floats] = {}  # by the gradient table's (row, column)
+    abandoned: Mapping[int, Cause] = {}  # the failure of each earlier attempt, by its index
 
 
 class Growth(NamedTuple):
-    """Of one layer's largest attention logit."""
+    """A layer whose largest attention logit has grown past its threshold."""
 
-    step: int  # by which it had stayed over the bar
+    step: int  # of the last of `logit_readings` readings over the threshold
+    since: int  # the step of the first of those readings
     layer: str
-    first: float
-    bar: float
+    first: float  # the logit at the start of the run
+    threshold: float
 
 
 class RunFacts:
@@ -63,7 +65,7 @@ class RunFacts:
         self.run, self.limits, self.readings = run, limits, Readings()
 
     def with_readings(self, readings: Readings) -> RunFacts:
-        """It keeps what has been worked out."""
+        """Returns a copy with these readings, which keeps the cached properties."""
         facts = copy.copy(self)
         facts.readings = readings
         return facts
@@ -73,55 +75,57 @@ class RunFacts:
         return int(self.run.axis[row - 1]) if row else None
 
     def incident_at(self, step: int, *kinds: str) -> Incident | None:
-        return next((one for one in self.run.incidents if one.step == step and one.kind in kinds), None)
+        return next(
+            (found for found in self.run.incidents if found.step == step and found.kind in kinds), None
+        )
 
     # The finite signals
 
     @cached_property
     def loss(self) -> Signal:
-        """The finite losses that say how well the model did."""
+        """The finite losses, up to where the loss turns NaN, Inf or 0 for good."""
         loss = self.run.loss or _NOTHING
         end = _first_of(self.nonfinite_loss_from, self.zero_loss_from)
         is_usable = np.isfinite(loss.values) & (loss.steps < (math.inf if end is None else end))
-        if len(loss) > 1 and loss.values[0] == 0 != loss.values[1]:  # a meter that has not been filled yet
+        if len(loss) > 1 and loss.values[0] == 0 != loss.values[1]:  # an empty running average logs 0
             is_usable[0] = False
-        return self._without_loud_ranks(loss, is_usable)
+        return self._without_rank_outliers(loss, is_usable)
 
     @cached_property
     def norm(self) -> Signal:
-        """The finite norms above 0, with the changes of an inferred loss scale taken out."""
+        """The finite, positive gradient norms, corrected for changes of an inferred loss scale."""
         norm, gradients = self.run.norm or _NOTHING, self.run.gradients
         if gradients and self.run.precision.inferred and np.isin(norm.steps, gradients.steps).all():
             drift = self.run.precision.drift[np.searchsorted(gradients.steps, norm.steps)]
             norm = replace(norm, values=norm.values / drift)
-        return self._without_loud_ranks(norm, np.isfinite(norm.values) & (norm.values > 0))
+        return self._without_rank_outliers(norm, np.isfinite(norm.values) & (norm.values > 0))
 
-    def _without_loud_ranks(self, signal: Signal, usable: Flags) -> Signal:
-        """One rank's fault inflates the mean over ranks, and says nothing of the model."""
+    def _without_rank_outliers(self, signal: Signal, usable: Flags) -> Signal:
+        """Keeps the usable rows, except those where one outlier rank inflates the mean over ranks."""
         gradients = self.run.gradients
         if gradients and len(gradients.snapshots) > len(gradients):
-            loud = np.array([row.loudness > self.limits.rank_factor for row in gradients.rows])
-            usable = usable & ~np.isin(signal.steps, gradients.steps[loud])
+            has_outlier = np.array([row.loudness > self.limits.rank_factor for row in gradients.rows])
+            usable = usable & ~np.isin(signal.steps, gradients.steps[has_outlier])
         return signal if usable.all() else signal.where(usable)
 
     @cached_property
     def loss_shows_progress(self) -> bool:
-        """The loss of reinforcement learning does not. It often begins at 0, and rises as the policy moves."""
+        """Whether a falling loss means learning. Not so for a GAN, or for a policy loss, which starts near 0."""
         logging, limits, first = self.run.logging, self.limits, self.loss.values[: self.limits.window]
         if logging.has_rewards or logging.has_rival_losses or len(first) < 2:
             return not (logging.has_rewards or logging.has_rival_losses)
         if first.min() < 0 < first.max() and abs(first[0]) < limits.rounded_loss * median(np.abs(first)):
             return False
-        # A loss that is merely tiny is steadier than rounding is.
+        # A policy loss starts as rounding noise; a loss that is merely tiny varies less than its size.
         if np.abs(first[:2]).max() > min(limits.cancelled_loss, np.ptp(first)):
             return True
-        # Two meters that had not been filled are followed by a loss of an ordinary size, which falls.
+        # Two zeros may also come from an empty running average. Then an ordinary, falling loss follows.
         rest = first[2:]
         return bool(len(rest) and rest.min() > limits.rounded_loss and rest[0] >= median(rest))
 
     @cached_property
     def curve(self) -> Curve | None:
-        """What shows whether the run is learning: its reward, or else its loss."""
+        """The curve that shows whether the run is learning: the reward if there is one, or else the loss."""
         reward = self.run.reward
         if self.run.logging.has_rewards and reward and np.isfinite(reward.values).any():
             return Curve(reward.where(np.isfinite(reward.values)), "reward", self.limits)
@@ -130,21 +134,22 @@ class RunFacts:
         return Curve(self.loss.where(slice(int((self.loss.values != 0).argmax()), None)), "loss", self.limits)
 
     def has_converged(self, step: int) -> bool:
-        """Whether the loss before that step is so near 0 that it, or its gradient, could round to 0."""
+        """Whether the loss before `step` is so near 0 that it, or its gradient, could round to 0."""
         losses = np.abs(self.run.loss.before(step).values) if self.run.loss else _NOTHING.values
         recent = losses[-self.limits.stalled_steps :]
         return len(losses) > 1 and bool(recent.min() < self.limits.converged_share * losses[0])
 
     @cached_property
     def attention_growth(self) -> list[Growth]:
-        """The earliest first."""
+        """The layers whose attention logits grew: the earliest first, and then the largest."""
         limits, found = self.limits, []
         for layer, logits in self.run.stability.attention_logits.items():
             first = float(logits.values[: limits.logit_readings].max())
-            bar = max(limits.attention_logit, limits.attention_factor * first)
-            if (row := first_lasting(logits.values > bar, limits.logit_readings)) is not None:
-                found.append((-logits.values[row], Growth(int(logits.steps[row]), layer, first, bar)))
-        return [growth for _, growth in sorted(found, key=lambda one: (one[1].step, one[0]))]
+            threshold = max(limits.attention_logit, limits.attention_factor * first)
+            if (row := first_lasting(logits.values > threshold, limits.logit_readings)) is not None:
+                step, since = logits.steps[[row, row + 1 - limits.logit_readings]].tolist()
+                found.append((step, -logits.values[row], Growth(step, since, layer, first, threshold)))
+        return [growth for *_, growth in sorted(found)]
 
     # NaN and Inf in the signals
 
@@ -154,10 +159,10 @@ class RunFacts:
 
     @cached_property
     def nonfinite_norm_from(self) -> int | None:
-        """Overflows that happened to come just before a fault are not part of it."""
+        """The step from which the norm stays nonfinite, not counting fp16 overflows just before a real fault."""
         norm, loss, gradients = self.run.norm, self.run.loss, self.run.gradients
         step = lasting_from(norm, lambda values: ~np.isfinite(values))
-        # Some logs give the norm only to warn of it. Then it was finite at the rows between the warnings.
+        # Some logs print the norm only when it is nonfinite, so it was finite at the rows in between.
         if norm and loss and step is not None and not (gradients or np.isfinite(norm.values).any()):
             since = np.isfinite(loss.values[loss.row_at(step) :]).sum()
             step = None if since > max(2 * len(norm), self.limits.lasting_steps) else step
@@ -172,7 +177,7 @@ class RunFacts:
         loss = self.run.loss
         if not loss or loss.values[-1] != 0 or self.run.logging.has_rewards:
             return None
-        if self.nonfinite_norm_from is not None:  # then no 0 is a rounded loss
+        if self.nonfinite_norm_from is not None:  # beside a nonfinite norm, 0 is not a rounded loss
             return lasting_from(loss, lambda values: values == 0)
         row = stretches(loss.values == 0)[-1].start
         recent = np.abs(loss.values[:row][-self.limits.stalled_steps :])
@@ -181,11 +186,14 @@ class RunFacts:
 
     @cached_property
     def hidden_nan_from(self) -> int | None:
-        """Some logs give a NaN loss as 0. A true 0 shows itself by a finite norm that goes on changing."""
+        """The step from which a logged loss of 0 stands for NaN, as in the Trainer's logs.
+
+        A loss that is really 0 comes with a finite norm that keeps changing.
+        """
         step, norm, hides_nan = self.zero_loss_from, self.run.norm, self.run.logging.hides_nan_loss
         if step is None:
             return None
-        if self.nonfinite_norm_from is not None:  # such figures get copied to other logs
+        if self.nonfinite_norm_from is not None:  # the Trainer's zeros get copied into other logs too
             return step if hides_nan or step >= self.nonfinite_norm_from else None
         since = norm.values[norm.steps >= step][-self.limits.stalled_steps :] if norm else _NOTHING.values
         is_stuck = not len(since) or (len(since) > 1 and since[-1] != 0 and (since == since[-1]).all())
@@ -198,7 +206,7 @@ class RunFacts:
 
     @cached_property
     def is_skipping(self) -> bool:
-        """Whether the last steps' nonfinite norms are those of steps that a scaler skipped."""
+        """Whether the nonfinite norms at the end of the run are of steps that a loss scaler skipped."""
         run, step = self.run, self.nonfinite_norm_from
         if run.norm is None or step is None or run.precision.has_scaler is False:
             return False
@@ -210,23 +218,24 @@ class RunFacts:
             return bool(self.overflowed[row:].all() or never_began)
         since = run.norm.values[run.norm.row_at(step) :]
         has_scaler = run.precision.has_scaler or longest_survived(run.norm) or np.isinf(since).mean() > 0.5
-        # An update by NaN or Inf would have spoiled the loss of the step after it.
-        is_unspoiled = len(since) == 1 or len(self.loss) > self.loss.row_at(step + 1) or not run.loss
-        return bool(has_scaler and is_unspoiled)
+        # A nonfinite update would have made the next step's loss nonfinite.
+        is_next_loss_finite = len(since) == 1 or len(self.loss) > self.loss.row_at(step + 1) or not run.loss
+        return bool(has_scaler and is_next_loss_finite)
 
     # Per-tensor gradients
 
     def gradients(self) -> Gradients:
+        """Returns the per-tensor gradients, or raises CannotRun if the run has none."""
         if self.run.gradients is None or not self.run.gradients.tensors.names:
             raise CannotRun(SkipReason.TENSORS)
         return self.run.gradients
 
     @cached_property
     def overflowed(self) -> Flags:
-        """The rows of the gradients that are nonfinite only because the loss scale was too high."""
+        """For each row of the gradients, whether it is nonfinite only because the loss scale was too high."""
         gradients = self.gradients()
         overflowed = overflowed_rows(gradients, self.run.precision, self.exact_loss, self.limits)
-        # What a replay found outranks the inference, for the rest of its burst, as long as the loss is finite.
+        # A replay's result overrides the inference until the next finite row.
         for incident in self.run.incidents:
             row = gradients.row_at(incident.step)
             is_replayed = incident.kind == OVERFLOW or (
@@ -238,7 +247,7 @@ class RunFacts:
         return overflowed
 
     def exact_loss(self, row: int) -> float | None:
-        """The loss of that row of the gradients, if what is on record can be trusted to show a NaN."""
+        """Returns the loss at a row of the gradients, or None if it is unknown or could hide a NaN."""
         witness, logged = self.gradients().rows[row].witness, self.run.loss
         if witness.loss is not None or logged is None:
             return witness.loss
@@ -248,34 +257,34 @@ class RunFacts:
         return None if self.run.logging.hides_nan_loss or loss == 0 else loss
 
     def bad_loss_rank(self, step: int) -> int | None:
-        """The first rank whose own loss was nonfinite, if not every rank's was."""
+        """Returns the first rank with a nonfinite loss, unless every rank's loss was nonfinite."""
         return next(iter(self.run.gradients.bad_loss_ranks(step)), None) if self.run.gradients else None
 
     def tensor_norms(self, rows: int | slice | Steps) -> Floats:
-        """By row and tensor, on the same scale as `norm`."""
+        """Returns each tensor's gradient norm at these rows, on the same scale as `norm`."""
         levels = self.gradients().table.norms[rows].astype(float)
         return np.asarray(10**levels / self.run.precision.drift[rows, None])
 
     def usual_tensor_norms(self, row: int) -> Floats:
-        """Each tensor's median over the window of whole steps before that row."""
+        """Returns each tensor's median norm over the last `window` complete, finite steps before `row`."""
         return median(
             self.tensor_norms(np.flatnonzero(self.gradients().whole[:row])[-self.limits.window :]).T
         )
 
 
 def begins_at_the_start(steps: Steps) -> bool:
-    """Else the record is an excerpt, or of a resumed job."""
+    """Whether the steps begin where training did, and not in an excerpt or after a resume."""
     return len(steps) > 0 and steps[0] <= max(2 * np.diff(steps[:2]).sum(), 1)
 
 
 def longest_survived(signal: Signal | None) -> int:
-    """The most nonfinite rows in a row that a finite one followed."""
+    """Returns the length of the longest nonfinite streak that a finite value followed."""
     spans = stretches(~np.isfinite(signal.values)) if signal else []
     return max((len(span) for span in spans if signal and span.stop < len(signal)), default=0)
 
 
 def lasting_from(signal: Signal | None, test: Callable[[Floats], Flags]) -> int | None:
-    """The step from which the values pass the test, to the end."""
+    """Returns the step from which the values pass `test` until the end, or None."""
     row = final_stretch(test(signal.values)) if signal else None
     return None if signal is None or row is None else int(signal.steps[row])
 

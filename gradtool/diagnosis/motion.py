@@ -1,4 +1,4 @@
-"""Which tensor moved most from one step to the next."""
+"""Finds the tensor whose gradient norm changed most from one step to the next, for the timeline."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from gradtool.signals import Floats
 
 
 class Move(NamedTuple):
-    """L2 norms of the finite entries, with the loss scale taken out."""
+    """A tensor's L2 norm at two steps, over its finite entries and with the loss scale divided out."""
 
     tensor: str
     before: float | None
@@ -22,35 +22,36 @@ class Move(NamedTuple):
 
 
 class Motion:
-    """Give it one rank's steps in order. Each is compared with the last finite one."""
+    """Takes one rank's snapshots in order, and compares each with the last finite one."""
 
     def __init__(self, tensors: TensorIndex) -> None:
         self._tensors = tensors
         self._last: Snapshot | None = None
         self._last_norms: Floats | None = None  # read only when they are needed
-        self._spoiled: tuple[tuple[int, bytes, float], Move] | None = None
+        self._cached_origin: tuple[tuple[int, bytes, float], Move] | None = None
 
     def carry_over(self, tensors: TensorIndex) -> None:
-        """Goes on in a live run that has been read again, and may have other tensors now."""
+        """Switches to a new tensor index, after a live run has been read again."""
         if (before := self.last_norms()) is not None:
             known = dict(zip(self._tensors.names, before, strict=True))
             self._last_norms = np.array([known.get(name, 0.0) for name in tensors.names])
-        self._tensors, self._spoiled = tensors, None
+        self._tensors, self._cached_origin = tensors, None
 
     def last_norms(self) -> Floats | None:
-        """Of the last finite step. A tensor that was not there has 0."""
+        """Returns the tensors' norms at the last finite step, with 0 for a tensor that was absent."""
         if self._last and self._last_norms is None:
             self._last_norms = np.fmax(_norms(self._last, self._tensors.figures(self._last)), 0)
         return self._last_norms
 
     def pass_over(self, snapshot: Snapshot) -> None:
+        """Advances past a snapshot without comparing it."""
         if not snapshot.total.nonfinite:
-            self._last, self._last_norms, self._spoiled = snapshot, None, None
+            self._last, self._last_norms, self._cached_origin = snapshot, None, None
 
     def moved_most(self, snapshot: Snapshot) -> Move | None:
-        """The largest change of norm; in a nonfinite step, the tensor that the diagnosis would blame."""
+        """Returns the largest change of norm or, at a nonfinite step, the tensor where the NaN or Inf began."""
         if snapshot.total.nonfinite:
-            return self._blamed(snapshot)
+            return self._nan_origin(snapshot)
         last, change = self._last, snapshot.change
         if not (last and change and change.since == last.checksum and snapshot.layout is last.layout):
             return self._compared(snapshot)
@@ -62,20 +63,20 @@ class Motion:
     def _compared(self, snapshot: Snapshot) -> Move | None:
         before, figures = self.last_norms(), self._tensors.figures(snapshot)
         norms = _norms(snapshot, figures)
-        self._last, self._last_norms, self._spoiled = snapshot, np.fmax(norms, 0), None
+        self._last, self._last_norms, self._cached_origin = snapshot, np.fmax(norms, 0), None
         if before is None or not (changes := np.fmax(np.abs(norms - before), 0)).any():
             return None
         return self._move(snapshot, figures, int(changes.argmax()), before)
 
-    def _blamed(self, snapshot: Snapshot) -> Move:
-        """A dead run repeats the same figures to its end, and they are searched only once."""
+    def _nan_origin(self, snapshot: Snapshot) -> Move:
+        """Finds the origin of a nonfinite step. It is cached, since a dead run repeats the same figures."""
         stored = id(snapshot.layout), snapshot.figures.tobytes(), snapshot.divisor
-        if not self._spoiled or self._spoiled[0] != stored:
+        if not self._cached_origin or self._cached_origin[0] != stored:
             figures = self._tensors.figures(snapshot)
             with np.errstate(all="ignore"):
                 column = origin_layer(self._tensors, figures)[0]
-            self._spoiled = stored, self._move(snapshot, figures, column, self.last_norms())
-        return self._spoiled[1]
+            self._cached_origin = stored, self._move(snapshot, figures, column, self.last_norms())
+        return self._cached_origin[1]
 
     def _move(self, snapshot: Snapshot, figures: Figures, column: int, before: Floats | None) -> Move:
         return Move(

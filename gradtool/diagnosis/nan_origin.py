@@ -1,4 +1,4 @@
-"""Finds the tensor nearest to where a nonfinite value was born in the backward pass."""
+"""Finds the layer where a NaN or Inf began in the backward pass, from which gradients are nonfinite."""
 
 from __future__ import annotations
 
@@ -10,7 +10,11 @@ from gradtool.runs.tensors import Figures, TensorIndex
 
 
 def origin_layer(tensors: TensorIndex, figures: Figures) -> list[int]:
-    """The bad columns of the last bad layer in forward order, the likeliest first."""
+    """Returns the nonfinite columns of the last nonfinite layer in forward order, the likeliest origin first.
+
+    The order within a block is partly a guess. So a layer with only a few nonfinite entries is preferred to one
+    that is nonfinite throughout.
+    """
     names = tensors.names
     share = (figures.nan + figures.inf) / figures.numel
     bad: list[int] = np.flatnonzero(figures.bad).tolist()
@@ -22,7 +26,7 @@ def origin_layer(tensors: TensorIndex, figures: Figures) -> list[int]:
         if tensors.groups[column] == group:
             layers.setdefault(layer_of(names[column]), []).append(column)
     suspects = list(layers.values())
-    # The order within a block is a guess. A bad norm layer cannot really come after a finite layer.
+    # A nonfinite norm layer cannot come after a finite layer, so its guessed position is wrong.
     while (
         len(suspects) > 1
         and is_norm(names[suspects[-1][0]])
@@ -43,7 +47,7 @@ def origin_layer(tensors: TensorIndex, figures: Figures) -> list[int]:
 
 
 def _is_tied(tensors: TensorIndex, figures: Figures, column: int, others: list[int]) -> bool:
-    """Whether this is an embedding saved again under a second name, as `state_dict` does with a tied head."""
+    """Whether `column` is an embedding saved under a second name, as `state_dict` does with a tied head."""
     return len(tensors.shapes[column]) == 2 and any(
         tensors.shapes[other] == tensors.shapes[column]
         and tensors.is_table[other]

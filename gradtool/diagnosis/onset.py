@@ -1,4 +1,4 @@
-"""Describes a divergence, whichever signal showed it: what the loss, the norm, the rate and the layers did."""
+"""Builds a Diverged event: what the loss, the norm, the learning rate and the layers did around the onset."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from gradtool.diagnosis.blame import blame_of_divergence
 from gradtool.diagnosis.curve import logged_median
 from gradtool.diagnosis.events import Diverged
 from gradtool.diagnosis.facts import RunFacts, begins_at_the_start
+from gradtool.diagnosis.lr_jumps import steep_lr_jump
 from gradtool.layers.parts import layer_of
 from gradtool.series import median
 from gradtool.signals import Floats, Signal
@@ -26,20 +27,21 @@ def diverged_at(
     levels: tuple[float, float] | None = None,
     never_learned: bool = False,
 ) -> Diverged:
-    """`levels` are the witness's best and last."""
-    figures: dict[str, Any] = {**_rates(facts, step), **(_tensors(facts, step) or _from_checkpoints(facts))}
-    if losses := _course(facts, facts.loss, step):
+    """Describes a divergence at `step`. `witness` names the signal that showed it, `levels` its best and last."""
+    figures = blame_of_divergence(facts, step)
+    figures |= _learning_rate(facts, step, figures.get("jump_step", step))
+    figures |= _from_gradients(facts, step) or _from_checkpoints(facts)
+    if losses := _before_and_after(facts, facts.loss, step):
         figures |= {"first_loss": float(facts.loss.values[0]), "loss_before": losses.before}
         figures |= {"peak_loss": losses.peak, "final_loss": losses.final}
-    if norms := _course(facts, facts.norm, step):
+    if norms := _before_and_after(facts, facts.norm, step):
         figures |= {"norm_before": norms.before, "peak_norm": norms.peak, "final_norm": norms.final}
         figures["peak_step"] = norms.peak_step
     for name in ("reward", "kl", "entropy"):
-        if course := _course(facts, getattr(facts.run, name), step):
+        if course := _before_and_after(facts, getattr(facts.run, name), step):
             figures |= {f"{name}_before": course.before, f"final_{name}": course.final}
     if levels:
         figures |= {f"{witness}_before": levels[0], f"final_{witness}": levels[1]}
-    figures |= blame_of_divergence(facts, step)
     return Diverged(
         step=step,
         step_before=facts.step_before(step),
@@ -50,14 +52,14 @@ def diverged_at(
     )
 
 
-class _Course(NamedTuple):
+class _BeforeAndAfter(NamedTuple):
     before: float  # the median of the window before the onset
     peak: float
     peak_step: int
     final: float  # the median of the last rows
 
 
-def _course(facts: RunFacts, signal: Signal | None, step: int) -> _Course | None:
+def _before_and_after(facts: RunFacts, signal: Signal | None, step: int) -> _BeforeAndAfter | None:
     if signal is None:
         return None
     signal = signal.where(np.isfinite(signal.values))
@@ -66,27 +68,21 @@ def _course(facts: RunFacts, signal: Signal | None, step: int) -> _Course | None
     earlier, since = signal.values[:row][-facts.limits.window :], signal.values[row:]
     last = since[-min(len(since) // 2 + 1, facts.limits.window) :]
     peak_step = int(signal.steps[row + since.argmax()])
-    return _Course(logged_median(earlier), float(since.max()), peak_step, logged_median(last))
+    return _BeforeAndAfter(logged_median(earlier), float(since.max()), peak_step, logged_median(last))
 
 
-def rate_jump_row(facts: RunFacts, step: int) -> int | None:
-    """Of the few rows of the rate up to that step, the one at which it jumped to far above any before."""
-    lr, limits = facts.run.lr, facts.limits
-    if lr is None:
-        return None
-    last = lr.row_at(step + 1) - 1
-    # The first rows of a warm-up grow by large factors too.
-    rows = range(last, max(last - limits.lasting_steps, 1), -1)
-    return next((row for row in rows if lr.values[row] >= limits.lr_factor * lr.values[:row].max() > 0), None)
-
-
-def _rates(facts: RunFacts, step: int) -> dict[str, Any]:
+def _learning_rate(facts: RunFacts, step: int, blamed_step: int) -> dict[str, Any]:
+    """Describes the learning rate at the onset, or at a steep jump that is blamed and came just after it."""
     lr = facts.run.lr
     if not lr or not (rates := lr.before(step + 1).values).size:
         return {}
-    if (row := rate_jump_row(facts, step)) is not None:
-        jump = {"lr_before": float(rates[row - 1]), "lr_jump_step": int(lr.steps[row])}
-        return {"lr": float(rates[-1]), "lr_course": "jumped", **jump}
+    if jump := steep_lr_jump(facts, max(step, blamed_step)):
+        return {
+            "lr": jump.after if jump.step > step else float(rates[-1]),
+            "lr_course": "jumped",
+            "lr_before": jump.before,
+            "lr_jump_step": jump.step,
+        }
     course = "steady"
     if len(rates) > 1 and rates[-1] > rates[-2]:
         course = "warming"
@@ -104,13 +100,13 @@ def _layers(names: list[str]) -> dict[str, Any]:
 
 
 def _rises(facts: RunFacts, usual: Floats, now: Floats) -> Floats:
-    """A tensor with next to no gradient moves by large factors for nothing, so its usual norm has a floor."""
+    """Returns each tensor's norm over its usual norm. The latter has a floor, so that tiny gradients do not win."""
     floor = median(usual[usual > 0]) / facts.limits.runaway_factor
     return np.nan_to_num(np.where(usual > 0, now / np.maximum(usual, floor), 0))
 
 
-def _tensors(facts: RunFacts, step: int) -> dict[str, Any]:
-    """The layers whose norms first rose far above their usual ones, and the units that died."""
+def _from_gradients(facts: RunFacts, step: int) -> dict[str, Any]:
+    """Finds the layers whose gradient norms rose first, and whether the share of zero gradients grew."""
     gradients, limits = facts.run.gradients, facts.limits
     if gradients is None or not gradients.tensors.names:
         return {}
@@ -136,7 +132,7 @@ def _tensors(facts: RunFacts, step: int) -> dict[str, Any]:
 
 
 def _from_checkpoints(facts: RunFacts) -> dict[str, Any]:
-    """The layers whose mean gradient rose most over the onset, or else whose weights moved most."""
+    """Finds the layers whose mean gradient rose most between two checkpoints, or else whose weights moved most."""
     usual, across = facts.readings.last_sound, facts.readings.over_onset
     if across is None:
         return {}
@@ -151,11 +147,11 @@ def _from_checkpoints(facts: RunFacts) -> dict[str, Any]:
         if rise > facts.limits.loss_factor
     }
     witness = "gradients" if rises else "weights"
-    # A vector that begins near 0 moves by large shares of itself for nothing.
+    # Vectors are left out: a bias that starts near 0 always has large relative updates.
     rises = rises or {
-        name: one.relative_update
-        for name, one in across.tensors.items()
-        if len(one.shape) > 1 and one.relative_update and math.isfinite(one.relative_update)
+        name: change.relative_update
+        for name, change in across.tensors.items()
+        if len(change.shape) > 1 and change.relative_update and math.isfinite(change.relative_update)
     }
     where = {"layers_interval": (across.first_step, across.last_step), "layers_witness": witness}
     return _layers(sorted(rises, key=rises.__getitem__, reverse=True)) | where if rises else {}

@@ -1,4 +1,8 @@
-"""Asks the rules, and picks the verdict among their events."""
+"""Runs the rules, and picks the verdict among their events.
+
+The verdict is about the last attempt of a restarted run. Among several failures, one that the run did not recover
+from comes first, and then the earliest. Where the recorder replayed a step, what it found overrides the rules.
+"""
 
 from __future__ import annotations
 
@@ -18,8 +22,8 @@ from gradtool.diagnosis.events import (
 from gradtool.diagnosis.facts import RunFacts
 from gradtool.diagnosis.rules import Rules
 
-# An earlier row outranks a later one. Within a row, what the run did not outlive comes first, then the earlier step,
-# and then the row's order. Events of any other kind are findings.
+# An earlier line outranks a later one. Within a line, a failure with no recovery comes first, then the earlier step,
+# then the order in the line. Events of any other kind are findings.
 RANKING = (
     ("diverged", "nan_update", "nan_backward", "nan_forward", "nan_everywhere", "nonfinite", "stalled"),
     ("late_nonfinite", "zero_loss", "loss_ends", "late_rise", "mild_rise", "new_cycle", "norm_rise"),
@@ -31,7 +35,7 @@ RANKING = (
     ("healthy",),
 )
 _PLACES = {name: (row, at) for row, names in enumerate(RANKING) for at, name in enumerate(names)}
-_OF_THE_WEIGHTS = (
+_DOUBTS_ABOUT_WEIGHTS = (
     "late_nonfinite",
     "zero_loss",
     "loss_ends",
@@ -42,19 +46,19 @@ _OF_THE_WEIGHTS = (
 )
 
 
-class Answers(NamedTuple):
+class RuleResults(NamedTuple):
     events: list[Event]
     skipped: dict[str, SkipReason]
 
 
-def ask(rules: Rules, facts: RunFacts) -> Answers:
-    answers = Answers([], {})
+def run_rules(rules: Rules, facts: RunFacts) -> RuleResults:
+    results = RuleResults([], {})
     for name, detect in rules.items():
         try:
-            answers.events.extend(detect(facts))
+            results.events.extend(detect(facts))
         except CannotRun as refusal:
-            answers.skipped[name] = refusal.reason
-    return answers
+            results.skipped[name] = refusal.reason
+    return results
 
 
 def _name(event: Event) -> str:
@@ -68,7 +72,7 @@ def is_finding(event: Event) -> bool:
 
 
 def verdict_among(events: Iterable[Event]) -> Event:
-    """The coverage rule or the learning rule always gives one."""
+    """Returns the highest-ranking event. The coverage rule or the learning rule always yields a candidate."""
 
     def rank(event: Event) -> tuple[int, bool, int, int]:
         row, place = _PLACES[_name(event)]
@@ -78,21 +82,18 @@ def verdict_among(events: Iterable[Event]) -> Event:
 
 
 def with_miswiring(verdict: Event, findings: list[Event], window: int) -> tuple[Event, list[Event]]:
-    """The first fault that cannot be meant becomes the verdict, and what it outranks becomes a finding.
-
-    A NaN that ended the run stays the verdict. So does a divergence from more than `window` steps before the fault.
-    """
-    faults = [one for one in findings if isinstance(one, Audited) and one.fault.is_certain]
-    is_nan = isinstance(verdict, Cause) and verdict.kind.startswith(("nan", "nonfinite"))
+    """Makes the first certain audit fault the verdict. The failure that it outranks becomes a finding."""
+    faults = [event for event in findings if isinstance(event, Audited) and event.fault.is_certain]
+    is_nan = verdict.kind.startswith(("nan", "nonfinite"))
     if not faults or (isinstance(verdict, Cause) and is_nan and verdict.recovered_at is None):
         return verdict, findings
     first = faults[0]
     if verdict.kind == "diverged" and (verdict.step or 0) + window < first.fault.step:
         return verdict, findings
-    others = [verdict] * isinstance(verdict, Cause) + [one for one in findings if one is not first]
+    others = [verdict] * isinstance(verdict, Cause) + [event for event in findings if event is not first]
     return Miswired(step=first.step, tensor=first.tensor, fault=first.fault), others
 
 
 def doubts_the_weights(event: Event) -> bool:
-    """Whether what was saved after the event's step is no good if the doubt is right."""
-    return _name(event) in _OF_THE_WEIGHTS
+    """Whether an inconclusive event makes the checkpoints after its step unsafe to resume from."""
+    return _name(event) in _DOUBTS_ABOUT_WEIGHTS

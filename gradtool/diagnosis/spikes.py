@@ -1,8 +1,8 @@
-"""Finds the spikes of the gradient norm, the loss and the update. Those within a few rows of each other are one.
+"""Finds spikes of the gradient norm, the loss and the update norm. High steps a few rows apart form one episode.
 
-A spike is `spike_factor` times the median of the `window` before it. A long run has a thousand chances of a hard batch,
-so it must also stand out among the run's other rises. Where the recorder took evidence, a smaller rise counts too, if
-it is an outlier among the last 128 steps and has a blame: any for the loss, and the data for the norm alone.
+A long run has thousands of chances of a hard batch, so a spike must also stand out among the run's other rises. In
+a recorded run a smaller rise counts too, if it is an outlier among the last 128 steps and has a cause: any cause
+for the loss, and the data for the norm alone.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from gradtool.runs.spikes import baselines_at, spikes_in
 from gradtool.series import median, windows_before
 from gradtool.signals import Signal, Steps
 
-_MOST_ROWS = 20_000  # that are looked at, which bounds the time
+_MOST_ROWS = 20_000  # bounds the time on a long run
 _TAIL = (0.5, 0.85)  # quantiles that the spikes themselves do not reach
 
 
@@ -32,40 +32,40 @@ class HighStep(NamedTuple):
 
 
 class Episode(NamedTuple):
-    """One spike."""
+    """One spike: consecutive high steps of any signal, and their cause."""
 
     steps: list[HighStep]  # in order
-    peak: HighStep  # of the first signal that has any
+    peak: HighStep  # the highest step of the first signal in `signals_of` that spiked
     factor: float  # the largest of any signal
     onset: int | None  # its first step with a high norm or loss; None if only the update was high
     blame: Figures
 
 
 def signals_of(facts: RunFacts) -> dict[str, Signal]:
-    """The most telling first."""
+    """Returns the signals to search for spikes, in order of preference, up to the run's failure."""
     updates = facts.run.stability.update_norm
     signals = {"grad_norm": facts.norm, "loss": facts.loss, "update_norm": updates.where(updates.values > 0)}
     if not facts.loss_shows_progress:
         del signals["loss"]
-    return {name: signal.before(facts.readings.until) for name, signal in signals.items()}
+    return {name: signal.before(facts.readings.failed_at) for name, signal in signals.items()}
 
 
 def episodes_of(facts: RunFacts) -> Iterator[Episode]:
     signals, axis, limits = signals_of(facts), facts.run.axis, facts.limits
-    high = sorted(one for name, signal in signals.items() for one in _high_steps(facts, name, signal))
-    rows = np.searchsorted(axis, [one.step for one in high])
+    high_steps = sorted(step for name, signal in signals.items() for step in _high_steps(facts, name, signal))
+    rows = np.searchsorted(axis, [high.step for high in high_steps])
     starts = np.flatnonzero(np.diff(rows, prepend=-np.inf) > limits.lasting_steps).tolist()
     order = list(signals)
-    for start, end in zip(starts, [*starts[1:], len(high)], strict=False):
-        steps = high[start:end]
-        peak = min(steps, key=lambda one: (order.index(one.signal), -one.factor))
+    for start, end in zip(starts, [*starts[1:], len(high_steps)], strict=False):
+        steps = high_steps[start:end]
+        peak = min(steps, key=lambda high: (order.index(high.signal), -high.factor))
         # An update's spike comes before the gradient that shows its effect.
-        onset = next((one.step for one in steps if one.signal != "update_norm"), None)
+        onset = next((high.step for high in steps if high.signal != "update_norm"), None)
         blame = (
             blame_of(facts, steps[0].step + 1, by_batch=False) if onset is None else blame_of(facts, onset)
         )
-        largest, cause = max(one.factor for one in steps), blame.get("blame")
-        has_loss_risen = any(one.signal == "loss" for one in steps)
+        largest, cause = max(high.factor for high in steps), blame.get("blame")
+        has_loss_risen = any(high.signal == "loss" for high in steps)
         if (
             largest > limits.spike_factor
             or (cause and has_loss_risen)
@@ -93,7 +93,7 @@ def _high_steps(facts: RunFacts, name: str, signal: Signal) -> Iterator[HighStep
 
 
 def _at_peak_rate(facts: RunFacts, updates: Signal) -> Signal:
-    """As they would be at the highest rate so far, so that a schedule's return to that rate is no spike."""
+    """Rescales the update norms to the highest learning rate so far, so that a warm restart is no spike."""
     if not (lr := facts.run.lr) or not (lr.values > 0).any():
         return updates
     lr = lr.where(lr.values > 0)
@@ -109,18 +109,18 @@ def _spiking_rows(facts: RunFacts, signal: Signal) -> Steps:
     rows = rows[rows >= limits.min_history][-_MOST_ROWS:]
     levels, spreads = baselines_at(values, rows, limits.window)
     rises = np.log(values[rows] / levels)
-    # A curve that is on its way up, or has fallen far, passes its baseline with no upset.
+    # A curve that is rising steadily, or has fallen far, passes its baseline harmlessly.
     early = logged_median(values[: math.ceil(len(values) * limits.level_share)])
     is_notable = (rises > limits.noise_sigmas * spreads) & (
         values[rows] > np.maximum(values[rows - 2], early)
     )
-    if is_notable.any():  # the reach takes long to work out
-        is_notable &= rises > _usual_reach(facts, signal)
+    if is_notable.any():  # the tail fit is slow
+        is_notable &= rises > _largest_chance_rise(facts, signal)
     return rows[is_notable]
 
 
-def _usual_reach(facts: RunFacts, signal: Signal) -> float:
-    """The log of the factor that the run's ordinary variation reaches with `spike_chance`, by an exponential tail."""
+def _largest_chance_rise(facts: RunFacts, signal: Signal) -> float:
+    """Returns the log of the rise that noise alone reaches with `spike_chance`, from an exponential tail fit."""
     limits = facts.limits
     rows = np.arange(limits.min_history, len(signal), len(signal) // _MOST_ROWS + 1)
     logs = np.log(signal.values)

@@ -26,6 +26,7 @@ def diagnosis_of(
     moments=NONE,
     logit=lambda step: 5.0,
     ratio=lambda step: 0.01,
+    logsumexp=lambda step: 3.0,
 ):
     """The dicts have factors by step. An update is that of its own step."""
     sizes, ratios = series(0.1, updates), series(1.0, moments)
@@ -38,6 +39,7 @@ def diagnosis_of(
             ratios[step - 1],
             ("fc.weight",),
             {"attn": logit(step)},
+            logsumexp(step),
             spike=record if step in (norms or losses) else None,
         )
         for step in range(STEPS)
@@ -147,3 +149,38 @@ def test_a_divergence_is_blamed_on_its_batch_only_after_a_large_spike(norm, blam
     losses = {step: 4 - 3 * step / AT for step in range(AT + 1)} | dict.fromkeys(range(AT + 1, STEPS), 6)
     verdict = diagnosis_of({AT: norm}, losses).verdict
     assert (verdict.kind, verdict.step, verdict.figures["blame"]) == ("diverged", AT, blame)
+
+
+def test_each_spike_is_dated_by_its_gradient_and_not_by_the_update_before_it():
+    updates, moments = {59: 5, 119: 5}, {59: 6, 119: 6}
+    (spike,) = spikes_of(diagnosis_of({60: 10, 120: 20}, updates=updates, moments=moments))
+    assert (spike.step, spike.figures["steps"]) == (120, (60, 120))
+
+
+@pytest.mark.parametrize("rank", [2, None])
+def test_spikes_that_one_rank_leads_name_it(rank):
+    record = LEADER._replace(largest=(SampleShare(rank, 3, 0.9), SampleShare(0, 1, 0.02)))
+    (spike,) = spikes_of(diagnosis_of({60: 10, 120: 20}, record=record))
+    assert (spike.rank, "rank" in spike.figures["shared"]) == (rank, rank is not None)
+    assert ("always on rank 2." in spike.evidence) == (rank is not None)
+
+
+@pytest.mark.parametrize("since,is_reported", [(AT - 40, True), (AT - 1, True), (AT + 10, False)])
+def test_an_early_warning_that_begins_after_a_divergence_is_a_symptom(since, is_reported):
+    losses = {step: 4 - 3 * step / AT for step in range(AT)} | dict.fromkeys(range(AT, STEPS), 6)
+    diagnosis = diagnosis_of(
+        losses=losses,
+        logit=lambda step: 500.0 if step >= since else 5.0,
+        ratio=lambda step: 0.08 if step >= since else 0.01,
+        logsumexp=lambda step: -40.0 if step >= since else 3.0,
+    )
+    assert (diagnosis.verdict.kind, diagnosis.verdict.step) == ("diverged", AT)
+    warnings = {"attention_growth", "logit_drift", "large_update"}
+    assert {finding.kind for finding in diagnosis.findings} & warnings == (warnings if is_reported else set())
+
+
+def test_a_jump_of_the_rate_just_after_the_onset_gives_the_rate_to_return_to():
+    losses = noisy(np.linspace(4, 1, AT), [6] * 60)
+    verdict = diagnose(log=log_of(loss=losses, lr=[2e-5] * (AT + 2) + [4e-3] * 58)).verdict
+    assert (verdict.step, verdict.figures["lr_jump_step"]) == (AT, AT + 2)
+    assert "held near 2e-05, not 0.004" in verdict.advice

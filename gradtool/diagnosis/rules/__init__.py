@@ -1,4 +1,8 @@
-"""A file for each rule. Its `detect` takes RunFacts, and yields events or raises CannotRun. None reads a file."""
+"""One file for each rule. Its `detect` takes RunFacts, and yields events or raises CannotRun. No rule reads a file.
+
+In a rule's docstring, a paragraph that begins with a kind or a doubt in backticks and a colon is its entry in
+docs/diagnosis.md. Run docs/make_reference.py after changing one.
+"""
 
 from __future__ import annotations
 
@@ -24,40 +28,40 @@ from gradtool.diagnosis.rules import (
     never_learned,
     nonfinite_gradients,
     nonfinite_signals,
+    nonfinite_weights,
     rate_jump,
     restart,
     row_spike,
     runaway_norm,
     spike,
-    spoiled_weights,
     stalled,
     survived_nonfinite,
 )
 
 Rules = Mapping[str, Callable[[RunFacts], Iterable[Event]]]
 
-# By the names that a report gives a check which could not run.
+# The keys name the checks in a report's `skipped` list.
 VERDICT_RULES: Rules = {
-    "crash": crash.detect,
     "lost_progress": divergence.detect,
     "runaway_norm": runaway_norm.detect,
     "rate_jump": rate_jump.detect,
     "nonfinite_gradients": nonfinite_gradients.detect,
     "nonfinite_signals": nonfinite_signals.detect,
+    "crash": crash.detect,
     "incidents": incidents.detect,
-    "spoiled_weights": spoiled_weights.detect,
+    "spoiled_weights": nonfinite_weights.detect,
     "stalled": stalled.detect,
     "coverage": coverage.detect,
     "never_learned": never_learned.detect,
     "learning": learning.detect,
 }
-# These are also announced while the run is alive.
+# The recorder also runs these during training.
 WARNING_RULES: Rules = {
     "attention_growth": attention_growth.detect,
     "logit_drift": logit_drift.detect,
     "large_update": large_update.detect,
 }
-# These are asked once the first cause is known, since what follows it is a symptom.
+# These run once the verdict is known, so that they can leave out its symptoms.
 FINDING_RULES: Rules = {
     **WARNING_RULES,
     "spikes": spike.detect,

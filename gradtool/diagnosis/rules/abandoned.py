@@ -1,4 +1,9 @@
-"""An earlier attempt died, after the step from which the next one went on."""
+"""Reports the failures of earlier attempts of a restarted run.
+
+`abandoned`: An earlier attempt failed, and the next one restarted from before that failure.
+
+`young_attempt`: The attempt after a failed one has under `lasting_steps` rows.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,10 @@
-"""Attention logits that have grown large. The softmax then picks one key, and its gradient turns erratic.
+"""Warns of growing attention logits (Wortsman et al., arXiv 2309.14322).
 
-A layer counts once its largest logit has stayed over `attention_logit`, and over `attention_factor` times its own at
-the start. So a pretrained model that begins with large logits, and keeps them, does not.
+`attention_growth`: An early warning: a layer's largest attention logit stays over `attention_logit`, and over
+`attention_factor` times its initial value.
+
+With such logits the softmax picks a single key, and its gradient turns erratic. The second condition spares a
+pretrained model that has large logits from the start.
 """
 
 from __future__ import annotations
@@ -13,7 +16,8 @@ from gradtool.diagnosis.facts import RunFacts
 
 
 def detect(facts: RunFacts) -> Iterator[Event]:
-    for growth in facts.attention_growth[:1]:
+    grown = [growth for growth in facts.attention_growth if growth.since < facts.readings.died_at]
+    for growth in grown[:1]:
         logits = facts.run.stability.attention_logits[growth.layer]
         yield AttentionGrowth(
             step=growth.step,
@@ -21,5 +25,5 @@ def detect(facts: RunFacts) -> Iterator[Event]:
             first_logit=growth.first,
             logit=logits.values.item(logits.row_at(growth.step)),
             final_logit=logits.values.item(-1),
-            others=tuple(other.layer for other in facts.attention_growth[1:]),
+            others=tuple(other.layer for other in grown[1:]),
         )

@@ -1,4 +1,8 @@
-"""What the recorder's audits found while the run was alive."""
+"""Reports the faults that the recorder's audits found during training.
+
+`miswired`: An [audit](#audits) found a bug in the training step, which `figures.cause` names. Only a fatal NaN, or
+a divergence over `window` steps earlier, outranks it.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ from gradtool.diagnosis.facts import RunFacts
 
 
 def detect(facts: RunFacts) -> Iterator[Event]:
-    """One for each cause: an audit may first find what can be meant, and later what cannot."""
+    """Yields one event for each cause. A certain fault replaces an earlier one that might have been intended."""
     faults = {fault.cause: fault for fault in sorted(facts.run.faults, key=lambda fault: fault.is_certain)}
     for fault in faults.values():
         yield Audited(step=fault.step, tensor=next(iter(fault.tensors), None), fault=fault)

@@ -1,4 +1,10 @@
-"""A rank whose own gradients differ from the others' before the all-reduce: nonfinite, or far larger."""
+"""Compares the ranks' gradients from before the all-reduce. DDP's `.grad` is the same on all ranks, and shows nothing.
+
+`bad_rank`: Before the all-reduce, one rank's gradient norm is `rank_factor` times the median rank's, or only some
+ranks have the first NaN.
+
+The factor must also exceed the ranks' usual spread by `noise_sigmas` standard deviations.
+"""
 
 from __future__ import annotations
 
@@ -16,37 +22,37 @@ from gradtool.series import median
 
 
 def detect(facts: RunFacts) -> Iterator[Event]:
-    until = facts.readings.until
+    until = facts.readings.failed_at
     gradients, limits = facts.gradients(), facts.limits
     if not any(step.peers for step in gradients.rows):
         raise CannotRun(SkipReason.RANKS)
     steps = [step for step in gradients.rows if step.witness.step <= until]
-    # One rank overflowing alone is ordinary, so only faults count.
+    # An fp16 overflow on a single rank is routine, and does not count.
     for row in np.flatnonzero(~gradients.finite & ~facts.overflowed)[:1].tolist():
         if row < len(steps) and steps[row].spoiled_ranks:
             rank, *others = steps[row].spoiled_ranks
             step = steps[row].witness.step
             yield BadRank(step=step, rank=rank, factor=None, other_ranks=tuple(others), **repeats([step]))
             return
-    bar = max(limits.rank_factor, math.exp(limits.noise_sigmas * _spread(steps, limits)))
-    loud = [(step.peers[-1].rank or 0, step) for step in steps if step.loudness > bar]
-    weights: dict[int, float] = defaultdict(float)
-    for rank, step in loud:
-        weights[rank] += step.loudness
-    if weights:
-        rank, *others = sorted(weights, key=weights.__getitem__, reverse=True)
-        its_steps = [step for other, step in loud if other == rank]
+    threshold = max(limits.rank_factor, math.exp(limits.noise_sigmas * _spread(steps, limits)))
+    outliers = [(step.peers[-1].rank or 0, step) for step in steps if step.loudness > threshold]
+    totals: dict[int, float] = defaultdict(float)
+    for rank, step in outliers:
+        totals[rank] += step.loudness
+    if totals:
+        rank, *others = sorted(totals, key=totals.__getitem__, reverse=True)
+        rank_steps = [step for other, step in outliers if other == rank]
         yield BadRank(
-            step=its_steps[0].witness.step,
+            step=rank_steps[0].witness.step,
             rank=rank,
-            factor=its_steps[0].loudness,
+            factor=rank_steps[0].loudness,
             other_ranks=tuple(sorted(others)),
-            **repeats([step.witness.step for step in its_steps]),
+            **repeats([step.witness.step for step in rank_steps]),
         )
 
 
 def _spread(steps: Sequence[Step], limits: Thresholds) -> float:
-    """How far ranks usually differ, as a standard deviation of the norm's logarithm."""
+    """Returns the usual spread between ranks, as a standard deviation of the norm's logarithm."""
     ordinary = [
         step for step in steps if step.peers and not (step.witness.total.nonfinite or step.witness.partial)
     ]

@@ -1,4 +1,17 @@
-"""The record cannot show whether the run is learning: it has no loss that can be judged, or its loss stops."""
+"""Checks that the record has a loss or reward by which learning can be judged.
+
+`nothing`: There is no loss and no gradient.
+
+`no_loss`: There are gradients, but no loss.
+
+`rewards`: A reinforcement learning run logs no reward.
+
+`rivals`: The loss is a sum over competing optimizers, as in a GAN.
+
+`loss_ends`: The loss is missing while the log goes on.
+
+`unjoined`: The log's rows do not match the gradients' steps.
+"""
 
 from __future__ import annotations
 

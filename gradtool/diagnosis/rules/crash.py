@@ -1,6 +1,10 @@
-"""Printed output that ends in an error, after the last row of training.
+"""Reads the error that ends a job's printed output.
 
-One that names a NaN is the only trace of it: `Loss is nan, stopping training` comes in place of that step's row.
+`nonfinite`: Or the job stopped with an error that names a NaN.
+
+`crashed`: The output ends in an error.
+
+A message such as `Loss is nan, stopping training` replaces that step's row, and is the only trace of the NaN.
 """
 
 from __future__ import annotations

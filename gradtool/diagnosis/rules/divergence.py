@@ -1,10 +1,19 @@
-"""The loss ends far above the best level that it had reached, or the reward far below.
+"""Detects a divergence from the loss, or from the reward in reinforcement learning.
 
-The levels are rolling medians. A rise counts if it is clear beside the run's noise, gives back `lost_share` of the
-progress, is by `loss_factor`, and lasts. So 1.3, 6, 24, 17, 12, 9, 9, ... has diverged at its second row. The norm is
-no witness here: in a ruined fine-tune it often falls back, and in a sound run it can rise twentyfold.
+`diverged`: The loss rose at `step`, or the reward fell, and never recovered. Its rolling median must end
+`noise_sigmas` standard errors and `loss_factor` times above its best, undo `lost_share` of the progress, and stay
+up for `lasting_steps` rows. A loss that is meant to rise, as in a curriculum, looks the same.
 
-A run that blows up before it has learned anything has no progress to lose. It has diverged if it never learns after.
+`late_rise`: The loss rose too recently to judge.
+
+`mild_rise`: The loss rose for good, by less than `loss_factor`.
+
+`new_cycle`: The loss rose at a warm restart.
+
+So 1.3, 6, 24, 17, 12, 9, 9... diverged at its second row. A steep rise needs only two rows, or one if NaN follows.
+A run that blows up in its first `window` rows has no progress to undo, and has diverged if it never learns
+afterwards. The gradient norm is not consulted: it often falls back in a ruined fine-tune, and can rise twentyfold
+in a healthy run.
 """
 
 from __future__ import annotations
@@ -33,33 +42,37 @@ def detect(facts: RunFacts) -> Iterator[Event]:
     if (row := _early_blowup(facts, curve)) is not None:
         yield diverged_at(facts, int(curve.signal.steps[row]), curve.name, never_learned=True)
     for rise in _rises_to_the_end(facts, curve):
-        if rise and curve.is_setback(rise) and (event := _judged(facts, curve, rise)):
+        if rise and curve.is_setback(rise) and (event := _classify(facts, curve, rise)):
             yield event
             return
 
 
 def _rises_to_the_end(facts: RunFacts, curve: Curve) -> Iterator[Rise | None]:
+    """Yields candidate rises from the best level to the end of the curve, the most reliable first."""
     limits, end = facts.limits, curve.last(curve.span)
     yield curve.rise_to(end)
-    # After a clear blow-up, an end that is still far up needs half the evidence.
+    # After a significant blow-up, an end that is still high needs only half as many standard errors.
     peak = curve.highest_rise
     if peak and peak.height >= math.log(limits.spike_factor) and curve.span >= limits.stalled_steps:
         error = math.hypot(curve.error(peak.best.stop - peak.best.start), curve.error(curve.span))
         if end.value - peak.best.value >= max(limits.large_rise, limits.noise_sigmas / 2 * error):
             yield Rise(peak.best, end)
-    # Shorter ends show a rise that is too recent to move that level.
+    # Shorter windows show a rise that is too recent to move the rolling median.
     yield from (curve.rise_to(curve.last(rows)) for rows in (limits.lasting_steps, 1) if rows < curve.span)
 
 
-def _judged(facts: RunFacts, curve: Curve, rise: Rise) -> Event | None:
-    """None for what the run's ordinary variation explains."""
+def _classify(facts: RunFacts, curve: Curve, rise: Rise) -> Event | None:
+    """Classifies a rise as a divergence or as inconclusive. Returns None if ordinary variation explains it."""
     limits, row = facts.limits, curve.onset_of(rise)
     step, since = int(curve.signal.steps[row]), curve.values[row:] - rise.best.value
     ends_in_nan, is_steep = facts.nonfinite_from is not None, rise.height >= math.log(limits.spike_factor)
-    is_large, is_familiar = _is_large(facts, curve, rise, since), _has_recovered_before(curve, rise, row)
+    is_large, has_recovered_before = (
+        _is_large(facts, curve, rise, since),
+        _has_recovered_before(curve, rise, row),
+    )
     is_lasting = len(since) >= (1 if ends_in_nan else 2 if is_steep else limits.lasting_steps)
     if not is_steep and (
-        is_familiar or len(since) < (limits.stalled_steps if is_large else limits.lasting_steps)
+        has_recovered_before or len(since) < (limits.stalled_steps if is_large else limits.lasting_steps)
     ):
         return None
     if not is_large and rise.best.stop - rise.best.start < curve.span:  # the first rows may have been easy
@@ -67,7 +80,7 @@ def _judged(facts: RunFacts, curve: Curve, rise: Rise) -> Event | None:
     is_recent = len(since) < max(limits.level_share * len(curve), 2 * limits.lasting_steps)
     has_levelled_off = len(since) > limits.window and not curve.has_fallen(row + len(since) // 2)
     is_coming_down = is_recent and since[-1] < since.max() / 2 and not (ends_in_nan or has_levelled_off)
-    if is_familiar or is_coming_down or not is_lasting:
+    if has_recovered_before or is_coming_down or not is_lasting:
         doubt = "late_rise"
     elif _is_new_cycle(facts, step):
         doubt = "new_cycle"
@@ -84,7 +97,7 @@ def _judged(facts: RunFacts, curve: Curve, rise: Rise) -> Event | None:
 
 
 def _is_large(facts: RunFacts, curve: Curve, rise: Rise, since: Floats) -> bool:
-    """By `loss_factor`, at its end or in an overshoot on the way. Or by all that was learned, as in a classifier."""
+    """Whether the rise reaches `loss_factor`, at its end or in an overshoot, or undoes all the progress."""
     limits, best = facts.limits, rise.best
     if rise.height >= limits.large_rise or not begins_at_the_start(curve.signal.steps):
         return rise.height >= limits.large_rise
@@ -98,7 +111,7 @@ def _is_large(facts: RunFacts, curve: Curve, rise: Rise, since: Floats) -> bool:
 
 
 def _has_recovered_before(curve: Curve, rise: Rise, row: int) -> bool:
-    """Whether an earlier rise, as high and as long, has passed."""
+    """Whether the run has already recovered from a rise that was as high and as long."""
     earlier = curve.values[:row]
     arrived = int(np.argmax(earlier <= rise.best.value + rise.height / 2))
     spans = stretches(earlier > rise.best.value + rise.height / 2)
@@ -112,7 +125,7 @@ def _has_recovered_before(curve: Curve, rise: Rise, row: int) -> bool:
 
 
 def _is_new_cycle(facts: RunFacts, step: int) -> bool:
-    """Whether the rate went back up there to no more than it had been before, as in a warm restart."""
+    """Whether the learning rate went back up at `step` to a level it had before, as in a warm restart."""
     lr, reach = facts.run.lr, facts.limits.lasting_steps
     if not lr or (row := lr.row_at(step)) <= reach:
         return False
@@ -124,27 +137,27 @@ def _is_new_cycle(facts: RunFacts, step: int) -> bool:
 
 
 def _with_norm_spike(facts: RunFacts, step: int) -> int:
-    """The update that does the damage comes before the loss that shows it, and its norm often stands out."""
+    """Moves the onset back to a norm spike just before it: the bad update precedes the loss that shows it."""
     norm, limits = facts.norm, facts.limits
     row = first = norm.row_at(step)
     if row < limits.min_history:
         return step
-    bar = limits.spike_factor * median(norm.values[:row][-limits.window :])
-    while first > max(row - limits.lasting_steps, 1) and norm.values[first - 1] > bar:
+    threshold = limits.spike_factor * median(norm.values[:row][-limits.window :])
+    while first > max(row - limits.lasting_steps, 1) and norm.values[first - 1] > threshold:
         first -= 1
     return step if first == row else int(norm.steps[first])
 
 
 def _early_blowup(facts: RunFacts, curve: Curve) -> int | None:
-    """The first of several early rows at `spike_factor` times the first loss, if no later level is well below that."""
+    """Returns the onset row of a blow-up in the first `window` rows, if the run never learned afterwards."""
     limits = facts.limits
-    bar = max(math.log(limits.spike_factor), limits.noise_sigmas * curve.noise)
-    high = np.flatnonzero(curve.values[: limits.window] > curve.values[0] + bar)
+    threshold = max(math.log(limits.spike_factor), limits.noise_sigmas * curve.noise)
+    high = np.flatnonzero(curve.values[: limits.window] > curve.values[0] + threshold)
     if len(high) < limits.stalled_steps or not begins_at_the_start(curve.signal.steps):
         return None
     if curve.values[0] - curve.rolling[0].min() > limits.large_rise / 2 or len(curve) < 2 * limits.window:
         return None
-    # If it is learning, its first row was a mean that was not yet full.
+    # If the loss is still falling, the low first row came from a running average that was not yet full.
     if curve.has_fallen(len(curve) // 2):
         return None
-    return int(np.argmax(curve.values > curve.values[0] + bar / 2))
+    return int(np.argmax(curve.values > curve.values[0] + threshold / 2))

@@ -1,7 +1,13 @@
-"""Tensors that have stopped learning while others go on: their gradient is zero, stale, missing or vanishing.
+"""Finds tensors that stopped learning while the rest of the model trains on.
 
-The last such layer in forward order is named, since that is where the gradient stops. LoRA's A is judged only
-once it has had a gradient to lose: it gets one through B, which starts at 0.
+`dead`: A tensor's gradient is all zero, unchanged or missing for at least the last `stalled_steps` rows. `tensor`
+is the last such layer in forward order.
+
+`vanishing`: A weight's mean gradient magnitude stays under `vanishing_magnitude` and under `vanishing_ratio`
+of the largest weight's.
+
+The last layer is named because the gradient stops there. If all weights are under `vanishing_magnitude`, that is
+vanishing too. LoRA's A is judged only after it has had a gradient: it gets one through B, which starts at 0.
 """
 
 from __future__ import annotations
@@ -20,44 +26,52 @@ from gradtool.series import stretches
 from gradtool.signals import Flags, Steps
 
 
-class _Spell(NamedTuple):
+class _IdlePeriod(NamedTuple):
     first_row: int
     last_row: int
-    column: int  # the one to name
+    column: int  # the tensor to report
     others: tuple[str, ...]
 
 
 def detect(facts: RunFacts) -> Iterator[Event]:
-    until = facts.readings.until
+    until = facts.readings.failed_at
     interval = facts.readings.last_sound
-    events = _between_checkpoints(facts, interval) if interval else _idle(facts)
+    events = _from_checkpoints(facts, interval) if interval else _from_gradients(facts)
     return (event for event in events if (event.step or 0) < until)
 
 
-def _between_checkpoints(facts: RunFacts, interval: Interval) -> Iterator[Event]:
-    """By the mean gradients that Adam's second moments give."""
+def _from_checkpoints(facts: RunFacts, interval: Interval) -> Iterator[Event]:
+    """Judges by the mean gradients that Adam's second moments give, when no gradients were recorded."""
     changes, limits = interval.tensors, facts.limits
     sizes = {
-        name: one.rms_gradient
-        for name, one in changes.items()
-        if one.rms_gradient is not None and len(one.shape) > 1
+        name: change.rms_gradient
+        for name, change in changes.items()
+        if change.rms_gradient is not None and len(change.shape) > 1
     }
     if not (strongest := max(sizes.values(), default=0)):
         return
     span: dict[str, Any] = {"step": interval.first_step, "last_step": interval.last_step, "is_mean": True}
-    still = {name for name, one in changes.items() if one.rms_gradient is None and one.relative_update == 0}
-    # If more stood still than the optimizer is waiting for, some are frozen, and there is no telling which.
+    still = {
+        name
+        for name, change in changes.items()
+        if change.rms_gradient is None and change.relative_update == 0
+    }
+    # If more weights are unchanged than lack optimizer state, some are frozen, and there is no telling which.
     never = still if len(still) <= facts.readings.stateless else set()
     if dead := [name for name in reversed(changes) if sizes.get(name) == 0 or name in never]:
         yield Dead(tensor=dead[0], state="zero", others=tuple(dead[1:]), **span)
-    bar = min(limits.vanishing_magnitude, limits.vanishing_ratio * strongest)
-    if faint := [name for name in reversed(sizes) if 0 < sizes[name] < bar]:
+    threshold = min(limits.vanishing_magnitude, limits.vanishing_ratio * strongest)
+    if too_small := [name for name in reversed(sizes) if 0 < sizes[name] < threshold]:
         yield Vanishing(
-            tensor=faint[0], magnitude=sizes[faint[0]], strongest=strongest, others=tuple(faint[1:]), **span
+            tensor=too_small[0],
+            magnitude=sizes[too_small[0]],
+            strongest=strongest,
+            others=tuple(too_small[1:]),
+            **span,
         )
 
 
-def _idle(facts: RunFacts) -> Iterator[Event]:
+def _from_gradients(facts: RunFacts) -> Iterator[Event]:
     gradients, limits = facts.gradients(), facts.limits
     table, tensors = gradients.table, gradients.tensors
     # A step with no gradient at all says nothing of any one tensor.
@@ -75,15 +89,17 @@ def _idle(facts: RunFacts) -> Iterator[Event]:
         return np.asarray(absent & np.logical_or.accumulate(~absent))
 
     states = {"zero": lambda column: table.norms[rows, column] == -np.inf, "stale": stale, "missing": missing}
-    spells = [(spell, state) for state, flags in states.items() if (spell := _longest(facts, rows, flags))]
-    if spells:
-        spell, state = max(spells, key=lambda pair: (pair[0].last_row, -pair[0].first_row))
+    periods = [
+        (period, state) for state, flags in states.items() if (period := _longest_period(facts, rows, flags))
+    ]
+    if periods:
+        period, state = max(periods, key=lambda pair: (pair[0].last_row, -pair[0].first_row))
         yield Dead(
-            step=int(gradients.steps[spell.first_row]),
-            tensor=tensors.names[spell.column],
+            step=int(gradients.steps[period.first_row]),
+            tensor=tensors.names[period.column],
             state=state,
-            last_step=int(gradients.steps[spell.last_row]),
-            others=spell.others,
+            last_step=int(gradients.steps[period.last_row]),
+            others=period.others,
         )
     yield from _vanishing(facts, rows)
 
@@ -95,27 +111,27 @@ def _vanishing(facts: RunFacts, rows: Steps) -> Iterator[Event]:
     weights = tensors.is_weight | (not tensors.is_weight.any())
     strongest = np.fmax.reduce(sizes, axis=1, initial=-np.inf, where=weights) - drift
     tiny, ratio = math.log10(limits.vanishing_magnitude), math.log10(limits.vanishing_ratio)
-    bar = np.where(strongest < tiny, np.inf, np.minimum(tiny, ratio + strongest))
+    threshold = np.where(strongest < tiny, np.inf, np.minimum(tiny, ratio + strongest))
     # Far enough below the others, the absolute size does not matter: it may carry an unknown loss scale.
-    bar = (np.maximum(bar, math.log10(limits.negligible_ratio) + strongest) + drift)[rows]
+    threshold = (np.maximum(threshold, math.log10(limits.negligible_ratio) + strongest) + drift)[rows]
 
-    def faint(column: int) -> Flags:
+    def too_small(column: int) -> Flags:
         size = sizes[rows, column]
-        return np.asarray((size > -np.inf) & (size < bar) & weights[column])
+        return np.asarray((size > -np.inf) & (size < threshold) & weights[column])
 
-    if spell := _longest(facts, rows, faint):
+    if period := _longest_period(facts, rows, too_small):
         yield Vanishing(
-            step=int(gradients.steps[spell.first_row]),
-            tensor=tensors.names[spell.column],
-            magnitude=10 ** float(sizes[spell.last_row, spell.column] - drift[spell.last_row]),
-            strongest=10 ** float(strongest[spell.last_row]),
-            last_step=int(gradients.steps[spell.last_row]),
-            others=spell.others,
+            step=int(gradients.steps[period.first_row]),
+            tensor=tensors.names[period.column],
+            magnitude=10 ** float(sizes[period.last_row, period.column] - drift[period.last_row]),
+            strongest=10 ** float(strongest[period.last_row]),
+            last_step=int(gradients.steps[period.last_row]),
+            others=period.others,
         )
 
 
-def _longest(facts: RunFacts, rows: Steps, flags_of: Callable[[int], Flags]) -> _Spell | None:
-    """A spell counts if it lasts to the end of the run. Tensors that began theirs together are reported together."""
+def _longest_period(facts: RunFacts, rows: Steps, flags_of: Callable[[int], Flags]) -> _IdlePeriod | None:
+    """Returns the longest period in which `flags_of` holds for some tensor until the end of the run."""
     names, shortest = facts.gradients().tensors.names, min(facts.limits.stalled_steps, len(rows))
     groups: dict[int, list[int]] = {}
     for column, name in enumerate(names):
@@ -127,9 +143,9 @@ def _longest(facts: RunFacts, rows: Steps, flags_of: Callable[[int], Flags]) -> 
             groups.setdefault(start, []).append(column)
     if not groups:
         return None
-    # What stopped in mid-run is news. What never began is more often meant.
+    # Prefer a tensor that stopped in mid-run: one that never had a gradient is often unused on purpose.
     start = max(groups, key=lambda start: (start > 0, len(rows) - start))
     layer = layer_of(names[groups[start][-1]])
     column = next(column for column in groups[start] if layer_of(names[column]) == layer)
     others = sorted((other for group in groups.values() for other in group if other != column), reverse=True)
-    return _Spell(int(rows[start]), int(rows[-1]), column, tuple(names[other] for other in others))
+    return _IdlePeriod(int(rows[start]), int(rows[-1]), column, tuple(names[other] for other in others))

@@ -1,4 +1,16 @@
-"""The run is learning: its loss has fallen, or its reward has risen, by more than its noise."""
+"""Checks that the run is learning.
+
+`healthy`: The training loss fell, or the reward rose, by `least_fall` and by `learning_sigmas` standard errors.
+Overfitting is not seen, nor is damage from before the first row.
+
+`too_short`: There are under `min_history` rows.
+
+`flat`: The loss has not fallen, but still might.
+
+`unbounded`: The loss falls without bound below 0.
+
+`collapsed_norm`: The norm fell by `collapse_factor`, and the loss settled far from 0.
+"""
 
 from __future__ import annotations
 
@@ -17,11 +29,11 @@ def detect(facts: RunFacts) -> Iterator[Event]:
         return
     values = curve.signal.values
     first, last = float(values[0]), curve.logged(curve.end)
-    # A fall that rests on the first row alone may be that of a model which was ruined at once.
-    is_one_leap = len(curve) > limits.window and first > limits.spike_factor * values[1] > 0
+    # One steep drop after the first row, and none later, may be a model that collapsed at once.
+    drops_at_once = len(curve) > limits.window and first > limits.spike_factor * values[1] > 0
     if len(curve) < limits.min_history:
         yield Doubt(doubt="too_short", before=first, after=last)
-    elif not curve.has_fallen() or (is_one_leap and not curve.has_fallen(1, at_all=True)):
+    elif not curve.has_fallen() or (drops_at_once and not curve.has_fallen(1, at_all=True)):
         yield Doubt(doubt="flat", before=first, after=last)
     else:
         yield from _false_falls(facts, curve, first, last) if curve.name == "loss" else ()
@@ -35,7 +47,7 @@ def detect(facts: RunFacts) -> Iterator[Event]:
 
 
 def _false_falls(facts: RunFacts, curve: Curve, first: float, last: float) -> Iterator[Doubt]:
-    """A loss with the wrong sign falls without bound. One whose units have died stops far from 0, with no gradient."""
+    """Yields doubts about a loss that fell without learning: it has the wrong sign, or the units have died."""
     limits, norms = facts.limits, facts.norm.values
     if last < -limits.unbounded_factor * max(abs(first), 1) and curve.has_fallen(len(curve) // 2):
         yield Doubt(doubt="unbounded", before=first, after=last)

@@ -1,7 +1,10 @@
-"""Output logits that have moved far from 0 together. The softmax hides that, until rounding spoils their differences.
+"""Warns of output logits that drift away from 0 together (Wortsman et al., arXiv 2309.14322).
 
-The mean log-sum-exp must stay over `logsumexp_above` or under minus `logsumexp_below`, and be `logsumexp_factor` times
-as far from 0 as at the start. A pretrained model may begin far from 0.
+`logit_drift`: An early warning: the output's mean log-sum-exp stays beyond `logsumexp_above` or `logsumexp_below`,
+and `logsumexp_factor` times its initial magnitude.
+
+The softmax hides such a drift until rounding destroys the logits' differences. The second condition spares a
+pretrained model that starts far from 0.
 """
 
 from __future__ import annotations
@@ -21,7 +24,8 @@ def detect(facts: RunFacts) -> Iterator[Event]:
     first = float(median(sums.values[: limits.logit_readings]))
     is_far = (sums.values > limits.logsumexp_above) | (sums.values < -limits.logsumexp_below)
     is_far &= np.abs(sums.values) > limits.logsumexp_factor * abs(first)
-    if (row := first_lasting(is_far, limits.logit_readings)) is not None:
+    row = first_lasting(is_far, limits.logit_readings)
+    if row is not None and sums.steps[row + 1 - limits.logit_readings] < facts.readings.died_at:
         step = int(sums.steps[row])
         yield LogitDrift(
             step=step,

@@ -1,6 +1,12 @@
-"""The loss never fell, in a run that is long enough, and calm enough, to show that; or it is the loss of guessing.
+"""Detects a loss that never fell, or that sits at chance level.
 
-A run can be ruined before its first logged row, and then its loss falls to no purpose: 44, 2.4, 2.3, 2.3, ...
+`stalled`: Or the loss never fell: it repeats exactly, or stays flat or at chance level for the first `flat_steps`
+steps or more.
+
+`guessing`: The loss settled at chance level for 2, 10, 100 or 1,000 classes.
+
+A model can collapse before its first logged row. Its loss then falls, but only to chance level: 44, 2.4, 2.3,
+2.3...
 """
 
 from __future__ import annotations
@@ -50,13 +56,13 @@ def _never_left_guessing(curve: Curve, classes: int, limits: Thresholds) -> bool
 
 
 def _settled_on(curve: Curve, classes: int, limits: Thresholds) -> bool:
-    """A sound loss can settle near the loss of guessing by accident, but seldom on it."""
+    """Whether the loss settled right at chance level. A healthy loss may settle near it, but seldom on it."""
     lowest = min(_later_half(curve), curve.logged(curve.last(curve.span)))
     return curve.has_settled() and lowest / math.log(classes) > 1 - limits.least_fall / 2
 
 
 def _is_frozen(curve: Curve, limits: Thresholds) -> bool:
-    """A loss that has not fallen, and repeats to the last digit, comes from weights that do not change."""
+    """Whether the loss has not fallen and repeats to the last digit, so that the weights cannot be changing."""
     last = curve.values[-max(limits.stalled_steps, len(curve) // 2) :]
     is_repeated = len(last) >= limits.stalled_steps and (last == last[0]).all() and curve.signal.values[-1]
     return bool(is_repeated and curve.values[0] - last[0] < limits.least_fall)
@@ -70,7 +76,7 @@ def _is_long(facts: RunFacts, curve: Curve) -> bool:
 
 
 def _is_flat(curve: Curve, limits: Thresholds) -> bool:
-    """Whether it has fallen by next to nothing, though even its first rows are calm enough to have shown a fall."""
+    """Whether the loss has hardly fallen, though its noise is low enough to show a fall of `flat_share`."""
     if curve.has_fallen() or 2 * curve.error(curve.span) >= limits.flat_share:
         return False
     fall = curve.level(0, curve.span).value - curve.last(curve.span).value

@@ -1,7 +1,17 @@
-"""The first step whose nonfinite gradients are a fault, and in which pass it was born.
+"""Finds the first nonfinite gradients that are not an fp16 overflow, and tells in which pass the NaN began.
 
-A fault in backward spoils the layers before it and spares those after: if blocks 0 to 3 of 12 hold NaN, it was
-born in block 3. A fault in forward spoils the loss, and with it every tensor.
+`nan_backward`: A NaN or Inf began in the backward pass, at or just after the layer of `tensor`: later layers'
+gradients, or the loss, are finite. Only a replay by the recorder names the operation.
+
+`nan_forward`: The loss turned nonfinite after finite gradients. Without a loss: every tensor's gradient is
+nonfinite, but not every entry.
+
+`nan_everywhere`: Every gradient entry is nonfinite, so the origin is lost. Clipping spread the NaN, or the weights
+already held it.
+
+A NaN in the backward pass reaches only earlier layers: if blocks 0 to 3 of 12 hold NaN, it began in block 3. A NaN
+in the forward pass reaches the loss, and so every tensor. Without a loss, a fault in the last layer's backward pass
+looks the same. What the recorder's replay found overrides these inferences.
 """
 
 from __future__ import annotations
@@ -25,7 +35,7 @@ from gradtool.signals import Flags
 
 
 def detect(facts: RunFacts) -> Iterator[Event]:
-    """The first fault, and also the one that the run did not outlive, if that is another."""
+    """Yields the first fault, and also the fault that ended the run if that is a different one."""
     gradients = facts.gradients()
     spans = [
         span for span in stretches(~gradients.finite & ~facts.overflowed) if not _was_a_bad_batch(facts, span)
@@ -35,7 +45,7 @@ def detect(facts: RunFacts) -> Iterator[Event]:
 
 
 def _was_a_bad_batch(facts: RunFacts, span: range) -> bool:
-    """A nonfinite loss whose update was skipped, with a window of training after it, is only a finding."""
+    """Whether the span is a nonfinite loss that training went on from, which is only a `nan_loss` finding."""
     incident = facts.incident_at(int(facts.gradients().steps[span.start]), BAD_LOSS)
     enough = 1 if incident and incident.action == "skip" else facts.limits.window
     survived = facts.gradients().finite[span.stop :].sum() >= enough
@@ -56,16 +66,14 @@ def _fault_at(facts: RunFacts, row: int) -> Event:
     }
     if (rank := facts.bad_loss_rank(step)) is not None:
         place["rank"] = rank
-    is_loss_bad, used = (
-        not math.isfinite(loss or 0),
-        _used(gradients, row, figures, facts.limits.unused_share),
-    )
+    is_loss_bad = not math.isfinite(loss or 0)
+    used = _used(gradients, row, figures, facts.limits.unused_share)
     is_everywhere = ((figures.nan + figures.inf)[used] == figures.numel[used]).all() and used.sum() > 1
     if (traced := facts.incident_at(step, BAD_LOSS, BAD_GRADIENTS)) and traced.is_located:
         if traced.kind == BAD_LOSS:
             return NanForward(**place, loss=loss)
         is_everywhere, loss = False, 0.0
-    # Weights that were already bad would have spoiled every rank's loss.
+    # Nonfinite weights would have made every rank's loss nonfinite.
     if is_everywhere and rank is None and not (is_loss_bad and place["step_before"] == step - 1):
         return NanEverywhere(**place, loss=loss)
     if is_loss_bad or (loss is None and _starts_at_loss(gradients.tensors, figures, used)):
@@ -87,7 +95,7 @@ def _fault_at(facts: RunFacts, row: int) -> Event:
 
 
 def _used(gradients: Gradients, row: int, figures: Figures, most_unused: float) -> Flags:
-    """Leaves out tensors that get no gradient anyway, since no NaN can reach them."""
+    """Flags the tensors that get a gradient. No NaN can reach the others."""
     zero = figures.zeros == figures.numel
     if row:
         zero &= ~(gradients.table.norms[row - 1] > -np.inf)
@@ -97,11 +105,11 @@ def _used(gradients: Gradients, row: int, figures: Figures, most_unused: float) 
 
 
 def _starts_at_loss(tensors: TensorIndex, figures: Figures, used: Flags) -> bool:
-    """A bad loss spoils every tensor that gets a gradient."""
+    """Whether the gradients look like those of a nonfinite loss, which reaches every used tensor."""
     columns = np.flatnonzero(used).tolist()
     if not figures.bad[used].all() or len({layer_of(tensors.names[column]) for column in columns}) < 2:
         return False
-    # So does a fault in the last norm layer if the head is tied, but that leaves some embedding rows finite.
+    # With a tied head, so does a NaN from the last norm layer, but it leaves some embedding rows finite.
     first, last = columns[0], columns[-1]
     is_tied = tensors.is_table[first] and is_norm(tensors.names[last])
     has_spread = median(((figures.nan + figures.inf) / figures.numel)[used]) > 0.5

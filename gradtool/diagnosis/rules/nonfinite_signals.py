@@ -1,6 +1,13 @@
-"""A loss or a norm that turned NaN or Inf and stayed so. It is all that a log alone can show of a NaN.
+"""Detects a lasting NaN or Inf from the loss and the gradient norm alone, as in a log.
 
-A nonfinite norm beside a loss that stays finite is a scaler skipping steps: the weights are not spoiled.
+`nonfinite`: The loss, the gradient norm or the last checkpoint stays NaN or Inf, and the record cannot tell in
+which pass it began.
+
+`late_nonfinite`: The last few rows are nonfinite.
+
+`zero_loss`: The loss dropped to exactly 0, which can hide a NaN.
+
+A nonfinite norm beside a finite loss does not count: a loss scaler is skipping steps, and the weights are intact.
 """
 
 from __future__ import annotations
@@ -28,10 +35,10 @@ def detect(facts: RunFacts) -> Iterator[Event]:
         and step in gradients.steps[~gradients.finite]
         and not facts.overflowed[gradients.row_at(step)]
     ):
-        return  # the tensors tell more
+        return  # nonfinite_gradients.py can say more
     if loss_step is None and facts.is_skipping:
         return
-    if _may_pass(facts, step, of_loss=loss_step is not None):
+    if _may_recover(facts, step, of_loss=loss_step is not None):
         yield Doubt(doubt="late_nonfinite", step=step)
     elif step == facts.nonfinite_loss_from and _had_finite_gradients(facts, step):
         is_finite = bool(run.norm and np.isfinite(run.norm.at(step) or 0) and run.norm.at(step) is not None)
@@ -54,20 +61,20 @@ def detect(facts: RunFacts) -> Iterator[Event]:
         )
 
 
-def _may_pass(facts: RunFacts, step: int, *, of_loss: bool) -> bool:
-    """Whether the last few rows are no more than what this run has come through before."""
+def _may_recover(facts: RunFacts, step: int, *, of_loss: bool) -> bool:
+    """Whether the nonfinite rows at the end are so few that the run may still recover, as it has before."""
     signal = facts.run.loss if of_loss else facts.run.norm
     if signal is None or len(signal) - (row := signal.row_at(step)) >= facts.limits.lasting_steps:
         return False
     if of_loss and facts.nonfinite_loss_from is None:  # one 0 can be rounding, unless the norm is bad too
         return facts.nonfinite_norm_from is None and row == len(signal) - 1
-    # A scaler's first overflow looks the same, until the next row's loss shows whether the weights took it.
+    # One nonfinite norm may be a scaler's first overflow. Only the next row's loss would tell.
     could_be_skipped = not of_loss and bool(facts.run.loss) and facts.run.precision.has_scaler is not False
     return len(signal) - row <= max(longest_survived(signal.where(slice(row))), could_be_skipped)
 
 
 def _had_finite_gradients(facts: RunFacts, step: int) -> bool:
-    """At that step, or as measured at the one before. Then no backward pass can have spoiled the weights."""
+    """Whether the gradients were finite at `step` or the step before, which rules out the backward pass."""
     norm, gradients = facts.run.norm, facts.run.gradients
     if norm and norm.at(step) == 0:
         return True

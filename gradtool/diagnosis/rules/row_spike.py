@@ -1,6 +1,10 @@
-"""Steps at which a few rows of one tensor jumped. In an embedding, rows are token ids.
+"""Finds steps at which a few rows of one tensor's gradient jumped, as when one token fills whole sequences.
 
-A batch in which one token fills whole sequences shows as that token's row. It takes the step's dump.
+`row_spike`: A few `rows` of one tensor rose to `row_factor` times their recent maximum, and dominate its gradient.
+In an embedding, rows are token ids or positions. This needs dumps.
+
+The rows must together exceed the whole tensor's recent maximum by `row_tensor_factor`, or hold 80% of its squared
+norm. A rise that the other rows share is discounted.
 """
 
 from __future__ import annotations
@@ -17,8 +21,8 @@ from gradtool.series import joint_norm, median
 from gradtool.signals import Floats, Steps
 
 
-def wanted(facts: RunFacts, until: float) -> set[tuple[int, int]]:
-    """The rows and columns of the gradients whose row norms the caller should read. Their number has a bound."""
+def cells_to_read(facts: RunFacts, until: float) -> set[tuple[int, int]]:
+    """Returns the (row, column) cells of the gradient table for which `detect` needs row norms from the dumps."""
     return {
         (other, column)
         for row, column, before in _candidates(facts, until)
@@ -31,7 +35,7 @@ def detect(facts: RunFacts) -> Iterator[Event]:
     if not facts.run.dumped_steps:
         raise CannotRun(SkipReason.DUMPS)
     found: dict[int, RowSpike] = {}
-    for row, column, before in _candidates(facts, facts.readings.until):
+    for row, column, before in _candidates(facts, facts.readings.failed_at):
         if row in found or (now := read.get((row, column))) is None:
             continue
         past = [read.get((other, column)) for other in before[-facts.limits.row_history :].tolist()]
@@ -47,7 +51,10 @@ def detect(facts: RunFacts) -> Iterator[Event]:
 
 
 def _candidates(facts: RunFacts, until: float) -> list[tuple[int, int, Steps]]:
-    """Rows and columns at which a tensor's norm jumped, the most telling first, each with the rows before it."""
+    """Returns the (row, column) cells at which a tensor's norm jumped, each with the earlier rows for its baseline.
+
+    Embeddings come first, and then the larger jumps.
+    """
     gradients, limits = facts.run.gradients, facts.limits
     if not (gradients and facts.run.dumped_steps):
         return []
@@ -85,7 +92,7 @@ def _candidates(facts: RunFacts, until: float) -> list[tuple[int, int, Steps]]:
             if kind[best] and scores[best] > limits.row_tensor_factor:
                 scored.append((float(scores[best]), at, best))
     chosen = sorted(scored, reverse=True)[: limits.row_checks]
-    tables_first = sorted(chosen, key=lambda one: not tables[one[2]])
+    tables_first = sorted(chosen, key=lambda candidate: not tables[candidate[2]])
     return [(int(rows[at]), int(columns[best]), rows[:at][-limits.window :]) for _, at, best in tables_first]
 
 
@@ -97,6 +104,7 @@ def _judge(
     past: list[Floats],
     totals: Floats,
 ) -> RowSpike | None:
+    """Returns the spike in one tensor, if any, from its row norms `now` and `past` and its earlier norms `totals`."""
     gradients, limits = facts.gradients(), facts.limits
     usual, highest = float(median(totals)), float(np.fmax.reduce(totals))
     # With no earlier dump, the tensor's own norm still bounds each of its rows.

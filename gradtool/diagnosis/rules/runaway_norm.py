@@ -1,7 +1,12 @@
-"""Where there is no loss: a gradient norm that leapt, and left the run disturbed to its end.
+"""Detects a divergence from the gradient norm, for the steps that have no loss.
 
-The norm is a poor witness: it rises in sound runs too, as a model leaves a plateau, and falls again in ruined ones, as
-units die. So a lasting rise is a divergence only if it is by `runaway_factor`, runs into NaN, or kills units.
+`diverged`: Without a loss, the gradient norm must stay high and either jump by `runaway_factor`, grow by
+`creep_factor`, end in NaN, or leave dead units.
+
+`norm_rise`: Without a loss, the norm rose moderately and stayed.
+
+The conditions are strict because the norm is weak evidence. It rises when a healthy model leaves a plateau, and
+falls in a ruined one as units die.
 """
 
 from __future__ import annotations
@@ -33,9 +38,9 @@ def detect(facts: RunFacts) -> Iterator[Event]:
         since, baseline = norm.values[row:], norm.values[row] / factor
         dying = _has_dead_units(facts, norm, row)
         disturbed = (since > limits.spike_factor * baseline) | dying
-        # The next row counts too, unless it is a leap of its own.
-        leap = since[:2][since[:2] < limits.runaway_factor * since[0]].max(initial=since[0])
-        is_huge = leap >= limits.runaway_factor * baseline
+        # A jump may take two rows, unless the second is a separate jump.
+        jump = since[:2][since[:2] < limits.runaway_factor * since[0]].max(initial=since[0])
+        is_huge = jump >= limits.runaway_factor * baseline
         needed = 1 if end is not None else limits.stalled_steps if is_huge else limits.lasting_steps
         if (
             row < first
@@ -45,7 +50,7 @@ def detect(facts: RunFacts) -> Iterator[Event]:
         ):
             continue
         step = _start_of_rise(facts, norm, row, baseline)
-        # The first steps of a run are often far from the later ones, and one high step before a NaN is a hard batch.
+        # A run's first norms are erratic, and a single high norm before a NaN may be a hard batch.
         is_trusted = row >= limits.min_history and len(since) > 1
         if (is_huge and (end is not None or row >= limits.min_history)) or (
             is_trusted and (end is not None or dying.mean() > 0.5)
@@ -65,13 +70,14 @@ def detect(facts: RunFacts) -> Iterator[Event]:
         median(norm.values[-limits.stalled_steps :])
         > limits.creep_factor ** (1 if end is None else 0.5) * usual
     ):
-        calm = np.flatnonzero(norm.values <= limits.spike_factor * usual)
-        yield diverged_at(facts, int(norm.steps[min(calm[-1] + 1, len(norm) - 1)]), "grad_norm")
+        low_rows = np.flatnonzero(norm.values <= limits.spike_factor * usual)
+        yield diverged_at(facts, int(norm.steps[min(low_rows[-1] + 1, len(norm) - 1)]), "grad_norm")
     elif doubt:
         yield doubt
 
 
 def _first_without_loss(facts: RunFacts, norm: Signal) -> int:
+    """Returns the first row of the norm that no loss covers. A very short loss covers none."""
     loss = facts.loss
     if len(loss) < min(2 * facts.limits.min_history, len(norm) - 1) or not len(loss):
         return 0
@@ -79,7 +85,7 @@ def _first_without_loss(facts: RunFacts, norm: Signal) -> int:
 
 
 def _has_dead_units(facts: RunFacts, norm: Signal, row: int) -> Flags:
-    """For the rows from this one on, whether the share of zero gradients is `zeros_rise` above what it was."""
+    """Flags the rows from `row` on whose share of zero gradients is `zeros_rise` above its earlier median."""
     gradients = facts.run.gradients
     if not (gradients and gradients.tensors.names and np.isin(norm.steps, gradients.steps).all()):
         return np.zeros(len(norm) - row, bool)
@@ -88,11 +94,11 @@ def _has_dead_units(facts: RunFacts, norm: Signal, row: int) -> Flags:
 
 
 def _start_of_rise(facts: RunFacts, norm: Signal, row: int, baseline: float) -> int:
-    """The step, taken back over norms that were on their way up, and over those that overflowed."""
+    """Returns the step where the rise began, going back over rising norms and over overflowed steps."""
     earliest = max(row - facts.limits.lasting_steps, 1)
-    is_sheer = norm.values[row] > facts.limits.runaway_factor * norm.values[row - 1]
+    is_sudden = norm.values[row] > facts.limits.runaway_factor * norm.values[row - 1]
     while (
-        not is_sheer
+        not is_sudden
         and row > earliest
         and norm.values[row] > norm.values[row - 1] > facts.limits.loss_factor * baseline
     ):

@@ -1,6 +1,7 @@
-"""Spikes of the gradient norm, the loss or the update. Those with the same blame are one finding, at the largest.
+"""Reports spikes, grouped by cause: what they have in common, whether they were clipped, and the effect on the loss.
 
-It says what they share, whether a clip caught the largest, and whether the loss recovered.
+`spike`: The gradient norm, loss or update norm passed `spike_factor` times its recent median, and stands out among
+the run's rises. In a recorded run, smaller outliers with a known cause count too.
 """
 
 from __future__ import annotations
@@ -18,8 +19,8 @@ from gradtool.diagnosis.facts import RunFacts
 from gradtool.diagnosis.spikes import Episode, episodes_of, signals_of
 from gradtool.series import median, noise, windows_before
 
-_PERIODIC = 3  # spikes
-_MOST_ROWS = 100_000  # in which the loss is followed after a spike
+_PERIODIC = 3  # the fewest spikes that show a period
+_MOST_ROWS = 100_000  # how far the loss is followed after a spike
 
 
 def detect(facts: RunFacts) -> Iterator[Event]:
@@ -29,24 +30,30 @@ def detect(facts: RunFacts) -> Iterator[Event]:
     for episode in episodes_of(facts):
         alike.setdefault(episode.blame.get("blame") or episode.peak.signal, []).append(episode)
     for episodes in alike.values():
-        largest = max(episodes, key=lambda one: one.peak.factor)
+        largest = max(episodes, key=lambda episode: episode.peak.factor)
         spike = spike_of(facts, largest)
-        steps = tuple(spike.step or 0 if one is largest else one.steps[0].step for one in episodes)
+        steps = tuple(spike.step or 0 if episode is largest else _first_step(episode) for episode in episodes)
         yield replace(spike, count=len(steps), steps=steps, **_shared(facts, episodes, steps))
 
 
+def _first_step(episode: Episode) -> int:
+    """Dates an episode by its gradient norm or loss, since a large update can come a step earlier."""
+    return episode.steps[0].step if episode.onset is None else episode.onset
+
+
 def spike_of(facts: RunFacts, episode: Episode) -> Spike:
+    """Describes one episode: its extent, size, cause and effect."""
     limits, name = facts.limits, episode.peak.signal
     signal = signals_of(facts)[name]
     values, peak = signal.values, signal.row_at(episode.peak.step)
     baseline = logged_median(values[:peak][-limits.window :])
     is_large = values[peak] > limits.spike_factor * baseline
-    calm = np.flatnonzero(
+    low_rows = np.flatnonzero(
         values <= (limits.spike_factor * baseline if is_large else (baseline + values[peak]) / 2)
     )
     first, last = (
-        int(calm[calm < peak].max(initial=-1)) + 1,
-        int(calm[calm > peak].min(initial=len(values))) - 1,
+        int(low_rows[low_rows < peak].max(initial=-1)) + 1,
+        int(low_rows[low_rows > peak].min(initial=len(values))) - 1,
     )
     outcome = (
         "passed"
@@ -56,7 +63,7 @@ def spike_of(facts: RunFacts, episode: Episode) -> Spike:
         else "open"
     )
     step, last_step, peak_step = signal.steps[[first, last, peak]].tolist()
-    if episode.blame.get("blame") and episode.onset is not None:  # the evidence is of that step
+    if episode.blame.get("blame") and episode.onset is not None:  # the cause was measured at the onset
         step = episode.onset
     return Spike(
         step=step,
@@ -90,7 +97,7 @@ def _clipping(facts: RunFacts, step: int, last_step: int) -> Figures:
 
 
 def _recovery(facts: RunFacts, step: int, last_step: int) -> Figures:
-    """By the median of each `lasting_steps` losses after the spike, since harm may come some steps later."""
+    """Says whether the loss suffered and recovered, by rolling medians, since harm can come some steps later."""
     loss, limits, row = facts.loss, facts.limits, facts.loss.row_at(step)
     if not facts.loss_shows_progress or row < limits.min_history:
         return {}
@@ -120,14 +127,15 @@ def _recovery(facts: RunFacts, step: int, last_step: int) -> Figures:
 
 
 def _shared(facts: RunFacts, episodes: Sequence[Episode], steps: Sequence[int]) -> Figures:
+    """Returns the spikes' period, and what they all have in common."""
     gaps = np.diff(steps).tolist()
-    # A period may miss a turn now and then.
+    # A periodic spike may skip a turn.
     is_periodic = len(steps) >= _PERIODIC and math.gcd(*gaps) == min(gaps) >= max(gaps) / 2
     records = [record for step in steps if (record := facts.run.stability.spikes.get(step))]
-    of_samples = all(one.blame.get("samples") for one in episodes)
+    of_samples = all(episode.blame.get("samples") for episode in episodes)
     traits: dict[str, set[object]] = {
         "epoch": {record.epoch and record.epoch[1] for record in records},
-        "rank": {one.blame.get("rank") for one in episodes},
+        "rank": {episode.blame.get("rank") for episode in episodes},
         "sample": {record.first_led_at if of_samples else None for record in records},
     }
     shared = [name for name, values in traits.items() if len(values) == 1 and None not in values]
@@ -138,6 +146,7 @@ def _shared(facts: RunFacts, episodes: Sequence[Episode], steps: Sequence[int]) 
 
 
 def _gained_most(facts: RunFacts, step: int, peak_step: int) -> str | None:
+    """Returns the tensor whose gradient norm gained most during the spike."""
     gradients = facts.run.gradients
     if gradients is None or peak_step not in gradients.steps:
         return None

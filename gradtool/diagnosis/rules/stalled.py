@@ -1,6 +1,9 @@
-"""The weights are not being trained, to the end: a rate of 0, no gradient, or a scaler that skips every step.
+"""Detects that the weights are no longer being trained.
 
-A loss that goes on falling overrules these: logs round small rates to 0, and some give 0 for a norm that they
+`stalled`: Until the end, the learning rate is 0, all gradients (or all weight matrices') are 0, a loss scaler skips
+every step, or each group's rewards are equal.
+
+A loss that keeps falling overrules most of these: logs round small rates to 0, and some log 0 for a norm that they
 never computed.
 """
 
@@ -59,7 +62,7 @@ def _zero_rate_from(facts: RunFacts) -> int | None:
     before = lr.before(step).values
     if len(before) < 2 or before[-1] >= before.max() / 2:
         return step
-    # A schedule may end at 0, and a rate that is logged with few digits comes down to 0 by stairs.
+    # A schedule may end at 0, and a rate that is logged with few digits steps down to 0 early.
     is_tail = lr.steps[-1] - step < facts.limits.level_share * (lr.steps[-1] - lr.steps[0])
     return None if is_tail or before[-1] == before[-2] else step
 
@@ -68,14 +71,14 @@ def _zero_norm_from(facts: RunFacts) -> int | None:
     step = lasting_from(facts.run.norm, lambda norms: norms == 0)
     if step is None or facts.has_converged(step):
         return None
-    # With no loss to ask, a norm that faded away is that of a model which has nothing left to learn.
+    # Without a loss, a norm that faded gradually is taken for convergence.
     norms = facts.norm.before(step).values
     has_faded = len(norms) and norms[-1] * facts.limits.collapse_factor < norms.max()
     return None if has_faded and not facts.run.loss else step
 
 
 def _zero_matrices_from(facts: RunFacts) -> int | None:
-    """Once a network's units have all died, only the bias of its output still gets a gradient."""
+    """Returns the step from which only biases get gradients, as when all of a network's units have died."""
     gradients = facts.run.gradients
     if gradients is None or gradients.tensors.is_weight.sum() < 2 or not gradients.stored_norms[-1]:
         return None
@@ -87,6 +90,7 @@ def _zero_matrices_from(facts: RunFacts) -> int | None:
 
 
 def _skipping_from(facts: RunFacts) -> int | None:
+    """Returns the step from which a loss scaler skips every update, by the norm or else by a falling scale."""
     if facts.is_skipping:
         return facts.nonfinite_norm_from
     scale = facts.run.loss_scale

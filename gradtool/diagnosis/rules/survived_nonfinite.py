@@ -1,4 +1,10 @@
-"""Nonfinite values that the run came through: a scaler's overflows, and losses of single bad batches."""
+"""Reports NaN and Inf that the run survived. overflow.py tells overflows from bugs.
+
+`scaler_overflow`: Harmless fp16 overflows that a loss scaler skipped. The loss must be finite, and the first
+nonfinite layer within `overflow_margin` of fp16's limit. In a log, any nonfinite norm between finite ones counts.
+
+`nan_loss`: The loss was nonfinite at some steps, and training went on.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +20,7 @@ from gradtool.signals import Steps
 
 
 def detect(facts: RunFacts) -> Iterator[Event]:
-    until = facts.readings.until
+    until = facts.readings.failed_at
     loss, norm = facts.run.loss, facts.run.norm
     if not (loss or norm):
         raise CannotRun(SkipReason.LOSS)
@@ -31,8 +37,10 @@ def detect(facts: RunFacts) -> Iterator[Event]:
             zero_gradients=zero_gradients,
             **repeats(bad_losses),
         )
-    elif dropped := [one for one in facts.run.incidents if one.action == "dropped" and one.step < until]:
-        first, steps = dropped[0], np.array([one.step for one in dropped])
+    elif dropped := [
+        incident for incident in facts.run.incidents if incident.action == "dropped" and incident.step < until
+    ]:
+        first, steps = dropped[0], np.array([incident.step for incident in dropped])
         value = math.inf if first.origin and first.origin.value == "Inf" else math.nan
         yield NanLoss(step=first.step, rank=first.rank, loss=value, zero_gradients=False, **repeats(steps))
     if not norm:

@@ -1,4 +1,4 @@
-"""The evidence and the advice for each kind of event. Advice is given only where it fits the run."""
+"""Turns each kind of event into sentences: the evidence, and advice that fits the run."""
 
 from __future__ import annotations
 
@@ -40,13 +40,19 @@ _WORDS: dict[type[events.Event], Callable[[Phrases, Any], Words]] = {
     events.JumpAtRestart: findings.jump_at_restart,
     **dict.fromkeys((events.Audited, events.Miswired), incidents.audited),
     **dict.fromkeys(
-        (events.BadUpdate, events.LastForward, events.LastBackward, events.SpoiledState),
+        (
+            events.RecordedNanUpdate,
+            events.EndedAtNanLoss,
+            events.EndedAtNanGradients,
+            events.RecordedBadState,
+        ),
         incidents.unexplained,
     ),
 }
 
 
 def words_for(event: events.Event, run: Run, *, can_resume: bool = False) -> Words:
+    """Returns the evidence and advice for an event. `can_resume` says that a good checkpoint exists."""
     phrases = Phrases(run, can_resume=can_resume)
     words = _WORDS[type(event)](phrases, event)
     if run.loss and run.loss.derivation and "loss" in words.evidence:

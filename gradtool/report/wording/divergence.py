@@ -1,4 +1,4 @@
-"""Words for a divergence."""
+"""The message for a divergence."""
 
 from __future__ import annotations
 
@@ -8,50 +8,52 @@ from gradtool.report.origin import may_follow_growth
 from gradtool.report.wording.blame import blame_words
 from gradtool.report.wording.phrases import Phrases, Words, joined, times
 
-_LONG_CALM = 50  # rows
+_LONG_STABLE = 50  # rows before the onset that make a run count as long stable
 
 
 def diverged(phrases: Phrases, event: events.Diverged) -> Words:
-    sentences = [_course_of(phrases, event), _policy_of(event)]
-    sentences += [_norm_of(phrases, event), _rate_of(phrases, event) or ""]
-    sentences.append(_layers_of(event))
+
+    sentences = [_loss_sentence(phrases, event), _policy_sentence(event), _norm_sentence(phrases, event)]
+    sentences += [_lr_sentence(phrases, event), _layers_sentence(event)]
     if event.final_zeros is not None:
         sentences.append(
-            f"The share of zero gradients went from {event.zeros_before:.0%} to {event.final_zeros:.0%}."
+            f"The share of zero gradients rose from {event.zeros_before:.0%} to {event.final_zeros:.0%}, "
+            "which suggests dead units."
         )
     if event.nonfinite_step is not None:
         origin = event.incident and event.incident.origin
-        role = "may be a fault of its own" if origin and not may_follow_growth(origin) else "is a symptom"
+        role = "may be a separate bug" if origin and not may_follow_growth(origin) else "is a symptom of this"
         sentences.append(f"The NaN or Inf from {phrases.unit} {event.nonfinite_step} on {role}.")
     if (resumed := phrases.after_resume(event.step)) is not None:
-        sentences.append(f"It began just after the resume at {phrases.unit} {resumed}.")
-    cure = _cure(phrases, event, resumed)
-    if event.blame and not (
-        event.jump_step is not None and event.lr_course == "jumped"
-    ):  # that has been said
-        evidence, advice = blame_words(phrases, event)
-        sentences.append(evidence)
-        cure = joined(
-            [f"Go back to before {phrases.step(event.step)}." if event.blame == "data" else cure, advice]
-        )
-    return Words(joined([*sentences, phrases.gap(event)]), cure)
+        sentences.append(f"The divergence began just after the resume at {phrases.unit} {resumed}.")
+    advice = _advice(phrases, event, resumed)
+    is_blame_stated = event.jump_step is not None and event.lr_course == "jumped"
+    if event.blame and not is_blame_stated:
+        blame = blame_words(phrases, event)
+        sentences.append(blame.evidence)
+        if event.blame == "data":
+            advice = f"Go back to before {phrases.step(event.step)}."
+        advice = joined([advice, blame.advice])
+    return Words(joined([*sentences, phrases.gap(event)]), advice)
 
 
-def _course_of(phrases: Phrases, event: events.Diverged) -> str:
+def _loss_sentence(phrases: Phrases, event: events.Diverged) -> str:
     at = phrases.step(event.step)
     if event.witness == "reward":
         fall = f"from {event.reward_before:.3g} to {event.final_reward:.3g}"
-        return f"From {at}, the median reward fell {fall}, and did not recover."
+        return f"From {at} on, the median reward fell {fall}, and never recovered."
     if event.witness != "loss" or event.final_loss is None:
-        return f"The run diverged at {at}, and did not recover."
-    start = "" if event.first_loss == event.loss_before else f" Its first value was {event.first_loss:.3g}."
-    before = f"{'' if event.first_loss == event.loss_before else 'a median of '}{event.loss_before:.3g}"
-    end = "The run has learned nothing since" if event.never_learned else "It did not recover"
-    peak = f"From {at}, the loss rose from {before} to as much as {event.peak_loss:.3g}."
-    return f"{peak} {end}: its last values have a median of {event.final_loss:.3g}.{start}"
+        return f"The run diverged at {at}, and never recovered."
+
+    rise = f"The loss rose from {event.loss_before:.3g} before {at} to a peak of {event.peak_loss:.3g}"
+    end = "the model learned nothing afterwards" if event.never_learned else "never recovered"
+    start = (
+        "" if event.first_loss == event.loss_before else f" The first logged loss was {event.first_loss:.3g}."
+    )
+    return f"{rise}, and {end}: its final median is {event.final_loss:.3g}.{start}"
 
 
-def _policy_of(event: events.Diverged) -> str:
+def _policy_sentence(event: events.Diverged) -> str:
     courses = {
         "KL": (event.kl_before, event.final_kl),
         "entropy": (event.entropy_before, event.final_entropy),
@@ -63,26 +65,27 @@ def _policy_of(event: events.Diverged) -> str:
     )
 
 
-def _layers_of(event: events.Diverged) -> str:
+def _layers_sentence(event: events.Diverged) -> str:
     layers = f"layer{'s' * (len(event.layers) > 1)} {some_of(event.layers)}"
     if event.layers_interval is None:
         return f"The gradients rose first in {layers}." if event.layers else ""
-    between = "Between the checkpoints at {} and {}".format(*event.layers_interval)
+    between = "Between the checkpoints of steps {} and {}".format(*event.layers_interval)
     if event.layers_witness == "weights":
-        return f"{between}, the weights moved most in {layers}."
+        return f"{between}, the weights changed most in {layers}."
     return f"{between}, the mean gradient after clipping rose most in {layers}."
 
 
-def _norm_of(phrases: Phrases, event: events.Diverged) -> str:
+def _norm_sentence(phrases: Phrases, event: events.Diverged) -> str:
     if not (event.norm_before and event.peak_norm and event.final_norm):
         return ""
     factor, at = event.peak_norm / event.norm_before, f"at {phrases.unit} {event.peak_step}"
     if factor < 2:
-        return f"The median gradient norm only went from {event.norm_before:.3g} to {event.final_norm:.3g}."
+        change = f"from {event.norm_before:.3g} to {event.final_norm:.3g}"
+        return f"The gradient norm did not spike: its median went {change}."
     if phrases.run.precision.inferred:
         return (
-            f"The gradient norm reached {times(factor)} its baseline {at}, with the loss scale's halvings inferred "
-            "and taken out; `timeline` shows the norms as stored."
+            f"The gradient norm reached {times(factor)} its earlier median {at}. This corrects for "
+            "inferred changes of the loss scale; `gradtool timeline` shows the uncorrected norms."
         )
     back = (
         f", and then fell to a median of {event.final_norm:.3g}"
@@ -90,47 +93,46 @@ def _norm_of(phrases: Phrases, event: events.Diverged) -> str:
         else ""
     )
     return (
-        f"The gradient norm reached {event.peak_norm:.3g} {at}, {times(factor)} its earlier median of "
+        f"The gradient norm peaked at {event.peak_norm:.3g} {at}, {times(factor)} its earlier median of "
         f"{event.norm_before:.3g}{back}."
     )
 
 
-def _rate_of(phrases: Phrases, event: events.Diverged) -> str | None:
+def _lr_sentence(phrases: Phrases, event: events.Diverged) -> str:
     if event.lr is None:
-        return None
+        return ""
     if event.lr_course == "jumped":
         jump = f"from {event.lr_before:.3g} to {event.lr:.3g}"
         return f"The learning rate jumped {jump} at {phrases.unit} {event.lr_jump_step}."
-    return f"The learning rate at the onset was {event.lr:.3g}" + (
-        ", and rising." if event.lr_course == "warming" else "."
-    )
+    trend = " and still rising" if event.lr_course == "warming" else ""
+    return f"At {phrases.step(event.step)} the learning rate was {event.lr:.3g}{trend}."
 
 
-def _cure(phrases: Phrases, event: events.Diverged, resumed: int | None) -> str:
+def _safer_lr(event: events.Diverged) -> str:
     if event.lr is None:
-        rate = "a lower learning rate"
-    elif event.lr_course == "jumped":
-        rate = f"the learning rate held near {event.lr_before:.3g}, not {event.lr:.3g}"
-    else:
-        peak = "peak " * (event.lr_course == "warming")
-        rate = f"a {peak}learning rate well below {event.lr:.3g}" + ", and a warm-up" * (
-            event.lr_course == "cold"
-        )
-    had_gained = event.first_loss is None or (event.loss_before or 0) < event.first_loss - 0.1 * abs(
-        event.first_loss
-    )
-    rows_before = int((phrases.run.axis < event.step).sum())
-    is_early = (
-        phrases.begins_at_the_start
-        and not phrases.can_resume
-        and (event.step <= 1 or rows_before < (5 if had_gained else _LONG_CALM))
-    )
-    start = "Start again" if is_early else f"Go back to before {phrases.unit} {event.step}, and go on"
-    if event.witness == "reward":
-        rate += ", or a stronger KL penalty"
+        return "a lower learning rate"
+    if event.lr_course == "jumped":
+        return f"the learning rate held near {event.lr_before:.3g}, not {event.lr:.3g}"
+    if event.lr_course == "warming":
+        return f"a peak learning rate well below {event.lr:.3g}"
+    warm_up = ", and a warm-up" if event.lr_course == "cold" else ""
+    return f"a learning rate well below {event.lr:.3g}{warm_up}"
+
+
+def _advice(phrases: Phrases, event: events.Diverged, resumed: int | None) -> str:
+    change = _safer_lr(event) + (", or a stronger KL penalty" if event.witness == "reward" else "")
     if resumed is not None and event.lr_course != "jumped":
-        return f"Check that the resume restored the weights and the optimizer's state. If it did, go on with {rate}."
-    # A rate that has long been borne is not the only suspect.
-    was_calm = rows_before >= _LONG_CALM and event.lr_course in (None, "steady")
-    rate += ". A resume restores the saved rate, so set the new one after loading" * phrases.can_resume
-    return f"{start} with {rate}." + " Look at the data there too: the run had long been calm." * was_calm
+        return f"Check that the resume restored the weights and the optimizer's state. If so, continue with {change}."
+    first = event.first_loss
+    had_learned = first is None or (event.loss_before or 0) < first - 0.1 * abs(first)
+    rows_before = int((phrases.run.axis < event.step).sum())
+    is_early = event.step <= 1 or rows_before < (5 if had_learned else _LONG_STABLE)
+    if is_early and phrases.begins_at_the_start and not phrases.can_resume:
+        sentences = [f"Start again with {change}."]
+    else:
+        sentences = [f"Go back to before {phrases.step(event.step)}, and continue with {change}."]
+    if phrases.can_resume:
+        sentences.append("Loading a checkpoint restores its learning rate, so set the new one after loading.")
+    if rows_before >= _LONG_STABLE and event.lr_course in (None, "steady") and not event.blame:
+        sentences.append("The run had long been stable, so check the data at that point too.")
+    return joined(sentences)

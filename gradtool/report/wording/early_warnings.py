@@ -1,4 +1,4 @@
-"""Words for what comes before a blow-up."""
+"""Messages for the early warnings of a divergence."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from gradtool.report.wording.phrases import Phrases, Words, joined
 HEADLINES = {
     "attention_growth": "the attention logits are growing",
     "logit_drift": "the output logits are drifting",
-    "large_update": "the updates are large beside the weights",
+    "large_update": "the updates are large relative to the weights",
 }
 
 
@@ -18,8 +18,8 @@ def attention_growth(phrases: Phrases, event: events.AttentionGrowth) -> Words:
     sentences = [
         f"The largest attention logit of {event.tensor} grew from {event.first_logit:.3g} at the start to "
         f"{event.logit:,.0f} at step {event.step}.",
-        f"It ends at {event.final_logit:,.0f}." if event.final_logit != event.logit else None,
-        f"Likewise {some_of(event.others, 2)}." if event.others else None,
+        f"Its last value is {event.final_logit:,.0f}." if event.final_logit != event.logit else None,
+        f"The logits also grew in {some_of(event.others, 2)}." if event.others else None,
         "Such growth often ends in spikes or a divergence.",
     ]
     return Words(joined(sentences), QK_NORM)
@@ -30,11 +30,14 @@ def logit_drift(phrases: Phrases, event: events.LogitDrift) -> Words:
     sentences = [
         f"The mean log-sum-exp of the logits{source} went from {event.first_logsumexp:.3g} at the start to "
         f"{event.logsumexp:.3g} at step {event.step}.",
-        f"It ends at {event.final_logsumexp:.3g}." if event.final_logsumexp != event.logsumexp else None,
-        "The further it is from 0, the more of the logits' differences are lost to rounding.",
+        f"Its last value is {event.final_logsumexp:.3g}."
+        if event.final_logsumexp != event.logsumexp
+        else None,
+        "Logits far from 0 lose precision, which can end in a divergence.",
     ]
     return Words(
-        joined(sentences), "Add a z-loss, 1e-4 * logsumexp(logits) ** 2, or weight decay on that layer."
+        joined(sentences),
+        "Add a z-loss (1e-4 * logsumexp(logits) ** 2), or weight decay on the output layer.",
     )
 
 
@@ -43,5 +46,5 @@ def large_update(phrases: Phrases, event: events.LargeUpdate) -> Words:
     return Words(
         f"From step {event.since} to {event.step}, each update changed {event.tensor} by about {event.ratio:.0%} "
         f"of its norm.{rate}",
-        "Lower the learning rate, at least for that layer, or start its weights larger.",
+        "Lower the learning rate, at least for that layer, or initialize its weights larger.",
     )

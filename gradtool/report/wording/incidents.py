@@ -1,4 +1,4 @@
-"""Words for what the recorder found out at the time."""
+"""Messages for what the recorder found during training: audit faults, and the origin of a NaN."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from gradtool.runs.run import Run
 
 _ENDINGS = {
     "exit": "The script ended before that step's update.",
-    "stop": "The recorder stopped the run there, with the weights as they were before that step.",
+    "stop": "The recorder stopped the run there, and left the weights as they were before that step.",
     "spoiled": "The recorder stopped the run there.",
-    "dropped": "The script left that batch out.",
+    "dropped": "The script skipped that batch.",
 }
 
 
@@ -39,26 +39,28 @@ def _skips(run: Run, first: int) -> str:
 
 
 def with_origin(phrases: Phrases, event: events.Event, incident: Incident, words: Words) -> Words:
-    """A replay's word replaces what was inferred from the gradients. One that found nothing is added to it."""
+    """Adds the recorder's replay to a message. A located origin replaces what was inferred from the gradients."""
     origin, ending = incident.origin, _ENDINGS.get(incident.action)
     if incident.action == "skip":
         ending = _skips(phrases.run, incident.step)
     if origin is None:
         return words._replace(evidence=joined([words.evidence, ending]))
-    batch = incident.batch and f"The batch is in {incident.batch}, in the run's folder."
+    batch = incident.batch and f"The batch is saved as {incident.batch} in the run's folder."
     details = [*(f"{sentence.rstrip('.')}." for sentence in origins.evidence(origin)), batch, ending]
     if not origin.is_located:
         advice = origins.advice(origin) if origin.reproduced is False else None
-        unrepeated = "It did not reproduce." * (origin.reproduced is False)
+        unrepeated = "The NaN or Inf did not reproduce when the step was replayed." * (
+            origin.reproduced is False
+        )
         return Words(joined([words.evidence, unrepeated, *details]), advice or words.advice)
-    told = joined([f"At step {incident.step}: {origins.headline(origin)}.", *details])
+    located = joined([f"At step {incident.step}: {origins.headline(origin)}.", *details])
     if isinstance(event, events.Diverged):
         fix = None if origins.may_follow_growth(origin) else origins.advice(origin)
         return Words(
-            joined([words.evidence, told]), joined([words.advice, fix and f"For the NaN or Inf: {fix}"])
+            joined([words.evidence, located]), joined([words.advice, fix and f"For the NaN or Inf: {fix}"])
         )
     if isinstance(event, events.Repeated):
-        told = joined([told, "The run went on.", phrases.again(event)])
+        located = joined([located, "Training continued.", phrases.other_occurrences(event)])
     elif isinstance(event, events.Cause) and event.recovered_at is not None:
-        told = joined([told, f"Step {event.recovered_at} is finite again."])
-    return Words(told, origins.advice(origin))
+        located = joined([located, f"Step {event.recovered_at} is finite again."])
+    return Words(located, origins.advice(origin))

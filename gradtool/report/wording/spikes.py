@@ -1,4 +1,4 @@
-"""Words for a spike."""
+"""Messages for a spike, in a diagnosis and during training."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from gradtool.diagnosis import events
 from gradtool.report.wording.blame import blame_words, read_command
 from gradtool.report.wording.phrases import Phrases, Words, joined, times
 
-_SIGNALS = {"loss": "loss", "grad_norm": "gradient norm", "update_norm": "update's norm"}
+_SIGNALS = {"loss": "loss", "grad_norm": "gradient norm", "update_norm": "update norm"}
 _OUTCOMES = {
-    "passed": "It came back.",
-    "stayed": "It stayed up, with no other sign of harm.",
-    "open": "It is too soon to tell whether it came back.",
+    "passed": "It came back down.",
+    "stayed": "It stayed high.",
+    "open": "It is too soon to tell whether it will come back down.",
 }
 
 
@@ -21,28 +21,39 @@ def spike(phrases: Phrases, event: events.Spike) -> Words:
         if not phrases.run.precision.inferred:
             rise += f" of {event.baseline:.3g}"
     where = f", most of all in {event.tensor}" if event.tensor else ""
-    sentence = f"The {_SIGNALS[event.signal]} rose {rise} {phrases.span(event.step, event.last_step)}{where}."
+    when = phrases.span(event.step, event.last_step).capitalize()
+    sentence = f"{when}, the {_SIGNALS[event.signal]} rose {rise}{where}."
     evidence, advice = blame_words(phrases, event)
     resume = None
     if (resumed := phrases.after_resume(event.step or 0)) is not None and not event.stands_out:
-        resume = f"It began just after the resume at {phrases.unit} {resumed}."
+        resume = f"The spike began just after the resume at {phrases.unit} {resumed}."
         advice = "Check that the resume restored the weights and the optimizer's state."
     if advice is None:
-        advice = f"Look at {phrases.batches(event.step, phrases.run.signals.get(event.signal))}"
-        advice += f": `{read_command(event)}`." if event.batch else "."
+        advice = f"Inspect {phrases.batches(event.step, phrases.run.signals.get(event.signal))}"
+        advice += f" with `{read_command(event)}`." if event.batch else "."
     course = [_OUTCOMES[event.outcome], resume, evidence, _clipping(event), _recovery(phrases, event)]
-    return Words(joined([sentence, *course, phrases.again(event), _shared(phrases, event)]), advice)
+    return Words(
+        joined(
+            [
+                sentence,
+                *course,
+                phrases.other_occurrences(event, "There were similar spikes"),
+                _shared(phrases, event),
+            ]
+        ),
+        advice,
+    )
 
 
 def announcement(phrases: Phrases, event: events.Spike) -> tuple[str, list[str]]:
-    """The headline and the lines that a live run prints, at the spike's first step."""
+    """Returns the headline and the detail lines that the recorder prints when a spike begins."""
     size = f"{event.peak:.3g}, where {event.baseline:.3g} is usual"
     if event.signal != "loss":
         size = f"{times(event.peak / event.baseline).removesuffix('x')} times its usual size"
     evidence, advice = blame_words(phrases, event)
     last = f"Try: {advice}" if advice else None
     if event.batch and event.blame in ("data", None):
-        last = f"Read it: {read_command(event)}"
+        last = f"Inspect the batch: {read_command(event)}"
     lines = [joined([evidence, _clipping(event)]), last]
     return f"step {event.step}: the {_SIGNALS[event.signal]} is {size}", list(filter(None, lines))
 
@@ -50,13 +61,13 @@ def announcement(phrases: Phrases, event: events.Spike) -> tuple[str, list[str]]
 def _clipping(event: events.Spike) -> str | None:
     if event.grad_norm is None or event.signal == "update_norm":
         return None
-    clip = "No clip of the norm was seen"
+    clip = "No gradient norm clipping was seen"
     if event.clip:
         is_caught = event.grad_norm > event.clip
         clip = (
-            f"Clipping caught it, at {event.clip:g}"
+            f"The gradient was clipped to a norm of {event.clip:g}"
             if is_caught
-            else f"The gradient norm was under the clip's limit of {event.clip:g}"
+            else f"The gradient norm was under the clipping threshold of {event.clip:g}"
         )
     update = event.update_factor and f", and the update was {times(event.update_factor)} its usual size"
     return f"{clip}{update or ''}."
@@ -64,16 +75,16 @@ def _clipping(event: events.Spike) -> str | None:
 
 def _recovery(phrases: Phrases, event: events.Spike) -> str | None:
     if event.loss_outcome == "recovered":
-        return f"The loss was back at its level by {phrases.step(event.loss_recovered_at)}."
+        return f"The loss was back at its earlier level by {phrases.step(event.loss_recovered_at)}."
     if event.signal == "loss":
         return (
-            "It has not returned to its level."
+            "The loss has not returned to its earlier level."
             if event.loss_outcome == "stayed" and event.outcome == "passed"
             else None
         )
     return {
-        "unharmed": "The losses after it are as usual.",
-        "stayed": "The loss has not returned to its level.",
+        "unharmed": "The loss was not affected.",
+        "stayed": "The loss has not returned to its earlier level.",
     }.get(event.loss_outcome or "")
 
 
@@ -86,4 +97,4 @@ def _shared(phrases: Phrases, event: events.Spike) -> str | None:
         f"always on rank {event.rank}" if "rank" in event.shared else None,
         "always from the same sample" if "sample" in event.shared else None,
     ]
-    return f"They come {', and '.join(filter(None, traits))}." if any(traits) else None
+    return f"The spikes recur {', and '.join(filter(None, traits))}." if any(traits) else None

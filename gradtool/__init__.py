@@ -1,4 +1,4 @@
-"""Exact norms, clipping and post-mortems for gradients.
+"""Finds what went wrong in a training run, and measures and clips gradients.
 
 The names here are the public API; the submodules are not. Each name is imported when it is first used, so
 `import gradtool` does not import torch.
@@ -7,7 +7,7 @@ The names here are the public API; the submodules are not. Each name is imported
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.2.0"
+from gradtool.version import __version__ as __version__
 
 _EXPORTS = {
     "errors": ["GradtoolError", "NonfiniteError", "TrainingFaultError"],

@@ -15,13 +15,13 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from gradtool import __version__
 from gradtool.cli.command import as_command
 from gradtool.cli.console import ERROR
 from gradtool.cli.options import DEBUG
 from gradtool.cli.usual_arguments import parse_usual
 from gradtool.messages import say
 from gradtool.storage.urls import without_secrets
+from gradtool.version import __version__
 
 # Each command is a function in the module of the same name.
 COMMANDS = (

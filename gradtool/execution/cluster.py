@@ -20,7 +20,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from gradtool import __version__
 from gradtool.dumps.dump import Dump, SlicedTensor, Tensor
 from gradtool.dumps.source import Source
 from gradtool.dumps.zero_tail import warn_of_zero_tails
@@ -36,6 +35,7 @@ from gradtool.storage.cache_folder import cache_folder, mark_used, trim_cache
 from gradtool.storage.freshness import Fingerprint, paths_in, portable_fingerprint, still_holds
 from gradtool.storage.stores import absolute
 from gradtool.storage.writer import write_file, writing
+from gradtool.version import __version__
 
 _ATTEMPTS = 3
 _LONGEST_POLL = 10.0  # seconds

@@ -9,11 +9,11 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
-from gradtool import __version__
 from gradtool.errors import FileError
 from gradtool.storage.cache_folder import cache_folder, mark_used, trim_cache
 from gradtool.storage.freshness import still_holds
 from gradtool.storage.urls import is_url
+from gradtool.version import __version__
 
 _LAYOUT_VERSION = 2
 

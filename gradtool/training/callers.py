@@ -1,4 +1,4 @@
-"""Whose code a file is: the user's, a library's, or torch's and gradtool's."""
+"""Tells whether a source file is the user's, a library's, or part of torch or gradtool."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from functools import cache
 
 import torch
 
-import gradtool
+from gradtool import errors
 
-_INTERNAL = tuple(os.path.join(os.path.dirname(package.__file__ or ""), "") for package in (torch, gradtool))
+_INTERNAL = tuple(os.path.join(os.path.dirname(module.__file__ or ""), "") for module in (torch, errors))
 _STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
 
 

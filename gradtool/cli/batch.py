@@ -3,9 +3,7 @@ from typing import Annotated
 import typer
 
 from gradtool.cli.console import Console
-from gradtool.cli.options import (
-    Output,
-)
+from gradtool.cli.options import Output
 from gradtool.cli.post_mortem import refuse_to_overwrite
 from gradtool.names import counted
 

@@ -3,10 +3,7 @@ from typing import Annotated
 import typer
 
 from gradtool.cli.console import Console
-from gradtool.cli.options import (
-    DUMP_FILE,
-    FORCE_DUMP,
-)
+from gradtool.cli.options import DUMP_FILE, FORCE_DUMP
 from gradtool.names import counted
 from gradtool.ops import convert as converting
 

@@ -1,12 +1,7 @@
 from functools import partial
 
 from gradtool.cli.console import Console
-from gradtool.cli.options import (
-    DUMPS,
-    Inputs,
-    Output,
-    context_of,
-)
+from gradtool.cli.options import DUMPS, Inputs, Output, context_of
 from gradtool.dumps.discovery import discover
 from gradtool.dumps.source import Source
 from gradtool.execution.scan import each_source
@@ -15,13 +10,7 @@ from gradtool.report.formats import StreamedRecord
 from gradtool.report.info import draw_info, info_record
 
 
-def info(
-    console: Console,
-    dumps: DUMPS,
-    *,
-    out: Output,
-    inputs: Inputs,
-) -> None:
+def info(console: Console, dumps: DUMPS, *, out: Output, inputs: Inputs) -> None:
     """List a dump's tensor names, dtypes, shapes and metadata.
 
     It reads only the headers, so it is fast even for a huge or remote file.

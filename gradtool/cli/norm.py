@@ -46,8 +46,7 @@ def norm(
         bool, typer.Option("--error-if-nonfinite", help="Exit 1 if any entry is NaN or Inf.")
     ] = False,
     fail_above: Annotated[
-        float | None,
-        number_option("--fail-above", help="Exit 1 if a joint norm is above X, or is NaN."),
+        float | None, number_option("--fail-above", help="Exit 1 if a joint norm is above X, or is NaN.")
     ] = None,
     rows: Rows,
     out: Output,

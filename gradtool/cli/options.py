@@ -72,8 +72,7 @@ ORDERS = Annotated[
     ),
 ]
 FORMAT = Annotated[
-    Format,
-    typer.Option("--format", help="A table to read, one JSON document, or rows of JSON, CSV or TSV."),
+    Format, typer.Option("--format", help="A table to read, one JSON document, or rows of JSON, CSV or TSV.")
 ]
 REPORT_FILE = Annotated[
     str | None,

@@ -31,8 +31,7 @@ def run(
         ),
     ] = None,
     steps: Annotated[
-        int | None,
-        typer.Option(metavar="N", min=1, help="Stop after N optimizer steps, with exit code 0."),
+        int | None, typer.Option(metavar="N", min=1, help="Stop after N optimizer steps, with exit code 0.")
     ] = None,
     check: Annotated[
         bool, typer.Option("--check", help="Exit 1 if the command succeeds but the verdict is not healthy.")

@@ -6,11 +6,7 @@ from collections.abc import Callable, Iterator
 
 from gradtool.names import counted
 from gradtool.ops.clip import Clipped, ClipReport
-from gradtool.report.dumps import (
-    draw_dump_table,
-    draw_tensor_table,
-    dump_record,
-)
+from gradtool.report.dumps import draw_dump_table, draw_tensor_table, dump_record
 from gradtool.report.formats import Record, StreamedRecord
 from gradtool.report.screen import ALARM, Screen
 from gradtool.report.table import Row

@@ -9,9 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gradtool.layers.grouping import Grouping, grouped
-from gradtool.report.dumps import (
-    Orders,
-)
+from gradtool.report.dumps import Orders
 from gradtool.report.formats import Record
 from gradtool.report.plots import history_line
 from gradtool.report.screen import ALARM, Screen

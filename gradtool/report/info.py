@@ -7,11 +7,7 @@ from collections.abc import Iterator
 
 from gradtool.dumps.dump import Dump, Tensor
 from gradtool.names import counted, shortened
-from gradtool.report.dumps import (
-    draw_dump_table,
-    draw_tensor_table,
-    dump_record,
-)
+from gradtool.report.dumps import draw_dump_table, draw_tensor_table, dump_record
 from gradtool.report.formats import Record, StreamedRecord
 from gradtool.report.listing import tensor_record
 from gradtool.report.screen import Screen

@@ -7,10 +7,7 @@ from collections.abc import Mapping
 from itertools import groupby
 from operator import attrgetter
 
-from gradtool.report.dumps import (
-    COUNT_HEADINGS,
-    Orders,
-)
+from gradtool.report.dumps import COUNT_HEADINGS, Orders
 from gradtool.report.screen import ALARM, Screen
 from gradtool.report.step_rows import StepRow
 from gradtool.report.table import Row, Table

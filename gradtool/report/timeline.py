@@ -12,9 +12,7 @@ from gradtool.diagnosis.thresholds import Thresholds
 from gradtool.errors import FileError
 from gradtool.layers.grouping import Grouping
 from gradtool.report.clip_limit import clipping_sentences
-from gradtool.report.dumps import (
-    Orders,
-)
+from gradtool.report.dumps import Orders
 from gradtool.report.eventful import steps_to_show
 from gradtool.report.formats import Record, Report, StreamedRecord, error_records
 from gradtool.report.group_history import GroupRecords, draw_groups

@@ -91,8 +91,7 @@ class PartingCause(PairPhrases):
         if any(parting.only_in):
             facts = "" if parting.what is What.WEIGHTS else f"{' and '.join(self._extra_weights(parting))}."
             return Words(
-                _capitalized(facts),
-                "Check that both runs build the same model, with the same weights tied.",
+                _capitalized(facts), "Check that both runs build the same model, with the same weights tied."
             )
         match parting.what:
             case _ if parting.is_from_curves and not parting.rates:

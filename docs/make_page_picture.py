@@ -31,7 +31,7 @@ def main() -> None:
         tab.goto(page.as_uri())
         tab.wait_for_selector("body[data-drawn]")
         whole = Image.open(io.BytesIO(tab.screenshot(full_page=True))).convert("RGB")
-        cut = round(tab.evaluate("document.getElementById('layers').offsetTop")) - MARGIN
+        cut = round(tab.evaluate("document.getElementById('layers').getBoundingClientRect().top")) - MARGIN
     picture = Image.new("RGB", (2 * WIDTH, cut))
     picture.paste(whole, (0, 0))
     picture.paste(whole.crop((0, cut, WIDTH, 2 * cut)), (WIDTH, 0))

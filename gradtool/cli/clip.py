@@ -12,7 +12,6 @@ from gradtool.cli.options import (
     FORMAT,
     LOSS_SCALE,
     Compute,
-    Format,
     Inputs,
     context_of,
     number_option,
@@ -162,7 +161,7 @@ def clip(
             help="Round toward zero, so the stored norm is within the limit, or to nearest as torch does."
         ),
     ] = "zero",
-    form: FORMAT = Format.table,
+    form: FORMAT = "table",
     inputs: Inputs,
     loss_scale: LOSS_SCALE = None,
     compute: Compute,
@@ -210,4 +209,4 @@ def clip(
     # Write every dump before reporting any, so that a closed pipe cannot leave a run half clipped.
     done = iter(list(records())) if writes else records()
     report = dumps_report(done, console.errors, draw, stats=lambda: asdict(stats))
-    console.write(report, form.value, to_stderr=is_stdout(output))
+    console.write(report, form, to_stderr=is_stdout(output))

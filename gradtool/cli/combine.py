@@ -11,7 +11,6 @@ from gradtool.cli.options import (
     FORMAT,
     LOSS_SCALE,
     Compute,
-    Format,
     Inputs,
     context_of,
 )
@@ -75,7 +74,7 @@ def combine(
         ),
     ] = None,
     force: FORCE_DUMP = False,
-    form: FORMAT = Format.table,
+    form: FORMAT = "table",
     inputs: Inputs,
     loss_scale: LOSS_SCALE = None,
     compute: Compute,
@@ -117,4 +116,4 @@ def combine(
     recipe = combining.Recipe(scale or [1.0] * len(opened), len(opened) if mean else 1, stored, unscale)
     combination = combining.combine(context, opened, recipe, output, force=force)
     console.found = any(combined.overflowed for _, combined in combination.tensors)
-    console.write(combine_report(combination), form.value, to_stderr=is_stdout(output))
+    console.write(combine_report(combination), form, to_stderr=is_stdout(output))

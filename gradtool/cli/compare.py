@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gradtool.cli.console import Console
-from gradtool.cli.options import FORCE, FORMAT, REPORT_FILE, Format
+from gradtool.cli.options import Output
 from gradtool.cli.post_mortem import COLUMN, HTML, check_outputs, columns_of, refuse_to_overwrite
 from gradtool.cli.report_file import save_report
 from gradtool.errors import DumpError
@@ -24,9 +24,7 @@ def compare(
     *,
     column: COLUMN = None,
     html: HTML = None,
-    form: FORMAT = Format.table,
-    output: REPORT_FILE = None,
-    force: FORCE = False,
+    out: Output,
 ) -> None:
     """Finds where two runs first differ, or which runs of a sweep failed. Exits 1 if two runs differ.
 
@@ -44,13 +42,15 @@ def compare(
     from gradtool.report.compare import compare_report
     from gradtool.report.comparison import compared
 
-    check_outputs(html, output, paths)
+    check_outputs(html, out.output, paths)
 
     def checked() -> Iterator["ReadRun"]:
         for found in read_runs(console, paths, columns_of(column or [])):
             for error in found.errors:
                 console.fail(error)
-            refuse_to_overwrite([html, output], [one.path for one in found.run.inputs] if found.run else [])
+            refuse_to_overwrite(
+                [html, out.output], [one.path for one in found.run.inputs] if found.run else []
+            )
             yield found
 
     comparison = compared(checked())
@@ -60,5 +60,7 @@ def compare(
     if html:
         from gradtool.report.page.comparison import render_comparison
 
-        save_report(html, render_comparison(comparison, console.notices, len(console.errors)), force=force)
-    console.write(compare_report(comparison, console.errors), form.value, output, force=force)
+        save_report(
+            html, render_comparison(comparison, console.notices, len(console.errors)), force=out.force
+        )
+    out.write(console, compare_report(comparison, console.errors))

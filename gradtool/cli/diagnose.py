@@ -4,14 +4,11 @@ import typer
 
 from gradtool.cli.console import Console
 from gradtool.cli.options import (
-    FORCE,
-    FORMAT,
     LOSS_SCALE,
-    REPORT_FILE,
     Cluster,
     Compute,
-    Format,
     Inputs,
+    Output,
     context_of,
 )
 from gradtool.cli.post_mortem import RUN, PostMortem, RunOptions
@@ -26,9 +23,7 @@ def diagnose(
         bool, typer.Option("--strict", help="Also exit 1 if the verdict is inconclusive.")
     ] = False,
     options: RunOptions,
-    form: FORMAT = Format.table,
-    output: REPORT_FILE = None,
-    force: FORCE = False,
+    out: Output,
     inputs: Inputs,
     loss_scale: LOSS_SCALE = None,
     compute: Compute,
@@ -48,7 +43,9 @@ def diagnose(
     from gradtool.report.diagnose import diagnose_report
 
     context = context_of(console, inputs, compute, cluster, loss_scale=loss_scale)
-    post_mortem = PostMortem(console, context, paths, options, output, force=force, shards=inputs.shards)
+    post_mortem = PostMortem(
+        console, context, paths, options, out.output, force=out.force, shards=inputs.shards
+    )
     run = post_mortem.read()
     if run.is_empty:
         if not console.errors:
@@ -56,4 +53,4 @@ def diagnose(
         return
     diagnosis = post_mortem.diagnose(run)
     console.found = diagnosis.verdict.kind != "healthy" and (strict or diagnosis.conclusive)
-    console.write(diagnose_report(diagnosis, run, console.errors), form.value, output, force=force)
+    out.write(console, diagnose_report(diagnosis, run, console.errors))

@@ -13,7 +13,6 @@ from gradtool.cli.options import (
     ORDERS,
     Cluster,
     Compute,
-    Format,
     Inputs,
     Output,
     Rows,
@@ -67,12 +66,12 @@ def norm(
       gradtool norm dump.safetensors --group-by block --top 5
       zcat dump.safetensors.gz | gradtool norm - --total --fail-above 10
     """
-    if total and out.form is not Format.table:
+    if total and out.form != "table":
         raise UsageError("--total prints a bare number, so it takes no --format")
     context = context_of(console, inputs, compute, cluster, loss_scale=loss_scale, integers=integers)
     orders, sources = Orders(p), discover(dumps, shards=inputs.shards, notify=console.notify)
     many = len(sources) > 1
-    listing = rows.listing(console, overview=many and out.form is Format.table)
+    listing = rows.listing(console, overview=many and out.form == "table")
     scans = scan_sources(context, sources, lambda _: Norms(Request(orders.summed)))
 
     def records() -> Iterator[StreamedRecord]:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from enum import Enum
 from typing import Annotated, Any, Literal, NamedTuple
 
 import typer
@@ -45,14 +44,6 @@ def positive_option(*flags: str, help: str, metavar: str = "X", allows_inf: bool
     return number_option(*flags, help=help, metavar=metavar, accepts=accepts, must_be="a number above 0")
 
 
-class Format(str, Enum):
-    table = "table"
-    json = "json"
-    jsonl = "jsonl"
-    csv = "csv"
-    tsv = "tsv"
-
-
 DUMPS = Annotated[
     list[str],
     typer.Argument(
@@ -72,7 +63,8 @@ ORDERS = Annotated[
     ),
 ]
 FORMAT = Annotated[
-    Format, typer.Option("--format", help="A table to read, one JSON document, or rows of JSON, CSV or TSV.")
+    Literal["table", "json", "jsonl", "csv", "tsv"],
+    typer.Option("--format", help="A table to read, one JSON document, or rows of JSON, CSV or TSV."),
 ]
 REPORT_FILE = Annotated[
     str | None,
@@ -116,12 +108,12 @@ DEBUG = Annotated[bool, typer.Option("--debug", help="Show a traceback with an e
 class Output(NamedTuple):
     """The report's format and destination."""
 
-    form: FORMAT = Format.table
+    form: FORMAT = "table"
     output: REPORT_FILE = None
     force: FORCE = False
 
     def write(self, console: Console, report: Report) -> None:
-        console.write(report, self.form.value, self.output, force=self.force)
+        console.write(report, self.form, self.output, force=self.force)
 
 
 class Inputs(NamedTuple):

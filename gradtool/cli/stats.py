@@ -11,7 +11,6 @@ from gradtool.cli.options import (
     ORDERS,
     Cluster,
     Compute,
-    Format,
     Inputs,
     Output,
     Rows,
@@ -57,7 +56,7 @@ def stats(
     orders, sources = Orders(p), discover(dumps, shards=inputs.shards, notify=console.notify)
     request = Request(summed_orders([*orders.summed, 2]))
     many = len(sources) > 1
-    listing = rows.listing(console, overview=many and out.form is Format.table)
+    listing = rows.listing(console, overview=many and out.form == "table")
     scans = scan_sources(
         context, sources, lambda dump: Describe(request, context.loss_scale_of(dump), top_rows)
     )

@@ -14,7 +14,6 @@ from gradtool.cli.options import (
     ORDERS,
     Cluster,
     Compute,
-    Format,
     Inputs,
     Output,
     context_of,
@@ -73,13 +72,13 @@ def timeline(
       gradtool timeline run/ --follow
       gradtool timeline run/ --cluster slurm --jobs 64 --html run.html
     """
-    if follow and (out.form is Format.json or out.output or options.html or cluster.cluster or max_norm):
+    if follow and (out.form == "json" or out.output or options.html or cluster.cluster or max_norm):
         raise UsageError(
             "--follow never ends, so it cannot be used with --format json (use jsonl), -o, --html, --max-norm "
             "or --cluster"
         )
     grouping = grouping_of(group_by, group_depth)
-    if grouping and follow and out.form is Format.table:
+    if grouping and follow and out.form == "table":
         raise UsageError(
             "a table of groups needs the whole run; with --follow, add --format jsonl, csv or tsv"
         )
@@ -125,7 +124,7 @@ def timeline(
                 )
             if max_norm and not clipping:
                 raise DumpError(post_mortem.title, "has no finite gradient norm to compare with --max-norm")
-        if clipping and max_norm and out.form not in (Format.table, Format.json):
+        if clipping and max_norm and out.form not in ("table", "json"):
             console.notify(" ".join(clipping_sentences(clipping, run.logging.unit)))
         if run.gradients and not lists_logged and (more := len(run.axis) - len(run.gradients)):
             console.notify(

@@ -7,7 +7,6 @@ spellings and every mistake are left to typer.
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from enum import Enum
 from typing import Any, get_args, get_origin
 
 import typer
@@ -56,8 +55,6 @@ class _Parameter:
             return True
         if kind is str or text in get_args(kind):  # the choices of a Literal
             return text
-        if isinstance(kind, type) and issubclass(kind, Enum):
-            return kind(text)
         is_count = kind is int and text.isascii() and text.isdigit()
         if is_count and (info.min or 0) <= int(text) and (info.max is None or int(text) <= info.max):
             return int(text)

@@ -3,6 +3,10 @@
 Before the first rename, an intent log that lists all the renames is written to each folder involved. While that log
 exists, the listed files may be a mix of old and new, and no command reads them. A process holds the folder's lock
 while it writes or applies a log, so a log in an unlocked folder means that its writer was killed.
+
+Some mounts keep each node's locks to itself. There the log excludes other writers, since it is created atomically,
+and the targets are checked while it exists. Another node may take a live writer for a killed one and complete its
+swap, so two processes can safely apply one log.
 """
 
 from __future__ import annotations
@@ -63,36 +67,40 @@ def holding_swap_locks(folders: Iterable[str], notify: Callable[[str], object]) 
         yield
 
 
-def rename_together(staged: dict[str, str], temporaries: Temporaries) -> None:
-    """Renames each temporary file (value) over its target (key).
+def planned_renames(staged: dict[str, str]) -> dict[str, _Rename]:
+    """Notes the present state of each target (key) and its temporary file (value)."""
+    return {
+        target: _Rename(temporary, _size_and_mtime(target), _size_and_mtime(temporary))
+        for target, temporary in staged.items()
+    }
 
-    Empties `staged` once the renames can no longer be rolled back. For more than one file, the caller must be inside
+
+def rename_together(
+    renames: dict[str, _Rename], temporaries: Temporaries, on_commit: Callable[[], object]
+) -> None:
+    """Renames each temporary file over its target.
+
+    Calls `on_commit` once the renames can no longer be rolled back. For more than one file, the caller must be inside
     `holding_swap_locks`.
     """
-    renames = dict(staged)
     folders = sorted({os.path.dirname(target) for target in renames})
     if len(renames) == 1:
-        ((target, temporary),) = renames.items()
-        os.replace(temporary, target)
-        staged.clear()
+        ((target, rename),) = renames.items()
+        os.replace(rename.temporary, target)
+        on_commit()
         sync_folder(folders[0])
         return
-    for folder in folders:
-        if _read_log(folder) is not None:
-            raise _interrupted_error(folder)
-    logged = {
-        target: _Rename(temporary, _size_and_mtime(target), _size_and_mtime(temporary))
-        for target, temporary in renames.items()
-    }
     with _signals_deferred():
         try:
             for folder in folders:
-                _write_log(folder, logged, temporaries)
-        except OSError:
-            _remove_logs(folders)
+                _write_log(folder, renames, temporaries)
+            if changed := _first_changed(renames):
+                raise WriteError(changed, "was replaced by another writer; try again once that has finished")
+        except (OSError, WriteError):
+            _remove_logs(renames)
             raise
-        staged.clear()
-        _finish(logged, folders)
+        on_commit()
+        _finish(renames)
 
 
 def _write_log(folder: str, renames: dict[str, _Rename], temporaries: Temporaries) -> None:
@@ -110,11 +118,26 @@ def _write_log(folder: str, renames: dict[str, _Rename], temporaries: Temporarie
             json.dump({"version": _LOG_VERSION, "renames": listed}, log)
             log.flush()
             os.fsync(log.fileno())
-        os.replace(draft, path)
+        _create_from(draft, path)
+    except FileExistsError:
+        raise WriteError(
+            folder,
+            f"another write is replacing shards here; try again, or if it was killed, {_recover_hint(folder)}",
+        ) from None
     finally:
         with suppress(FileNotFoundError):
             os.unlink(draft)
     sync_folder(folder)
+
+
+def _create_from(draft: str, path: str) -> None:
+    """Gives the draft a name that must not exist yet. The file server makes a hard link atomically for all nodes."""
+    try:
+        os.link(draft, path)
+    except OSError:
+        if os.path.lexists(path):
+            raise FileExistsError(path) from None
+        os.replace(draft, path)  # a file system without hard links has only the locks
 
 
 def _read_log(folder: str) -> dict[str, _Rename] | None:
@@ -141,34 +164,38 @@ def _read_log(folder: str) -> dict[str, _Rename] | None:
     return renames
 
 
-def _finish(renames: dict[str, _Rename], log_folders: list[str]) -> None:
-    """Does the renames that remain, and removes the intent logs. Raises if any file has changed meanwhile."""
-    folders = sorted({os.path.dirname(target) for target in renames})
-    remaining = {}
+def _first_changed(renames: dict[str, _Rename]) -> str | None:
+    """The first target that is neither renamed already nor still as the log describes it."""
     for target, (temporary, old, new) in renames.items():
-        state = (_size_and_mtime(temporary), _size_and_mtime(target))
-        if state == (new, old):
-            remaining[target] = temporary
-        elif state != (None, new):
-            raise DumpError(
-                target,
-                "the interrupted write cannot be completed, as this file or its replacement has changed since; "
-                f"restore all the shards from a copy, and then remove {INTENT_LOG_NAME}",
-            )
-    for target, temporary in remaining.items():
+        # In this order, a rename by another process between the two calls is no change.
+        if (_size_and_mtime(temporary), _size_and_mtime(target)) not in ((new, old), (new, new), (None, new)):
+            return target
+    return None
+
+
+def _finish(renames: dict[str, _Rename]) -> None:
+    """Does the renames that remain, and removes the intent logs."""
+    folders = sorted({os.path.dirname(target) for target in renames})
+    for target, (temporary, _, new) in renames.items():
         try:
             os.replace(temporary, target)
         except OSError as error:
-            raise WriteError(
-                target, f"could not be replaced ({os_cause(error)}); {_recover_hint(folders[0])}"
-            ) from error
+            if os.path.lexists(temporary) or _size_and_mtime(target) != new:
+                raise WriteError(
+                    target, f"could not be replaced ({os_cause(error)}); {_recover_hint(folders[0])}"
+                ) from error
     for folder in folders:
         sync_folder(folder)
-    _remove_logs(log_folders)
+    _remove_logs(renames)
 
 
-def _remove_logs(folders: list[str]) -> None:
-    for folder in folders:
+def _folders_with_log(renames: dict[str, _Rename]) -> set[str]:
+    """The folders that hold this swap's intent log, and not another writer's."""
+    return {folder for folder in set(map(os.path.dirname, renames)) if _read_log(folder) == renames}
+
+
+def _remove_logs(renames: dict[str, _Rename]) -> None:
+    for folder in _folders_with_log(renames):
         with suppress(FileNotFoundError):
             os.unlink(os.path.join(folder, INTENT_LOG_NAME))
         sync_folder(folder)
@@ -176,10 +203,6 @@ def _remove_logs(folders: list[str]) -> None:
 
 def _recover_hint(folder: str) -> str:
     return f"`gradtool recover {shlex.quote(folder)}` completes the write"
-
-
-def _interrupted_error(folder: str) -> DumpError:
-    return DumpError(folder, f"an interrupted write left old and new shards mixed; {_recover_hint(folder)}")
 
 
 def refuse_interrupted_swap(paths: Iterable[str]) -> None:
@@ -196,7 +219,9 @@ def refuse_interrupted_swap(paths: Iterable[str]) -> None:
             )
         try:
             if _read_log(folder) is not None:
-                raise _interrupted_error(folder)
+                raise DumpError(
+                    folder, f"an interrupted write left old and new shards mixed; {_recover_hint(folder)}"
+                )
         finally:
             lock.release()
 
@@ -209,14 +234,19 @@ def complete_swap(folder: str, notify: Callable[[str], object]) -> int:
         with holding_swap_locks(folders, notify), _signals_deferred():
             if _read_log(folder) != renames:  # its writer was alive, and has finished
                 continue
-            logged = [folder, *(other for other in folders - {folder} if _read_log(other) == renames)]
-            if len(logged) < len(folders) and all(
+            if _folders_with_log(renames) != folders and all(
                 _size_and_mtime(path) == old for path, (_, old, _) in renames.items()
             ):
                 # Killed before every folder had its log. Nothing was renamed, and new files may be gone: roll back.
-                _remove_logs(logged)
+                _remove_logs(renames)
                 return 0
-            _finish(renames, logged)
+            if changed := _first_changed(renames):
+                raise DumpError(
+                    changed,
+                    "the interrupted write cannot be completed, as this file or its replacement has changed since; "
+                    f"restore all the shards from a copy, and then remove {INTENT_LOG_NAME}",
+                )
+            _finish(renames)
             return len(renames)
     return 0
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from types import TracebackType
 
 from gradtool.errors import WriteError, os_cause
-from gradtool.storage.swap import holding_swap_locks, rename_together, sync_folder
+from gradtool.storage.swap import holding_swap_locks, planned_renames, rename_together, sync_folder
 from gradtool.storage.temporaries import Temporaries
 from gradtool.storage.urls import is_url
 
@@ -160,13 +160,15 @@ class Transaction:
         """
         needs_locks = check is not None or len(self._staged) > 1  # one rename is atomic by itself
         with holding_swap_locks(map(os.path.dirname, self._staged) if needs_locks else (), notify):
+            # Noted before the check, so that no change can slip in between the two.
+            renames = planned_renames(self._staged)
             if check:
                 check()
             for target in () if self._overwrite else self._staged:
                 refuse_existing(target)  # it may have appeared during the write
             if self._staged:
                 with writing(next(iter(self._staged))):
-                    rename_together(self._staged, self._temporaries)
+                    rename_together(renames, self._temporaries, on_commit=self._staged.clear)
         self._made_folders.clear()
 
 

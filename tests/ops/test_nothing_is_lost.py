@@ -18,13 +18,15 @@ CLIP = ["--max-norm", "1"]
 INTERRUPTED = """
 import os, sys
 from gradtool.cli.main import main
-number, countdown, replace = int(sys.argv.pop(1)), [int(sys.argv.pop(1))], os.replace
-def counted(*paths):
-    countdown[0] -= 1
-    if not countdown[0]:
-        os.kill(os.getpid(), number)
-    replace(*paths)
-os.replace = counted
+number, countdown = int(sys.argv.pop(1)), [int(sys.argv.pop(1))]
+def counted(function):
+    def call(*paths):
+        countdown[0] -= 1
+        if not countdown[0]:
+            os.kill(os.getpid(), number)
+        function(*paths)
+    return call
+os.replace, os.link = counted(os.replace), counted(os.link)
 main()
 """
 

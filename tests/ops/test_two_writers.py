@@ -7,7 +7,8 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import pytest
 
-from tests.storage.processes import python_process, without_locks
+from gradtool.storage.temporaries import INTENT_LOG_NAME
+from tests.storage.processes import on_another_node, python_process, without_locks
 from tests.support import files_in, read, run_process, write, write_indexed
 
 # The real command, which waits for a line just before its Nth call of a function of `os`.
@@ -28,7 +29,7 @@ if not countdown:
     input()
 main()
 """
-AT_THE_START, WHILE_WRITING, BETWEEN_RENAMES = ("fsync", 0), ("fsync", 1), ("replace", 3)
+AT_THE_START, WHILE_WRITING, BETWEEN_RENAMES = ("fsync", 0), ("fsync", 1), ("replace", 2)
 
 
 @contextmanager
@@ -113,6 +114,43 @@ def test_a_writer_that_no_lock_held_back_does_not_undo_the_other(tmp_path, tmp_p
     assert values_in(tmp_path) == ({1, 9} if has_locks else {1})
 
 
+@pytest.mark.parametrize("is_first_done", [False, True])
+def test_two_nodes_that_both_found_their_input_unchanged(tmp_path, tmp_path_factory, is_first_done):
+    env = on_another_node(tmp_path_factory)
+    # The fourth fsync is of the intent log's draft, which comes after the check of the input.
+    with (
+        paused(("fsync", 4), *clip(shards(tmp_path), 2), env=env) as second,
+        paused(BETWEEN_RENAMES, *clip(tmp_path, 1), env=other_host(env, tmp_path_factory)) as first,
+    ):
+        if is_first_done:
+            go_on(first)
+            first.wait()
+        go_on(second)
+        assert (second.wait(), "try again" in second.stderr.read()) == (2, True)
+        if not is_first_done:
+            assert (tmp_path / INTENT_LOG_NAME).exists()
+            go_on(first)
+        assert first.wait() == 0
+    assert values_in(tmp_path) == {1}
+
+
+def other_host(env, tmp_path_factory):
+    """Gives the process another host name, so that it spares the temporary files of this host's writers."""
+    folder = tmp_path_factory.mktemp("host")
+    (folder / "sitecustomize.py").write_text(
+        "import os\nname = os.uname()\nos.uname = lambda: os.uname_result((name[0], 'other', *name[2:]))"
+    )
+    return env | {"PYTHONPATH": os.pathsep.join([str(folder), *filter(None, [env.get("PYTHONPATH")])])}
+
+
+def test_another_node_completes_a_swap_whose_writer_is_alive(tmp_path, tmp_path_factory):
+    with paused(BETWEEN_RENAMES, *clip(shards(tmp_path), 1)) as writer:
+        assert run_process("recover", tmp_path, env=on_another_node(tmp_path_factory)).returncode == 0
+        go_on(writer)
+        assert writer.wait() == 0
+    assert values_in(tmp_path) == {1}
+
+
 def test_shards_are_not_clipped_in_place_without_a_lock(tmp_path, tmp_path_factory):
     env, before = without_locks(tmp_path_factory), files_in(shards(tmp_path))
     done = run_process(*clip(tmp_path, 1), env=env)
@@ -141,15 +179,15 @@ def test_live_renames_are_not_taken_for_interrupted_ones(cli, tmp_path):
     assert values_in(tmp_path) == {1}
 
 
-@pytest.mark.parametrize("rename", [2, 3, 4])
-def test_a_killed_write_to_two_folders_ends_all_old_or_all_new(cli, tmp_path, rename):
+@pytest.mark.parametrize("where", [("link", 2), ("replace", 1), ("replace", 2)])
+def test_a_killed_write_to_two_folders_ends_all_old_or_all_new(cli, tmp_path, where):
     files = [write(tmp_path / name / "g.safetensors", {name: [9]}) for name in "ab"]
-    with paused(("replace", rename), "clip", *files, "--shards", "--max-value", 1, "--in-place"):
+    with paused(where, "clip", *files, "--shards", "--max-value", 1, "--in-place"):
         pass
     assert [cli("recover", tmp_path / name).code for name in "ba"] == [0, 0]
-    # The first two renames are of the folders' notes.
+    # The links create the folders' intent logs.
     assert {name: read(data)[name[0]].item() for name, data in files_in(tmp_path).items()} == dict.fromkeys(
-        ["a/g.safetensors", "b/g.safetensors"], 9 if rename == 2 else 1
+        ["a/g.safetensors", "b/g.safetensors"], 9 if where == ("link", 2) else 1
     )
 
 

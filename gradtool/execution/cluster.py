@@ -12,6 +12,7 @@ import os
 import pickle
 import shutil
 import signal
+import stat
 import sys
 import tempfile
 import time
@@ -24,7 +25,7 @@ from gradtool.dumps.dump import Dump, SlicedTensor, Tensor
 from gradtool.dumps.source import Source
 from gradtool.dumps.zero_tail import warn_of_zero_tails
 from gradtool.engines.choice import GPU_LANES, EngineChoice
-from gradtool.errors import DumpError, FileError, GradtoolError
+from gradtool.errors import ClusterError, DumpError, FileError, GradtoolError
 from gradtool.execution.context import ClusterSettings, Context
 from gradtool.execution.measure import Measure, measure_tensors
 from gradtool.execution.scan import Scan, each_source
@@ -33,8 +34,8 @@ from gradtool.execution.slurm import JobResources
 from gradtool.names import counted, shortened, some_of
 from gradtool.storage.cache_folder import cache_folder, mark_used, trim_cache
 from gradtool.storage.freshness import Fingerprint, paths_in, portable_fingerprint, still_holds
-from gradtool.storage.stores import absolute
-from gradtool.storage.writer import write_file, writing
+from gradtool.storage.stores import absolute, forget
+from gradtool.storage.writer import Transaction, writing
 from gradtool.version import __version__
 
 _ATTEMPTS = 3
@@ -80,11 +81,11 @@ def run_assignment(assignment: Assignment) -> None:
             results = measure_tensors(context.runner, tensors, task.measure)
             dump.verify()
             named = {tensor.name: result for tensor, result in zip(tensors, results, strict=True)}
-            write_file(
-                os.path.join(task.folder, f"{os.urandom(8).hex()}.pickle"),
-                pickle.dumps(named),
-                overwrite=True,
-            )
+            path = os.path.join(task.folder, f"{os.urandom(8).hex()}.pickle")
+            with Transaction(overwrite=True) as transaction:
+                with transaction.create(path, private=True) as output:
+                    output.write_at(0, pickle.dumps(named))
+                transaction.commit()
         except GradtoolError as error:
             print(error, file=sys.stderr)  # to the log, which the report names
 
@@ -110,12 +111,22 @@ class _DumpProgress:
         waiting = self.missing() if new else []
         for name in new:
             self.loaded.add(name)
-            try:
-                with open(os.path.join(self.task.folder, name), "rb") as file:
+            path = os.path.join(self.task.folder, name)
+            # A damaged result file is ignored, so its tensors are measured again.
+            with suppress(OSError), open(path, "rb") as file:
+                _require_private(path, os.fstat(file.fileno()))
+                with suppress(Exception):
                     self.results |= pickle.load(file)
-            except Exception:  # a damaged result file is ignored, so its tensors are measured again
-                continue
         return sum(tensor.nbytes for tensor in waiting if tensor.name in self.results)
+
+
+def _require_private(path: str, status: os.stat_result) -> None:
+    """Refuses a file or folder that another user can write to. Jobs and results are pickles, which run code."""
+    if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise ClusterError(
+            f"{path}: another user can write to it, and so could run code as you; "
+            "give --work-dir a new folder, or one that only you can write to"
+        )
 
 
 def scan_on_cluster(
@@ -127,7 +138,9 @@ def scan_on_cluster(
     folder = os.path.abspath(settings.work_folder or cache_folder("cluster"))
     with writing(folder):
         os.makedirs(folder, mode=0o700, exist_ok=True)
+        _require_private(folder, os.stat(folder))
         logs = tempfile.mkdtemp(prefix="logs-", dir=folder)
+    forget()  # results are reused by their files' versions, so those of URLs must be current
     planned = list(each_source(context, sources, lambda source: _plan(context, source, measure_for, folder)))
     dumps = [progress for progress in planned if isinstance(progress, _DumpProgress)]
     if reused := sum(progress.collect() for progress in dumps):
@@ -167,7 +180,7 @@ def _plan(
     key += ascii((context.engine[:2], source.joined))
     results = os.path.join(folder, "results", hashlib.sha256(key.encode()).hexdigest()[:32])
     with writing(results):
-        os.makedirs(results, exist_ok=True)
+        os.makedirs(results, mode=0o700, exist_ok=True)
     mark_used(results)
     stripped: Scan[Any] = Scan(
         replace(dump, tensors=[], files=()),

@@ -1,6 +1,7 @@
 """Real jobs through submitit's local executor. tests/slurm does the same through a real Slurm."""
 
 import os
+import pickle
 import shutil
 import signal
 import subprocess
@@ -221,6 +222,42 @@ def test_jobs_import_nothing_from_the_current_folder(cli, tmp_path, monkeypatch)
     monkeypatch.chdir(make_run(tmp_path))
     (tmp_path / "logging.py").write_text("raise SystemExit")
     assert cli.total("step_0.safetensors", *LOCAL) == cli.total("step_0.safetensors")
+
+
+@pytest.mark.parametrize("mode", [0o770, 0o1777])
+def test_a_work_dir_that_others_can_write_to_is_refused(cli, tmp_path, mode):
+    (work := tmp_path / "work").mkdir()
+    work.chmod(mode)
+    dump = write(tmp_path / "a.safetensors", {"w": [3, 4]})
+    assert "another user can write" in cli.error("norm", dump, *LOCAL, "--work-dir", work)
+    assert os.listdir(work) == []
+
+
+class MakesFolder:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_a_result_that_another_user_can_have_written_is_not_loaded(cli, tmp_path):
+    dump = write(tmp_path / "a.safetensors", {"w": [3, 4]})
+    arguments = ["norm", dump, *LOCAL, "--jobs", 1, "--work-dir", tmp_path / "work"]
+    umask = os.umask(0)
+    try:
+        assert cli(*arguments).code == 0
+    finally:
+        os.umask(umask)
+    (result,) = tmp_path.glob("work/results/*/*.pickle")
+    result.write_bytes(pickle.dumps(MakesFolder(str(tmp_path / "ran"))))
+    result.chmod(0o664)
+    assert "another user can write" in cli.error(*arguments)
+    if os.geteuid() == 0:
+        result.chmod(0o644)
+        os.chown(result, 4711, -1)
+        assert "another user can write" in cli.error(*arguments)
+    assert not (tmp_path / "ran").exists()
 
 
 def test_work_is_split_by_bytes():

@@ -69,7 +69,8 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
         body = whole[int(asked[1]) : int(asked[2]) + 1] if asked else whole
         self.send_response(206 if asked else 200)
         self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", hashlib.md5(whole).hexdigest())
+        if server.has_etags:
+            self.send_header("ETag", hashlib.md5(whole).hexdigest())
         self.end_headers()
         if with_body:
             server.sent += len(body)
@@ -110,7 +111,7 @@ def web_server(folder, handler=_Handler):
     )
     server.url = f"http://127.0.0.1:{server.server_port}"
     server.sent, server.has_ranges, server.admits, server.meddle = 0, True, lambda _: True, lambda body: body
-    server.refusal = 403
+    server.refusal, server.has_etags = 403, True
     threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
     try:
         yield server

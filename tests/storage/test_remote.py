@@ -16,9 +16,9 @@ import gradtool
 from gradtool.storage import remote
 from tests.formats.pickle_fuzzing import sample_distributed
 from tests.runs.test_checkpoints import plain_loop
-from tests.runs.test_output_folders import RUINED, SOUND, record, trainer_folder
+from tests.runs.test_output_folders import RUINED, SOUND, record, table, trainer_folder
 from tests.storage.servers import HubHandler, s3_server, web_server
-from tests.support import files_in, read, run_process, write, write_indexed
+from tests.support import NAN, files_in, read, run_process, write, write_indexed
 
 LARGE = {
     f"w{at}": np.random.default_rng(at).normal(size=size).astype("f4")
@@ -136,6 +136,22 @@ def test_an_object_that_changes_is_an_error(cli, tmp_path, web):
 
     path, web.meddle = write(tmp_path / "a.safetensors", LARGE), replace_it
     assert "changed or was replaced" in cli.error("norm", f"{web.url}/a.safetensors")
+
+
+@pytest.mark.parametrize("command", [["timeline"], ["norm", "--cluster", "local", "--jobs", 1]])
+def test_nothing_is_reused_from_a_server_with_no_etag_and_no_time(cli, tmp_path, web, command):
+    web.has_etags = False
+    for values, norm in (([3, 4], "5.0"), ([6, 8], "10.0")):
+        write(tmp_path / "step_1.safetensors", {"w": values})
+        assert norm in cli(*command, f"{web.url}/step_1.safetensors", "--format", "json").out
+
+
+def test_a_checkpoint_on_a_server_with_no_etag_is_read_anew(cli, tmp_path, web):
+    web.has_etags = False
+    table(tmp_path / "log.csv", loss=SOUND)
+    for factor, is_safe in ((1.0, True), (NAN, False)):
+        torch.save({"model": {"fc.weight": torch.randn(4, 4) * factor}}, tmp_path / "step_40.pt")
+        assert cli("diagnose", web.url, "--format", "json").json["checkpoints"][0]["safe"] is is_safe
 
 
 def test_a_server_with_no_ranges(cli, tmp_path, web):

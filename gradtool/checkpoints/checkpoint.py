@@ -6,12 +6,13 @@ import json
 import os
 import time
 from collections import defaultdict
-from collections.abc import Set
+from collections.abc import Callable, Set
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar, cast
 
+from gradtool.checkpoints.checksums import checksum_damage
 from gradtool.checkpoints.figures import Figures, measure_source, merge_figures
 from gradtool.checkpoints.values import without_padding
 from gradtool.dumps.dump import Dump
@@ -29,9 +30,11 @@ from gradtool.inventory.roles import FileRole, file_role
 from gradtool.storage import stores
 from gradtool.storage.file_cache import FileCache
 from gradtool.storage.files import reading
-from gradtool.storage.freshness import Fingerprint, is_settled, last_modified
+from gradtool.storage.freshness import Fingerprint, is_settled, last_modified, paths_in
 from gradtool.summary import Summary, merge
 
+Value = TypeVar("Value")
+_Updates = dict[str, tuple[tuple[int, ...], float | None]]
 _MOST_COUNTERS = 8  # step counters to read; Adam has one for each parameter
 
 
@@ -67,6 +70,15 @@ class Checkpoint:
             if not any(part.damage or part.weights for part in parts):
                 parts.append(self._figures_of(source))
         return merge_figures(parts)
+
+    @cached_property
+    def checksum_damage(self) -> str | None:
+        """Says which of its files fails a checksum, if any does."""
+        dumps = filter(None, map(self.opened, self.sources))
+        paths = sorted(
+            {*self.state_files, *(path for dump in dumps for path in paths_in(dump.fingerprint or ()))}
+        )
+        return self._cached(("checksums", *paths), lambda: checksum_damage(self.context.local_runner, paths))
 
     @property
     def predecessors(self) -> list[Checkpoint]:
@@ -185,66 +197,68 @@ class Checkpoint:
             return None
 
     def _figures_of(self, source: Source) -> Figures:
-        key, opened_ns = (Figures._fields, *source[:3], self.joined[source].value), time.time_ns()
+        def measure() -> tuple[tuple[Any, ...], Fingerprint | None]:
+            figures, files = measure_source(self.context, source, self.joined[source])
+            return tuple(figures), files
+
+        return Figures(
+            *self._cached(("figures", Figures._fields, *source[:3], self.joined[source].value), measure)
+        )
+
+    def _cached(
+        self, key: tuple[object, ...], measure: Callable[[], tuple[Value, Fingerprint | None]]
+    ) -> Value:
+        """The cached value, or else that of `measure`, which also returns the fingerprint of the files it read."""
         if self._cache and (known := self._cache.get(key)):
-            return Figures(*known[1:])
-        figures, files = measure_source(self.context, source, self.joined[source])
-        self._remember(key, files, opened_ns, tuple(figures))
-        return figures
-
-    def _remember(
-        self, key: tuple[object, ...], files: Fingerprint | None, opened_ns: int, values: tuple[object, ...]
-    ) -> None:
+            return cast(Value, known[1])
+        opened_ns = time.time_ns()
+        value, files = measure()
         if self._cache and files and is_settled(files, opened_ns):
-            self._cache.put(key, (files, *values))
+            self._cache.put(key, (files, value))
             self._cache.save()
+        return value
 
-    def _weights(self) -> tuple[Source, Dump] | None:
+    def _weights(self) -> Dump | None:
         """The trained floating-point weights, if one source holds them all."""
         # ZeRO's master weights are the more precise, and in stage 3 the only ones.
         partitioned = [source for source in self.joined if source.is_partitioned]
         if len(partitioned) == 1 and (dump := self.opened(partitioned[0])):
             masters = (tensor for tensor in dump.tensors if tensor.name.endswith(f".{MASTER}"))
             renamed = [tensor._replace(name=tensor.name.removesuffix(f".{MASTER}")) for tensor in masters]
-            return partitioned[0], replace(dump, tensors=renamed)
+            return replace(dump, tensors=renamed)
         found = [
-            (source, dump)
+            dump
             for source, role in self.sources.items()
             if role is Role.WEIGHTS and (dump := self.opened(source))
         ]
         if len(found) != 1:
             return None
-        source, dump = found[0]
+        dump = found[0]
         names = parameters_in(dump).shapes
-        return source, replace(
+        return replace(
             dump,
             tensors=[tensor for tensor in dump.tensors if tensor.name in names and tensor.dtype.encoding],
         )
 
-    def updates_since(self, earlier: Checkpoint) -> dict[str, tuple[tuple[int, ...], float | None]]:
+    def updates_since(self, earlier: Checkpoint) -> _Updates:
         """Each weight's shape, and the norm of its change over its earlier norm, or None if it moved from 0."""
+        key = ("updates", *(source[:3] for source in (*earlier.sources, *self.sources)))
+        return self._cached(key, lambda: self._measure_updates(earlier))
+
+    def _measure_updates(self, earlier: Checkpoint) -> tuple[_Updates, Fingerprint | None]:
         from gradtool.engines.difference import Tolerance
         from gradtool.ops.compare import compare
 
-        opened_ns, before, after = time.time_ns(), earlier._weights(), self._weights()
+        before, after = earlier._weights(), self._weights()
         if not (before and after):
-            return {}
-        key = ("updates", *before[0][:3], *after[0][:3])
-        if self._cache and (known := self._cache.get(key)):
-            return dict(known[1])
+            return {}, None
         try:
-            pairs = compare(
-                replace(self.context, cluster=None), before[1], after[1], Tolerance(), (1, 1)
-            ).pairs
+            pairs = compare(replace(self.context, cluster=None), before, after, Tolerance(), (1, 1)).pairs
         except FileError:
-            return {}
+            return {}, None
         updates = {}
         for (_, tensor), change in pairs:
             size = change.a.norm(2)
             moved = float("nan") if change.nonfinite_mismatches else change.gap.norm(2)
             updates[tensor.name] = tensor.shape, None if moved and not size else moved / (size or 1)
-        files = (
-            before[1].fingerprint and after[1].fingerprint and before[1].fingerprint + after[1].fingerprint
-        )
-        self._remember(key, files, opened_ns, (updates,))
-        return updates
+        return updates, before.fingerprint and after.fingerprint and before.fingerprint + after.fingerprint

@@ -85,6 +85,8 @@ def _read(checkpoint: Checkpoint, state: str | None, trouble: Trouble | None) ->
             return Assessment(checkpoint, "incomplete", figures._replace(flaw=flaw))
         if flaw := implausible_values(checkpoint):
             return Assessment(checkpoint, "implausible", figures._replace(flaw=flaw))
+        if damage := checkpoint.checksum_damage:
+            return Assessment(checkpoint, "damaged", figures._replace(damage=damage))
     if not state and trouble and (flaw := _later_step_inside(checkpoint, trouble)):
         return Assessment(checkpoint, _too_late(trouble.step, trouble), figures._replace(flaw=flaw))
     is_all_read = "weights" in figures.read and not figures.unread

@@ -7,7 +7,9 @@ import re
 from collections import Counter
 
 from gradtool.checkpoints.checkpoint import Checkpoint
-from gradtool.dumps.roles import Role
+from gradtool.checkpoints.figures import SecondMoment
+from gradtool.dumps.roles import Role, is_buffer
+from gradtool.dumps.slots import slots_of
 from gradtool.inventory.file_names import series
 from gradtool.names import natural_key, some_of
 
@@ -88,7 +90,25 @@ def _missing_tensors(checkpoint: Checkpoint, other: Checkpoint) -> str | None:
         present, expected = checkpoint.names[role], other.names[role]
         has_part = present or (role is Role.WEIGHTS and Role.WEIGHTS.value in checkpoint.figures.read)
         if has_part and len(present) < len(expected) and len(present) <= share * len(expected):
+            if _has_dropped_layers(checkpoint, other):
+                return None
             lacking = sorted(expected - present, key=natural_key)
             tensors = f"{len(lacking):,} of the {len(expected):,} tensors"
             return f"it lacks {tensors} that {os.path.basename(other.path)} has: {some_of(lacking, 2)}"
     return None
+
+
+def _has_dropped_layers(checkpoint: Checkpoint, earlier: Checkpoint) -> bool:
+    """Whether the run dropped layers on purpose: most remain, and the optimizer gave up exactly as many weights."""
+    now, before = (
+        sum(not is_buffer(name) for name in each.names[Role.WEIGHTS]) for each in (checkpoint, earlier)
+    )
+    return _LEAST_SHARE * before < now < before and before - now == _trained(earlier) - _trained(checkpoint)
+
+
+def _trained(checkpoint: Checkpoint) -> int:
+    """The number of weights that the optimizer still updates. Adam's count stops for a weight with no gradient."""
+    if steps := [SecondMoment._make(fields).steps for fields in checkpoint.figures.moments.values()]:
+        return steps.count(max(steps))
+    dumps = map(checkpoint.opened, checkpoint.sources)
+    return sum(len(slots_of(dump.state)) for dump in dumps if dump and dump.state)

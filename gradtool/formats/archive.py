@@ -25,6 +25,7 @@ _SIZE_FOLLOWS = 8
 _ALIGNMENT = 64
 _FEW_MEMBERS = 8  # with this few, the offsets could be aligned by chance
 _FIRST_SEARCH = 1 << 12
+_CRC_BLOCK = 2 << 20
 
 
 class ArchiveError(ValueError):
@@ -35,6 +36,7 @@ class Member(NamedTuple):
     header: int  # the offset of its local header
     size: int  # as stored
     compressed: bool
+    crc: int = 0  # torch records 0 under `set_crc32_options(False)` or `skip_data`
 
 
 class _Window(io.RawIOBase):
@@ -72,9 +74,8 @@ class Archive:
         self.is_cut = min((info.header_offset for info in listed), default=None) != 0
         self.members: dict[str, Member] = {}
         for info in () if self.is_cut else listed:
-            member = Member(
-                start + info.header_offset, info.compress_size, info.compress_type != zipfile.ZIP_STORED
-            )
+            is_compressed = info.compress_type != zipfile.ZIP_STORED
+            member = Member(start + info.header_offset, info.compress_size, is_compressed, info.CRC)
             if member.header + member.size > stop:
                 raise ArchiveError("is damaged: a member extends past the archive's end")
             self.members[_inner_name(info.filename)] = member
@@ -128,6 +129,22 @@ class Archive:
         if max(member.size, len(data)) > limits.PICKLE_BYTES:
             raise ArchiveError(f"has a {name} of over {limits.PICKLE_BYTES:,} bytes, which is the limit")
         return data
+
+    def verify(self, names: list[str]) -> None:
+        """Raises unless the named members match their CRC-32s. Skips those that are compressed or have none."""
+        names = [name for name in names if self.members[name].crc and not self.members[name].compressed]
+        members = [self.members[name] for name in names]
+        buffer = memoryview(bytearray(min(_CRC_BLOCK, self._stop - self._start)))
+        for name, member, start in zip(names, members, self.data_offsets(members), strict=True):
+            crc = 0
+            for at in range(0, member.size, _CRC_BLOCK):
+                block = buffer[: member.size - at]
+                self._file.read_into(start + at, block)
+                crc = zlib.crc32(block, crc)
+            if crc != member.crc:
+                raise ArchiveError(
+                    f"fails the checksum of {name}, so its bytes are not those that were saved"
+                )
 
     def recover(self, known_size: Callable[[str], int | None]) -> Iterator[str]:
         """Scans a truncated archive header by header. Adds each complete member, then yields its name.

@@ -13,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from gradtool.checkpoints import checksums
 from tests.gloo import on_ranks
 from tests.runs.test_checkpoint_layouts import save
 from tests.runs.test_checkpoints import edit, trainer_run  # noqa: F401 (a fixture)
@@ -136,6 +137,73 @@ def test_a_save_that_fails_twice(cli, tmp_path, states, harm):
         HARMS[harm][0](states[step])
     write_all(tmp_path, {step: {"model": state["model"]} for step, state in states.items()})
     assert outcome(cli, tmp_path, SOUND)[0] == 40
+
+
+def flip_a_bit(folder, tensor):
+    """Flips the lowest bit of the tensor's first entry, in the file that holds it."""
+    stored = tensor.numpy().tobytes()
+    (path,) = (path for path in folder.rglob("*") if path.is_file() and stored in path.read_bytes())
+    data = bytearray(path.read_bytes())
+    data[data.index(stored)] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("writer", ["torch.save", "dcp.save", "safetensors"])
+def test_a_flipped_bit_fails_the_checksum(cli, tmp_path, states, writer):
+    write_all(tmp_path, states, writer)
+    assert outcome(cli, tmp_path)[0] == 80
+    flip_a_bit(tmp_path, moments(states[80], "exp_avg")[2])
+    step, reasons = outcome(cli, tmp_path)
+    assert (step, "checksum" in reasons[80]) == (40, True)
+
+
+def test_every_share_of_a_large_archive_is_verified(cli, tmp_path, states, monkeypatch):
+    monkeypatch.setattr(checksums, "_SHARE_BYTES", 5000)
+    states[80]["model"]["2.weight"] = large = torch.randn(1000, 1000)
+    for tensor in (*list(states[80]["model"].values())[:4], large[-1]):
+        write_all(tmp_path, {80: states[80]})
+        flip_a_bit(tmp_path, tensor)
+        assert "checksum" in outcome(cli, tmp_path)[1][80]
+
+
+@pytest.mark.skipif(not hasattr(torch.serialization, "set_crc32_options"), reason="needs torch 2.6")
+def test_a_checkpoint_without_checksums_is_safe(cli, tmp_path, states):
+    torch.serialization.set_crc32_options(False)
+    try:
+        write_all(tmp_path, states)
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert outcome(cli, tmp_path)[0] == 80
+
+
+@pytest.mark.parametrize(
+    ("writer", "kind", "change", "right"),
+    [
+        ("torch.save", torch.optim.Adam, "a new optimizer", 80),
+        ("torch.save", torch.optim.SGD, "a new optimizer", 80),
+        ("safetensors", torch.optim.Adam, "the same optimizer", 80),
+        ("dcp.save", torch.optim.Adam, "the same optimizer", 80),
+        ("torch.save", torch.optim.Adam, "trained but not saved", 40),
+        ("torch.save", torch.optim.SGD, "trained but not saved", 40),
+    ],
+)
+def test_a_dropped_head(cli, tmp_path, writer, kind, change, right):
+    torch.manual_seed(0)
+    model = nn.ModuleDict({name: nn.Linear(8, 8) for name in ("auxiliary", "first", "second")})
+    optimizer = kind(model.parameters(), 0.01)
+    for step in range(1, 81):
+        if step == 50 and change != "trained but not saved":
+            del model["auxiliary"]
+            optimizer = kind(model.parameters(), 0.01) if change == "a new optimizer" else optimizer
+        optimizer.zero_grad()
+        sum(head(torch.randn(4, 8)).square().mean() for head in model.values()).backward()
+        optimizer.step()
+        if step % 20 == 0:
+            weights = {
+                name: one for name, one in model.state_dict().items() if step < 50 or "aux" not in name
+            }
+            write_all(tmp_path, {step: {"model": weights, "optimizer": optimizer.state_dict()}}, writer)
+    assert outcome(cli, tmp_path)[0] == right
 
 
 def prune(state, step):

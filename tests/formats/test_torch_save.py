@@ -147,7 +147,7 @@ def test_it_is_never_rewritten(cli, tmp_path):
     before = path.read_bytes()
     assert "use -o" in cli.error("clip", path, "--max-norm", 1, "--in-place")
     for command in (["clip", "--max-norm", 1], ["combine", "--scale", 2]):
-        assert "never rewritten" in cli.error(*command, path, "-o", path, "--force")
+        assert "would lose all but its tensors" in cli.error(*command, path, "-o", path, "--force")
     assert path.read_bytes() == before
     save({"w": torch.ones(9)}, tmp_path / "step_2.pt")
     assert cli("clip", tmp_path, "--max-norm", 1, "-o", tmp_path / "out").code == 0
@@ -275,7 +275,7 @@ def test_roles_are_reported_apart(cli, tmp_path):
         "model.0.bias.exp_avg",
         "model.0.bias.exp_avg_sq",
     ]
-    assert "never added up" in cli.error("clip", path, "--max-norm", 1)
+    assert "cannot be clipped together" in cli.error("clip", path, "--max-norm", 1)
     assert cli.dump("clip", path, "--max-norm", 1, "--include", "grads.*")["original_norm"] == 5
 
 

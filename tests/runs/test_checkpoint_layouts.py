@@ -67,7 +67,7 @@ def test_best_and_last(cli, tmp_path):
     assert resume_from(cli, tmp_path) == ("model_best.pt", 80)
     save(tmp_path, {"model_best.pt": state(80)["model"]})
     assert (
-        "model_best.pt: whole and finite, with no optimizer state, but nothing shows"
+        "model_best.pt: whole and finite, with no optimizer state, but it is unknown"
         in cli("diagnose", tmp_path).out
     )
 

@@ -171,6 +171,10 @@ class AutomaticRecorder:
                         self._end(training, events.TrainingEnded())
             case events.NonfiniteLossRead():
                 self._arrange()
+            case events.Clipping(weights) if self._unplaced and any(
+                weight.grad is not None for weight in weights
+            ):
+                self._arrange()  # the loop assigns its gradients, so there was no backward pass
             case events.TrainingEnded(error) if error and not self._trainings:  # it died in its first step
                 self._arrange()
             case events.UpdateStarted(optimizer):

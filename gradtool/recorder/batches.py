@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from heapq import nlargest
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +19,14 @@ from gradtool.formats.torch_tensors import STORED_TYPES, byte_blocks, stored_sha
 from gradtool.inventory.file_names import BATCHES, SUFFIX
 from gradtool.recorder.folder import OutputFolder
 from gradtool.recorder.settings import Settings
-from gradtool.recorder.trace.calls import Call
+from gradtool.recorder.trace.calls import Call, with_ancestors
 from gradtool.recorder.trace.taped_step import TapedStep, nbytes_of
-from gradtool.recorder.triggers import SPIKE
+from gradtool.recorder.triggers import NONFINITE, SPIKE
 from gradtool.recorder.warn_once import WarnOnce
 from gradtool.training import live
 
-_LATEST, _LARGEST = 2, 5  # of one trigger and rank, which are kept beside the first
+_LATEST, _LARGEST = 2, 5  # how many spikes of each kind keep their batch, besides the first spike
+_KEEP = ".keep"  # the suffix of an empty file that protects the batch of the same name
 
 
 class BatchWriter:
@@ -41,39 +41,50 @@ class BatchWriter:
         """`arguments` gives a framework's own."""
         self._folder, self._settings, self._rank, self._warn = folder, settings, rank, warn
         self._arguments = arguments
-        self._rises: dict[Path, float] = {}  # of the spikes
+        self._spikes: dict[Path, float] = {}  # the factor of each spike whose batch is on disk, oldest first
 
-    def save(
-        self, taped: TapedStep, step: int, trigger: str, shares: Mapping[str, Any] = {}, rise: float = 0
+    def save_spike(self, taped: TapedStep, step: int, factor: float, notes: Mapping[str, Any]) -> str | None:
+        """Saves a spike's batch, and deletes those of this recording's less important spikes."""
+        if not (name := self._save(taped, taped.training_calls(), step, SPIKE, notes)):
+            return None
+        with self._folder.writing() as folder:
+            self._spikes[Path(folder, name)] = factor
+            older = list(self._spikes)[1:-_LATEST]
+            for path in sorted(older, key=self._spikes.__getitem__)[:-_LARGEST]:
+                del self._spikes[path]
+                if not path.with_suffix(_KEEP).exists():
+                    path.unlink(missing_ok=True)
+        return name
+
+    def save_nonfinite(self, taped: TapedStep, step: int, culprit: Call | None = None) -> str | None:
+        """Saves a nonfinite step's batch. It is never deleted, since the step's report names it.
+
+        If `culprit` is no part of the training step, such as an evaluation, its inputs are saved instead.
+        """
+        calls = taped.training_calls()
+        if taped.losses is None:  # the bad forward pass had no backward pass
+            calls = with_ancestors([call for call in taped.calls if call.state.wants_gradients])
+        return self._save(
+            taped, [culprit] if culprit and culprit not in calls else calls, step, NONFINITE, {}
+        )
+
+    def _save(
+        self, taped: TapedStep, calls: Sequence[Call], step: int, trigger: str, notes: Mapping[str, Any]
     ) -> str | None:
-        """Returns the path within the folder, if the batch was written."""
+        """Returns the file's path within the folder, or None if it was not written."""
         if not self._settings.save_batch:
             return None
         with self._folder.writing() as folder:
-            tensors, notes = _batch_of(taped, taped.training_calls() if trigger == SPIKE else taped.calls)
+            tensors, rng_states = _batch_of(taped, calls)
             if not tensors or not self._folder.has_room(size := nbytes_of(list(tensors.values()))):
                 return None
-            used = (
-                batch_bytes(folder)
-                + _bytes_of(folder, f"step_*{SUFFIX}")
-                + _bytes_of(folder, f"step_*/*{SUFFIX}")
-            )
-            if used + size > self._settings.budget_bytes:
+            dump_bytes = _bytes_of(folder, f"step_*{SUFFIX}") + _bytes_of(folder, f"step_*/*{SUFFIX}")
+            if dump_bytes + batch_bytes(folder) + size > self._settings.budget_bytes:
                 self._warn("a batch is left out, to stay within budget_bytes")
                 return None
-            ending = f".{trigger}" + (SUFFIX if self._rank is None else f".rank{self._rank}{SUFFIX}")
-            path = Path(folder, BATCHES, f"step_{step}{ending}")
+            rank = "" if self._rank is None else f".rank{self._rank}"
+            path = Path(folder, BATCHES, f"step_{step}.{trigger}{rank}{SUFFIX}")
             path.parent.mkdir(exist_ok=True)
-            older = sorted(
-                set(path.parent.glob(f"step_*{ending}")) - {path}, key=lambda old: old.stat().st_mtime_ns
-            )
-            spare = older[1 : 1 - _LATEST]
-            for old in set(spare) - set(
-                nlargest(_LARGEST, self._rises.keys() & spare, self._rises.__getitem__)
-            ):
-                old.unlink()
-                self._rises.pop(old, None)
-            self._rises |= {path: rise} if rise else {}
             stored = [
                 NewTensor(
                     name, STORED_TYPES[tensor.dtype], stored_shape(tensor), partial(byte_blocks, tensor)
@@ -81,9 +92,9 @@ class BatchWriter:
                 for name, tensor in tensors.items()
                 if tensor.dtype in STORED_TYPES
             ]
-            notes |= {**shares, "order": list(tensors), **self._tokenizer_notes(taped)}
-            record = json.dumps({"version": BATCH_VERSION, "step": step, "rank": self._rank, **notes})
-            write_tensors(str(path), stored, {BATCH_KEY: record}, overwrite=True, private=True)
+            record = {"version": BATCH_VERSION, "step": step, "rank": self._rank, "order": list(tensors)}
+            record |= {**rng_states, **notes, **self._tokenizer_notes(taped)}
+            write_tensors(str(path), stored, {BATCH_KEY: json.dumps(record)}, overwrite=True, private=True)
             return os.path.relpath(path, folder)
         return None
 
@@ -96,6 +107,12 @@ class BatchWriter:
             "tokenizer_places": [os.path.abspath(one) if os.path.isdir(one) else one for one in places],
             "vocabulary": max((vars(module).get("num_embeddings", 0) for module in modules), default=0),
         }
+
+
+def protect_batch(path: str) -> None:
+    """Keeps a spike's batch from being deleted. The mark is a file, since another rank may own the batch."""
+    with suppress(OSError):
+        Path(path).with_suffix(_KEEP).touch(0o600)
 
 
 def _batch_of(taped: TapedStep, calls: Sequence[Call]) -> tuple[dict[str, Tensor], dict[str, Any]]:

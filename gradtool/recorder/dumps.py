@@ -113,7 +113,7 @@ class DumpWriter:
     ) -> _Plan:
         step, norm = measurement.step, whole.total.norm(2) / (measurement.loss_scale or 1)
         trigger = self._triggers[measurement.turn].reason(
-            step, whole.total, measurement.loss_scale, measurement.scaler_scale is not None
+            step, whole.total, norm, measurement.scaler_scale is not None
         )
         if trigger and gradients and self._team.is_first:
             with self._folder.writing():

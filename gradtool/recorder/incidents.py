@@ -24,7 +24,6 @@ from gradtool.recorder.sharded_replay import ShardedReplay
 from gradtool.recorder.stacks.plain import PlainStack
 from gradtool.recorder.trace.origins import Limit, inspected_origin, replayed_origin
 from gradtool.recorder.trace.taped_step import TapedStep
-from gradtool.recorder.triggers import NONFINITE
 from gradtool.recorder.warn_once import WarnOnce
 from gradtool.report.origin import alarm_lines
 from gradtool.runs.incidents import BAD_GRADIENTS, BAD_LOSS, OVERFLOW, Incident, Origin
@@ -154,7 +153,7 @@ class IncidentReporter:
             self.explain(bad, limit=limit)
 
     def _with_batch(self, bad: BadStep) -> Incident:
-        batch = bad.incident.batch or self.batches.save(bad.taped, bad.incident.step, NONFINITE)
+        batch = bad.incident.batch or self.batches.save_nonfinite(bad.taped, bad.incident.step)
         return replace(bad.incident, batch=batch)
 
     def explain(

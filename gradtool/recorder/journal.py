@@ -26,7 +26,7 @@ from gradtool.recorder.stage_names import RankChecksums, false_copy, prefixes
 from gradtool.recorder.warn_once import WarnOnce
 from gradtool.runs.earlier_steps import EarlierSteps
 from gradtool.runs.faults import Fault
-from gradtool.runs.fingerprints import INPUTS, SETTINGS
+from gradtool.runs.fingerprints import SETTINGS
 from gradtool.runs.incidents import RIVAL_LOSSES, STARTS_AT, Incident
 from gradtool.runs.journal import BATCH, WEIGHTS_AFTER, JournalWriter
 from gradtool.runs.snapshot import Snapshot
@@ -36,7 +36,6 @@ from gradtool.training.figures import Figures, combined
 _MOST_WAITING = 32  # lines
 _INSTANT = 1e-3  # seconds of patience that mark the ranks which are not there as absent
 _FIRST_PATIENCE = 60.0  # no all-reduce aligns the stages of a pipeline, whose first steps can end far apart
-_FEWEST_HASHED = 4  # entries of a batch; fewer could be found by trying them all
 _LINE_BYTES = 200  # for each tensor, with its share of a layout line
 _written_here: set[str] = set()  # the journals that this process has written to
 
@@ -64,7 +63,7 @@ class Journal:
         self.marks: set[str] = set()
         self._has_begun, self._lookups = False, 0
         self._is_new_attempt, self._command = is_new_attempt, command
-        self.on_step: list[Callable[[Snapshot], None]] = []  # are given each step that is written
+        self.on_step: Callable[[Snapshot], None] = lambda _: None  # is given each step that is written
         self._sizes: dict[str, int] = {}  # of its files, once it is closed
 
     def handle(self, event: hooks.Event) -> None:
@@ -191,24 +190,23 @@ class Journal:
                 ]
                 stability = stability._replace(spike=self._spikes.joined(first.step, spikes))
             snapshot = replace(snapshot, stability=stability, **context)
-            self._append(snapshot, {WEIGHTS_AFTER: weights, BATCH: first.batch, **record})
-            for listener in self.on_step:
-                listener(snapshot)
+            self._append(snapshot, {WEIGHTS_AFTER: weights, **record})
+            self.on_step(snapshot)
 
     def _for_compare(
         self, measurement: events.Measurement, result: AllRanksResult, snapshot: Snapshot
     ) -> tuple[dict[str, Any], Floats | None]:
         """With the weights' figures. Without every rank's part, the fingerprints would be those of another step."""
-        record, figures = dict[str, Any](), None
+        record, figures, samples = dict[str, Any](), None, 0
         sums = {rank: report.sums for rank, report in result.reports.items() if report.sums}
         if measurement.sums and len(sums) == self._team.world:
             team = [measurement.sums, *(sums[rank] for rank in self._team.ranks[1:])]
             record, figures = record_of(list(sums.values()), team, snapshot.layout.names, self._prefix or "")
-        if measurement.sums and 0 < measurement.sums.batch.entries < _FEWEST_HASHED:
-            record |= {BATCH: None, INPUTS: None}
+            samples = sum(rank_sums.batch.samples for rank_sums in sums.values())
+        if not (measurement.sums and measurement.sums.batch.is_guessable):
+            record[BATCH] = measurement.batch
         if measurement.settings:
-            samples = {"batch_size": record[INPUTS]["samples"]} if record.get(INPUTS) else {}
-            record[SETTINGS] = {**samples, **measurement.settings}
+            record[SETTINGS] = {**({"batch_size": samples} if samples else {}), **measurement.settings}
         return record, figures
 
     def _check_ranks(self, result: AllRanksResult) -> None:

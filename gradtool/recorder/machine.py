@@ -106,6 +106,8 @@ class StepMachine:
                 self._was_read = True
             case hooks.GradientsRead() if not self.stack.owns_update:
                 self._on_read(event)
+            case hooks.Clipping(weights) if self.state is State.IDLE and not self._is_manual:
+                self._before_clip(weights)
             case RecordCalled():
                 self._on_record(event)
             case hooks.UpdateStarted(optimizer) if not self._is_manual:
@@ -211,6 +213,14 @@ class StepMachine:
             and self._measurement.is_bad
         ):
             self._finalise()
+
+    def _before_clip(self, weights: Iterable[Tensor]) -> None:
+        """Measures gradients that the loop has assigned, as from `torch.autograd.grad`, before they are clipped."""
+        are_new = self._differentiated is not None or not (self._has_posted or self._passes)
+        trained = {key for key, weight in weights_of(self.optimizers).items() if weight.requires_grad}
+        # After a clip of only some weights, the loop may still assign the others' gradients.
+        if are_new and not self.stack.owns_update and trained.issubset(map(id, weights)):
+            self._measure(is_on_every_rank=True)
 
     def _on_record(self, event: RecordCalled) -> None:
         # The same step again is another topic for the ranks.

@@ -79,8 +79,12 @@ class Recorder:
 
     def _open(self) -> Recording:
         with process_hooks().steps.calls.paused():
-            self._recording = Recording(self._model, self._settings, self._warn, StepCount())
+            recording = self._new_recording()
         process_hooks().subscribe(self, self._warn, patches=self._settings.replay != "never")
+        return recording
+
+    def _new_recording(self) -> Recording:
+        self._recording = Recording(self._model, self._settings, self._warn, StepCount())
         return self._recording
 
     def __enter__(self) -> Recorder:
@@ -127,9 +131,7 @@ class Recorder:
             with self._warn.on_errors():
                 if not recording.machine.stack.refresh():
                     recording.close(events.TrainingEnded())
-                    self._recording = recording = Recording(
-                        self._model, self._settings, self._warn, StepCount()
-                    )
+                    recording = self._new_recording()
                 recording.handle(event)
             if not recording.machine.optimizers:  # so no update may end the step
                 hooks.tape.close()

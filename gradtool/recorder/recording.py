@@ -22,7 +22,6 @@ from gradtool.recorder.hooks.events import Event, TrainingEnded
 from gradtool.recorder.incidents import IncidentReporter
 from gradtool.recorder.journal import Journal
 from gradtool.recorder.live_diagnosis import LiveDiagnosis
-from gradtool.recorder.live_stability import LiveStability
 from gradtool.recorder.machine import StepMachine
 from gradtool.recorder.models import FoundModel
 from gradtool.recorder.moving_target import MovingTarget
@@ -89,10 +88,7 @@ class Recording:
         )
         self.machine = StepMachine(stack, ranks, listeners, warn, count, optimizers)
         audited.optimizers = self.machine.optimizers
-        stability = LiveStability(folder, self._journal, policy, settings)
-        self._journal.on_step.append(stability.add)
-        if ranks.rank == 0:
-            self._journal.on_step.append(LiveDiagnosis(self._journal, policy.announce, stability.latest).add)
+        self._journal.on_step = LiveDiagnosis(folder, self._journal, policy, settings, ranks.rank).add
         if optimizers is not None:
             count.resume_with(stack.fingerprint, self._journal.step_after)
         self._warn = warn

@@ -24,9 +24,8 @@ from gradtool.recorder.stability.logits import Logits
 from gradtool.recorder.stability.moments import SecondMoments
 from gradtool.recorder.stability.shares import Pass, SampleGradients, shares_of
 from gradtool.recorder.stability.step import RankSpike
-from gradtool.recorder.trace.calls import Segment, backward_ends, given_tensors
+from gradtool.recorder.trace.calls import Segment, backward_ends, given_tensors, last_pass
 from gradtool.recorder.trace.taped_step import TapedStep
-from gradtool.recorder.triggers import SPIKE
 from gradtool.runs.spikes import HISTORY, LEAST_HISTORY, WINDOW, rise_of
 from gradtool.runs.stability import Span, SpikeRecord, StepStability, rounded
 from gradtool.signals import Floats
@@ -98,9 +97,9 @@ class StabilityListener:
                     process.steps.logits.switch(self._logits, True)
             case hooks.BackwardStarted():
                 process.steps.logits.switch(self._logits, False)
-                calls = process.tape.segment.calls
-                start = next((at for at in range(len(calls), 0, -1) if calls[at - 1].has_backward), 0)
-                samples.before_backward(next(iter(given_tensors(calls[start:], 1).values()), None))
+                calls = last_pass(process.tape.segment.calls)
+                inputs = {} if calls and calls[-1].has_backward else given_tensors(calls, 1)
+                samples.before_backward(next(iter(inputs.values()), None))
             case hooks.BackwardFinished():
                 samples.after_backward()
                 if process.outputs.calls:  # as at audited steps
@@ -191,7 +190,7 @@ class StabilityListener:
         if measurement.is_spike or (norm and norm.is_outlier()) or (loss and loss.is_outlier(sample_rise)):
             taped = TapedStep(launched.segment, list(self._model.models), measurement.losses)
             size = max((rise.factor for rise in (norm, loss) if rise), default=0)
-            path = self._batches.save(taped, measurement.step, SPIKE, notes, size)
+            path = self._batches.save_spike(taped, measurement.step, size, notes)
             spike = spike._replace(record=record._replace(batch=path))
         return spike
 

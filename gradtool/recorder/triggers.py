@@ -24,13 +24,12 @@ class Triggers:
         self._last: dict[str, int] = {}
         self._dumped: set[str] = set()  # since the last finite step
 
-    def reason(self, step: int, total: Summary, loss_scale: float | None, has_scaler: bool) -> str | None:
+    def reason(self, step: int, total: Summary, norm: float, has_scaler: bool) -> str | None:
         """It must be given every step."""
         settings = self._settings
         if total.nonfinite:
             alarm: str | None = OVERFLOW if has_scaler and total.nonfinite > total.nan else NONFINITE
         else:
-            norm = total.norm(2) / (loss_scale or 1)
             alarm = SPIKE if is_spike(norm, np.array(self._norms), settings.spike_factor) else None
             self._norms.append(norm)
             self._dumped.clear()

@@ -25,12 +25,11 @@ from gradtool.recorder.incidents import IncidentReporter
 from gradtool.recorder.process import process_hooks
 from gradtool.recorder.settings import Settings
 from gradtool.recorder.stacks.plain import PlainStack
-from gradtool.recorder.trace.calls import Segment
+from gradtool.recorder.trace.calls import Call, Segment
 from gradtool.recorder.trace.operands import flaws_of, has_numbers, is_freed, numbers_of, operand_of
 from gradtool.recorder.trace.origins import origin_within_update
 from gradtool.recorder.trace.taped_step import TapedStep
 from gradtool.recorder.trace.trace import lines_of
-from gradtool.recorder.triggers import NONFINITE
 from gradtool.report.origin import headline
 from gradtool.runs.incidents import BAD_STATE, BAD_UPDATE, Incident, Origin
 from gradtool.training import live
@@ -266,8 +265,12 @@ class UpdateCheck:
         origin = _origin_in(
             "weights" if cause == "buffer" else "optimizer", names[0], tensors[names[0]], len(names), cause
         )
-        origin = _with_largest_input(origin, taped) if cause == "buffer" else origin
-        batch = self._reporter.batches.save(taped, measurement.step, NONFINITE)
+        culprit = None
+        if cause == "buffer" and (huge := _huge_input(taped)):
+            culprit, values = huge
+            sample = int(values.abs().reshape(len(values), -1).amax(1).argmax())
+            origin = replace(origin, inputs=(*origin.inputs, operand_of(values)), samples=(sample,))
+        batch = self._reporter.batches.save_nonfinite(taped, measurement.step, culprit)
         self._reporter.report(Incident(BAD_STATE, measurement.step, origin, self._reporter.rank, batch=batch))
 
 
@@ -289,15 +292,19 @@ def _origin_in(phase: str, name: str, tensor: Tensor, count: int, cause: str | N
     )
 
 
-def _with_largest_input(origin: Origin, taped: TapedStep) -> Origin:
-    """Huge inputs are what spoils running statistics."""
-    parts = (live.local(one) for _, _, one in taped.inputs())
-    floats = [one for one in parts if one.is_floating_point() and one.ndim and one.numel()]
-    largest = max(floats, key=lambda tensor: float(tensor.abs().max()), default=None)
-    if largest is None or largest.abs().max() < torch.finfo(largest.dtype).max ** 0.4:
-        return origin
-    sample = int(largest.abs().reshape(len(largest), -1).amax(1).argmax())
-    return replace(origin, inputs=(*origin.inputs, operand_of(largest)), samples=(sample,))
+def _huge_input(taped: TapedStep) -> tuple[Call, Tensor] | None:
+    """The largest input and its call, if it is NaN or large enough to overflow batch norm's running variance."""
+    inputs = [
+        (call, live.local(tensor)) for _, call, tensor in taped.inputs() if call.is_training is not False
+    ]
+    huge = [
+        (call, values)
+        for call, values in inputs
+        if values.is_floating_point()
+        and values.ndim
+        and not (values.abs() < torch.finfo(values.dtype).max ** 0.4).all()
+    ]
+    return max(huge, key=lambda pair: float(pair[1].abs().max().nan_to_num(math.inf)), default=None)
 
 
 def _cause_of_update(weight: Tensor, group: Mapping[str, Any], state: Mapping[str, Any]) -> str | None:

@@ -113,18 +113,45 @@ def test_a_weight_that_shrinks_is_sampled_anew(tmp_path):
     assert updates == pytest.approx([np.nan, 0.2 * 2000**0.5, np.nan, 0.2 * 400**0.5], nan_ok=True, rel=1e-5)
 
 
-def test_a_batch_that_could_be_guessed_has_no_hash(tmp_path):
+def padded(*rows):
+    return torch.tensor([[*row, *[0] * (40 - len(row))] for row in rows])
+
+
+@pytest.mark.parametrize(
+    "micro_batches,is_hashed",
+    [
+        ([torch.arange(1)], False),
+        ([torch.arange(8)], True),
+        ([padded([5, 6, 7, 8, 9])], False),
+        ([padded(*[[5, 6, 7]] * 8)], False),
+        ([padded([5, 6, 7]), padded(range(1, 40))], False),  # the checksum may cover only the first
+        ([padded(range(1, 20))], True),
+        ([padded([1, 2] * 10)], True),
+        ([padded(*([5, 6, token] for token in range(10, 18)))], True),
+    ],
+)
+def test_a_batch_that_could_be_guessed_has_no_hash(tmp_path, micro_batches, is_hashed):
     model = nn.Embedding(100, 2).to(DEVICE)
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    with recording(tmp_path, optimizer):
-        for size in (1, 8):
-            model(torch.arange(size).to(DEVICE)).sum().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-    assert [{"batch", "inputs"} & line.keys() for line in lines_in(tmp_path, "figures")] == [
-        set(),
-        {"batch", "inputs"},
-    ]
+    with recording(tmp_path, optimizer := torch.optim.SGD(model.parameters(), 0.1)):
+        for tokens in micro_batches:
+            model(tokens.to(DEVICE)).sum().backward()
+        optimizer.step()
+    (line,) = lines_in(tmp_path, "figures")
+    assert ("batch" in line, "inputs" in line) == (is_hashed, is_hashed)
+    assert line["settings"]["batch_size"] == sum(map(len, micro_batches))
+
+
+@pytest.mark.parametrize("length", [3, 20])
+def test_masked_tokens_do_not_make_a_batch_harder_to_guess(length):
+    inputs = {"attention_mask": padded([1] * length), "input_ids": torch.arange(40)[None]}
+    assert launch_batch_sums(inputs)().is_guessable == (length == 3)
+
+
+def test_the_hash_is_the_one_that_stored_journals_have():
+    assert hashes({"input_ids": padded(range(1, 20)), "attention_mask": padded([1] * 19)}) == {
+        "input_ids": ["34d0bb38", "34d0bb38"],
+        "attention_mask": ["0d01d7c1", "0d01d7c1"],
+    }
 
 
 def test_backward_passes_with_no_update_keep_no_batches(tmp_path, monkeypatch):

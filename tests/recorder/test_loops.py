@@ -406,3 +406,16 @@ def test_a_library_may_wrap_compile_before_a_later_recorder(tmp_path, monkeypatc
         loop(model, optimizers)
     assert_born(gradtool.diagnose(tmp_path / "later").verdict.origin, "backward", "sqrt")
     assert torch.compile is theirs
+
+
+def test_assigned_gradients_are_measured_before_the_clip(tmp_path):
+    model, norms = Net(), []
+    with recording(tmp_path, optimizer := adam(model)):
+        for step in range(STEPS):
+            gradients = torch.autograd.grad(plain_loss(model, step), list(model.parameters()))
+            for weight, gradient in zip(model.parameters(), gradients, strict=True):
+                weight.grad = gradient
+            norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.01).item())
+            optimizer.step()
+    steps = gradtool.load_run(tmp_path).steps()
+    assert steps["step"] == list(range(STEPS)) and steps["grad_norm"] == pytest.approx(norms, rel=1e-5)

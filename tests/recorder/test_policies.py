@@ -194,7 +194,7 @@ def test_a_spike_s_batch_is_saved_too_unless_it_is_private_or_too_large(tmp_path
         train(
             model, optimizer, lambda model, step: plain_loss(model, step) * (50 if step == 8 else 1), steps=10
         )
-    saved = list(tmp_path.glob("gradtool-batches/*"))
+    saved = list(tmp_path.glob("gradtool-batches/*.safetensors"))
     assert [path.name for path in saved] == ["step_8.spike.safetensors"] * kept
     assert not kept or torch.equal(gradtool.load_grads(saved[0])["x"], batch(8)[0].cpu())
 

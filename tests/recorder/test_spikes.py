@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import math
 import os
 import re
 import weakref
@@ -351,16 +352,87 @@ def test_a_script_that_keeps_its_losses_keeps_no_activation(tmp_path):
         assert [one() for one in storages] == [None] * 8
 
 
-def test_the_largest_spikes_keep_their_batches(tmp_path):
+def record_spikes(folder, steps, sizes):
+    """Returns the steps whose batches are on disk."""
     model = nn.Linear(LENGTH, 1, bias=False).to(DEVICE)
-    sizes = dict(zip(range(30, 300, 25), [5, 90, 6, 80, 7, 70, 60, 50, 8, 9, 10], strict=True))
-    with gradtool.Recorder(model, tmp_path) as recorder:
-        for step in range(300):
+    with gradtool.Recorder(model, folder) as recorder:
+        for step in steps:
             model.zero_grad()
             model(torch.ones(2, LENGTH, device=DEVICE) * sizes.get(step, 1)).sum().backward()
             recorder.record(step)
-    kept = {int(path.name.split(".")[0][5:]) for path in Path(tmp_path, "gradtool-batches").iterdir()}
+    return {int(path.name.split(".")[0][5:]) for path in Path(folder).glob("gradtool-batches/*.safetensors")}
+
+
+def test_the_largest_spikes_keep_their_batches(tmp_path):
+    sizes = dict(zip(range(30, 300, 25), [5, 90, 6, 80, 7, 70, 60, 50, 8, 9, 10], strict=True))
+    kept = record_spikes(tmp_path, range(300), sizes)
     assert sorted(map(sizes.get, kept)) == [5, 9, 10, 50, 60, 70, 80, 90]
+
+
+def test_an_announced_batch_stays_and_so_do_those_of_an_earlier_attempt(tmp_path, capfd):
+    sizes = dict(zip(range(30, 600, 25), [20, 21, *range(30, 40), *range(50, 61)], strict=True))
+    kept = record_spikes(tmp_path, range(300), sizes)
+    announced = re.findall(r"step_(\d+)\.spike", capfd.readouterr().err)
+    assert announced == ["30", "55"] and sorted(map(sizes.get, kept)) == [20, 21, *range(32, 39)]
+    assert record_spikes(tmp_path, range(300, 600), sizes) > kept
+
+
+def test_every_announced_nonfinite_batch_stays(tmp_path, capfd):
+    model = nn.Linear(4, 1).to(DEVICE)
+    with recording(tmp_path, optimizer := adam(model), on_nonfinite="skip"):
+        for step in range(10):
+            optimizer.zero_grad()
+            loss = model(torch.randn(2, 4).to(DEVICE)).sum()
+            bad_loss, bad_gradients = loss * math.nan, (loss * 0).sqrt()
+            (loss if step % 2 else bad_loss if step < 5 else bad_gradients).backward()
+            optimizer.step()
+    announced = set(re.findall(r"step_\d+\.nonfinite\.safetensors", capfd.readouterr().err))
+    assert len(announced) == 5 and announced == set(os.listdir(tmp_path / "gradtool-batches"))
+
+
+@pytest.mark.parametrize("drops_the_loss", [False, True])
+def test_an_evaluation_before_a_nan_is_not_in_its_batch(tmp_path, cli, drops_the_loss):
+    model = nn.Linear(4, 1).to(DEVICE)
+    with recording(tmp_path, optimizer := adam(model)):
+        for step in range(4):
+            with torch.no_grad():
+                model(torch.randn(7, 4).to(DEVICE))
+            x = torch.randn(2, 3, 4)
+            x[1, 2, 0] = math.nan if step == 2 else 0
+            optimizer.zero_grad()
+            for micro_batch in x:
+                loss = model(micro_batch.to(DEVICE)).sum()
+                if not (drops_the_loss and loss.isnan()):
+                    loss.backward()
+            optimizer.step()
+    samples = cli.json("batch", tmp_path / "gradtool-batches" / "step_2.nonfinite.safetensors")["samples"]
+    assert (len(samples), samples[0]["index"], samples[0]["nonfinite"]) == (6, 5, 1)
+
+
+def test_an_evaluation_that_overflows_batch_norm_is_the_saved_batch(tmp_path, cli):
+    model = nn.BatchNorm1d(4).to(DEVICE)
+    with recording(tmp_path, optimizer := adam(model)):
+        for step in range(4):
+            x = torch.randn(7, 4)
+            x[6] *= 1e25 if step == 2 else 1
+            with torch.no_grad():
+                model(x.to(DEVICE))
+            optimizer.zero_grad()
+            model(torch.randn(3, 4).to(DEVICE)).square().sum().backward()
+            optimizer.step()
+    (finding,) = findings(tmp_path, "bad_state")
+    samples = cli.json("batch", tmp_path / "gradtool-batches" / "step_2.nonfinite.safetensors")["samples"]
+    assert (finding.origin.samples, len(samples)) == ((6,), 7)
+
+
+def test_a_resumed_run_compares_its_logits_with_the_start_of_the_run(tmp_path, capfd):
+    model = LanguageModel()
+    optimizer = adam(model, 1e-4)
+    for first, gain in ((0, 1), (30, 2000)):
+        model.blocks[1].attention.gain = gain
+        with recording(tmp_path, optimizer):
+            train(model, optimizer, 30, lambda step, first=first: rows_of(first + step))
+    assert "attention logits" in capfd.readouterr().err
 
 
 def test_a_mask_that_is_a_subclass_keeps_its_meaning(tmp_path):

@@ -353,7 +353,7 @@ def test_a_sound_run_leaves_three_dumps_and_private_batches(tmp_path):
     optimizer = adam(model)
     with recording(tmp_path, optimizer):
         train(model, optimizer, spiky, steps=200)
-    dumps, batches = list(tmp_path.glob("step_*")), list(tmp_path.glob("gradtool-batches/*"))
+    dumps, batches = list(tmp_path.glob("step_*")), list(tmp_path.glob("gradtool-batches/*.safetensors"))
     assert len(dumps) == 3 and len(batches) <= 8
     assert {path.name.split(".")[0] for path in batches} >= {path.stem for path in dumps}
     assert {stat.S_IMODE(path.stat().st_mode) for path in batches} == {0o600}

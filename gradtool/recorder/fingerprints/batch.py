@@ -18,6 +18,8 @@ _PRIME = (1 << 31) - 1
 _TOKENS, _FEATURES = 4096, 128  # of each sample: the first of its tokens, or some of its other values
 _MOST_SAMPLES = 4096  # of one pass; more are the nodes of a graph or the like, and would take long
 _MASK = "attention_mask"
+# A batch with less content than this could be recovered from its hash by trying every possible batch.
+_FEWEST_TOKENS, _FEWEST_VALUES = 16, 4
 Hashes = NDArray[np.uint64]
 
 
@@ -26,6 +28,7 @@ class BatchSums(NamedTuple):
     entries: int = 0  # of the first input
     # By input, the sum of its samples' hashes. With an attention mask, a second sum leaves the padding out.
     hashes: Mapping[str, tuple[int, ...]] = {}
+    is_guessable: bool = False  # a micro-batch is so small that its hash would reveal it
 
     def as_record(self) -> dict[str, Any]:
         """The hashes are averaged, so that ranks which share their batch count as one."""
@@ -37,12 +40,13 @@ class BatchSums(NamedTuple):
 
 
 def joined_batches(parts: Iterable[BatchSums]) -> BatchSums:
-    samples, entries, hashes = 0, 0, dict[str, tuple[int, ...]]()
+    samples, entries, hashes, is_guessable = 0, 0, dict[str, tuple[int, ...]](), False
     for part in parts:
         samples, entries = samples + part.samples, entries + part.entries
+        is_guessable |= part.is_guessable
         for name, sums in part.hashes.items():
             hashes[name] = tuple(map(sum, zip(sums, hashes.get(name, (0, 0)), strict=False)))
-    return BatchSums(samples, entries, hashes)
+    return BatchSums(samples, entries, hashes, is_guessable)
 
 
 def launch_batch_sums(inputs: Mapping[str, Tensor]) -> Callable[[], BatchSums]:
@@ -60,21 +64,37 @@ def launch_batch_sums(inputs: Mapping[str, Tensor]) -> Callable[[], BatchSums]:
         if len(one) == samples or (one.ndim == 1 and len(one) % samples == 0)  # as flattened labels are
     }
 
+    main = next((name for name in copies if name != _MASK), _MASK)
+    fewest = _FEWEST_TOKENS if _is_token_ids(inputs[main]) else _FEWEST_VALUES
+
     def read() -> BatchSums:
         rows = {name: copy().numpy().astype(np.uint64) for name, copy in copies.items()}
-        forms = [_sample_hashes(rows, None)] + (
-            [_sample_hashes(rows, rows[_MASK] > 0)] if _MASK in rows else []
-        )
+        mask = rows[_MASK] > 0 if _MASK in rows else None
+        forms = [_sample_hashes(rows, None)] + ([] if mask is None else [_sample_hashes(rows, mask)])
         sums = {name: tuple(int((form[name] % _PRIME).sum()) for form in forms) for name in rows}
-        return BatchSums(samples, entries, sums)
+        return BatchSums(samples, entries, sums, not _has_content(rows[main], mask, fewest))
 
     return read
 
 
+def _is_token_ids(tensor: Tensor) -> bool:
+    return tensor.ndim == 2 and not tensor.is_floating_point()
+
+
+def _has_content(rows: Hashes, mask: NDArray[np.bool_] | None, fewest: int) -> bool:
+    """Whether the samples hold at least `fewest` values, not counting padding, repeated values or repeated samples."""
+    counts: dict[bytes, int] = {}
+    for index, row in enumerate(rows):  # the first sample usually settles it
+        values = row[mask[index]] if mask is not None and mask.shape == rows.shape else row
+        counts[values.tobytes()] = 1 + int(np.count_nonzero(values[1:] != values[:-1]))
+        if sum(counts.values()) >= fewest:
+            return True
+    return False
+
+
 def _some_of_each_sample(tensor: Tensor) -> Tensor:
     """A row of integers for each sample. Floats are rounded to bfloat16, so that a cast to that leaves the hash."""
-    is_float = tensor.is_floating_point()
-    if tensor.ndim == 2 and not is_float:
+    if _is_token_ids(tensor):
         return tensor[:, :_TOKENS]
     positions = live.sample_positions(tensor.numel() // len(tensor), _FEATURES, tensor.device)
     if tensor.is_contiguous() or tensor.ndim == 1:
@@ -82,7 +102,7 @@ def _some_of_each_sample(tensor: Tensor) -> Tensor:
     else:
         starts = torch.arange(0, tensor.numel(), tensor.numel() // len(tensor), device=tensor.device)
         rows = tensor.take(starts[:, None] + positions)
-    return rows.to(torch.bfloat16).view(torch.int16) if is_float else rows
+    return rows.to(torch.bfloat16).view(torch.int16) if tensor.is_floating_point() else rows
 
 
 def _sample_hashes(rows: Mapping[str, Hashes], mask: NDArray[np.bool_] | None) -> dict[str, Hashes]:

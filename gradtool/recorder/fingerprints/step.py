@@ -31,8 +31,8 @@ def record_of(
 ) -> tuple[dict[str, Any], Floats | None]:
     """The keys of a journal's line, and its weights' figures. `team` are the ranks that hold those, this one first."""
     record, figures = dict[str, Any](), None
-    if (batch := joined_batches(one.batch for one in all_ranks)).samples:
-        record[stored.INPUTS] = batch.as_record()
+    if any(sums.batch.samples and not sums.batch.is_guessable for sums in all_ranks):
+        record[stored.INPUTS] = joined_batches(sums.batch for sums in all_ranks).as_record()
     if outputs := joined_outputs(one.outputs for one in all_ranks):
         record[stored.OUTPUTS] = {name: one.as_record() for name, one in outputs.items()}
     if all(one.is_smooth for one in all_ranks):

@@ -7,10 +7,10 @@ two readings of a few entries of v give the g that the optimizer really used, af
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -21,14 +21,6 @@ from gradtool.training import live
 _ENTRIES = 128
 # Of one entry's g * g / v. A rare token's row has a thousand at its turn, which says nothing of its table.
 _LARGEST = 64.0
-
-
-@lru_cache(maxsize=256)
-def _positions(numel: int, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.from_numpy(np.resize(live.sample_indices(numel, _ENTRIES), _ENTRIES)).to(
-            device, non_blocking=True
-        )
 
 
 class SecondMoments:
@@ -58,27 +50,40 @@ class SecondMoments:
                         continue
                     if not picked or moment.device == picked[0].device:
                         keys.append(id(weight))
-                        picked.append(moment.take(_positions(moment.numel(), moment.device)))
+                        picked.append(
+                            moment.take(live.sample_positions(moment.numel(), _ENTRIES, moment.device))
+                        )
                         settings.append((float(group["betas"][1]), group.get("eps", 0)))
                         step = state.get("step", group.get("step", 0)) if step is None else step
         if not picked:
             return dict
         entries, updates = (
-            live.host_copy(torch.stack(picked)),
+            live.host_copy(torch.cat(picked)),
             live.host_copy(torch.as_tensor(local_part(step))),
         )
-        return lambda: self._ratios(keys, entries().double().numpy(), np.array(settings), float(updates()))
+        counts = np.array([tensor.numel() for tensor in picked])
+        return lambda: self._ratios(
+            keys, counts, entries().double().numpy(), np.array(settings), float(updates())
+        )
 
     @np.errstate(all="ignore")
-    def _ratios(self, keys: list[int], now: Floats, settings: Floats, updates: float) -> dict[int, float]:
+    def _ratios(
+        self, keys: list[int], counts: NDArray[np.int64], now: Floats, settings: Floats, updates: float
+    ) -> dict[int, float]:
+        """`now` has `counts[i]` entries of the i-th weight's moment, and `settings[i]` its beta2 and epsilon."""
         self._latest = keys, now
-        if not (self._earlier and self._earlier[0] == keys):
+        if not (self._earlier and self._earlier[0] == keys and len(before := self._earlier[1]) == len(now)):
             return {}
-        before, beta2, epsilon = self._earlier[1], settings[:, :1], settings[:, 1:]
-        squares = np.maximum(now - beta2 * before, 0) / (1 - beta2)
-        ratios = np.minimum(squares / np.maximum(now / (1 - beta2**updates), epsilon**2), _LARGEST)
-        is_updated = (now != before).any(axis=1)
-        found = zip(keys, np.sqrt(np.nan_to_num(ratios).mean(axis=1)).tolist(), is_updated, strict=True)
+        beta2, epsilon = settings.T
+        decay, correction, floor = np.repeat([beta2, 1 - beta2**updates, epsilon**2], counts, axis=1)
+        squares = np.maximum(now - decay * before, 0) / (1 - decay)
+        ratios = np.nan_to_num(np.minimum(squares / np.maximum(now / correction, floor), _LARGEST))
+        starts = counts.cumsum() - counts
+        rms, is_updated = (
+            np.sqrt(np.add.reduceat(ratios, starts) / counts),
+            np.logical_or.reduceat(now != before, starts),
+        )
+        found = zip(keys, rms.tolist(), is_updated, strict=True)
         return {key: ratio for key, ratio, was_updated in found if was_updated}
 
     def end_step(self) -> None:

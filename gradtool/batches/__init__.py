@@ -1,1 +1,1 @@
-"""A saved batch, read without torch: its samples, and their text."""
+"""Reads a saved batch without torch, for `gradtool batch`: its samples, and their text."""

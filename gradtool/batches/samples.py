@@ -15,7 +15,7 @@ _MASK, _LABELS = "attention_mask", ("label", "target")
 
 
 class Range(NamedTuple):
-    """Of the finite entries."""
+    """The range of the finite entries, and the number of the others."""
 
     min: float | None
     max: float | None
@@ -23,20 +23,18 @@ class Range(NamedTuple):
 
 
 class Sample(NamedTuple):
-    number: int  # counted on through the micro-batches
+    number: int  # its index, counted across micro-batches
     share: float | None
     values: Range  # of the main input
-    nonfinite: int  # in any input
+    nonfinite: int  # NaN and Inf entries, in all inputs but masks
     tokens: Sequence[int] | None  # without padding
     padding: int | None
-    label: float | None  # if it has just one
+    label: float | None  # the label, if there is exactly one
     labels: int | None
     ignored_labels: int | None
-    label_tokens: Sequence[int] | None  # if they are a text of their own
+    label_tokens: Sequence[int] | None  # the labels, if they are a separate text, as in translation
     same_as: int | None  # an earlier sample with the same main input
-    leading: Sequence[
-        tuple[int, int, float]
-    ]  # the position, the token and the share of those with the largest
+    leading: Sequence[tuple[int, int, float]]  # (position, token, share) of the top positions
 
 
 def range_of(values: Array) -> Range:
@@ -46,22 +44,26 @@ def range_of(values: Array) -> Range:
 
 
 def main_input(inputs: Sequence[Input]) -> Input | None:
-    """The token ids, or else the first input that is neither a mask nor labels. It counts the samples."""
+    """The input that defines the samples: the token ids, or else the first that is neither a mask nor labels."""
 
-    def precedence(one: Input) -> tuple[bool, bool]:
-        return "input_ids" not in one.name or "decoder" in one.name, any(
-            word in one.name for word in ("mask", *_LABELS)
+    def precedence(candidate: Input) -> tuple[bool, bool]:
+        return "input_ids" not in candidate.name or "decoder" in candidate.name, any(
+            word in candidate.name for word in ("mask", *_LABELS)
         )
 
-    return min((one for one in inputs if one.values.ndim and one.values.size), key=precedence, default=None)
+    return min(
+        (candidate for candidate in inputs if candidate.values.ndim and candidate.values.size),
+        key=precedence,
+        default=None,
+    )
 
 
 def samples_of(batch: SavedBatch) -> list[Sample]:
-    """The most to blame first: those with a NaN or an Inf, and then by their shares."""
+    """The samples, with the most to blame first: those with a NaN or an Inf, and then by share."""
     if (main := main_input(batch.inputs)) is None:
         return []
     rows = list(_rows_of(batch, main.name))
-    if len(rows) > len(batch.shares):  # they could not be told which is whose
+    if len(rows) > len(batch.shares):  # the shares cannot be matched to the samples
         batch = batch._replace(shares=(), positions={})
     # The recorder keeps only the last micro-batches of a very large step.
     first = max(len(batch.shares) - len(rows), 0)
@@ -71,24 +73,26 @@ def samples_of(batch: SavedBatch) -> list[Sample]:
         values = inputs[main.name]
         has_tokens = values.ndim == 1 and values.dtype.kind in "iu"
         mask = next(
-            (one for name, one in inputs.items() if _MASK in name and one.shape == values.shape), None
+            (array for name, array in inputs.items() if _MASK in name and array.shape == values.shape), None
         )
-        own = values[mask != 0] if has_tokens and mask is not None else values
-        labels = next((one for name, one in inputs.items() if any(word in name for word in _LABELS)), None)
-        earlier = seen.setdefault(blake2b(own.tobytes()).digest(), number)
+        unpadded = values[mask != 0] if has_tokens and mask is not None else values
+        labels = next(
+            (array for name, array in inputs.items() if any(word in name for word in _LABELS)), None
+        )
+        earlier = seen.setdefault(blake2b(unpadded.tobytes()).digest(), number)
         leading = batch.positions.get(number, ()) if has_tokens else ()
         samples.append(
             Sample(
                 number,
                 batch.shares[number] if number < len(batch.shares) else None,
-                range_of(own),
-                sum(range_of(one).nonfinite for name, one in inputs.items() if "mask" not in name),
-                own.tolist() if has_tokens else None,
-                values.size - own.size if has_tokens and mask is not None else None,
+                range_of(unpadded),
+                sum(range_of(array).nonfinite for name, array in inputs.items() if "mask" not in name),
+                unpadded.tolist() if has_tokens else None,
+                values.size - unpadded.size if has_tokens and mask is not None else None,
                 labels.item() if labels is not None and labels.size == 1 else None,
                 None if labels is None else labels.size,
                 None if labels is None else int((labels == _IGNORED_LABEL).sum()),
-                _own_text(values, labels) if has_tokens and labels is not None else None,
+                _label_tokens(values, labels) if has_tokens and labels is not None else None,
                 None if earlier == number else earlier,
                 [(at, int(values[at]), share) for at, share in leading if 0 <= at < len(values)],
             )
@@ -96,8 +100,8 @@ def samples_of(batch: SavedBatch) -> list[Sample]:
     return sorted(samples, key=lambda sample: (not sample.nonfinite, -(sample.share or 0)))
 
 
-def _own_text(tokens: Array, labels: Array) -> list[int] | None:
-    """None for classes, whose ids are small, and for labels that are the input itself, shifted or not."""
+def _label_tokens(tokens: Array, labels: Array) -> list[int] | None:
+    """The labels as token ids. None for class labels, and for labels that repeat the input, shifted or not."""
     used = labels[labels != _IGNORED_LABEL]
     if labels.ndim != 1 or labels.dtype.kind not in "iu" or len(used) < 2 or used.max() < np.median(tokens):
         return None
@@ -110,26 +114,28 @@ def _own_text(tokens: Array, labels: Array) -> list[int] | None:
 
 
 def _rows_of(batch: SavedBatch, main: str) -> Iterator[Mapping[str, Array]]:
-    """Each sample's part of each input. Of a model that is called twice for one backward pass, the first call's."""
+    """Each sample's row of each input. If the model is called twice per backward pass, the first call counts."""
     dim, by_name = batch.sample_dim, dict[str, list[Array]]()
-    for one in sorted(batch.inputs, key=lambda one: one.micro_batch):
-        by_name.setdefault(one.name, []).extend([one.values] * bool(one.values.ndim))
+    for item in sorted(batch.inputs, key=lambda item: item.micro_batch):
+        by_name.setdefault(item.name, []).extend([item.values] * bool(item.values.ndim))
     passes = min(batch.micro_batches or len(by_name[main]), len(by_name[main]))
     for at in range(passes):
-        own = {
+        inputs = {
             name: calls[at * (len(calls) // passes)]
             for name, calls in by_name.items()
             if len(calls) >= passes
         }
-        count = own[main].shape[min(dim, own[main].ndim - 1)]
+        count = inputs[main].shape[min(dim, inputs[main].ndim - 1)]
         split = {
-            name: rows for name, values in own.items() if (rows := _by_sample(values, count, dim)) is not None
+            name: rows
+            for name, values in inputs.items()
+            if (rows := _by_sample(values, count, dim)) is not None
         }
         yield from ({name: rows[row, ...] for name, rows in split.items()} for row in range(count))
 
 
 def _by_sample(values: Array, count: int, dim: int) -> Array | None:
-    """Labels may have been flattened."""
+    """Moves the samples to the first dimension, also for flattened labels. None if the shape does not fit."""
     if values.ndim > 1:
         return np.moveaxis(values, dim, 0) if values.shape[dim] == count else None
     if not count or len(values) % count:

@@ -18,6 +18,8 @@ Array = NDArray[Any]
 
 
 class Input(NamedTuple):
+    """One tensor that the step was given."""
+
     name: str  # without the `#2` of a later micro-batch
     micro_batch: int  # from 0
     dtype: str
@@ -30,10 +32,10 @@ class SavedBatch(NamedTuple):
     rank: int | None
     inputs: Sequence[Input]
     shares: Sequence[float]  # of each sample, if they are known
-    micro_batches: int  # that the shares are of
+    micro_batches: int  # how many the shares cover; 0 if unknown
     sample_dim: int
-    positions: Mapping[int, Sequence[tuple[int, float]]]  # by sample: those with the largest shares of it
-    tokenizer_places: Sequence[str]
+    positions: Mapping[int, Sequence[tuple[int, float]]]  # by sample, its top (position, share) pairs
+    tokenizer_places: Sequence[str]  # folders or Hub names where the tokenizer may be
     vocabulary: int  # the rows of the model's largest embedding, or 0
 
 

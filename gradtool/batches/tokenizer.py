@@ -1,4 +1,4 @@
-"""Finds a tokenizer, and turns ids into text. It reads only a vocabulary, so it never runs a tokenizer's code."""
+"""Finds a tokenizer, and decodes token ids. It reads only tokenizer.json, so no tokenizer's code runs."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ class Tokenizer:
         try:
             import tokenizers
         except ImportError as error:
-            raise UsageError(f"a batch's text {_EXTRA}") from error
+            raise UsageError(f"showing a batch's text {_EXTRA}") from error
         try:
             self.path, self._tokenizer = path, tokenizers.Tokenizer.from_file(path)
-        except Exception as error:  # the library raises no other class
+        except Exception as error:  # tokenizers raises a bare Exception
             raise DumpError(path, f"is not a {_FILE}: {error}") from error
 
     def __len__(self) -> int:
@@ -35,17 +35,17 @@ class Tokenizer:
         return 0 <= token < 1 << 32 and self._tokenizer.id_to_token(token) is not None
 
     def text_of(self, tokens: Sequence[int]) -> str:
-        """An id that the vocabulary lacks is spelled out, where the library would drop it."""
+        """Decodes the tokens. An unknown id is shown as `<id N>`, where the library would drop it."""
         return "".join(
             self._tokenizer.decode(list(run), skip_special_tokens=False)
             if is_known
-            else "".join(f"<id {one}>" for one in run)
+            else "".join(f"<id {token}>" for token in run)
             for is_known, run in groupby(tokens, self.knows)
         )
 
 
 def named_tokenizer(name: str) -> Tokenizer:
-    """A file, a folder, or a name on the Hugging Face Hub."""
+    """Loads the tokenizer from a file, a folder, or a name on the Hugging Face Hub."""
     if os.path.isfile(name):
         return Tokenizer(name)
     if os.path.isdir(name):
@@ -57,51 +57,55 @@ def named_tokenizer(name: str) -> Tokenizer:
     try:
         from huggingface_hub import hf_hub_download
     except ImportError as error:
-        raise UsageError(f"a tokenizer's name {_EXTRA}") from error
+        raise UsageError(f"loading a tokenizer by name {_EXTRA}") from error
     try:
         path = _cached(name) or hf_hub_download(name, _FILE)
-    except Exception as error:  # the classes differ between releases, and those of its HTTP client too
+    except Exception as error:  # the error classes differ between releases
         cause = str(error).strip().partition("\n")[0]
         raise DumpError(
-            name, f"is no folder, and the Hugging Face Hub gives no {_FILE} of that name: {cause}"
+            name, f"is not a folder, and the Hugging Face Hub has no {_FILE} under that name: {cause}"
         ) from error
     return Tokenizer(path)
 
 
 def own_tokenizer(batch: SavedBatch, notify: Callable[[str], None]) -> Tokenizer | None:
-    """The one that the run saved, or that its model came with. Nothing is downloaded."""
+    """Finds the tokenizer that the run saved, or that its model was loaded with. It downloads nothing."""
     run = Path(os.path.abspath(batch.path)).parent.parent
     places = (
-        _files_in(one) if os.path.isdir(one) else [_cached(one)]
-        for one in (str(run), *batch.tokenizer_places)
+        _files_in(place) if os.path.isdir(place) else [_cached(place)]
+        for place in (str(run), *batch.tokenizer_places)
     )
     try:
         if path := next(filter(None, chain.from_iterable(places)), None):
             return Tokenizer(path)
-        # One that only lies near the run may be another run's, so it must fit the model's embedding.
+        # A tokenizer that is only near the run may be another run's, so it must fit the model's embedding.
         near = {Path(path).read_bytes(): path for path in reversed(_files_in(str(run.parent), depth=2))}
         fitting = [
-            one for one in map(Tokenizer, near.values()) if len(one) <= batch.vocabulary < 2 * len(one)
+            tokenizer
+            for tokenizer in map(Tokenizer, near.values())
+            if len(tokenizer) <= batch.vocabulary < 2 * len(tokenizer)
         ]
     except (UsageError, DumpError, OSError) as error:
         notify(str(error))
         return None
     if len(fitting) > 1:
-        notify(f"{some_of(sorted(one.path for one in fitting), 3)} differ; name the run's with --tokenizer")
+        paths = some_of(sorted(tokenizer.path for tokenizer in fitting), 3)
+        notify(f"several tokenizers fit this run ({paths}); choose one with --tokenizer")
     return fitting[0] if len(fitting) == 1 else None
 
 
 def _files_in(folder: str, depth: int = 1) -> list[str]:
-    """The folder's own, or else those of its subfolders, the last checkpoint first."""
+    """The tokenizer files in the folder, or else in its subfolders, with the last checkpoint first."""
     patterns = (os.path.join(escape(folder), *"*" * level, _FILE) for level in range(depth + 1))
     return sorted(next(filter(None, map(glob, patterns)), []), key=natural_key, reverse=True)
 
 
 def _cached(name: str) -> str | None:
+    """The path of a Hub model's tokenizer file in the local cache, or None."""
     try:
         from huggingface_hub import try_to_load_from_cache
 
         path: Any = try_to_load_from_cache(name, _FILE)
-    except (ImportError, ValueError):  # it is no name of a repository
+    except (ImportError, ValueError):  # ValueError: not a valid repository name
         return None
     return path if isinstance(path, str) else None

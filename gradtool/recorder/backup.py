@@ -1,4 +1,4 @@
-"""Copies that let a bad step be taken back, for a recorder that skips or stops."""
+"""Copies of buffers, weights and optimizer state, with which `on_nonfinite` "skip" and "stop" undo a bad step."""
 
 from __future__ import annotations
 
@@ -21,46 +21,49 @@ _Copies = list[tuple[Tensor, Tensor]]
 
 
 def _copies(tensors: Iterable[Tensor]) -> _Copies | None:
+    """Pairs each tensor with a clone. None if together they are too large."""
     kept = list(tensors)
     if nbytes_of(kept) > _MOST_BYTES:
         return None
     return [(tensor, tensor.detach().clone()) for tensor in kept]
 
 
-def _put_back(copies: _Copies) -> None:
+def _restore(copies: _Copies) -> None:
     with torch.no_grad():
         for tensor, copy in copies:
             tensor.data.copy_(copy)
 
 
 def copies_of_buffers(buffers: Iterable[Tensor]) -> dict[int, Tensor]:
-    """By id. A forward pass that goes bad spoils batch norm's statistics before any update."""
+    """Clones by buffer id. A bad forward pass corrupts batch norm's statistics before any update."""
     return {id(buffer): copy for buffer, copy in _copies(filter(has_numbers, buffers)) or ()}
 
 
 class Backup:
+    """The buffers after the last good step, and the weights and optimizer state before the current update."""
+
     def __init__(self, stack: PlainStack, earlier: Mapping[int, Tensor]) -> None:
-        """`earlier` has copies of buffers from before a forward pass that ran before the model was known."""
+        """`earlier` has copies of buffers from before the first forward pass, when the model was not yet known."""
         self._stack = stack
         self._buffers: dict[str, Tensor] = {}
         self._update: _Copies | None = None
         self._states: dict[Tensor, dict[str, Any]] = {}
-        self.keep_buffers(earlier)
+        self.save_buffers(earlier)
 
-    def keep_buffers(self, earlier: Mapping[int, Tensor] = {}) -> None:
+    def save_buffers(self, earlier: Mapping[int, Tensor] = {}) -> None:
         buffers = self._stack.buffers()
         copies = {**copies_of_buffers(buffers.values()), **earlier}
         self._buffers = {name: copies[id(buffer)] for name, buffer in buffers.items() if id(buffer) in copies}
 
     def restore_buffers(self) -> None:
         pairs = ((buffer, self._buffers.get(name)) for name, buffer in self._stack.buffers().items())
-        _put_back(
+        _restore(
             [(buffer, copy) for buffer, copy in pairs if copy is not None and buffer.shape == copy.shape]
         )
 
-    def keep_update(self, optimizer: Optimizer) -> None:
+    def save_update(self, optimizer: Optimizer) -> None:
         if self._stack.owns_update or isinstance(optimizer, BackwardOptimizers):
-            return  # the library has copies of its own, or the update is over
+            return  # the library keeps master weights, or the update has already happened
         weights = [weight for weight in tensors_of(optimizer) if weight.grad is not None]
         self._states = {weight: dict(optimizer.state.get(weight, {})) for weight in weights}
         moments = [
@@ -69,9 +72,9 @@ class Backup:
         self._update = _copies([*weights, *moments])
 
     def restore_update(self, optimizer: Optimizer) -> bool:
-        """False if the weights were not copied, as when they are too large."""
+        """Undoes the update. Returns False if there are no copies, as for a large model."""
         if self._update is not None:
-            _put_back(self._update)
+            _restore(self._update)
             optimizer.state.update(self._states)
         return self._update is not None
 

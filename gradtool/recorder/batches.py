@@ -1,4 +1,4 @@
-"""Saves the inputs and the RNG state of a step that mattered. Only the user can read the files."""
+"""Saves the inputs and the RNG state of a spike or a nonfinite step, in files that only their owner can read."""
 
 from __future__ import annotations
 
@@ -25,11 +25,13 @@ from gradtool.recorder.triggers import NONFINITE, SPIKE
 from gradtool.recorder.warn_once import WarnOnce
 from gradtool.training import live
 
-_LATEST, _LARGEST = 2, 5  # how many spikes of each kind keep their batch, besides the first spike
+_LATEST, _LARGEST = 2, 5  # the first spike keeps its batch, and so do this many latest and largest ones
 _KEEP = ".keep"  # the suffix of an empty file that protects the batch of the same name
 
 
 class BatchWriter:
+    """Writes one rank's batches, within the disk budget. It deletes only batches that it wrote itself."""
+
     def __init__(
         self,
         folder: OutputFolder,
@@ -38,7 +40,7 @@ class BatchWriter:
         warn: WarnOnce,
         arguments: Callable[[], Mapping[str, Any]],
     ) -> None:
-        """`arguments` gives a framework's own."""
+        """`arguments` returns the Trainer's arguments or Lightning's hyperparameters."""
         self._folder, self._settings, self._rank, self._warn = folder, settings, rank, warn
         self._arguments = arguments
         self._spikes: dict[Path, float] = {}  # the factor of each spike whose batch is on disk, oldest first
@@ -80,7 +82,7 @@ class BatchWriter:
                 return None
             dump_bytes = _bytes_of(folder, f"step_*{SUFFIX}") + _bytes_of(folder, f"step_*/*{SUFFIX}")
             if dump_bytes + batch_bytes(folder) + size > self._settings.budget_bytes:
-                self._warn("a batch is left out, to stay within budget_bytes")
+                self._warn("a batch was not saved, since it would exceed budget_bytes")
                 return None
             rank = "" if self._rank is None else f".rank{self._rank}"
             path = Path(folder, BATCHES, f"step_{step}.{trigger}{rank}{SUFFIX}")
@@ -99,12 +101,14 @@ class BatchWriter:
         return None
 
     def _tokenizer_notes(self, taped: TapedStep) -> dict[str, Any]:
-        """The Trainer's folder, what a Hugging Face model was loaded from, and the rows of the largest embedding."""
+        """Metadata from which `gradtool batch` finds the tokenizer: where it may be, and the vocabulary's size."""
         modules = [module for model in taped.models for module in model.modules()]
         loaded = next(filter(None, (vars(module).get("name_or_path") for module in modules)), None)
         places = map(str, filter(None, (getattr(self._arguments().get("args"), "output_dir", None), loaded)))
         return {
-            "tokenizer_places": [os.path.abspath(one) if os.path.isdir(one) else one for one in places],
+            "tokenizer_places": [
+                os.path.abspath(place) if os.path.isdir(place) else place for place in places
+            ],
             "vocabulary": max((vars(module).get("num_embeddings", 0) for module in modules), default=0),
         }
 
@@ -116,7 +120,10 @@ def protect_batch(path: str) -> None:
 
 
 def _batch_of(taped: TapedStep, calls: Sequence[Call]) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors, and what is no tensor. A name that comes again, as with accumulation, gets `#2`, `#3` and so on."""
+    """The inputs of these calls with torch's RNG states, and the RNG states of Python and numpy.
+
+    A name that repeats, as under gradient accumulation, gets `#2`, `#3` and so on.
+    """
     counts: Counter[str] = Counter()
     tensors: dict[str, Tensor] = {}
     for name, _, tensor in taped.inputs(calls):
@@ -139,7 +146,7 @@ def _batch_of(taped: TapedStep, calls: Sequence[Call]) -> tuple[dict[str, Tensor
 def _bytes_of(folder: str, pattern: str) -> int:
     total = 0
     for path in Path(folder).glob(pattern):
-        with suppress(FileNotFoundError):  # another rank may be making room
+        with suppress(FileNotFoundError):  # another rank may be deleting it
             total += path.stat().st_size
     return total
 

@@ -1,4 +1,4 @@
-"""Hands each step's norms, by block, to the user's logger."""
+"""Passes each step's gradient norms, by block, to the user's `on_norms` callback."""
 
 from __future__ import annotations
 
@@ -10,17 +10,17 @@ from gradtool.recorder.warn_once import WarnOnce
 from gradtool.runs.snapshot import Snapshot
 
 OnNorms = Callable[[dict[str, float], int], object]
-_SECTION = "grad_norm"  # TensorBoard and W&B put the keys that share what is before a slash on one panel
+_SECTION = "grad_norm"  # TensorBoard and W&B group keys by the part before the slash
 
 
-class Curves:
+class NormLogger:
     def __init__(self, on_norms: OnNorms, warn: WarnOnce) -> None:
         self._on_norms, self._warn = on_norms, warn
         self._names: tuple[str, ...] = ()
         self._blocks: dict[str, list[int]] = {}
 
-    def hand_over(self, snapshot: Snapshot) -> None:
-        """A logger that failed is called again at the next step, since its trouble may pass."""
+    def log_step(self, snapshot: Snapshot) -> None:
+        """Calls `on_norms`. If it raises, this warns once and still calls it at the next step."""
         norms = self._norms(snapshot)
         try:
             self._on_norms(norms, snapshot.step)
@@ -33,14 +33,14 @@ class Curves:
             self._blocks = grouped(self._names, "block")
         columns = snapshot.columns()
 
-        def norm_of(places: list[int]) -> float:
-            if any(columns["nan"][at] for at in places):
+        def norm_of(tensors: list[int]) -> float:
+            if any(columns["nan"][index] for index in tensors):
                 return math.nan
-            if any(columns["posinf"][at] or columns["neginf"][at] for at in places):
+            if any(columns["posinf"][index] or columns["neginf"][index] for index in tensors):
                 return math.inf
-            return math.hypot(*(columns["l2"][at] for at in places)) / snapshot.divisor
+            return math.hypot(*(columns["l2"][index] for index in tensors)) / snapshot.divisor
 
         norms = {f"{_SECTION}/{block}": norm_of(places) for block, places in self._blocks.items()}
-        # A stage of a pipeline has only its own part of the model.
+        # A pipeline stage holds only part of the model, so its total gets its own key.
         whole = "total" if snapshot.rank is None else f"total_rank{snapshot.rank}"
         return {**norms, f"{_SECTION}/{whole}": snapshot.norm}

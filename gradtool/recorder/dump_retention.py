@@ -1,4 +1,8 @@
-"""Chooses which dumps to keep. It names only files that a recorder wrote."""
+"""Chooses which gradient dumps to keep, among those that a recorder wrote.
+
+An alarm is any trigger but the periodic one. The first dump of each alarm is always kept, even beyond the budget.
+Otherwise the oldest dumps are deleted first, and periodic ones before alarms.
+"""
 
 from __future__ import annotations
 
@@ -13,13 +17,15 @@ from gradtool.formats.header import read_header
 from gradtool.formats.provenance import read_provenance
 from gradtool.recorder.triggers import NONFINITE, OVERFLOW, PERIODIC, SPIKE
 
-FIRST = "first "  # before a trigger: the first dump of its kind, which is never deleted for another
+FIRST = "first "  # prefixes the stored trigger of an alarm's first dump
 MOST_ALARM_DUMPS = 3
 
 
 class Admission(NamedTuple):
-    trigger: str  # as it is stored
-    evicted: list[int]  # the steps whose dumps go
+    """Permission to write a dump."""
+
+    trigger: str  # as stored in the dump's metadata
+    evicted: list[int]  # the steps whose dumps must be deleted first
 
 
 class DumpRetention:
@@ -32,20 +38,20 @@ class DumpRetention:
             with suppress(DumpError, OSError):
                 if trigger := read_provenance(read_header(path_of(step))[0]).trigger:
                     found.append((os.stat(path_of(step)).st_mtime_ns, step, trigger))
-        # By step, oldest first. After a resume from an earlier step, that is not the order of the steps.
+        # Each dump's trigger by step, in the order written. After a resume that need not be the order of the steps.
         self.triggers = {step: trigger for _, step, trigger in sorted(found)}
 
     def is_protected(self, step: int, trigger: str) -> bool:
-        """Whether an earlier attempt's dump of this step is worth more than a new one."""
+        """Whether an earlier attempt's dump of this step matters more than the new one."""
         earlier = self.triggers.get(step, PERIODIC)
         return earlier.startswith(FIRST) or trigger == PERIODIC != earlier
 
     def steps_of(self, *triggers: str) -> list[int]:
-        """The oldest of the first trigger come first."""
+        """The steps of the dumps with these triggers: in the order of the triggers, and then oldest first."""
         return [step for trigger in triggers for step, stored in self.triggers.items() if stored == trigger]
 
-    def admit(self, step: int, trigger: str, places: float) -> Admission | str:
-        """`places` is how many dumps the budget holds. If this one is left out, it gives the limit that it met."""
+    def admit(self, step: int, trigger: str, capacity: float) -> Admission | str:
+        """Admits a dump, or returns the limit that refuses it: "count" or "budget". `capacity` dumps fit."""
         is_first = trigger != PERIODIC and FIRST + trigger not in self.triggers.values()
         others = {old: stored for old, stored in self.triggers.items() if old != step}
         alarms = (OVERFLOW, SPIKE, NONFINITE) if trigger == NONFINITE else (OVERFLOW, SPIKE)
@@ -56,7 +62,7 @@ class DumpRetention:
                 return "count"
         expendable = self.steps_of(PERIODIC, *(() if trigger == PERIODIC else alarms))
         spare = [old for old in expendable if old != step and old not in evicted]
-        excess = max(len(others) - len(evicted) + 1 - int(min(places, 1 << 62)), 0)
+        excess = max(len(others) - len(evicted) + 1 - int(min(capacity, 1 << 62)), 0)
         if excess > len(spare) and not is_first:
             return "budget"
         return Admission(FIRST * is_first + trigger, evicted + spare[:excess])

@@ -1,4 +1,4 @@
-"""Writes the gradients in full when a step calls for it."""
+"""Writes the full gradients at periodic steps, spikes and nonfinite steps."""
 
 from __future__ import annotations
 
@@ -30,32 +30,34 @@ from gradtool.recorder.warn_once import WarnOnce
 from gradtool.training.figures import Figures, combined
 from gradtool.training.saving import rank_file, write_gradients
 
-_HEADER_BYTES = 160  # for each tensor, beside its name
+_HEADER_BYTES = 160  # per tensor, not counting its name
 
 
 class _Plan(NamedTuple):
-    """The team's first rank makes it, and every rank of a sharded model follows it."""
+    """Whether to dump a step. The team's first rank decides, and every rank of a sharded model follows."""
 
     trigger: str | None
     admission: Admission | None = None
-    holders: Mapping[str, int] = {}
-    is_bad: bool = False  # on some rank
+    holders: Mapping[str, int] = {}  # the rank whose copy of each tensor is written
+    is_bad: bool = False  # on any rank
     norm: float | None = None
 
 
 class DumpWriter:
+    """Listens for measurements, marks those that are spikes, and dumps their gradients if a trigger fires."""
+
     def __init__(
         self, stack: PlainStack, folder: OutputFolder, ranks: RankSync, settings: Settings, warn: WarnOnce
     ) -> None:
         self._stack, self._team, self._ranks = stack, stack.team, ranks
         self._folder, self._settings, self._warn = folder, settings, warn
-        # By turn, since each optimizer's norm has a history of its own.
+        # By the optimizer's turn in the step, since each has its own history of norms.
         self._triggers: dict[int, Triggers] = defaultdict(partial(Triggers, settings))
         self._retentions: dict[str, DumpRetention] = {}
-        self._written: list[int] = []  # the steps of this run's dumps of spikes and overflows
+        self._expendable: list[int] = []  # the steps of this run's spike and overflow dumps
         self._postponed: tuple[events.Measured, Mapping[int, Hashable]] | None = None
-        self._reads_alone = False  # this rank has read a `.grad` where the others did not
-        folder.make_room = self._delete_one
+        self._reads_alone = False  # this rank has read `.grad` where the other ranks did not
+        folder.make_room = self._free_space
 
     def handle(self, event: hooks.Event) -> None:
         match event:
@@ -68,39 +70,40 @@ class DumpWriter:
                 self._postponed = event, self._stack.stamps()
             case events.Measured():
                 self._postponed = None
-                self._consider(event)
-            case events.EveryRankReads() if self._postponed:
+                self._decide(event)
+            case events.AllRanksWillRead() if self._postponed:
                 (measured, stamps), self._postponed = self._postponed, None
-                self._consider(
+                self._decide(
                     replace(measured, is_on_every_rank=True), is_intact=stamps == self._stack.stamps()
                 )
 
-    def _consider(self, event: events.Measured, *, is_intact: bool = True) -> None:
+    def _decide(self, event: events.Measured, *, is_intact: bool = True) -> None:
+        """Makes or receives the plan, and follows it. `is_intact` is false if the gradients have changed since."""
         measurement, gradients = event.measurement, event.gradients
         if not (shards := measurement.shards):
             plan: _Plan | None = self._plan(measurement, measurement.figures, gradients)
         else:
             proposal, leader = None, self._team.first
-            patience = Patience.to_dump if event.is_on_every_rank else Patience.brief
+            timeout = Patience.to_dump if event.is_on_every_rank else Patience.brief
             awaited = None if self._team.is_first else [leader]
-            heard = shards.collect(patience, awaited, are_due=event.is_on_every_rank)
+            received = shards.collect(timeout, awaited, are_due=event.is_on_every_rank)
             if self._team.is_first and shards.is_complete and is_intact:
-                measurement.whole = combined([shard.figures for shard in heard.values()])
+                measurement.whole = combined([shard.figures for shard in received.values()])
                 proposal = self._plan(measurement, measurement.whole, gradients)
-                proposal = proposal._replace(is_bad=any(shard.is_bad for shard in heard.values()))
-            # A rank that gives up proposes no plan, so that either all write their slices or none does.
-            waits = is_intact and leader in heard and not self._team.is_first
-            plan = self._ranks.decide((shards.topic, leader), proposal, patience * waits)
+                proposal = proposal._replace(is_bad=any(shard.is_bad for shard in received.values()))
+            # A rank that times out proposes no plan, so that either all ranks write their shards or none does.
+            waits = is_intact and leader in received and not self._team.is_first
+            plan = self._ranks.decide((shards.topic, leader), proposal, timeout * waits)
             self._reads_alone |= plan is None and not event.is_on_every_rank
         if plan is None or not is_intact:
             return
-        measurement.is_spike, measurement.is_bad_elsewhere = plan.trigger == SPIKE, plan.is_bad
+        measurement.is_spike, measurement.is_bad_on_other_rank = plan.trigger == SPIKE, plan.is_bad
         measurement.norm = plan.norm
         if plan.trigger and plan.admission and self._may_start_collectives(event):
             self._write(measurement, gradients, plan, plan.admission)
 
     def _may_start_collectives(self, event: events.Measured) -> bool:
-        """Only if all ranks are waiting at the same line, since the script may have collectives of its own."""
+        """Whether all ranks are at the same line. If not, a collective could be matched with one of the script's."""
         if not (event.measurement.shards and self._stack.dump_needs_collective(event.gradients)):
             return True
         topic = event.measurement.shards.topic, self._team.first
@@ -129,14 +132,14 @@ class DumpWriter:
     def _admission(self, step: int, trigger: str, size: int) -> Admission | None:
         retention, path = self._retention(), self._path(step)
         if step not in retention.triggers and os.path.lexists(path):
-            raise WriteError(path, "exists and is not the recorder's, so it is left as it is")
+            raise WriteError(path, "exists and was not written by the recorder, so this step is not dumped")
         if retention.is_protected(step, trigger):
-            self._warn("an earlier attempt's dump of the same step is kept, in place of a new one")
+            self._warn("a step was not dumped again, to keep its dump from before the resume")
             return None
         budget = max(self._settings.budget_bytes - batch_bytes(self._folder.path), 0)
         admission = retention.admit(step, trigger, budget / size)
         if admission == "budget":
-            self._warn(f"some {trigger} dumps are left out, to keep earlier evidence within budget_bytes")
+            self._warn(f"some {trigger} dumps are not written, since they would exceed budget_bytes")
         if isinstance(admission, str):
             return None
         return admission if self._folder.has_room(size * (not admission.evicted)) else None
@@ -173,20 +176,20 @@ class DumpWriter:
                 triggers[step] = admission.trigger
                 if self._team.is_first:
                     self._triggers[measurement.turn].dumped(admission.trigger.removeprefix(FIRST))
-                    self._written += [step] * (plan.trigger in (SPIKE, OVERFLOW))
+                    self._expendable += [step] * (plan.trigger in (SPIKE, OVERFLOW))
 
     def _delete(self, step: int) -> None:
         self._retention().triggers.pop(step, None)
         with suppress(OSError):
             os.unlink(self._path(step))
-            if self._stack.is_sharded:  # the last rank to leave succeeds
+            if self._stack.is_sharded:  # succeeds on the last rank to delete its file
                 os.rmdir(os.path.dirname(self._path(step)))
 
-    def _delete_one(self) -> bool:
-        """Gives back the room of a dump that nobody asked for, once the script's own files have filled the disk."""
-        if not self._written:
+    def _free_space(self) -> bool:
+        """Deletes the oldest spike or overflow dump, when the disk is full. Returns False if there is none."""
+        if not self._expendable:
             return False
-        step = self._written.pop(0)
+        step = self._expendable.pop(0)
         if self._stack.is_sharded:
             shutil.rmtree(os.path.dirname(self._path(step)), ignore_errors=True)
         self._delete(step)

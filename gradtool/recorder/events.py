@@ -1,4 +1,4 @@
-"""What the StepMachine tells its listeners, in the order of a step."""
+"""The events that the StepMachine sends to its listeners, in the order of a step."""
 
 from __future__ import annotations
 
@@ -20,113 +20,119 @@ from gradtool.training.figures import Figures
 
 @dataclass(eq=False)
 class WillMeasure(Event):
-    """Asks the listeners whether a GPU's figures can be read late.
+    """Asks the listeners whether the gradients on a GPU can be measured late, without waiting for the device.
 
-    If none objects, the step's Measured, Committed and StepEnded come only when the next forward pass starts,
-    or the script ends. Until then its measurement has the figures of the step before.
+    Unless a listener sets `is_needed_now`, the step's Measured, Committed and StepEnded come only when the next
+    forward pass starts or the script ends. Until then the measurement holds the previous step's statistics.
     """
 
     step: int
     is_needed_now: bool = False
-    spike_above: float = math.inf  # the norm from which the gradients are wanted
-    weights: dict[int, Tensor] = field(default_factory=dict)  # by id, those that a replay would need
+    spike_above: float = math.inf  # the gradients are copied if their norm exceeds this
+    weights: dict[int, Tensor] = field(default_factory=dict)  # those that a replay needs, by id
 
 
 @dataclass(eq=False)
 class Measurement:
-    """This rank's gradients, before any clipping. It holds no gradient."""
+    """The statistics of this rank's gradients before any clipping. It holds no gradient tensor."""
 
     step: int
-    turn: int  # how many updates the step has had, if several optimizers take turns
+    turn: int  # how many optimizers have already stepped in this step
     figures: Figures
-    shards: Posted[Shard] | None  # of a sharded model: the figures of all its ranks
-    unreduced: Figures | None  # with `per_rank`
-    losses: list[Tensor]  # as they went into backward
+    shards: Posted[Shard] | None  # the statistics of every rank of a sharded model
+    unreduced: Figures | None  # before DDP's all-reduce, with `per_rank`
+    losses: list[Tensor]  # as passed to backward, with any loss scale
     loss: float | None
-    loss_scale: float | None  # that the figures carry
-    scaler_scale: float | None  # None with no scaler
+    loss_scale: float | None  # the scale that is still in `figures`
+    scaler_scale: float | None  # the scaler's current scale; None if there is no scaler
     was_edited: bool  # the script had read the gradients before it called `record`
-    # The dump writer sets these four, once it has heard the other ranks of a sharded model.
+    # The DumpWriter sets these four, after it has received the other shards' statistics.
     is_spike: bool = False
-    norm: float | None = None  # of the whole model, with the loss scale taken out
-    is_bad_elsewhere: bool = False
-    whole: Figures | None = None  # of all the shards, on the rank that combines them
-    batch: str | None = None  # its fingerprint, which the auditor sets
+    norm: float | None = None  # of the whole model, unscaled
+    is_bad_on_other_rank: bool = False
+    whole: Figures | None = None  # all shards combined, on the team's first rank
+    batch: str | None = None  # the batch's checksum, set by the Auditor
     sums: StepSums | None = None  # this rank's part of the fingerprints for `compare`
     stability: StepStability = StepStability()  # noqa: RUF009 (a tuple)
     spike: RankSpike | None = None
-    settings: Mapping[str, Setting] | None = None  # the run's, at its first step
-    is_late: bool = False  # it is read after its update
-    is_pending: bool = False  # and has not been yet
-    earlier_weights: dict[int, tuple[Tensor, Tensor]] = field(
-        default_factory=dict
-    )  # of a late one that is bad
+    settings: Mapping[str, Setting] | None = None  # the run's settings, at its first step
+    is_late: bool = False  # it is read back from the GPU after the update
+    is_pending: bool = False  # it is late, and has not been read back yet
+    # For a late, bad step: each weight and its copy from before the update, by id.
+    earlier_weights: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     @property
     def is_bad(self) -> bool:
-        return not math.isfinite(self.loss or 0) or self.figures.total.nonfinite > 0 or self.is_bad_elsewhere
+        return (
+            not math.isfinite(self.loss or 0) or self.figures.total.nonfinite > 0 or self.is_bad_on_other_rank
+        )
 
 
 @dataclass(frozen=True)
 class Measured(Event):
-    """It comes again if another backward pass adds to the gradients."""
+    """The gradients have been measured. It is sent again if another backward pass adds to them."""
 
     measurement: Measurement
     gradients: Mapping[str, Tensor]
-    is_on_every_rank: bool  # else the script read a `.grad`, which other ranks may not do
+    is_on_every_rank: bool  # false for a bare read of `.grad`, which other ranks may not do
 
 
-class EveryRankReads(Event):
+class AllRanksWillRead(Event):
     """Every rank is about to use the measured gradients: in a clip, an `unscale_` or an update."""
 
 
 @dataclass(frozen=True)
 class Committed(Event):
-    """The measurement is final, and counts as the step's. The weights are still those of the step."""
+    """The measurement is final, and counts as the step's. The optimizer has not changed the weights yet."""
 
     measurement: Measurement
     lr: float | None
-    post: Callable[[], Posted[StepReport]]  # it posts this rank's report the first time
-    updated: frozenset[str]  # the weights that have had their turn in the step
-    is_open: bool  # the step's update, or another optimizer's turn, may yet add to its line
+    post: Callable[[], Posted[StepReport]]  # posts this rank's report, on the first call only
+    updated: frozenset[str]  # the weights that earlier optimizers have updated in this step
+    is_open: bool  # an update may still add to the step's journal line
     is_last: bool  # the script is ending
 
     @property
     def reports(self) -> Posted[StepReport]:
         return self.post()
 
-    def result(self, patience: float) -> AllRanksResult:
-        return AllRanksResult(self.reports.collect(patience))
+    def result(self, timeout: float) -> AllRanksResult:
+        """The ranks' reports that arrive within `timeout` seconds."""
+        return AllRanksResult(self.reports.collect(timeout))
 
 
 @dataclass(frozen=True)
 class WeightsWillChange(Event):
-    optimizer: Optimizer  # that is about to run; a library's holds master weights
+    """An optimizer is about to run."""
+
+    optimizer: Optimizer  # under DeepSpeed or Megatron, the inner one that holds the master weights
     commit: Committed | None  # None for a step that was not recorded
 
 
 @dataclass(frozen=True)
 class Updated(Event):
-    """Also if a scaler skipped the update."""
+    """An update has ended, or a loss scaler has skipped it."""
 
     optimizer: Optimizer
     commit: Committed | None
 
 
 class GradientsDiscarded(Event):
-    """They were cleared with no update."""
+    """The gradients were cleared without an update."""
 
 
 @dataclass(frozen=True)
 class StepEnded(Event):
-    # Reads their fingerprint, unless the loop calls `record`. That is None if this step did not change them.
+    """Every optimizer has had its turn, or the loop has called `record`."""
+
+    # Returns the weights' fingerprint, or None if the step did not change them. Absent if the loop calls `record`.
     weights: Callable[[], str | None] | None = None
-    is_queued: bool = False  # reading it now would wait for the device to end the update
+    is_queued: bool = False  # calling `weights` now would wait for the GPU
 
 
 @dataclass(frozen=True)
 class Observed(Event):
-    """Each event of the hooks, once the machine has acted on it, with the number of the step under way."""
+    """Wraps an event of the hooks, after the machine has handled it, with the current step's number."""
 
     event: Event
     step: int

@@ -1,4 +1,4 @@
-"""Announces a miswired step, a divergence or a stall once for the whole job, and stops the job if asked to."""
+"""Announces a miswired step, a divergence or a stall once for the whole job, and applies `on_fault`."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from gradtool.recorder.settings import Settings
 from gradtool.report.origin import quoted
 from gradtool.runs.faults import Fault
 
-# A rank that stopped alone would leave the others waiting in a collective. By this many updates later, all have heard.
-_NOTICE = 2
+# Updates between a fault and the stop. A rank that stopped at once would leave the others in a collective.
+_STOP_DELAY = 2
 
 
 class FaultPolicy:
@@ -21,10 +21,10 @@ class FaultPolicy:
         self._journal, self._ranks, self._stops = journal, ranks, settings.on_fault == "stop"
         self._updates = 0
         self.has_announced = False
-        self._stop: tuple[int, str] | None = None  # after how many updates, and why
+        self._stop: tuple[int, str] | None = None  # the update count at which to stop, and the reason
 
     def report(self, fault: Fault) -> None:
-        """A fault that may be meant goes only into the journal."""
+        """Journals an audit's finding, and announces it unless the script may intend it."""
         if self._ranks.is_first_to(("fault", fault.cause, fault.is_certain)):
             self._journal.add_fault(fault)
             if fault.is_certain:
@@ -32,11 +32,12 @@ class FaultPolicy:
                 self.announce(f"step {fault.step}: {fault.summary}", lines)
 
     def announce(self, headline: str, lines: list[str]) -> None:
+        """Prints a fault. With `on_fault="stop"`, the ranks also agree on the update at which to stop."""
         self.has_announced = True
         say(headline, *lines)
         if self._stops and not self._stop:
-            notice = _NOTICE if self._ranks.team.world > 1 and self._updates else 0
-            self._stop = self._ranks.decide("stop", (self._updates + notice, headline))
+            delay = _STOP_DELAY if self._ranks.team.world > 1 and self._updates else 0
+            self._stop = self._ranks.decide("stop", (self._updates + delay, headline))
 
     def handle(self, event: hooks.Event) -> None:
         if not (self._stops and isinstance(event, events.Observed)):
@@ -49,5 +50,5 @@ class FaultPolicy:
         if self._stop and self._updates >= self._stop[0]:
             self._stops = False  # a script that catches the error may go on
             if self._ranks.rank == 0:
-                say("training is stopped here, for that fault")
+                say("stopping the training because of the fault above")
             raise TrainingFaultError(self._stop[1])

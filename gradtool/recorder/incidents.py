@@ -1,7 +1,7 @@
-"""Finds a nonfinite step's origin when that is safe, and reports it once for the whole job.
+"""Finds the origin of a nonfinite step, and reports it once for the whole job.
 
-A replay runs the user's code again, and no sandbox undoes all of that. So unless the user has asked for it, a step
-is replayed only once the run is lost, or when the script has ended.
+A replay runs the user's code again, and no sandbox undoes all its effects. So unless the user asks for it, a step
+is replayed only once the run is lost, or after the script has ended.
 """
 
 from __future__ import annotations
@@ -28,38 +28,43 @@ from gradtool.recorder.warn_once import WarnOnce
 from gradtool.report.origin import alarm_lines
 from gradtool.runs.incidents import BAD_GRADIENTS, BAD_LOSS, OVERFLOW, Incident, Origin
 
-# Of several ranks' origins, the first of these is the cause: DDP hands one rank's bad buffers to the others.
+# If ranks find different origins, the first phase here wins, since DDP broadcasts one rank's bad buffers.
 _PHASES = ("forward", "input", "weights", "backward", "optimizer")
-_STEPS_FOR_ONE_MORE = 500
+_STEPS_PER_EXTRA_REPORT = 500
 
 
 class ReplayBudget:
-    """Limits the replays and reports of a run that goes on. Every rank decides alike."""
+    """Limits how many bad steps of a continuing run are replayed and reported. Every rank decides alike."""
 
     def __init__(self) -> None:
         self._used: Counter[Hashable] = Counter()
         self.steps = 0
 
     def take(self, symptom: Hashable, allowance: int = 3) -> bool:
-        has_one = self._used[symptom] < allowance + self.steps // _STEPS_FOR_ONE_MORE
-        self._used[symptom] += has_one
-        return has_one
+        """Uses up one report for this symptom. Returns False if none is left."""
+        is_allowed = self._used[symptom] < allowance + self.steps // _STEPS_PER_EXTRA_REPORT
+        self._used[symptom] += is_allowed
+        return is_allowed
 
 
 @dataclass(eq=False)
 class BadStep:
-    incident: Incident  # as far as it is known with no replay
+    """A nonfinite step that is waiting to be announced or replayed."""
+
+    incident: Incident  # what is known without a replay
     taped: TapedStep
     replayers: Sequence[int]  # the ranks that replay it; the first announces it
-    topic: Hashable = None
+    topic: Hashable = None  # the ranks' shared key for this step; None if only this rank knows of it
     may_be_harmless: bool = False  # it is reported only if its origin is found
-    blames_inputs: bool = True  # else a NaN in the batch is taken for one that the script masks
+    blames_inputs: bool = True  # if false, a NaN in the batch is assumed to be masked by the script
     is_announced: bool = False
     is_fatal: bool = False  # its NaN enters the weights
     was_late: bool = False  # it was seen only after its update
 
 
 class IncidentReporter:
+    """Replays bad steps, saves their batches, and writes the result to the journal and to stderr."""
+
     def __init__(
         self,
         stack: PlainStack,
@@ -72,65 +77,73 @@ class IncidentReporter:
     ) -> None:
         self._journal, self._folder, self._ranks, self._warn = journal, folder, ranks, warn
         self._stack = stack
-        self._last_own: ShardedReplay | None = None
+        self._last_lone_replay: ShardedReplay | None = None
         self.batches, self.budget = batches, ReplayBudget()
-        self.harmless_buffers: Collection[str] = ()  # that were nonfinite during a sound step
-        self._may_replay, self._has_had_repeat = settings.replay != "never", False
+        self.harmless_buffers: Collection[str] = ()  # buffers that were nonfinite during a good step
+        self._may_replay, self._has_repeated = settings.replay != "never", False
 
     @property
     def obstacle(self) -> str | None:
-        """To every replay."""
+        """The reason why no step can be replayed, or None."""
         if not self._may_replay:
             return "never"
         return "old_torch" if private.lacking else None if self._stack.can_replay else "sharded"
 
     def prepare(self, bad: BadStep, topic: Hashable) -> None:
-        """Gives it what its stack needs for a replay. Each rank gives the same `topic` for the same step."""
+        """Adds what the stack needs to replay a bad step. Every rank must pass the same `topic` for the same step."""
         stack, taped = self._stack, bad.taped
         if not self.obstacle and stack.takes_gradients:
             taped.team = team = ShardedReplay(
                 stack, self._ranks, topic, "alone" if bad.topic is None else "absent"
             )
-            if (
-                bad.topic is None
-            ):  # only a rank with a bad loss knows of it; the others are awaited in vain once
-                team.obstacle, self._last_own = self._last_own.obstacle if self._last_own else None, team
+            # The other ranks do not know of this step. If they failed to come last time, do not wait again.
+            if bad.topic is None:
+                team.obstacle, self._last_lone_replay = (
+                    self._last_lone_replay.obstacle if self._last_lone_replay else None,
+                    team,
+                )
         earlier = stack.earlier_weights()
         taped.copies, taped.obstacle = earlier or {}, "in_backward" if earlier is None else None
         taped.has_later_weights = earlier is None or bool(earlier)
 
-    def any_rank(self, topic: Hashable, is_so: bool) -> bool:
-        """Of those that hold the model."""
-        return any(self._ranks.post(topic, is_so, self._stack.team.ranks).collect(Patience.to_dump).values())
+    def any_rank(self, topic: Hashable, value: bool) -> bool:
+        """Whether `value` is true on any rank of the team."""
+        return any(self._ranks.post(topic, value, self._stack.team.ranks).collect(Patience.to_dump).values())
 
     @property
     def rank(self) -> int | None:
+        """This rank, or None in a job of one process."""
         return self._ranks.rank if self._ranks.team.world > 1 else None
 
     def report(self, incident: Incident, topic: Hashable = None, bad: BadStep | None = None) -> bool:
-        """Of the ranks that give the same `topic`, only the first does, and gets True."""
+        """Journals and prints an incident. Of ranks with the same `topic`, only the first does, and gets True."""
         if topic is not None and not self._ranks.is_first_to(("report", topic)):
             return False
         self._journal.add_incident(incident)
-        said = bad.taped.shared.setdefault("said", set()) if bad else set()  # by any recorder of this process
-        news = incident.origin and (incident.origin.is_located, incident.origin.obstacle)
-        if incident.kind != OVERFLOW and news not in said and (incident.origin or self._is_first_repeat()):
+        # By all recorders of this process.
+        printed = bad.taped.shared.setdefault("said", set()) if bad else set()
+        outcome = incident.origin and (incident.origin.is_located, incident.origin.obstacle)
+        if (
+            incident.kind != OVERFLOW
+            and outcome not in printed
+            and (incident.origin or self._is_first_repeat())
+        ):
             is_follow_up, is_fatal = (bad.is_announced, bad.is_fatal) if bad else (False, False)
             say(*alarm_lines(incident, self._folder.path, is_follow_up=is_follow_up, is_fatal=is_fatal))
-            said.add(news)
+            printed.add(outcome)
         return True
 
     def _is_first_repeat(self) -> bool:
-        """Whether no rank has said yet that later nonfinite steps go only to the journal."""
-        had_one, self._has_had_repeat = self._has_had_repeat, True
-        return not had_one and self._ranks.is_first_to("repeat")
+        """Whether this is the job's first incident beyond the budget. Later ones go only to the journal."""
+        has_repeated, self._has_repeated = self._has_repeated, True
+        return not has_repeated and self._ranks.is_first_to("repeat")
 
     def amend(self, incident: Incident) -> None:
-        """Only in the journal, where the later line counts."""
+        """Corrects an incident in the journal, where the later line counts. Prints nothing."""
         self._journal.add_incident(incident)
 
     def announce(self, bad: BadStep) -> None:
-        """Reports a step that the run has survived, and holds it for a replay at the end."""
+        """Reports a step that the run has survived, and keeps it for a replay at exit."""
         if not self.budget.take((bad.incident.kind, bad.incident.action)):
             if bad.replayers[0] == self._ranks.rank:
                 self.report(bad.incident, bad=bad)
@@ -140,12 +153,15 @@ class IncidentReporter:
             obstacle = obstacle or ("deferred" if self.hold(bad) else "not_replayed")
             if bad.replayers[0] == self._ranks.rank:
                 origin = inspected_origin(bad.taped, obstacle, self.harmless_buffers)
-                is_own = origin.phase != "backward" or self.rank is None
-                bad.incident = self._with_batch(bad) if is_own else bad.incident
-                self.report(replace(bad.incident, origin=origin, rank=self.rank if is_own else None), bad=bad)
+                is_local = origin.phase != "backward" or self.rank is None
+                bad.incident = self._with_batch(bad) if is_local else bad.incident
+                self.report(
+                    replace(bad.incident, origin=origin, rank=self.rank if is_local else None), bad=bad
+                )
         bad.is_announced = True
 
     def hold(self, bad: BadStep, *, is_last: bool = False) -> bool:
+        """Keeps a step for a replay at exit. Returns False if too many are kept already."""
         return exit_replays.hold(bad.taped, partial(self._explain_at_exit, bad), is_last=is_last)
 
     def _explain_at_exit(self, bad: BadStep, limit: Limit) -> None:
@@ -157,27 +173,27 @@ class IncidentReporter:
         return replace(bad.incident, batch=batch)
 
     def explain(
-        self, bad: BadStep, patience: float = 0, limit: Limit = lambda _: nullcontext()
+        self, bad: BadStep, timeout: float = 0, limit: Limit = lambda _: nullcontext()
     ) -> Incident | None:
-        """Replays the step now, and reports it. Returns what is known after waiting so long for the other ranks."""
+        """Replays the step now and reports it. Returns the best result of the ranks that answer within `timeout`."""
         exit_replays.release(bad.taped)
-        own = None
+        local = None
         if self._ranks.rank in bad.replayers:
-            own = bad.incident
-            with self._warn.on_errors():  # the other ranks may be waiting for this one
-                own = self._own_incident(bad, limit)
-        posted = self._ranks.post(("origin", bad.topic), own, {*bad.replayers, self._ranks.rank})
-        heard = {rank: one for rank, one in posted.collect(patience).items() if one}
-        if not heard:
+            local = bad.incident
+            with self._warn.on_errors():  # post a result in any case, since other ranks may be waiting
+                local = self._local_incident(bad, limit)
+        posted = self._ranks.post(("origin", bad.topic), local, {*bad.replayers, self._ranks.rank})
+        received = {rank: incident for rank, incident in posted.collect(timeout).items() if incident}
+        if not received:
             return None
-        rank, best = min(heard.items(), key=lambda pair: _precedence(pair[1].origin))
+        rank, best = min(received.items(), key=lambda pair: _precedence(pair[1].origin))
         is_of_one_rank = self.rank is not None and (best.is_located or best.kind == BAD_LOSS)
         best = replace(best, rank=rank if is_of_one_rank else None)
         is_clean = bool(best.origin and best.origin.reproduced is False)
-        if best.origin and is_clean and best.kind == BAD_GRADIENTS and len(heard) < self._ranks.team.world:
+        if best.origin and is_clean and best.kind == BAD_GRADIENTS and len(received) < self._ranks.team.world:
             best = replace(best, origin=replace(best.origin, reproduced=None, obstacle="unheard"))
-        # Nobody need wait: a rank that finds the origin reports it, and else the last to finish does.
-        # With the store gone, the first speaks for all if its loss was bad, or if none could replay.
+        # No rank has to wait: one that finds the origin reports it, and otherwise the last to finish does.
+        # If the store is gone, the first replayer reports for all, if its loss was bad or no rank could replay.
         is_for_all = best.kind == BAD_LOSS or bool(best.origin and best.origin.obstacle == "absent")
         is_alone = self._ranks.is_cut_off and is_for_all and rank == bad.replayers[0]
         if best.is_located or ((posted.is_complete or is_alone) and not bad.may_be_harmless):
@@ -186,7 +202,8 @@ class IncidentReporter:
             self.report(Incident(OVERFLOW, best.step), bad.topic)
         return best
 
-    def _own_incident(self, bad: BadStep, limit: Limit) -> Incident:
+    def _local_incident(self, bad: BadStep, limit: Limit) -> Incident:
+        """The incident with the origin that this rank finds, and with its batch if that is relevant."""
         taped = bad.taped
         if obstacle := self.obstacle or taped.obstacle:
             origin = inspected_origin(taped, obstacle, self.harmless_buffers)
@@ -202,7 +219,7 @@ class IncidentReporter:
             bad.incident = replace(
                 bad.incident, kind=BAD_GRADIENTS if origin.phase == "backward" else BAD_LOSS
             )
-        # With several ranks, one whose replay found nothing has a batch of no interest.
+        # With several ranks, the batch of a rank whose replay found nothing is irrelevant.
         is_of_interest = origin.is_located or (
             not bad.may_be_harmless and (self.rank is None or len(bad.replayers) == 1)
         )
@@ -210,6 +227,7 @@ class IncidentReporter:
 
 
 def _precedence(origin: Origin | None) -> tuple[bool, bool, int]:
+    """A sort key that puts the most informative origin first."""
     if origin is None:
         return True, True, 0
     return not origin.is_located, origin.reproduced is False, _PHASES.index(origin.phase)

@@ -1,4 +1,4 @@
-"""Writes each step's line to the journal. A line may wait for other ranks or for a GPU; the training does not."""
+"""Writes each step's line to the journal. A line is queued until other ranks or the GPU deliver, so no step waits."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from gradtool.engines.summary_table import MAX_ABS, NAN
 from gradtool.inventory.file_names import journal_name, journal_ranks
 from gradtool.names import some_of
 from gradtool.recorder import events
-from gradtool.recorder.curves import Curves
+from gradtool.recorder.curves import NormLogger
 from gradtool.recorder.fingerprints.step import record_of
 from gradtool.recorder.folder import OutputFolder
 from gradtool.recorder.hooks import events as hooks
 from gradtool.recorder.ranks import AllRanksResult, Patience, RankSync
-from gradtool.recorder.stability.step import SpikeJoiner, with_prefix, with_update
-from gradtool.recorder.stage_names import RankChecksums, false_copy, prefixes
+from gradtool.recorder.stability.step import SpikeMerger, with_prefix, with_update
+from gradtool.recorder.stage_names import RankChecksums, mismatched_replica, prefixes
 from gradtool.recorder.warn_once import WarnOnce
 from gradtool.runs.earlier_steps import EarlierSteps
 from gradtool.runs.faults import Fault
@@ -33,20 +33,22 @@ from gradtool.runs.snapshot import Snapshot
 from gradtool.signals import Floats
 from gradtool.training.figures import Figures, combined
 
-_MOST_WAITING = 32  # lines
-_INSTANT = 1e-3  # seconds of patience that mark the ranks which are not there as absent
-_FIRST_PATIENCE = 60.0  # no all-reduce aligns the stages of a pipeline, whose first steps can end far apart
-_LINE_BYTES = 200  # for each tensor, with its share of a layout line
+_MOST_QUEUED_LINES = 32
+_MINIMAL_TIMEOUT = 1e-3  # seconds; unlike 0, it marks the ranks that have not reported as absent
+_FIRST_STEP_TIMEOUT = 60.0  # pipeline stages share no all-reduce, so their first steps can end far apart
+_LINE_BYTES = 200  # an estimate per tensor
 _written_here: set[str] = set()  # the journals that this process has written to
 
 
 class Journal:
+    """Combines the ranks' reports of each step into one line, and adds lines for incidents and faults."""
+
     def __init__(
         self,
         folder: OutputFolder,
         ranks: RankSync,
         warn: WarnOnce,
-        curves: Curves | None,
+        curves: NormLogger | None,
         on_write: Callable[[str], None],
         *,
         is_new_attempt: bool,
@@ -55,27 +57,27 @@ class Journal:
         self._folder, self._ranks, self._team = folder, ranks, ranks.team
         self._warn, self._curves, self._on_write = warn, curves, on_write
         self._writers: dict[str, JournalWriter] = {}
-        self._turns: list[events.Committed] = []  # of the step under way
-        self._waiting: deque[tuple[list[events.Committed], events.StepEnded | None]] = deque()
-        self._written: tuple[int, bool] | None = None  # the last line's step, and whether it was bad
-        self._prefix: str | None = None
-        self._spikes = SpikeJoiner()
+        self._turns: list[events.Committed] = []  # one commit for each optimizer of the current step
+        self._queue: deque[tuple[list[events.Committed], events.StepEnded | None]] = deque()
+        self._last_line: tuple[int, bool] | None = None  # the last line's step, and whether it was bad
+        self._prefix: str | None = None  # for this pipeline stage's tensor names; None until known
+        self._spikes = SpikeMerger()
         self.marks: set[str] = set()
         self._has_begun, self._lookups = False, 0
         self._is_new_attempt, self._command = is_new_attempt, command
         self.on_step: Callable[[Snapshot], None] = lambda _: None  # is given each step that is written
-        self._sizes: dict[str, int] = {}  # of its files, once it is closed
+        self._sizes_at_close: dict[str, int] = {}
 
     def handle(self, event: hooks.Event) -> None:
         match event:
             case events.WillMeasure():
-                event.is_needed_now |= self._curves is not None  # a logger takes each step in its turn
+                event.is_needed_now |= self._curves is not None  # a logger needs each step in order
             case events.Committed(measurement):
-                self._flush(0)  # for a loop with no backward pass
+                self._flush(0)  # for a loop that never calls backward
                 self._begin(measurement.step)
                 if self._team.is_first or measurement.unreduced:
                     self._turns.append(event)
-                if measurement.is_bad or not event.is_open:  # the script may die of a bad one
+                if measurement.is_bad or not event.is_open:  # a bad step may crash the script
                     self._end_line(Patience.brief * (measurement.is_bad and not event.is_last))
             case events.StepEnded():
                 self._end_line(0, event)
@@ -87,7 +89,7 @@ class Journal:
                 self._end_line(Patience.brief)
 
     def step_after(self, weights: str) -> int | None:
-        """Where an earlier attempt went on from these weights. Every rank gets the first rank's answer."""
+        """The step that followed these weights in an earlier attempt, or None. Every rank gets rank 0's answer."""
         self._lookups += 1
         if self._ranks.rank:
             return self._ranks.decide(("resume", self._lookups), None, Patience.brief)
@@ -97,106 +99,114 @@ class Journal:
     @cached_property
     def earlier(self) -> EarlierSteps:
         """What this rank's journal held before this recorder first wrote to it."""
-        path = self._path(self._own_rank)
+        path = self._path(self._file_rank)
         return EarlierSteps(path, _size_of(path), is_of_this_process=path in _written_here)
 
     def close(self) -> None:
-        paths = (*self._writers, self._path(self._own_rank)) if self._folder.is_claimed else ()
-        self._sizes = {path: _size_of(path) for path in paths}
+        paths = (*self._writers, self._path(self._file_rank)) if self._folder.is_claimed else ()
+        self._sizes_at_close = {path: _size_of(path) for path in paths}
         self._folder.release()
 
     @property
-    def _own_rank(self) -> int | None:
+    def _file_rank(self) -> int | None:
+        """The rank in the name of this rank's journal file. None for the job's main journal."""
         return self._team.label if self._team.is_first else self._team.rank
 
     def _begin(self, step: int) -> None:
-        """Marks a new attempt, for which an earlier one's faults and later incidents are void."""
+        """Marks the start of a new attempt, which voids the earlier attempt's faults and its incidents from here on."""
         if not self._has_begun and self.earlier.size and (self._is_new_attempt or not self._team.is_first):
-            self._note(self._start(step))
-            # The earlier attempt may have had more ranks, whose journals nobody else would mark.
+            self._add_record(self._start_record(step))
+            # The earlier attempt may have had more ranks, whose journals no other rank would mark.
             for rank in () if self._ranks.rank else journal_ranks(os.listdir(self._folder.path)):
                 if rank >= self._team.world:
-                    self._write(rank, 1, lambda writer: writer.note(self._start(step)))
+                    self._write(rank, 1, lambda writer: writer.note(self._start_record(step)))
         self._has_begun = True
 
-    def _start(self, step: int) -> dict[str, Any]:
+    def _start_record(self, step: int) -> dict[str, Any]:
         return {STARTS_AT: step, **({"command": self._command} if self._command else {})}
 
-    def _end_line(self, patience: float, end: events.StepEnded | None = None) -> None:
+    def _end_line(self, timeout: float, end: events.StepEnded | None = None) -> None:
+        """Queues the current step's line, and passes its norms to `on_norms`."""
         if self._turns:
-            self._waiting.append((self._turns, end))
+            self._queue.append((self._turns, end))
             if (
                 self._curves
                 and self._team.is_first
                 and (snapshot := self._snapshot(self._turns, Patience.brief, []))
             ):
-                self._curves.hand_over(snapshot)
+                self._curves.log_step(snapshot)
             self._turns = []
         if not (end and end.is_queued):
-            self._flush(patience)
+            self._flush(timeout)
 
-    def _flush(self, patience: float) -> None:
-        """Writes the lines that are complete, or that have waited long enough. With `patience`, that is all."""
-        while self._waiting:
-            last = self._waiting[0][0][-1]
+    def _flush(self, timeout: float) -> None:
+        """Writes the queued lines that are complete or overdue. With a `timeout`, it waits for all and writes them."""
+        while self._queue:
+            last = self._queue[0][0][-1]
             longest = (
-                _FIRST_PATIENCE if self._prefix is None and self._team.label is not None else Patience.brief
+                _FIRST_STEP_TIMEOUT
+                if self._prefix is None and self._team.label is not None
+                else Patience.brief
             )
-            is_due = len(self._waiting) > (2 if last.reports.age > longest else _MOST_WAITING)
+            is_due = len(self._queue) > (2 if last.reports.age > longest else _MOST_QUEUED_LINES)
             shards = last.measurement.shards
-            if not (patience or is_due or (last.reports.is_ready() and (not shards or shards.is_ready()))):
+            if not (timeout or is_due or (last.reports.is_ready() and (not shards or shards.is_ready()))):
                 return
-            self._write_line(*self._waiting.popleft(), patience or _INSTANT)
+            self._write_line(*self._queue.popleft(), timeout or _MINIMAL_TIMEOUT)
 
     def _write_line(
-        self, turns: list[events.Committed], end: events.StepEnded | None, patience: float
+        self, turns: list[events.Committed], end: events.StepEnded | None, timeout: float
     ) -> None:
-        results = [commit.result(patience) for commit in turns]
+        results = [commit.result(timeout) for commit in turns]
         result, measurement = results[-1], turns[-1].measurement
         self._check_ranks(result)
         line = measurement.step, bool(result.bad_loss_ranks or result.bad_gradient_ranks)
-        if self._written in ((measurement.step, True), line):  # as at each call of L-BFGS's closure
+        if self._last_line in ((measurement.step, True), line):  # a repeated step, as in L-BFGS's closure
             return
-        self._written = line
+        self._last_line = line
         if len(turns) > 1:
             self.mark(RIVAL_LOSSES)
-        are_some = len(result.bad_loss_ranks) < len(result.reports)
+        is_on_some_ranks = len(result.bad_loss_ranks) < len(result.reports)
         context: dict[str, Any] = {
-            "loss": sum(one.loss or 0 for one in results) if len(turns) > 1 else result.loss,
+            "loss": sum(turn.loss or 0 for turn in results) if len(turns) > 1 else result.loss,
             "lr": turns[0].lr,
-            "bad_loss_ranks": tuple(result.bad_loss_ranks) if are_some else (),
+            "bad_loss_ranks": tuple(result.bad_loss_ranks) if is_on_some_ranks else (),
         }
         if measurement.unreduced:
-            # The hooks saw the gradients before any `unscale_`.
+            # DDP's hooks saw these gradients before any `unscale_`.
             scale = (
                 measurement.loss_scale
                 if measurement.scaler_scale is None
                 else measurement.scaler_scale or None
             )
-            own = _snapshot_of(measurement, measurement.unreduced, "")
-            self._append(replace(own, rank=self._team.rank, loss_scale=scale, **context))
-        spoiled = [
-            one.spoiled for one in result.reports.values() if one.spoiled and one.team == self._team.first
+            unreduced = _snapshot_of(measurement, measurement.unreduced, "")
+            self._append(replace(unreduced, rank=self._team.rank, loss_scale=scale, **context))
+        nonfinite_copies = [
+            report.nonfinite_copy
+            for report in result.reports.values()
+            if report.nonfinite_copy and report.team == self._team.first
         ]
-        if self._team.is_first and (snapshot := self._snapshot(turns, patience, spoiled)):
+        if self._team.is_first and (snapshot := self._snapshot(turns, timeout, nonfinite_copies)):
             first, weights = turns[0].measurement, end.weights() if end and end.weights else None
-            record, figures = self._for_compare(first, results[0], snapshot)
+            record, figures = self._fingerprints(first, results[0], snapshot)
             stability = with_prefix(first.stability, self._prefix) if self._prefix else first.stability
             if figures is not None:
                 stability = with_update(stability, figures, snapshot.layout)
-            if len(turns) == 1:  # else the shares would be those of one loss, and the norm that of all
+            if len(turns) == 1:  # with several losses, the shares would cover only one of them
                 spikes = [
-                    one.spike for one in result.reports.values() if one.spike and one.team == self._team.first
+                    report.spike
+                    for report in result.reports.values()
+                    if report.spike and report.team == self._team.first
                 ]
                 stability = stability._replace(spike=self._spikes.joined(first.step, spikes))
             snapshot = replace(snapshot, stability=stability, **context)
             self._append(snapshot, {WEIGHTS_AFTER: weights, **record})
             self.on_step(snapshot)
 
-    def _for_compare(
+    def _fingerprints(
         self, measurement: events.Measurement, result: AllRanksResult, snapshot: Snapshot
     ) -> tuple[dict[str, Any], Floats | None]:
-        """With the weights' figures. Without every rank's part, the fingerprints would be those of another step."""
+        """The line's keys for `compare`, and the weights' statistics. The fingerprints need every rank's part."""
         record, figures, samples = dict[str, Any](), None, 0
         sums = {rank: report.sums for rank, report in result.reports.items() if report.sums}
         if measurement.sums and len(sums) == self._team.world:
@@ -210,11 +220,12 @@ class Journal:
         return record, figures
 
     def _check_ranks(self, result: AllRanksResult) -> None:
+        """Warns of ranks that do not report. At the first step, also checks the replicas and chooses the prefix."""
         if (absent := set(self._team.ranks) - result.reports.keys()) and not self._ranks.is_cut_off:
-            lost = "steps are" if self._team.is_sharded else "its loss is"
+            lost = "these steps" if self._team.is_sharded else "that loss"
             self._warn(
-                f"rank {some_of(sorted(absent))} is not recording in step with rank {self._team.rank}, so {lost} "
-                "left out; every rank should record every step, to the same folder",
+                f"rank {some_of(sorted(absent))} is not recording in step with rank {self._team.rank}, so the journal "
+                f"lacks {lost}; record every step on every rank, to the same folder",
                 kind="absent",
             )
         if self._prefix is None:
@@ -223,51 +234,55 @@ class Journal:
                 if report.checksums:
                     teams.setdefault(report.team, []).append(report.checksums)
             self._prefix = prefixes(teams).get(self._team.first, "")
-            if self._team.is_first and (name := false_copy(teams.get(self._team.first, ()))):
+            if self._team.is_first and (name := mismatched_replica(teams.get(self._team.first, ()))):
                 self._warn(
-                    f"'{name}' differs between ranks that should have copies of it; of such tensors only one rank's "
-                    "gradient is recorded: the first's, or one that is nonfinite"
+                    f"'{name}' differs between ranks that should hold replicas of it, so only one rank's gradient "
+                    "of it is recorded: the first rank's, or a nonfinite one"
                 )
 
     def _snapshot(
-        self, turns: list[events.Committed], patience: float, spoiled: list[Figures]
+        self, turns: list[events.Committed], timeout: float, nonfinite_copies: list[Figures]
     ) -> Snapshot | None:
-        """None if some of a sharded model's ranks did not report, unless those that did have a NaN to show."""
+        """Combines a step's statistics over shards and optimizers.
+
+        Returns None if a shard is missing, unless the others have a NaN or an Inf to show.
+        """
         merged: Figures | None = None
         for commit in turns:
             figures = commit.measurement.figures
             if shards := commit.measurement.shards:
-                figures = combined([shard.figures for shard in shards.collect(patience).values()])
+                figures = combined([shard.figures for shard in shards.collect(timeout).values()])
                 if not (shards.is_complete or figures.total.nonfinite):
                     return None
             merged = (
                 figures
                 if merged is None or figures.total.nonfinite
-                else _after(merged, figures, commit.updated)
+                else _merge_turns(merged, figures, commit.updated)
             )
         assert merged is not None
-        merged = combined([merged, *spoiled]) if spoiled else merged
+        merged = combined([merged, *nonfinite_copies]) if nonfinite_copies else merged
         return replace(_snapshot_of(turns[-1].measurement, merged, self._prefix or ""), rank=self._team.label)
 
     def add_incident(self, incident: Incident) -> None:
         self._flush(Patience.brief)
         self._begin(incident.step)
-        if not self._writers:  # or the first step's line would void it, as it does an earlier attempt's
-            self._note(self._start(incident.step))
-        self._note(incident.as_record())
+        if not self._writers:  # otherwise the first step's line would void the incident
+            self._add_record(self._start_record(incident.step))
+        self._add_record(incident.as_record())
 
     def mark(self, key: str) -> None:
+        """Adds the line `{key: true}`, once."""
         if self._team.is_first and key not in self.marks:
             self.marks.add(key)
-            self._note({key: True})
+            self._add_record({key: True})
 
     def add_fault(self, fault: Fault) -> None:
         self._begin(fault.step)
-        self._note(replace(fault, command=self._command).as_record())
+        self._add_record(replace(fault, command=self._command).as_record())
 
-    def _note(self, record: Mapping[str, Any]) -> None:
-        """Adds a line that is no step, to this rank's own journal."""
-        self._write(self._own_rank, 1, lambda writer: writer.note(record))
+    def _add_record(self, record: Mapping[str, Any]) -> None:
+        """Adds a line that is not a step to this rank's journal."""
+        self._write(self._file_rank, 1, lambda writer: writer.note(record))
 
     def _append(self, snapshot: Snapshot, extras: Mapping[str, Any] = {}) -> None:
         self._write(snapshot.rank, len(snapshot.layout.names), lambda writer: writer.append(snapshot, extras))
@@ -278,21 +293,22 @@ class Journal:
     def _write(self, rank: int | None, tensors: int, write: Callable[[JournalWriter], None]) -> None:
         with self._folder.writing() as folder:
             path = self._path(rank)
-            is_taken = path in self._sizes and self._sizes[path] != _size_of(path)  # by a later attempt
+            # A later attempt is writing to it.
+            is_taken = path in self._sizes_at_close and self._sizes_at_close[path] != _size_of(path)
             if not is_taken and self._folder.has_room(tensors * _LINE_BYTES, is_journal=True):
                 write(self._writers.setdefault(path, JournalWriter(path)))
                 self._on_write(folder)
                 _written_here.add(path)
-                if path in self._sizes:
-                    self._sizes[path] = _size_of(path)
+                if path in self._sizes_at_close:
+                    self._sizes_at_close[path] = _size_of(path)
 
 
 def _size_of(path: str) -> int:
     return os.path.getsize(path) if os.path.isfile(path) else 0
 
 
-def _after(earlier: Figures, later: Figures, updated: frozenset[str]) -> Figures:
-    """For a step of several optimizers: a weight that has had its turn keeps the figures of that turn."""
+def _merge_turns(earlier: Figures, later: Figures, updated: frozenset[str]) -> Figures:
+    """Merges two optimizers' measurements. A weight that is already updated keeps its earlier statistics."""
     kept = updated.intersection(earlier.layout.names)
     new = [at for at, name in enumerate(later.layout.names) if name not in kept]
     replaced = {later.layout.names[at] for at in new}

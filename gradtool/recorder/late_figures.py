@@ -1,7 +1,8 @@
-"""Measures a step on a GPU without waiting for it.
+"""Measures a step on a GPU without waiting for the device.
 
-By the time that its figures are read, the update has used the gradients and changed the weights. So the device decides
-by itself: if the loss or the norm is not finite, or the norm spikes, it copies both to pinned host memory first.
+The statistics are read back late, after the update has freed the gradients and changed the weights. So a kernel
+decides on the device: if the loss or the norm is not finite, or the norm spikes, it first copies the gradients and
+the weights to pinned host memory.
 """
 
 from __future__ import annotations
@@ -21,18 +22,18 @@ from gradtool.training import live
 from gradtool.training.figures import REQUEST
 from gradtool.training.lists import lists_of
 
-MOST_BYTES = 1 << 30  # beside a larger model's step, the wait is short
+MOST_BYTES = 1 << 30  # for a larger model, the wait is small compared with the step
 _ALIGNMENT = 16
 
 
 class LateFigures(NamedTuple):
     table: SummaryTable
-    gradients: Mapping[str, Tensor]  # these two are empty unless the device copied them
+    gradients: Mapping[str, Tensor]  # this and `weights` are empty unless the device copied them
     weights: dict[int, tuple[Tensor, Tensor]]  # by id, each weight and its copy from before the update
 
 
 def _are_plain(tensors: Sequence[Tensor], losses: Sequence[Tensor]) -> bool:
-    """Whether each is the bytes at its address, and all are on one device."""
+    """Whether all are dense tensors of no subclass on one device, which a kernel can copy byte for byte."""
     is_of_no_subclass = set(map(type, (*tensors, *losses))).issubset(live.PLAIN_TYPES)
     return (
         is_of_no_subclass
@@ -42,11 +43,14 @@ def _are_plain(tensors: Sequence[Tensor], losses: Sequence[Tensor]) -> bool:
 
 
 class LateReader:
+    """Owns the pinned buffer, which is reused from step to step."""
+
     def __init__(self) -> None:
         self._pinned = torch.empty(0, dtype=torch.uint8)
         self._can_pin = True
 
     def _pin(self, size: int, device: torch.device) -> bool:
+        """Grows the pinned buffer to `size` bytes. Returns False if memory cannot be pinned."""
         if self._can_pin and len(self._pinned) < size:
             try:
                 self._pinned = torch.empty(
@@ -64,7 +68,10 @@ class LateReader:
         losses: Sequence[Tensor],
         limit: float,
     ) -> Callable[[], LateFigures] | None:
-        """None if it cannot. Read the result before the next launch, which may overwrite the copies."""
+        """Queues the measurement, and the copy if the norm exceeds `limit`. None if this step cannot be read late.
+
+        Read the result before the next launch, which may overwrite the copies.
+        """
         tensors, device = [*gradients.values(), *weights], weights[0].device
         sizes = [tensor.numel() * tensor.element_size() for tensor in tensors]
         starts = [*accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)]
@@ -81,18 +88,16 @@ class LateReader:
         addresses, halves = [*map(Tensor.data_ptr, tensors)], [size // 2 for size in sizes]
         if not ((copier := kernels.list_of(DTYPES["BF16"], addresses, halves, REQUEST)) and all(lists)):
             return None
-        launches = [one.launch() for one in filter(None, lists)]
+        launches = [kernel_list.launch() for kernel_list in filter(None, lists)]
         norm = copier.norm_of([launch.rows for launch in launches], 2.0)
         for loss in losses:
             norm = norm + 0 * loss.sum()  # NaN unless the loss is finite
         limit, pinned = min(limit, sys.float_info.max), self._pinned
         copier.copy_if_over([pinned.data_ptr() + start for start in starts[:-1]], limit, norm)
         rows, read_norm = [live.host_copy(launch.rows) for launch in launches], live.host_copy(norm)
-        # No tensor is kept, since the script frees its gradients.
-        places, forms = (
-            [members.places for members in alike],
-            [(one.dtype, one.shape, one.stride()) for one in tensors],
-        )
+        # Keep no reference to a gradient, since the script frees them.
+        places = [members.places for members in alike]
+        forms = [(tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors]
         names = list(gradients)
 
         def read() -> LateFigures:

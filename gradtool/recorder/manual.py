@@ -1,4 +1,4 @@
-"""The recorder that a training loop calls by itself."""
+"""The public Recorder, which a training loop calls at each step."""
 
 from __future__ import annotations
 
@@ -22,25 +22,29 @@ from gradtool.training.saving import PathLike
 
 
 class Recorder:
-    """Appends each step's per-tensor figures to a journal in `folder`, and writes a full dump when it matters.
+    """Appends each step's gradient statistics to a journal in `folder`, and explains NaNs, spikes and faults.
 
-    Dumps are written every `every` steps, at the first nonfinite step, and when the joint norm is over
-    `spike_factor` times its recent median. An alarm is then quiet for `cooldown` steps, and alarms keep three dumps.
-    Beyond `budget_bytes` the oldest dumps go, but never the first of each kind of alarm.
+    In a distributed run, every rank makes a Recorder on the same folder and calls `record`. A failed write gives a
+    warning, and never raises.
 
-    It announces a nonfinite loss, gradient or update, and saves the batch unless `save_batch` is false. Then
-    `on_nonfinite` goes on ("warn"), skips that update ("skip"), or raises NonfiniteError ("stop").
-
-    To find the line, it runs the step again. With `replay="auto"` that waits until the run is lost or the process
-    ends, unless it is to skip or stop. "always" replays at once. With "never" or False, torch is not patched.
-
-    It also announces a miswired step, a divergence and a stall. With `on_fault="stop"` it then raises
-    TrainingFaultError.
-
-    `on_norms(norms, step)` is given each step's norms by block, for a logger, on the rank that writes the journal.
-
-    In a distributed run, every rank makes one and calls `record`. Under DDP, `per_rank` also journals each
-    rank's own gradients before the all-reduce. A failed write warns, and never raises.
+    Args:
+        model: The model as it is trained, with any DDP or FSDP wrapper.
+        folder: Where the journal, the gradient dumps and the batches go.
+        every: Also dump the full gradients every so many steps. Spikes and nonfinite steps are dumped anyway; three
+            such dumps are kept.
+        cooldown: The steps after a spike's or a NaN's dump in which no other of that kind is written.
+        spike_factor: A gradient norm over this multiple of its recent median is a spike.
+        budget_bytes: The disk space for dumps and batches. The oldest dumps are deleted to stay within it, but never
+            that of the first spike, overflow or NaN.
+        per_rank: Under DDP, also journal each rank's gradients before the all-reduce.
+        on_nonfinite: At a NaN or Inf, "warn" goes on, "skip" skips the update, and "stop" raises NonfiniteError.
+        save_batch: Whether to save the batch of a spike or a nonfinite step.
+        on_norms: Called as `on_norms(norms, step)` with each step's norms by block, on the rank that writes the
+            journal.
+        replay: When to run a nonfinite step again, to find the line that made the NaN. "auto" waits until the run is
+            lost or the process ends, unless the step is to be skipped or to stop the run. "always" replays at once.
+            With "never" or False, torch is not patched.
+        on_fault: At a miswired step, a divergence or a stall, "warn" goes on, and "stop" raises TrainingFaultError.
     """
 
     def __init__(
@@ -75,7 +79,7 @@ class Recorder:
         self._model, self._warn = FoundModel(model, [model]), WarnOnce()
         self._last_step = -math.inf
         self._recording: Recording | None = None
-        self._open()  # a model that cannot be recorded is refused now, and not in the loop
+        self._open()  # raises now, and not in the loop, if the model cannot be recorded
 
     def _open(self) -> Recording:
         with process_hooks().steps.calls.paused():
@@ -110,7 +114,7 @@ class Recorder:
             process_hooks().unsubscribe(self)
 
     def handle(self, event: events.Event) -> None:
-        """For the hooks."""
+        """Receives the hooks' events. Not for users."""
         if self._recording and isinstance(event, events.TrainingEnded):
             recording, self._recording = self._recording, None
             recording.close(event)
@@ -121,24 +125,26 @@ class Recorder:
     def record(
         self, step: int, loss: float | Tensor | None = None, scaler: Any = None, *, lr: float | None = None
     ) -> None:
-        """Call it after backward, and before any clipping. `scaler` is a GradScaler, or the scale as a number."""
+        """Records a step. Call it after backward and before clipping. `scaler` is a GradScaler or the loss scale."""
         recording, hooks = self._recording or self._open(), process_hooks()
         with hooks.muted():
             event = RecordCalled(int(step), _number(loss), _number(lr), scaler)
             if event.step < self._last_step:
-                self._warn("the step went back, which reads as a resume; count steps over all epochs")
+                self._warn(
+                    "the step number went back, which gradtool takes for a resume; do not restart it at each epoch"
+                )
             self._last_step = event.step
             with self._warn.on_errors():
                 if not recording.machine.stack.refresh():
                     recording.close(events.TrainingEnded())
                     recording = self._new_recording()
                 recording.handle(event)
-            if not recording.machine.optimizers:  # so no update may end the step
+            if not recording.machine.optimizers:  # no update will come to end the step
                 hooks.tape.close()
 
 
 def _number(value: Any) -> float | None:
-    """Of any numeric type; the mean, if there are several."""
+    """Converts a number, an array or a tensor to a float: the mean, if it has several values."""
     if value is None:
         return None
     values = live.whole(value.detach()) if isinstance(value, Tensor) else value

@@ -14,17 +14,18 @@ from gradtool.training.modules import UNNAMED_CHILDREN, unwrapped
 
 
 class FoundModel(NamedTuple):
-    whole: nn.Module  # that has every weight
+    whole: nn.Module  # the single model, or a container of all the models and bare weights
     models: list[nn.Module]
 
 
 def known_modules(called: Iterable[nn.Module]) -> list[nn.Module]:
+    """The modules that the script has built or called, apart from those still being constructed."""
     modules = {id(module): module for module in (*list(built_modules.values()), *called)}
     return [module for module in modules.values() if private.is_constructed(module)]
 
 
 def wrapper_of(model: nn.Module, called: Iterable[nn.Module]) -> nn.Module:
-    """Such as DDP, through which it was called."""
+    """The wrapper through which the model was called, such as DDP, or else the model itself."""
     return next(
         (module for module in called if module is not model and unwrapped(module) is unwrapped(model)), model
     )
@@ -33,9 +34,9 @@ def wrapper_of(model: nn.Module, called: Iterable[nn.Module]) -> nn.Module:
 def find_models(
     weights: Mapping[int, Tensor], called: Mapping[int, nn.Module], earlier: Mapping[int, set[int]]
 ) -> FoundModel:
-    """The fewest modules that have these weights. Of equals, the one that the loop's calls went to.
+    """The fewest modules that hold these weights. A tie goes to the module that the loop calls.
 
-    `earlier` has the ids of a module's weights from before its forward pass, for which FSDP swaps them.
+    `earlier` has the ids of a module's weights before its forward pass, during which FSDP swaps them.
     """
     candidates = [
         (module, {*map(id, module.parameters()), *earlier.get(id(module), ())})
@@ -43,13 +44,13 @@ def find_models(
     ]
     missing, models = set(weights), []
 
-    def merit(candidate: tuple[nn.Module, set[int]]) -> tuple[int, ...]:
+    def score(candidate: tuple[nn.Module, set[int]]) -> tuple[int, ...]:
         module, held = candidate
         parts = [id(part) for part in module.modules()]
         return len(held & missing), sum(part in called for part in parts), id(module) in called, len(parts)
 
     while candidates := [candidate for candidate in candidates if candidate[1] & missing]:
-        model, held = max(candidates, key=merit)
+        model, held = max(candidates, key=score)
         models.append(model)
         missing -= held
     if len(models) == 1 and not missing:
@@ -66,6 +67,6 @@ def find_models(
             else next(name for name in names if name not in private.children_of(whole))
         )
         private.children_of(whole)[name] = model
-    loose: list[Any] = [weight for key, weight in weights.items() if key in missing]
-    private.parameters_of(whole).update({f"parameter_{at}": weight for at, weight in enumerate(loose)})
+    bare_weights: list[Any] = [weight for key, weight in weights.items() if key in missing]
+    private.parameters_of(whole).update({f"parameter_{at}": weight for at, weight in enumerate(bare_weights)})
     return FoundModel(whole, models)

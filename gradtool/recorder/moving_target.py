@@ -1,6 +1,6 @@
-"""Notices a loss whose target the model, or a copy of it, works out from other inputs, as in Q-learning.
+"""Detects a loss whose target is computed by the model, or a copy of it, from other inputs, as in Q-learning.
 
-Such a loss rises whenever its target moves, so a rise does not show a divergence.
+Such a loss rises whenever its target moves, so a rise is no sign of divergence.
 """
 
 from __future__ import annotations
@@ -20,6 +20,8 @@ _STEPS = 4
 
 
 class MovingTarget:
+    """Inspects the calls of the first steps, and marks the journal if it finds such a target."""
+
     def __init__(self, journal: Journal) -> None:
         self._journal, self._steps = journal, 0
 
@@ -31,12 +33,13 @@ class MovingTarget:
             trained = [call for call, is_trained in models if is_trained]
             for target in (call for call, is_trained in models if not is_trained):
                 if any(
-                    _shapes(call) == _shapes(target) and _has_other_inputs(call, target) for call in trained
+                    _weight_shapes(call) == _weight_shapes(target) and _has_other_inputs(call, target)
+                    for call in trained
                 ):
                     self._journal.mark(MOVING_TARGET)
 
 
-def _shapes(call: Call) -> list[object]:
+def _weight_shapes(call: Call) -> list[object]:
     return (
         [weight.shape for weight in call.function.parameters()]
         if isinstance(call.function, nn.Module)
@@ -45,24 +48,24 @@ def _shapes(call: Call) -> list[object]:
 
 
 def _last_models(backward: Call) -> Iterator[tuple[Call, bool]]:
-    """The modules whose results go into the loss through no other, each with whether its gradient comes back."""
+    """The module calls nearest to the loss, each with whether gradients flow back into it."""
     stack = [(backward, True)]
     seen = set(stack)
     while stack:
         call, is_trained = stack.pop()
-        if _shapes(call):
+        if _weight_shapes(call):
             yield call, is_trained
             continue
         outputs = (leaf for leaf in call.leaves() if isinstance(leaf, CallOutput))
-        new = {(one.call, is_trained and one.requires_grad) for one in outputs} - seen
+        new = {(output.call, is_trained and output.requires_grad) for output in outputs} - seen
         stack += new
         seen |= new
 
 
-def _has_other_inputs(one: Call, other: Call) -> bool:
-    """A reference or a teacher is given the model's own."""
+def _has_other_inputs(trained: Call, other: Call) -> bool:
+    """Whether two calls share no input. A teacher or a reference model gets the same inputs as the model."""
     given = (
-        {id(leaf.tensor) for call in with_ancestors([each]) for leaf in call.externals()}
-        for each in (one, other)
+        {id(leaf.tensor) for call in with_ancestors([root]) for leaf in call.externals()}
+        for root in (trained, other)
     )
     return not set.intersection(*given)

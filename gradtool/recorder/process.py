@@ -1,4 +1,4 @@
-"""The hooks and the tape of a process, which all its recorders share."""
+"""The hooks and the tape, of which a process has one set that all its recorders share."""
 
 from __future__ import annotations
 
@@ -19,14 +19,16 @@ from gradtool.recorder.stacks import patch_libraries
 from gradtool.recorder.trace.tape import Tape
 from gradtool.recorder.warn_once import WarnOnce
 
-# A forked child must not free its parent's batches: for pinned memory that calls CUDA, which aborts it.
+# Keeps the parent's batches alive in a forked child. Freeing pinned memory calls CUDA, which aborts the child.
 _inherited: list[object] = []
 
 
 class ProcessHooks:
+    """Installs the hooks while any recorder is subscribed, and delivers their events."""
+
     def __init__(self) -> None:
         self._listeners: weakref.WeakSet[events.Listener] = weakref.WeakSet()
-        self._rivals: list[threading.Thread] = []  # that were found training at once
+        self._concurrent_threads: list[threading.Thread] = []  # found training at the same time
         self.tape = Tape(self._emit)
         self._make_hooks()
         os.register_at_fork(after_in_child=self._in_child)
@@ -44,8 +46,8 @@ class ProcessHooks:
         self.outputs.switch(self, self.steps.calls.is_installed)
 
     def subscribe(self, listener: events.Listener, warn: WarnOnce, *, patches: bool = True) -> None:
-        """Until it unsubscribes, or is collected. The calls that are taped are those of this thread."""
-        if self._rivals and all(thread.is_alive() for thread in self._rivals):
+        """Sends events to the listener until it unsubscribes or is collected. Only this thread's calls are taped."""
+        if self._concurrent_threads and all(thread.is_alive() for thread in self._concurrent_threads):
             return
         self._listeners.add(listener)
         self.steps.warn = warn
@@ -56,7 +58,7 @@ class ProcessHooks:
             warn(f"this torch lacks {name}, so {part}")
         for patch in self.steps.patches:
             if not patch.is_found:
-                warn(f"this torch lacks {patch.name}, so the recorder does without it")
+                warn(f"this torch lacks {patch.name}, so the recorder cannot see calls to it")
 
     def unsubscribe(self, listener: events.Listener) -> None:
         self._listeners.discard(listener)
@@ -86,7 +88,10 @@ class ProcessHooks:
             self.outputs.calls = []
             self.outputs.switch(self, False)
         if isinstance(event, events.SecondThreadTrains):
-            self._rivals = [*filter(None, [self.steps.training_thread]), threading.current_thread()]
+            self._concurrent_threads = [
+                *filter(None, [self.steps.training_thread]),
+                threading.current_thread(),
+            ]
             self._listeners.clear()
         self.uninstall_if_unused()
 
@@ -95,7 +100,7 @@ class ProcessHooks:
         self._listeners.clear()
         self.steps.uninstall()
         self.tape = Tape(self._emit)
-        self._make_hooks()  # another thread may have held the old one's lock
+        self._make_hooks()  # another thread may have held the old hooks' lock at the fork
 
     def _on_exit(self) -> None:
         if self._listeners:
@@ -103,7 +108,7 @@ class ProcessHooks:
                 self._deliver(events.TrainingEnded(getattr(sys, "last_value", None), is_exiting=True))
             self._listeners.clear()
             self.uninstall_if_unused()
-        if multiprocessing.parent_process():  # its workers skip atexit
+        if multiprocessing.parent_process():  # multiprocessing's workers do not run atexit handlers
             exit_replays.run()
 
 

@@ -1,4 +1,4 @@
-"""What the ranks of a job tell each other about a step. Posting never waits, and no collective is started."""
+"""Exchanges small values between ranks through the job's key-value store. It never starts a collective."""
 
 from __future__ import annotations
 
@@ -20,35 +20,39 @@ Value = TypeVar("Value")
 
 
 class Patience:
-    """In seconds. A rank that does not come in time is not waited for again until it has caught up."""
+    """Timeouts in seconds. A rank that misses one is not waited for again until it has caught up."""
 
     brief = 2.0  # at a nonfinite step, and at the end
-    to_dump = 5.0  # among the ranks of a sharded model, which have just ended a backward pass together
+    to_dump = 5.0  # between a sharded model's ranks, which have just left backward together
     to_intervene = 30.0  # with `skip` or `stop`, which all ranks must do alike
-    for_a_replay = 300.0  # likewise; it ends before NCCL's own 10 minutes
+    for_a_replay = 300.0  # for another rank's replay, with `skip` or `stop`; under NCCL's 10 minutes
 
 
 class StepReport(NamedTuple):
-    team: int  # its first rank
+    """What each rank posts about each step."""
+
+    team: int  # the first rank of this rank's team
     loss: float | None
     has_bad_gradients: bool
-    spoiled: Figures | None  # its copy of the gradients, if that is not finite and another rank journals them
+    nonfinite_copy: Figures | None  # its replica's statistics, if nonfinite and another rank journals
     checksums: RankChecksums | None  # at the first step
     sums: StepSums | None
     spike: RankSpike | None
 
 
 class Shard(NamedTuple):
+    """What each rank of a sharded model posts about each measurement."""
+
     figures: Figures
-    is_bad: bool  # these, or the rank's loss
+    is_bad: bool  # its gradients or its loss are nonfinite
 
 
 class AllRanksResult(NamedTuple):
-    reports: dict[int, StepReport]  # of the ranks that were heard
+    reports: dict[int, StepReport]  # by rank, of those that reported in time
 
     @property
     def loss(self) -> float | None:
-        """The mean. A loss that the ranks have reduced themselves keeps its bits."""
+        """The mean over ranks. If all have the same loss, as after an all-reduce, it is returned exactly."""
         losses = [report.loss for report in self.reports.values() if report.loss is not None]
         return (
             sum(loss / len(losses) for loss in losses) if len(set(losses)) > 1 else next(iter(losses), None)
@@ -64,7 +68,7 @@ class AllRanksResult(NamedTuple):
 
 
 class Posted(Generic[Value]):
-    """A value that this rank has posted, and a way to those of the others."""
+    """One topic's values from several ranks. Creating it posts this rank's value, and does not wait."""
 
     def __init__(
         self, store: StoreAllGather | None, topic: Hashable, rank: int, ranks: Collection[int], value: Value
@@ -86,17 +90,17 @@ class Posted(Generic[Value]):
         return self.is_complete or not self._store or self._store.is_ready(self.topic, self.ranks)
 
     def collect(
-        self, patience: float, ranks: Collection[int] | None = None, *, are_due: bool = True
+        self, timeout: float, ranks: Collection[int] | None = None, *, are_due: bool = True
     ) -> dict[int, Value]:
-        """By rank, in order."""
+        """Waits up to `timeout` seconds for the missing ranks. Returns the values so far, sorted by rank."""
         if self._store and not self.is_complete:
             missing = [rank for rank in ranks or self.ranks if rank not in self._values]
-            self._values |= self._store.collect(self.topic, missing, patience, are_due=are_due)
+            self._values |= self._store.collect(self.topic, missing, timeout, are_due=are_due)
         return dict(sorted(self._values.items()))
 
 
 class RankSync:
-    """Joins the recorders of one job that write to one folder. In a single process it does nothing."""
+    """Connects the recorders of one job that write to one folder. In a single process it does nothing."""
 
     def __init__(self, folder: str, team: Team) -> None:
         self.team, self.rank = team, team.rank or 0
@@ -105,23 +109,25 @@ class RankSync:
 
     @property
     def is_cut_off(self) -> bool:
+        """Whether the store has failed, so that no other rank can be reached."""
         return bool(self._store and self._store.has_failed)
 
     def post(self, topic: Hashable, value: Value, ranks: Collection[int] | None = None) -> Posted[Value]:
-        """`ranks` are those that post to this topic: by default, all."""
+        """Posts this rank's value. `ranks` are those that post to this topic: by default, all."""
         return Posted(self._store, topic, self.rank, ranks or range(self.team.world), value)
 
-    def decide(self, topic: Hashable, proposal: Value, patience: float = 0) -> Value:
-        """Gives every rank the first proposal that was made. It makes its own after `patience` seconds."""
-        return self._store.decide(topic, proposal, patience) if self._store else proposal
+    def decide(self, topic: Hashable, proposal: Value, timeout: float = 0) -> Value:
+        """Returns the first proposal that any rank made. This rank waits `timeout` seconds before it proposes."""
+        return self._store.decide(topic, proposal, timeout) if self._store else proposal
 
-    def agree(self, topic: Hashable, ranks: Collection[int], patience: float | None) -> bool:
-        """Whether they have all come in time. Each gets the same answer. With None, this one refuses."""
-        return self._store.agree(topic, len(ranks), patience) if self._store else patience is not None
+    def agree(self, topic: Hashable, ranks: Collection[int], timeout: float | None) -> bool:
+        """A barrier that returns whether all ranks arrived in time, the same on each. A `timeout` of None refuses."""
+        return self._store.agree(topic, len(ranks), timeout) if self._store else timeout is not None
 
     def decision_on(self, topic: Hashable) -> Any:
-        """What `decide` has given any rank, or None. It does not wait."""
+        """The result of `decide` on this topic, or None if no rank has proposed yet. It does not wait."""
         return self._store.decision_on(topic) if self._store else None
 
     def is_first_to(self, topic: Hashable) -> bool:
+        """Whether this rank is the first to claim the topic."""
         return self.decide(topic, self.rank) == self.rank

@@ -1,4 +1,4 @@
-"""Puts together the recording of one model: a StepMachine and its listeners."""
+"""Assembles the recording of one model: a StepMachine and its listeners."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from gradtool.recorder.audits.auditor import Auditor
 from gradtool.recorder.audits.model import AuditedModel
 from gradtool.recorder.backup import Backup
 from gradtool.recorder.batches import BatchWriter
-from gradtool.recorder.curves import Curves
+from gradtool.recorder.curves import NormLogger
 from gradtool.recorder.dumps import DumpWriter
 from gradtool.recorder.faults import FaultPolicy
 from gradtool.recorder.folder import OutputFolder
@@ -53,17 +53,17 @@ class Recording:
         watch: GradientWatch | None = None,
         arguments: Callable[[], Mapping[str, Any]] = dict,
     ) -> None:
-        """Raises UsageError for a model that cannot be recorded. Without `optimizers`, it waits for `record`."""
-        stack, asked = stack_of(found.whole), os.fspath(settings.folder)
+        """Raises UsageError if the model cannot be recorded. Without `optimizers`, it measures only at `record`."""
+        stack, requested = stack_of(found.whole), os.fspath(settings.folder)
         if watch and not stack.takes_gradients:
             watch.refuse_if_taken(found)
         if settings.per_rank and stack.team.label is not None and len(stack.team.ranks) > 1:
             warn("per_rank is ignored, since this DDP does not span the whole job")
         elif settings.per_rank:
             stack.watch_own_gradients()
-        ranks = RankSync(asked, stack.team)
-        folder = OutputFolder(asked, ranks, warn, _checkpoint_bytes(stack))
-        curves = None if settings.on_norms is None else Curves(settings.on_norms, warn)
+        ranks = RankSync(requested, stack.team)
+        folder = OutputFolder(requested, ranks, warn, _checkpoint_bytes(stack))
+        curves = None if settings.on_norms is None else NormLogger(settings.on_norms, warn)
         self._journal = Journal(
             folder, ranks, warn, curves, on_write, is_new_attempt=count.is_fresh, command=settings.command
         )
@@ -74,6 +74,7 @@ class Recording:
         policy = FaultPolicy(self._journal, ranks, settings)
         audited = AuditedModel(stack, found.models, ranks, self._journal, count, is_manual=optimizers is None)
         self._auditor = Auditor(audited, policy.report, warn)
+        # The order matters: a listener may read what those before it have set on the measurement.
         listeners = (
             DumpWriter(stack, folder, ranks, settings, warn),
             SettingsListener(audited, arguments),
@@ -92,13 +93,13 @@ class Recording:
         if optimizers is not None:
             count.resume_with(stack.fingerprint, self._journal.step_after)
         self._warn = warn
-        # Ranks that have yet to make their process group would take each other for rivals.
+        # Before the process group exists, each rank would take the others for separate runs.
         if ranks.rank == 0 and (stack.team.rank is not None or os.environ.get("WORLD_SIZE", "1") == "1"):
             folder.claim()
 
     @property
     def steps(self) -> int:
-        """How many have ended. A loop that is too miswired to have any is counted by what it does have."""
+        """The number of finished steps. For a miswired loop that finishes none, its updates or backward passes."""
         return self.machine.steps or self._auditor.empty_steps
 
     def handle(self, event: Event) -> None:
@@ -113,10 +114,10 @@ class Recording:
 
 
 def _checkpoint_bytes(stack: PlainStack) -> int:
-    """An estimate, of the whole model with its optimizer."""
+    """Estimates the size of a checkpoint of the whole model with its optimizer state."""
     size = nbytes_of(list(stack.buffers().values()))
     for weight, shape in zip(stack.weights.values(), stack.whole_shapes().values(), strict=True):
-        # Adam's two moments, and beside 16-bit weights a master copy, in float32.
+        # Adam's two moments, plus a float32 master copy of a 16-bit weight.
         state = {4: 8, 8: 16}.get(weight.element_size(), 12) * weight.requires_grad
         size += math.prod(shape) * (weight.element_size() + state)
     return size

@@ -1,4 +1,4 @@
-"""What a recorder is told, however it was started."""
+"""A recorder's options, shared by `gradtool run`, `Recorder` and the callbacks. Recorder documents them."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ class Settings:
     on_norms: OnNorms | None = None
     replay: str | bool = "auto"
     on_fault: str = "warn"
-    steps: int | None = None  # after which `gradtool run` ends the command
-    command: str | None = None  # tells one `gradtool run` from another
+    steps: int | None = None  # `gradtool run --steps`
+    command: str | None = None  # an id that is unique to each `gradtool run`
 
     def __post_init__(self) -> None:
         if (
@@ -37,14 +37,14 @@ class Settings:
                 "every, cooldown and budget_bytes cannot be negative, and spike_factor must be above 1"
             )
         if self.on_nonfinite not in ("warn", "skip", "stop"):
-            raise UsageError(f"on_nonfinite is 'warn', 'skip' or 'stop', not {self.on_nonfinite!r}")
+            raise UsageError(f"on_nonfinite must be 'warn', 'skip' or 'stop', not {self.on_nonfinite!r}")
         if self.on_fault not in ("warn", "stop"):
-            raise UsageError(f"on_fault is 'warn' or 'stop', not {self.on_fault!r}")
+            raise UsageError(f"on_fault must be 'warn' or 'stop', not {self.on_fault!r}")
         self.replay = "never" if self.replay is False else self.replay
         if self.replay not in ("auto", "always", "never"):
-            raise UsageError(f"replay is 'auto', 'always', 'never' or False, not {self.replay!r}")
+            raise UsageError(f"replay must be 'auto', 'always', 'never' or False, not {self.replay!r}")
         if not (self.on_norms is None or callable(self.on_norms)):
-            raise UsageError("on_norms is a callable that takes a dict of norms and the step")
+            raise UsageError("on_norms must be a callable that takes a dict of norms and the step")
         refuse_url(without_secrets(os.fspath(self.folder)))
         self.folder = os.path.abspath(self.folder)
 

@@ -1,4 +1,4 @@
-"""Tells copies of a tensor from different tensors that ranks give the same name, as pipeline stages do."""
+"""Tells replicas of a tensor from different tensors with the same name on several ranks, as in a pipeline."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from gradtool.recorder.stacks.plain import PlainStack
 from gradtool.training import live
 from gradtool.training.figures import Figures
 
-_SAMPLE = 64  # of each weight's first values: enough to tell a copy from another tensor
+_SAMPLE = 64  # values from the start of each weight, enough to tell a replica from another tensor
 
 
 class RankChecksums(NamedTuple):
-    """Of one rank's part of the model."""
+    """Checksums of one rank's part of the model, at the first step."""
 
-    weights: Mapping[str, tuple[int, int]]  # checksums of where this rank's slice lies, and of its values
+    weights: Mapping[str, tuple[int, int]]  # by name: of the shard's position, and of its values
     gradients: int
 
 
@@ -33,15 +33,15 @@ def rank_checksums(stack: PlainStack, figures: Figures) -> RankChecksums:
 
 
 def _first_values(weight: Tensor) -> bytes:
-    """Nothing of a subclass, such as a float8 wrapper, which may not have them as plain memory."""
+    """The first values as bytes. Empty for a subclass such as a float8 wrapper, which may have no plain memory."""
     part = live.local(weight)
     if type(part) is not Tensor or part.layout != torch.strided:
         return b""
     return repr(next(live.blocks(part, _SAMPLE)).tolist()).encode()
 
 
-def false_copy(members: Sequence[RankChecksums]) -> str | None:
-    """A weight that differs between ranks that should have copies of it."""
+def mismatched_replica(members: Sequence[RankChecksums]) -> str | None:
+    """The name of a weight that differs between ranks that should hold replicas of it, or None."""
     seen: dict[tuple[str, int], int] = {}
     for member in members:
         for name, (place, values) in member.weights.items():
@@ -51,10 +51,10 @@ def false_copy(members: Sequence[RankChecksums]) -> str | None:
 
 
 def prefixes(teams: Mapping[int, Sequence[RankChecksums]]) -> dict[int, str]:
-    """By team, what goes before its names. Stages often number their layers from 0 each."""
+    """A prefix for each team's tensor names, if they clash, as when each pipeline stage numbers its layers from 0."""
     firsts = {team: members[0] for team, members in teams.items()}
     weights = {team: tuple(first.weights.items()) for team, first in firsts.items()}
-    # Lone ranks with the same weights are data parallel by hand, whether or not they have reduced their gradients.
+    # Single ranks with equal weights are hand-written data parallelism, so their names mean the same tensors.
     if len(set(weights.values())) == 1 and all(len(members) == 1 for members in teams.values()):
         return {}
     parts: dict[object, int] = {}

@@ -1,4 +1,4 @@
-"""Takes each step's fingerprints, and puts them on its measurement."""
+"""Takes each step's fingerprints for `gradtool compare`, and attaches them to the measurement."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import numpy as np
 
 from gradtool.recorder import events
 from gradtool.recorder.audits.model import AuditedModel
-from gradtool.recorder.fingerprints.batch import BatchSums, joined_batches, launch_batch_sums
-from gradtool.recorder.fingerprints.outputs import OutputSums, joined_outputs, output_sums
+from gradtool.recorder.fingerprints.batch import BatchSums, launch_batch_sums, merge_batch_sums
+from gradtool.recorder.fingerprints.outputs import OutputSums, merge_output_sums, output_sums
 from gradtool.recorder.fingerprints.step import StepSums
 from gradtool.recorder.fingerprints.weights import WeightSampler, local_weights
 from gradtool.recorder.hooks import events as hooks
@@ -23,14 +23,15 @@ class FingerprintListener:
     def __init__(self, model: AuditedModel) -> None:
         self._model, self._stack = model, model.stack
         self._earlier_passes = BatchSums()
-        self._last_pass: Callable[[], BatchSums] = BatchSums  # a GPU may still be copying it
+        # Read later, since a GPU may still be copying it.
+        self._last_pass: Callable[[], BatchSums] = BatchSums
         self._outputs: dict[str, OutputSums] = {}
         self._sampler: WeightSampler | None = None
-        self._entries: Floats | None = None  # the weights', at the last measurement
+        self._entries: Floats | None = None  # the sampled weight entries at the last measurement
         self._late: Callable[[], StepSums] | None = None
         self._read_by_hand: events.Measurement | None = None
         self._has_begun = False
-        self._is_smooth = True  # of this step's passes so far
+        self._is_smooth = True  # true of all this step's backward passes so far
 
     def handle(self, event: hooks.Event) -> None:
         match event:
@@ -43,7 +44,7 @@ class FingerprintListener:
                 measurement.sums = read()
                 may_edit = self._model.is_audited and not (is_on_every_rank or self._stack.takes_gradients)
                 self._read_by_hand = measurement if may_edit else None
-            case events.EveryRankReads() if self._read_by_hand:
+            case events.AllRanksWillRead() if self._read_by_hand:
                 self._note_edits(self._read_by_hand)
             case events.Committed(measurement) if self._sampler and not measurement.turn:
                 self._sampler.earlier, self._has_begun = self._entries, True
@@ -56,18 +57,18 @@ class FingerprintListener:
 
     def _after_pass(self) -> None:
         process = process_hooks()
-        self._earlier_passes = joined_batches([self._earlier_passes, self._last_pass()])
+        self._earlier_passes = merge_batch_sums([self._earlier_passes, self._last_pass()])
         self._last_pass = launch_batch_sums(given_tensors(last_pass(process.tape.segment.calls)))
         self._is_smooth &= process.outputs.is_smooth
         if process.outputs.calls:
-            self._outputs = joined_outputs(
+            self._outputs = merge_output_sums(
                 [self._outputs, output_sums(process.outputs.calls, self._stack.modules)]
             )
         process.outputs.switch(self, self._model.is_audited)
 
     def _launch(self) -> Callable[[], StepSums]:
         stack, earlier, last, outputs = self._stack, self._earlier_passes, self._last_pass, self._outputs
-        # Copies of the weights are sampled on one rank.
+        # Of replicated weights, only the first rank's are sampled.
         is_sampled = (stack.is_sharded or stack.team.is_first) and not stack.updates_in_backward
         parts = local_weights(stack, with_frozen=False) if is_sampled else {}
         if not (self._sampler and self._sampler.fits(parts)):
@@ -81,12 +82,12 @@ class FingerprintListener:
         def read() -> StepSums:
             self._entries = read_entries()
             weights = sampler.sums(self._entries) if has_weights else None
-            return StepSums(joined_batches([earlier, last()]), outputs, smooth, weights, start)
+            return StepSums(merge_batch_sums([earlier, last()]), outputs, smooth, weights, start)
 
         return read
 
     def _note_edits(self, measurement: events.Measurement) -> None:
-        """A script that sums its gradients over ranks, or divides them, does so after they were measured."""
+        """Measures the gradients again, in case the script has all-reduced or scaled them by hand."""
         self._read_by_hand = None
         if measurement.sums and (gradients := self._stack.gradients()):
             figures = self._stack.measure(gradients)

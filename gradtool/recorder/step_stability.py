@@ -1,4 +1,4 @@
-"""Takes each step's figures of stability, and at a spike the samples' shares and the batch."""
+"""Measures each step's stability signals. At a spike, also finds each sample's share and saves the batch."""
 
 from __future__ import annotations
 
@@ -30,14 +30,14 @@ from gradtool.runs.spikes import HISTORY, LEAST_HISTORY, WINDOW, rise_of
 from gradtool.runs.stability import Span, SpikeRecord, StepStability, rounded
 from gradtool.signals import Floats
 
-_LOGITS_AT_FIRST, _LOGITS_EVERY = 4, 10  # steps
+_LOGITS_AT_FIRST, _LOGITS_EVERY = 4, 10  # the logits are measured at the first 4 steps, and every tenth
 _NAMED_TENSORS, _DETAILED_SAMPLES, _LISTED_POSITIONS = 3, 4, 8
-_LEADS = 16
+_LEAD_HISTORY = 16
 _SPAN_SHARE = 0.75
 
 
 class _Launched(NamedTuple):
-    """A GPU's step is measured after its update, so all of this is taken before."""
+    """A step's inputs to this listener. They are taken early, since a late measurement arrives after the update."""
 
     logits: Callable[[], StepStability]
     moments: Callable[[], Mapping[int, float]]
@@ -53,17 +53,17 @@ class StabilityListener:
         self._samples, self._moments = SampleGradients(model.stack), SecondMoments()
         self._logits = Logits(model.stack, lambda: process_hooks().tape.wants_gradients())
         self._late: _Launched | None = None
-        # By turn: the last steps' norms and losses.
+        # The recent norms and losses, by the optimizer's turn in the step.
         self._history: dict[int, list[deque[float]]] = defaultdict(
             lambda: [deque(maxlen=HISTORY), deque(maxlen=HISTORY)]
         )
         self._clip: float | None = None
-        # The largest share over the median one, at audited steps.
-        self._leads: deque[float] = deque(maxlen=_LEADS)
+        # The leads of ordinary audited steps. A lead is the largest sample's share over the median share.
+        self._leads: deque[float] = deque(maxlen=_LEAD_HISTORY)
         self._trained: set[str] = set()  # the weights that have had gradients
         self._steps = self._settles_at = 0
         self._called: list[int] = []  # the ids of a recent forward pass's modules
-        self._chosen_for: object = None
+        self._choice_key: object = None
 
     def handle(self, event: hooks.Event) -> None:
         match event:
@@ -102,10 +102,10 @@ class StabilityListener:
                 samples.before_backward(next(iter(inputs.values()), None))
             case hooks.BackwardFinished():
                 samples.after_backward()
-                if process.outputs.calls:  # as at audited steps
+                if process.outputs.calls:  # only at audited steps
                     self._called = [call.module for call in process.outputs.calls]
             case hooks.Clipping(_, limit, is_of_norm):
-                # The limit is read only at a spike, since it may be on a GPU.
+                # The limit may be a tensor on a GPU, so it becomes a float only at a spike.
                 self._clip = limit if is_of_norm else 0.0  # type: ignore[assignment]
             case hooks.UpdateStarted() | RecordCalled():
                 self._steps += bool(samples.passes) or not self._steps
@@ -118,14 +118,14 @@ class StabilityListener:
                 process.steps.calls.watch_modules(samples.after_module, ())
 
     def _choose_layers(self, measurement: events.Measurement) -> None:
-        """Anew at each doubling of the step count, and when other weights get gradients."""
+        """Chooses the layers to watch: again whenever the step count doubles, or other weights get gradients."""
         called, self._called = self._called, []
-        occasion = self._steps.bit_length(), measurement.figures.layout.names
-        if called and occasion != self._chosen_for and not (measurement.is_bad or measurement.turn):
-            self._chosen_for = occasion
-            # All ranks must choose alike, and each rank of a sharded model has other norms.
-            alike = {name: 0.0 for name, weight in self._stack.weights.items() if weight.requires_grad}
-            self._samples.choose(called, alike if self._stack.is_sharded else _norms_of(measurement))
+        choice_key = self._steps.bit_length(), measurement.figures.layout.names
+        if called and choice_key != self._choice_key and not (measurement.is_bad or measurement.turn):
+            self._choice_key = choice_key
+            # All ranks must choose the same layers, but each rank of a sharded model has different norms.
+            uniform = {name: 0.0 for name, weight in self._stack.weights.items() if weight.requires_grad}
+            self._samples.choose(called, uniform if self._stack.is_sharded else _norms_of(measurement))
             process_hooks().steps.calls.watch_modules(self._samples.after_module, self._samples.watched)
 
     def _launch(self) -> _Launched:
@@ -152,7 +152,7 @@ class StabilityListener:
         )
 
     def _has_baseline(self, measurement: events.Measurement) -> bool:
-        """Weights that are unfrozen raise the norm, which is no batch's doing. Its history then starts over."""
+        """Whether spikes can be judged. Unfreezing weights raises the norm, so its history then starts over."""
         norms, _ = self._history[measurement.turn]
         if not self._trained.issuperset(names := measurement.figures.layout.names):
             self._trained.update(names)
@@ -161,7 +161,7 @@ class StabilityListener:
         return self._steps >= self._settles_at
 
     def _spike(self, measurement: events.Measurement, launched: _Launched) -> RankSpike | None:
-        """None unless the norm or this rank's loss rose."""
+        """This rank's evidence about a spike, or None unless the norm or this rank's loss rose."""
         pairs = zip((measurement.norm, measurement.loss), self._history[measurement.turn], strict=True)
         norm, loss = (rise_of(value, list(earlier), self._factor) for value, earlier in pairs)
         has_risen = bool(measurement.is_spike or norm or loss)
@@ -185,7 +185,9 @@ class StabilityListener:
                 launched.passes[0].form.sample_dim,
             )
             notes["positions"] = {
-                at: _largest_of(one) for at in largest if (one := found.positions[at]) is not None
+                at: _largest_of(shares_by_position)
+                for at in largest
+                if (shares_by_position := found.positions[at]) is not None
             }
         if measurement.is_spike or (norm and norm.is_outlier()) or (loss and loss.is_outlier(sample_rise)):
             taped = TapedStep(launched.segment, list(self._model.models), measurement.losses)
@@ -195,7 +197,7 @@ class StabilityListener:
         return spike
 
     def _sample_rise(self, shares: Floats, *, is_ordinary: bool) -> float | None:
-        """The largest share over the median one, as a multiple of that ratio's usual highs."""
+        """This step's lead, as a multiple of the second largest lead of recent ordinary steps."""
         lead = float(shares.max() / (median_low(shares.tolist()) or math.nan))
         if is_ordinary and math.isfinite(lead):
             self._leads.append(lead)
@@ -209,7 +211,7 @@ def _norms_of(measurement: events.Measurement) -> dict[str, float]:
 
 
 def _span_of(shares: Floats | None) -> Span | None:
-    """The shortest stretch of positions with most of the gradient, if that is at most half of those that have any."""
+    """The shortest span of positions with 3/4 of a sample's gradient, or None if it covers over half of them."""
     if shares is None or not np.isfinite(shares).all():
         return None
     sums = np.concatenate([[0], np.maximum(shares, 0).cumsum()])
@@ -222,21 +224,22 @@ def _span_of(shares: Floats | None) -> Span | None:
 
 
 def _largest_of(shares: Floats) -> list[tuple[int, float | None]]:
+    """The positions with the largest shares of a sample's gradient."""
     order = np.argsort(-shares)[:_LISTED_POSITIONS].tolist()
     return [(at, rounded(shares[at])) for at in order if shares[at] > 0]
 
 
 def _hash_of(launched: _Launched, sample: int) -> int | None:
-    """Of its first input, without padding. None if the tape has let go of that micro-batch."""
-    calls, start = launched.segment.calls, sum(one.form.samples for one in launched.passes)
+    """The hash of a sample's first input, without padding. None if the tape has dropped that micro-batch."""
+    calls, start = launched.segment.calls, sum(micro_batch.form.samples for micro_batch in launched.passes)
     spans = [*pairwise([0, *backward_ends(calls)])]
     for ((samples, _, dim), _), (first, end) in zip(launched.passes[::-1], spans[::-1], strict=False):
         if (start := start - samples) <= sample:
             inputs = given_tensors(calls[first:end]).items()
-            own = {
-                name: one.select(dim, sample - start)[None]
-                for name, one in inputs
-                if one.shape[dim : dim + 1] == (samples,)
+            sample_inputs = {
+                name: tensor.select(dim, sample - start)[None]
+                for name, tensor in inputs
+                if tensor.shape[dim : dim + 1] == (samples,)
             }
-            return next((sums[-1] for sums in launch_batch_sums(own)().hashes.values()), None)
+            return next((sums[-1] for sums in launch_batch_sums(sample_inputs)().hashes.values()), None)
     return None

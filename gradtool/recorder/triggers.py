@@ -1,4 +1,4 @@
-"""Decides when the recorder writes a full dump."""
+"""Decides at which steps the recorder dumps the full gradients."""
 
 from __future__ import annotations
 
@@ -16,16 +16,16 @@ PERIODIC, SPIKE, OVERFLOW, NONFINITE = "periodic", "spike", "overflow", "nonfini
 
 
 class Triggers:
-    """Each alarm cools down by itself, so that neither a spike nor a scaler's overflow hides a NaN after it."""
+    """Each kind of trigger has its own cooldown, so that a spike or an overflow does not hide a NaN after it."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._norms: deque[float] = deque(maxlen=WINDOW)
         self._last: dict[str, int] = {}
-        self._dumped: set[str] = set()  # since the last finite step
+        self._dumped: set[str] = set()  # the triggers dumped since the last finite step
 
     def reason(self, step: int, total: Summary, norm: float, has_scaler: bool) -> str | None:
-        """It must be given every step."""
+        """The trigger that fires at this step, or None. Call it at every step, with the unscaled norm."""
         settings = self._settings
         if total.nonfinite:
             alarm: str | None = OVERFLOW if has_scaler and total.nonfinite > total.nan else NONFINITE
@@ -42,11 +42,11 @@ class Triggers:
         return alarm in self._last and 0 <= step - self._last[alarm] <= self._settings.cooldown
 
     def spike_above(self, step: int) -> float:
-        """No norm up to this is a spike at that step."""
+        """A lower bound of the norms that would be a spike at this step."""
         if len(self._norms) < LEAST_HISTORY or self._is_cooling(SPIKE, step):
             return math.inf
         return (1 - 1e-6) * self._settings.spike_factor * median_low(self._norms) or math.inf
 
     def dumped(self, trigger: str) -> None:
-        """Further nonfinite steps in a row show nothing new. Until this is called, they are tried again."""
+        """Notes a successful dump. Until then, each further nonfinite step in a row triggers another attempt."""
         self._dumped.add(trigger)

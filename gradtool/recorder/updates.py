@@ -1,4 +1,4 @@
-"""Notices when an update leaves a weight, a buffer or the optimizer's state nonfinite."""
+"""Detects an update that leaves a weight, a buffer or the optimizer's state nonfinite."""
 
 from __future__ import annotations
 
@@ -35,22 +35,23 @@ from gradtool.runs.incidents import BAD_STATE, BAD_UPDATE, Incident, Origin
 from gradtool.training import live
 from gradtool.training.summaries import launch_summaries
 
-# After the first updates, each looks at a share of the weights. The next loss shows most of what that misses.
-_THOROUGH_UPDATES, _SHARES, _ALWAYS = 3, 16, 1 << 18
-_TENSOR_COST = 1 << 12  # looking at a tensor at all costs as much as this many elements
+# After the first 3 updates, each checks up to 1/16 of the weights, or all of a small model. The next loss shows most
+# of what that misses.
+_FULL_CHECKS, _MOST_PARTS, _PART_ELEMENTS = 3, 16, 1 << 18
+_TENSOR_COST = 1 << 12  # checking a tensor at all costs as much as this many elements
 _MOMENTS_EVERY = 200
-_SQUARES = ("exp_avg_sq", "square_avg", "sum")
+_SECOND_MOMENT_KEYS = ("exp_avg_sq", "square_avg", "sum")
 
 
 class _Update(NamedTuple):
     measurement: events.Measurement
     optimizer: weakref.ref[Optimizer]
     site: Site
-    seen_finite: Collection[str]
+    checked: Collection[str]
 
 
-def _find_spoiled(tensors: Mapping[str, Tensor]) -> Callable[[], list[str]]:
-    """The result waits for a GPU, and gives the names. A -inf alone is taken for a mask's, unless it is in a weight."""
+def _launch_check(tensors: Mapping[str, Tensor]) -> Callable[[], list[str]]:
+    """Launches a search for the names of nonfinite tensors. A -inf outside a weight is assumed to be a mask."""
     names = [name for name, tensor in tensors.items() if has_numbers(tensor) and not is_freed(tensor)]
     if not names:
         return list
@@ -66,12 +67,12 @@ def _find_spoiled(tensors: Mapping[str, Tensor]) -> Callable[[], list[str]]:
     return result
 
 
-def _spoiled(tensors: Mapping[str, Tensor]) -> list[str]:
-    return _find_spoiled(tensors)()
+def _nonfinite_names(tensors: Mapping[str, Tensor]) -> list[str]:
+    return _launch_check(tensors)()
 
 
 class UpdateCheck:
-    """What was nonfinite from the start, such as an observer's bounds, may be meant so, and is never reported."""
+    """Checks after each update. It ignores tensors that were nonfinite from the start, such as an observer's bounds."""
 
     def __init__(
         self,
@@ -83,13 +84,13 @@ class UpdateCheck:
     ) -> None:
         self._stack, self._models, self._settings = stack, models, settings
         self._reporter, self._backup = reporter, backup
-        self._known: set[str] | None = None
+        self._known_nonfinite: set[str] | None = None
         self._reported: set[str] = set()
-        self._last: _Update | None = None  # if it looked sound, and no bad step has come since
-        self._spoiling: Incident | None = None  # the update that spoiled the weights
-        self._unread: Callable[[bool], bool] | None = None  # the last update's check, which a GPU has queued
+        self._last: _Update | None = None  # the last update, if it passed and no bad step has come since
+        self._bad_update: Incident | None = None  # the update that made the weights nonfinite
+        self._unread: Callable[[bool], bool] | None = None  # the last check, while it is queued on a GPU
         self._updates = 0
-        self.has_spoiled_weights = False
+        self.has_nonfinite_weights = False
 
     def handle(self, event: hooks.Event) -> None:
         match event:
@@ -98,21 +99,21 @@ class UpdateCheck:
             ):
                 self._read_check()
             case events.WillMeasure():
-                event.is_needed_now |= self._updates % _MOMENTS_EVERY == 0 or self.has_spoiled_weights
+                event.is_needed_now |= self._updates % _MOMENTS_EVERY == 0 or self.has_nonfinite_weights
             case events.Committed(measurement) if (
                 measurement.is_late and self._last and self._last.measurement is measurement
             ):
-                if measurement.is_bad:  # so its update is not to blame
+                if measurement.is_bad:  # then the gradients are to blame, not the update
                     self._last = self._unread = None
             case events.Committed(measurement):
                 self._read_check()
-                if self._known is None:
-                    spoiled = _spoiled({**self._stack.values(), **self._stack.buffers()})
-                    self._known = {name for name in spoiled if ".running_" not in f".{name}"}
+                if self._known_nonfinite is None:
+                    spoiled = _nonfinite_names({**self._stack.values(), **self._stack.buffers()})
+                    self._known_nonfinite = {name for name in spoiled if ".running_" not in f".{name}"}
                 if not measurement.is_bad:
-                    if self.has_spoiled_weights:
-                        self._forget_restored_weights(self._known)
-                    self.has_spoiled_weights, self._reporter.harmless_buffers = False, self._known
+                    if self.has_nonfinite_weights:
+                        self._forget_restored_weights(self._known_nonfinite)
+                    self.has_nonfinite_weights, self._reporter.harmless_buffers = False, self._known_nonfinite
                 elif not self.check_last_update():
                     self._last = None
             case events.Updated(optimizer, commit):
@@ -122,48 +123,51 @@ class UpdateCheck:
                     if commit and not commit.measurement.is_bad:
                         self._check(commit.measurement, optimizer)
                     elif commit:
-                        self.accept_spoiled_weights()
+                        self.note_nonfinite_weights()
                 finally:
                     if self._backup:
                         self._backup.drop_update()
 
-    def accept_spoiled_weights(self) -> bool:
-        """Whether any weight has turned nonfinite, of a cause that is known. Its effects are then no news."""
-        if not self.has_spoiled_weights and (names := self._news(self._stack.values())):
-            self._known, self.has_spoiled_weights = {*(self._known or ()), *names}, True
-        return self.has_spoiled_weights
+    def note_nonfinite_weights(self) -> bool:
+        """Returns whether any weight has turned nonfinite, of a known cause. Such weights are not reported again."""
+        if not self.has_nonfinite_weights and (names := self._newly_nonfinite(self._stack.values())):
+            self._known_nonfinite, self.has_nonfinite_weights = {*(self._known_nonfinite or ()), *names}, True
+        return self.has_nonfinite_weights
 
     def _forget_restored_weights(self, known: set[str]) -> None:
-        """A script may go back to a checkpoint after a NaN."""
-        known -= self._stack.weights.keys() - set(_spoiled(self._stack.values()))
-        if (incident := self._spoiling) and incident.origin and incident.origin.name not in known:
+        """Forgets the weights that are finite again, since a script may reload a checkpoint after a NaN."""
+        known -= self._stack.weights.keys() - set(_nonfinite_names(self._stack.values()))
+        if (incident := self._bad_update) and incident.origin and incident.origin.name not in known:
             self._reporter.amend(replace(incident, action="undone"))
-        self._spoiling = None
+        self._bad_update = None
 
     def check_last_update(self) -> bool:
-        """Reports it, if it is what spoiled this step. A weight that was finite after it had another cause."""
+        """Checks all weights, and reports the last update if it caused this bad step. Returns whether it did.
+
+        A weight that was checked and finite after that update must have another cause.
+        """
         if self._read_check():
             return True
-        last, names = self._last, self._news(self._stack.values()) if self._last else []
-        if not last or not names or any(name in last.seen_finite for name in names):
+        last, names = self._last, self._newly_nonfinite(self._stack.values()) if self._last else []
+        if not last or not names or any(name in last.checked for name in names):
             return False
         self._report_update(last, names, has_its_gradient=False)
         return True
 
-    def _news(self, tensors: Mapping[str, Tensor]) -> list[str]:
-        return [name for name in _spoiled(tensors) if name not in (self._known or ())]
+    def _newly_nonfinite(self, tensors: Mapping[str, Tensor]) -> list[str]:
+        return [name for name in _nonfinite_names(tensors) if name not in (self._known_nonfinite or ())]
 
     def _check(self, measurement: events.Measurement, optimizer: Optimizer) -> None:
         self._updates += 1
         weights = self._stack.weights
-        is_thorough = measurement.is_spike or self._backup is not None or self._updates <= _THOROUGH_UPDATES
-        share = self._stack.values(None if is_thorough else self._share_of(measurement))
-        self._last = update = _Update(measurement, weakref.ref(optimizer), site_of_caller(), share.keys())
+        is_full = measurement.is_spike or self._backup is not None or self._updates <= _FULL_CHECKS
+        checked = self._stack.values(None if is_full else self._names_to_check(measurement))
+        self._last = update = _Update(measurement, weakref.ref(optimizer), site_of_caller(), checked.keys())
         buffers = {} if "buffer" in self._reported else self._stack.buffers()
-        found = _find_spoiled({**share, **buffers})
-        self._unread = partial(self._judge, update, found, buffers, process_hooks().tape.segment)
-        # A model so small that each update looks at all of it does not keep a GPU busy.
-        if is_thorough or len(share) == len(measurement.figures.layout.names) or not self._stack.is_queued:
+        found = _launch_check({**checked, **buffers})
+        self._unread = partial(self._report_check, update, found, buffers, process_hooks().tape.segment)
+        # A model small enough to be checked whole does not keep a GPU busy, so waiting costs nothing.
+        if is_full or len(checked) == len(measurement.figures.layout.names) or not self._stack.is_queued:
             self._read_check(is_late=False)
         if self._last is None:
             return
@@ -175,19 +179,22 @@ class UpdateCheck:
                 if isinstance(value, Tensor) and value.shape == weight.shape
             }
             self._report_state(
-                measurement, "moments", moments, self._news(moments), process_hooks().tape.segment
+                measurement, "moments", moments, self._newly_nonfinite(moments), process_hooks().tape.segment
             )
         if self._backup:
-            self._backup.keep_buffers()
+            self._backup.save_buffers()
 
     def _read_check(self, *, is_late: bool = True) -> bool:
-        """Whether it has reported the last update. By the next backward pass, waiting leaves the GPU with work."""
+        """Reads the queued check, and returns whether it reported the update.
+
+        It is read at the next backward pass, when the GPU has work queued.
+        """
         if self._last and self._last.measurement.is_pending:
             return False
         unread, self._unread = self._unread, None
         return bool(unread and unread(is_late))
 
-    def _judge(
+    def _report_check(
         self,
         update: _Update,
         found: Callable[[], list[str]],
@@ -195,46 +202,52 @@ class UpdateCheck:
         segment: Segment,
         is_late: bool,
     ) -> bool:
-        names = [name for name in found() if name not in (self._known or ())]
-        is_news = not self.has_spoiled_weights and any(name in update.seen_finite for name in names)
-        if is_news and (weights := self._news(self._stack.values())):
+        names = [name for name in found() if name not in (self._known_nonfinite or ())]
+        is_new = not self.has_nonfinite_weights and any(name in update.checked for name in names)
+        if is_new and (weights := self._newly_nonfinite(self._stack.values())):
             self._report_update(update, weights, has_its_gradient=not is_late)
             return True
         self._report_state(
-            update.measurement, "buffer", buffers, [one for one in names if one in buffers], segment
+            update.measurement, "buffer", buffers, [name for name in names if name in buffers], segment
         )
         return False
 
-    def _share_of(self, measurement: events.Measurement) -> Sequence[str]:
-        """Every nth of the weights that have gradients."""
+    def _names_to_check(self, measurement: events.Measurement) -> Sequence[str]:
+        """Every nth of the weights that have gradients, from an offset that rotates with each update."""
         names = measurement.figures.layout.names
-        shares = min(_SHARES, (measurement.figures.total.numel + _TENSOR_COST * len(names)) // _ALWAYS + 1)
-        return names[self._updates % shares :: shares]
+        parts = min(
+            _MOST_PARTS, (measurement.figures.total.numel + _TENSOR_COST * len(names)) // _PART_ELEMENTS + 1
+        )
+        return names[self._updates % parts :: parts]
 
     def _report_update(self, update: _Update, names: list[str], *, has_its_gradient: bool) -> None:
+        """Reports an update that made these weights nonfinite, and undoes it if there is a backup."""
         optimizer, action = update.optimizer(), self._settings.on_nonfinite
         is_in_budget = self._reporter.budget.take(BAD_UPDATE)
         origin = self._origin(update, names, has_its_gradient=has_its_gradient) if is_in_budget else None
         self._last = None
         if not (has_its_gradient and optimizer and self._backup and self._backup.restore_update(optimizer)):
             action = {"skip": "warn", "stop": "spoiled"}.get(action, action)
-            self.accept_spoiled_weights()
+            self.note_nonfinite_weights()
         incident = Incident(BAD_UPDATE, update.measurement.step, origin, action=action)
-        is_own = self._reporter.report(incident, (BAD_UPDATE, incident.step))
-        self._spoiling = incident if is_own and self.has_spoiled_weights else None
+        has_reported = self._reporter.report(incident, (BAD_UPDATE, incident.step))
+        self._bad_update = incident if has_reported and self.has_nonfinite_weights else None
         if self._settings.on_nonfinite == "stop":
             raise stop_error(incident)
 
     def _origin(self, update: _Update, names: list[str], *, has_its_gradient: bool) -> Origin:
+        """Finds why the update made the first of these weights nonfinite."""
         name, optimizer, figures = names[0], update.optimizer(), update.measurement.figures
         weight = self._stack.weights[name]
         groups = optimizer.param_groups if optimizer else []
-        group = next((one for one in groups if any(held is weight for held in one["params"])), {})
+        group = next(
+            (candidate for candidate in groups if any(held is weight for held in candidate["params"])), {}
+        )
         row = figures.table.rows[figures.layout.names.index(name)] if name in figures.layout.names else None
         was_zero = row is not None and row[ZEROS] == row[NUMEL] > 0 and not self._stack.is_sharded
         gradient = torch.zeros_like(weight) if was_zero else weight.grad if has_its_gradient else None
         lines, within = lines_of(update.site), None
-        # torch's own optimizers have no line of the user's to show.
+        # Only a custom optimizer has a line of the user's to trace.
         is_custom = not type(optimizer).__module__.startswith("torch.")
         may_run = not (self._reporter.obstacle or self._stack.is_sharded)
         if optimizer and group and is_custom and gradient is not None and may_run:
@@ -257,7 +270,7 @@ class UpdateCheck:
         names: list[str],
         segment: Segment,
     ) -> None:
-        """Of buffers and of moments, only the first that goes bad."""
+        """Reports nonfinite buffers or optimizer state, once for each of the two."""
         if not names:
             return
         self._reported.add(cause)
@@ -308,12 +321,13 @@ def _huge_input(taped: TapedStep) -> tuple[Call, Tensor] | None:
 
 
 def _cause_of_update(weight: Tensor, group: Mapping[str, Any], state: Mapping[str, Any]) -> str | None:
+    """ "rate", "state" or "epsilon", if the learning rate, the optimizer's state or fp16's lost epsilon is to blame."""
     epsilon, rate = group.get("eps"), group.get("lr")
     if rate is not None and not math.isfinite(rate):
         return "rate"
     moments = {key: value for key, value in state.items() if has_numbers(value)}
     if any(
-        flaws_of(value) or (key in _SQUARES and (numbers_of(value) < 0).any())
+        flaws_of(value) or (key in _SECOND_MOMENT_KEYS and (numbers_of(value) < 0).any())
         for key, value in moments.items()
     ):
         return "state"

@@ -99,7 +99,7 @@ def test_the_runs_own_tokenizer_is_found_unless_there_are_two(cli, batch, tmp_pa
     assert cli.json("batch", batch)["samples"][0]["text"] == HOSTILE
     saved(byte_tokenizer(reverse=True), tmp_path / "work" / "other" / "checkpoint-10")
     outcome = cli("batch", batch, "--format", "json")
-    assert outcome.json["samples"][0]["text"] is None and "name the run's with --tokenizer" in outcome.err
+    assert outcome.json["samples"][0]["text"] is None and "choose one with --tokenizer" in outcome.err
 
 
 def test_it_imports_no_torch_and_runs_no_code_of_the_tokenizer(batch, tmp_path):
@@ -150,7 +150,7 @@ def test_bad_input_is_named(cli, batch, tmp_path):
     )
     assert "holds no tokenizer.json" in cli.error("batch", batch, "--tokenizer", batch.parent)
     assert "is not a tokenizer.json" in cli.error("batch", batch, "--tokenizer", batch)
-    assert "is no folder" in cli.error("batch", batch, "--tokenizer", tmp_path / "not" / "there")
+    assert "is not a folder" in cli.error("batch", batch, "--tokenizer", tmp_path / "not" / "there")
     for record, cause in [
         ({"version": 2}, "upgrade gradtool"),
         ({"version": 1, "step": "x"}, "damaged metadata"),

@@ -74,7 +74,7 @@ def test_a_logger_that_raises_changes_nothing(tmp_path):
     assert (called, len(said)) == ([0, 1, 2], 1)
     torch.testing.assert_close(model.state_dict(), train(tmp_path, None)[0].state_dict(), rtol=0, atol=0)
     assert gradtool.load_run(tmp_path / "failing").steps()["step"] == [0, 1, 2]
-    with pytest.raises(ValueError, match="on_norms is a callable"):
+    with pytest.raises(ValueError, match="on_norms must be a callable"):
         gradtool.Recorder(model, tmp_path, on_norms="wandb")
 
 

@@ -28,8 +28,8 @@ def never_cleared(folder, steps=30, rate=0.02, **options):
 def test_a_recorder_stops_at_a_fault_if_asked_to(tmp_path, capsys):
     with pytest.raises(gradtool.TrainingFaultError, match="step 1: 6 tensors are updated with old gradients"):
         never_cleared(tmp_path, on_fault="stop")
-    assert capsys.readouterr().err.endswith("gradtool: training is stopped here, for that fault\n")
-    with pytest.raises(gradtool.GradtoolError, match="on_fault is 'warn' or 'stop'"):
+    assert capsys.readouterr().err.endswith("gradtool: stopping the training because of the fault above\n")
+    with pytest.raises(gradtool.GradtoolError, match="on_fault must be 'warn' or 'stop'"):
         never_cleared(tmp_path, on_fault="skip")
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from gradtool.recorder.automatic import Fit
-from gradtool.recorder.fingerprints.batch import joined_batches, launch_batch_sums
+from gradtool.recorder.fingerprints.batch import launch_batch_sums, merge_batch_sums
 from gradtool.runs.fingerprints import fingerprints_in
 from gradtool.training import live
 from gradtool.training.slices import indices_within
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("nothing_compiled")
 
 
 def hashes(*passes):
-    return joined_batches(launch_batch_sums(inputs)() for inputs in passes).as_record()["hashes"]
+    return merge_batch_sums(launch_batch_sums(inputs)() for inputs in passes).as_record()["hashes"]
 
 
 def images(seed=0):

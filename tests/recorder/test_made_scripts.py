@@ -24,7 +24,7 @@ def test_no_bit_changes(tmp_path, ranks, scripts):
     )
     assert bare.stdout.count(f"exits {[0] * ranks}") == scripts, bare.stderr
     assert sorted(recorded.stdout.splitlines()) == sorted(bare.stdout.splitlines())
-    assert "of its own" not in recorded.stderr and "not recording in step" not in recorded.stderr
+    assert "internal error" not in recorded.stderr and "not recording in step" not in recorded.stderr
     for seed, said in enumerate(re.split(r"ended \d+\n", recorded.stderr)[:scripts]):
         parts = parts_of(seed, ranks)
         if parts["fault"] is None:

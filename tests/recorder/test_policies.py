@@ -186,7 +186,7 @@ def test_the_saved_batch_and_rng_give_the_step_again(tmp_path):
 @pytest.mark.parametrize(
     ("options", "kept"), [({}, True), ({"save_batch": False}, False), ({"budget_bytes": 2000}, False)]
 )
-@pytest.mark.filterwarnings("ignore:.*left out")
+@pytest.mark.filterwarnings("ignore:.*budget_bytes")
 def test_a_spike_s_batch_is_saved_too_unless_it_is_private_or_too_large(tmp_path, options, kept):
     model = Net()
     optimizer = adam(model)

@@ -261,7 +261,7 @@ def test_trainings_with_folders_of_their_own_are_apart(folder):
 
 
 def test_a_sharded_model_is_not_recorded_in_part(folder):
-    assert "so steps are left out" in outcomes(folder, a_shard_is_missing)[1][0][0]
+    assert "so the journal lacks these steps" in outcomes(folder, a_shard_is_missing)[1][0][0]
     assert os.listdir(folder / "a_shard_is_missing") == []
 
 

@@ -111,7 +111,7 @@ def test_when_it_dumps(tmp_path):
 
 def test_the_budget_keeps_the_first_bad_dump_across_a_resume(tmp_path):
     foreign = write(tmp_path / "step_1.safetensors", {"w": [1]}).read_bytes()
-    with pytest.warns(RuntimeWarning, match="not the recorder's"):
+    with pytest.warns(RuntimeWarning, match="not written by the recorder"):
         record(tmp_path, [1, 1, 1, NAN, 1, 1, 1, 1], every=1, budget_bytes=13_000)
     assert dumped(tmp_path) == [1, 3, 6, 7]
     with pytest.warns(RuntimeWarning, match="same step is kept"):

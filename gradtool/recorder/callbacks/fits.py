@@ -1,4 +1,4 @@
-"""What each framework trains, and how its log numbers the steps. It imports neither."""
+"""Describes a Trainer or Lightning run as a Fit, without importing either library."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def trainer_fit(model: nn.Module, optimizer: Any, state: Any, args: Any) -> Fit:
 
 
 def lightning_fit(trainer: Any) -> Fit:
-    """Its dumps hold what its own hooks see, which is after `unscale_`."""
+    """Measures the gradients after `unscale_`, so that the dumps hold what Lightning's own hooks see."""
     module = trainer.lightning_module
     step, arguments = partial(lightning_step, trainer), lambda: {"hparams": module.hparams}
     return Fit(module, trainer.optimizers, step, arguments, measures_unscaled=True)

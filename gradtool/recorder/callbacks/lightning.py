@@ -13,7 +13,7 @@ from gradtool.training.saving import PathLike
 
 
 class LightningRecorder(Callback):
-    """Takes the Recorder's arguments, less the model. Steps count from 0, as in metrics.csv."""
+    """Records a Lightning run. Takes Recorder's arguments without the model. Steps count from 0, as in metrics.csv."""
 
     def __init__(self, folder: PathLike, every: int | None = None, **options: Any) -> None:
         self._settings = Settings(folder, every, **options)

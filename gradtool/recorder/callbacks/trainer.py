@@ -13,7 +13,7 @@ from gradtool.training.saving import PathLike
 
 
 class TrainerRecorder(TrainerCallback):
-    """Takes the Recorder's arguments, less the model. Steps count from 1, as in trainer_state.json."""
+    """Records a Trainer's run. Takes Recorder's arguments without the model. Steps count from 1, as in its log."""
 
     def __init__(self, folder: PathLike, every: int | None = None, **options: Any) -> None:
         self._settings = Settings(folder, every, **options)

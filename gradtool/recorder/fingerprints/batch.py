@@ -1,4 +1,4 @@
-"""Hashes a step's inputs, so that the order of the samples and their split over passes and ranks do not matter."""
+"""Hashes a step's inputs, independently of the samples' order and of their split over micro-batches and ranks."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from gradtool.recorder.trace.operands import is_plain
 from gradtool.training import live
 
 _PRIME = (1 << 31) - 1
-_TOKENS, _FEATURES = 4096, 128  # of each sample: the first of its tokens, or some of its other values
-_MOST_SAMPLES = 4096  # of one pass; more are the nodes of a graph or the like, and would take long
+_TOKENS, _FEATURES = 4096, 128  # hashed per sample: its first tokens, or a spread of its other values
+_MOST_SAMPLES = 4096  # per micro-batch; more are probably a graph's nodes, and would be slow
 _MASK = "attention_mask"
 # A batch with less content than this could be recovered from its hash by trying every possible batch.
 _FEWEST_TOKENS, _FEWEST_VALUES = 16, 4
@@ -24,6 +24,8 @@ Hashes = NDArray[np.uint64]
 
 
 class BatchSums(NamedTuple):
+    """The sum of the hashes of a batch's samples, which can be added to another part's."""
+
     samples: int = 0
     entries: int = 0  # of the first input
     # By input, the sum of its samples' hashes. With an attention mask, a second sum leaves the padding out.
@@ -31,15 +33,15 @@ class BatchSums(NamedTuple):
     is_guessable: bool = False  # a micro-batch is so small that its hash would reveal it
 
     def as_record(self) -> dict[str, Any]:
-        """The hashes are averaged, so that ranks which share their batch count as one."""
+        """The journal's record. The hashes are averaged, so that ranks which share a batch count as one."""
         inverse = pow(self.samples, -1, _PRIME)
         means = {
-            name: [f"{one * inverse % _PRIME:08x}" for one in sums] for name, sums in self.hashes.items()
+            name: [f"{total * inverse % _PRIME:08x}" for total in sums] for name, sums in self.hashes.items()
         }
         return {"samples": self.samples, "entries": self.entries, "hashes": means}
 
 
-def joined_batches(parts: Iterable[BatchSums]) -> BatchSums:
+def merge_batch_sums(parts: Iterable[BatchSums]) -> BatchSums:
     samples, entries, hashes, is_guessable = 0, 0, dict[str, tuple[int, ...]](), False
     for part in parts:
         samples, entries = samples + part.samples, entries + part.entries
@@ -50,18 +52,23 @@ def joined_batches(parts: Iterable[BatchSums]) -> BatchSums:
 
 
 def launch_batch_sums(inputs: Mapping[str, Tensor]) -> Callable[[], BatchSums]:
-    """Of one forward pass. The first input's first dimension counts the samples. The result waits for a GPU."""
+    """Launches the hash of one micro-batch. The samples lie along the first input's first dimension."""
     inputs = {
-        name: one for name, one in inputs.items() if is_plain(one) and one.numel() and not one.is_complex()
+        name: tensor
+        for name, tensor in inputs.items()
+        if is_plain(tensor) and tensor.numel() and not tensor.is_complex()
     }
     first = next(iter(inputs.values()), None)
     if first is None or (samples := len(first)) > _MOST_SAMPLES:
         return BatchSums
     entries = first.numel()
     copies = {
-        name: live.host_copy(_some_of_each_sample(one if len(one) == samples else one.reshape(samples, -1)))
-        for name, one in inputs.items()
-        if len(one) == samples or (one.ndim == 1 and len(one) % samples == 0)  # as flattened labels are
+        name: live.host_copy(
+            _hashed_values(tensor if len(tensor) == samples else tensor.reshape(samples, -1))
+        )
+        for name, tensor in inputs.items()
+        if len(tensor) == samples
+        or (tensor.ndim == 1 and len(tensor) % samples == 0)  # as flattened labels are
     }
 
     main = next((name for name in copies if name != _MASK), _MASK)
@@ -70,8 +77,8 @@ def launch_batch_sums(inputs: Mapping[str, Tensor]) -> Callable[[], BatchSums]:
     def read() -> BatchSums:
         rows = {name: copy().numpy().astype(np.uint64) for name, copy in copies.items()}
         mask = rows[_MASK] > 0 if _MASK in rows else None
-        forms = [_sample_hashes(rows, None)] + ([] if mask is None else [_sample_hashes(rows, mask)])
-        sums = {name: tuple(int((form[name] % _PRIME).sum()) for form in forms) for name in rows}
+        variants = [_sample_hashes(rows, None)] + ([] if mask is None else [_sample_hashes(rows, mask)])
+        sums = {name: tuple(int((variant[name] % _PRIME).sum()) for variant in variants) for name in rows}
         return BatchSums(samples, entries, sums, not _has_content(rows[main], mask, fewest))
 
     return read
@@ -92,8 +99,8 @@ def _has_content(rows: Hashes, mask: NDArray[np.bool_] | None, fewest: int) -> b
     return False
 
 
-def _some_of_each_sample(tensor: Tensor) -> Tensor:
-    """A row of integers for each sample. Floats are rounded to bfloat16, so that a cast to that leaves the hash."""
+def _hashed_values(tensor: Tensor) -> Tensor:
+    """A row of integers for each sample. Floats are rounded to bfloat16, so that casting to it keeps the hash."""
     if _is_token_ids(tensor):
         return tensor[:, :_TOKENS]
     positions = live.sample_positions(tensor.numel() // len(tensor), _FEATURES, tensor.device)
@@ -106,7 +113,7 @@ def _some_of_each_sample(tensor: Tensor) -> Tensor:
 
 
 def _sample_hashes(rows: Mapping[str, Hashes], mask: NDArray[np.bool_] | None) -> dict[str, Hashes]:
-    """Each input's hash depends on the first's, so that swapped labels show, and a label alone cannot be guessed."""
+    """Each sample's hash, by input. Each includes the first input's, so swapped labels show and cannot be guessed."""
     hashes: dict[str, Hashes] = {}
     for name, values in rows.items():
         factors = _factors()[: values.shape[1]]
@@ -122,7 +129,7 @@ def _factors() -> Hashes:
 
 
 def _mixed(values: Hashes) -> Hashes:
-    """Multiply and xor-shift, twice, so that the sum over samples is no linear function of their values."""
+    """Mixes the bits by multiply and xor-shift, so that the sum over samples is not linear in their values."""
     for _ in range(2):
         values = values * np.uint64(0x9E3779B97F4A7C15)
         values ^= values >> np.uint64(29)

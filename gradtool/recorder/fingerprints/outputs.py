@@ -1,4 +1,4 @@
-"""Measures each module's output, at audited steps. It is the process's, since a recording begins after backward."""
+"""Measures the RMS of each module's output at audited steps."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _MOST_CALLS = 20_000  # before one backward pass
 
 
 class ModuleCall(NamedTuple):
+    """The sum of squares of one module call's output, still on its device."""
+
     module: int  # its id
     dtype: torch.dtype
     numel: int
@@ -35,31 +37,33 @@ class OutputSums(NamedTuple):
     squares: float
 
     def as_record(self) -> list[Any]:
-        """Its class, the number of its outputs' entries, and their root mean square if that is finite."""
+        """The journal's record: the module's class, its outputs' number of entries, and their RMS if finite."""
         size = math.sqrt(self.squares / self.numel)
         return [self.module_type, self.numel, float(f"{size:.9g}") if math.isfinite(size) else None]
 
 
-def joined_outputs(parts: Iterable[Mapping[str, OutputSums]]) -> dict[str, OutputSums]:
+def merge_output_sums(parts: Iterable[Mapping[str, OutputSums]]) -> dict[str, OutputSums]:
     joined: dict[str, OutputSums] = {}
     for part in parts:
-        for name, one in part.items():
+        for name, sums in part.items():
             _, numel, squares = joined.get(name, ("", 0, 0.0))
-            joined[name] = OutputSums(one.module_type, numel + one.numel, squares + one.squares)
+            joined[name] = OutputSums(sums.module_type, numel + sums.numel, squares + sums.squares)
     return joined
 
 
 class OutputWatcher:
+    """Belongs to the process and not to a recording, since a recording begins only after the first backward pass."""
+
     def __init__(self, hooks: CallHooks, is_training: Callable[[], bool]) -> None:
         self._hooks, self._is_training = hooks, is_training
-        self._askers: set[int] = set()
+        self._requesters: set[int] = set()
         self.calls: list[ModuleCall] = []  # since the last backward pass
-        self.is_smooth = False  # the graph of the latest one, if any call was measured for it
+        self.is_smooth = False  # whether the latest backward pass's graph is known to be smooth
 
-    def switch(self, asker: object, is_on: bool) -> None:
-        """It is on while anyone asks for it."""
-        (self._askers.add if is_on else self._askers.discard)(id(asker))
-        self._hooks.switch_watcher(self._measure, bool(self._askers))
+    def switch(self, requester: object, is_on: bool) -> None:
+        """Adds or removes a requester. The watcher is on while it has any."""
+        (self._requesters.add if is_on else self._requesters.discard)(id(requester))
+        self._hooks.switch_watcher(self._measure, bool(self._requesters))
 
     def before_backward(self, roots: Any) -> None:
         self.is_smooth = False
@@ -75,17 +79,20 @@ class OutputWatcher:
             or private.is_capturing()
         ):
             return
-        with suppress(Exception):  # the module is left out, as one with no tensor for a result is
-            output = next(one for one in tensors_in(result) if one.ndim and one.is_floating_point()).detach()
+        with suppress(Exception):  # a module that returns no float tensor is skipped
+            output = next(
+                tensor for tensor in tensors_in(result) if tensor.ndim and tensor.is_floating_point()
+            ).detach()
             if is_plain(output) and output.numel():
-                # Row by row: torch's norm of a whole tensor is too coarse, and would depend on the batch's split.
+                # Row by row, since torch's norm of a whole tensor rounds too much, and would depend on the batch's
+                # split.
                 wide = torch.promote_types(output.dtype, torch.float32)
                 if (
                     output.ndim > 3
                     and output.is_contiguous()
                     and math.prod(output.shape[-2:]) <= _LONGEST_ROW
                 ):
-                    output = output.flatten(-2)  # an image's short rows take several times as long
+                    output = output.flatten(-2)  # short rows, as in an image, are several times slower
                 squares = torch.linalg.vector_norm(output, dim=-1, dtype=wide).square_().sum()
                 self.calls.append(ModuleCall(id(module), output.dtype, output.numel(), squares))
 
@@ -93,19 +100,19 @@ class OutputWatcher:
 def output_sums(
     calls: Iterable[ModuleCall], modules: Iterable[tuple[str, nn.Module]]
 ) -> dict[str, OutputSums]:
-    """In the order in which the modules returned. Of wrappers that share a name, the innermost counts."""
+    """The sums by module name, in the order of return. Of wrappers that share a name, the innermost counts."""
     known = {id(module): (name, type(module).__name__) for name, module in reversed(list(modules))}
     chosen: dict[str, int] = {}
-    own = [
+    kept = [
         call
         for call in calls
         if call.module in known and chosen.setdefault(known[call.module][0], call.module) == call.module
     ]
-    values = np.zeros(len(own))
-    for device in {call.squares.device for call in own}:
-        places = [at for at, call in enumerate(own) if call.squares.device == device]
-        values[places] = live.host_copy(torch.stack([own[at].squares for at in places]))().numpy()
-    return joined_outputs(
+    values = np.zeros(len(kept))
+    for device in {call.squares.device for call in kept}:
+        places = [at for at, call in enumerate(kept) if call.squares.device == device]
+        values[places] = live.host_copy(torch.stack([kept[at].squares for at in places]))().numpy()
+    return merge_output_sums(
         {known[call.module][0]: OutputSums(known[call.module][1], call.numel, squares)}
-        for call, squares in zip(own, values.tolist(), strict=True)
+        for call, squares in zip(kept, values.tolist(), strict=True)
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 from gradtool.recorder.trace.graph import LossGraph, keeps_values, operation_of
 
-# Any other may have a corner, as ReLU, max, clamp and abs do, or hide one, as a compiled or custom function can.
+# Any other operation may have a kink, as ReLU, max and clamp do, or hide one, as a custom Function can.
 _SMOOTH = re.compile(
     r"AccumulateGrad|Add|Sub|Rsub|Neg|Mul|Div|Pow|Sqrt|Rsqrt|Exp|Log|Log1P|Sin|Cos|Erf|Mean|Sum|Var|Cumsum"
     r"|Mm|Bmm|Mv|Addmm|Baddbmm|Convolution|Embedding|(Adaptive)?AvgPool.D|Upsample\w+"

@@ -1,4 +1,4 @@
-"""One rank's fingerprints of a step, and how the journal joins those of all ranks."""
+"""One rank's fingerprints of a step, and how the journal merges those of all ranks."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from gradtool.recorder.fingerprints.batch import BatchSums, joined_batches
-from gradtool.recorder.fingerprints.outputs import OutputSums, joined_outputs
-from gradtool.recorder.fingerprints.weights import WeightSums, joined_weights
+from gradtool.recorder.fingerprints.batch import BatchSums, merge_batch_sums
+from gradtool.recorder.fingerprints.outputs import OutputSums, merge_output_sums
+from gradtool.recorder.fingerprints.weights import WeightSums, merge_weight_sums
 from gradtool.runs import fingerprints as stored
 from gradtool.signals import Floats
 
@@ -20,31 +20,31 @@ class StepSums:
     batch: BatchSums
     outputs: Mapping[str, OutputSums]
     is_smooth: bool
-    weights: WeightSums | None  # of the trained ones
-    start: WeightSums | None  # of all, at the first step
-    # The gradients' norms, once the script has changed them by hand.
+    weights: WeightSums | None  # of the trainable weights
+    start: WeightSums | None  # of all weights, at the first step only
+    # The gradients' norms after the script has changed them by hand, if it did.
     edited: Mapping[str, float] | None = None
 
 
 def record_of(
     all_ranks: Sequence[StepSums], team: Sequence[StepSums], names: Sequence[str], prefix: str
 ) -> tuple[dict[str, Any], Floats | None]:
-    """The keys of a journal's line, and its weights' figures. `team` are the ranks that hold those, this one first."""
+    """The journal line's fingerprint keys, and the weights' statistics. `team` has this rank's sums first."""
     record, figures = dict[str, Any](), None
     if any(sums.batch.samples and not sums.batch.is_guessable for sums in all_ranks):
-        record[stored.INPUTS] = joined_batches(sums.batch for sums in all_ranks).as_record()
-    if outputs := joined_outputs(one.outputs for one in all_ranks):
-        record[stored.OUTPUTS] = {name: one.as_record() for name, one in outputs.items()}
-    if all(one.is_smooth for one in all_ranks):
+        record[stored.INPUTS] = merge_batch_sums(sums.batch for sums in all_ranks).as_record()
+    if outputs := merge_output_sums(sums.outputs for sums in all_ranks):
+        record[stored.OUTPUTS] = {name: output.as_record() for name, output in outputs.items()}
+    if all(sums.is_smooth for sums in all_ranks):
         record[stored.SMOOTH] = True
-    if parts := [one.start for one in team if one.start]:
-        start = joined_weights(parts)
+    if parts := [sums.start for sums in team if sums.start]:
+        start = merge_weight_sums(parts)
         record[stored.START] = {
             "names": [prefix + name for name in start.names],
             "figures": stored.packed(start.figures()[:2]),
         }
-    if parts := [one.weights for one in team if one.weights]:
-        weights = joined_weights(parts)
+    if parts := [sums.weights for sums in team if sums.weights]:
+        weights = merge_weight_sums(parts)
         figures = weights.figures()
         if weights.names != names:
             figures = stored.picked(figures, [prefix + name for name in weights.names], names)

@@ -1,4 +1,4 @@
-"""Follows 256 entries of each weight from step to step. They give its norm, a fingerprint and its update's norm."""
+"""Samples 256 fixed entries of each weight at each step, to estimate its norm, a fingerprint and its update's norm."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ from gradtool.training import live
 from gradtool.training.summaries import summarize
 
 _DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-# Without a period, so that no pattern in a weight's rows or columns lines up with them.
+# An aperiodic sequence of signs, so that no pattern in a weight's rows or columns lines up with it.
 _SIGNS = np.where(np.arange(WEIGHT_ENTRIES) ** 2 * math.sqrt(2) % 1 < 0.5, 1.0, -1.0)
 
 
 class WeightSums(NamedTuple):
-    """Over this rank's entries. Only their means are used, so entries that several ranks hold count as one."""
+    """Sums over this rank's sampled entries. Only their means are used, so replicated entries count once."""
 
     names: tuple[str, ...]
     numel: Floats  # of each whole weight
@@ -36,53 +36,53 @@ class WeightSums(NamedTuple):
 
     @np.errstate(all="ignore")
     def figures(self) -> Floats:
-        """A row each for the L2 norm, the fingerprint and the last update's L2 norm. NaN is unknown; Inf, spoiled."""
+        """A row each for the L2 norm, the fingerprint and the update's L2 norm. NaN is unknown; Inf, nonfinite."""
         squares, signed, changes = self.sums / self.counts * self.numel
-        # So scaled, two fingerprints differ by about the norm of the two weights' difference.
+        # With this scale, two fingerprints differ by about the norm of the two weights' difference.
         fingerprint = signed * np.sqrt(np.minimum(self.numel, WEIGHT_ENTRIES) / self.numel)
         return np.stack([np.sqrt(squares), fingerprint, np.sqrt(changes)])
 
 
-def joined_weights(parts: Sequence[WeightSums]) -> WeightSums:
-    """Of the ranks that share a model."""
-    alike = [part for part in parts if part.names == parts[0].names]
-    sums, counts = np.sum([(part.sums, part.counts) for part in alike], axis=0)
+def merge_weight_sums(parts: Sequence[WeightSums]) -> WeightSums:
+    """Adds up the sums of the ranks that share a model."""
+    matching = [part for part in parts if part.names == parts[0].names]
+    sums, counts = np.sum([(part.sums, part.counts) for part in matching], axis=0)
     return parts[0]._replace(sums=sums, counts=counts)
 
 
 @live.unwatched()
 def local_weights(stack: PlainStack, *, with_frozen: bool) -> dict[str, Tensor]:
     """This rank's part of each weight that has plain floating-point values."""
-    names = None if with_frozen else [name for name, one in stack.weights.items() if one.requires_grad]
+    names = None if with_frozen else [name for name, weight in stack.weights.items() if weight.requires_grad]
     parts = (
-        (name, one if type(one) in live.PLAIN_TYPES else local_part(one))
-        for name, one in stack.values(names).items()
+        (name, tensor if type(tensor) in live.PLAIN_TYPES else local_part(tensor))
+        for name, tensor in stack.values(names).items()
     )
     return {
-        name: one
-        for name, one in parts
-        if type(one) in live.PLAIN_TYPES
-        and one.dtype in _DTYPES
-        and one.layout is torch.strided
-        and not is_freed(one)
+        name: part
+        for name, part in parts
+        if type(part) in live.PLAIN_TYPES
+        and part.dtype in _DTYPES
+        and part.layout is torch.strided
+        and not is_freed(part)
     }
 
 
 @live.unwatched()
-def _form_of(parts: Mapping[str, Tensor]) -> list[object]:
-    return [(name, one.numel(), one.ndim, one.device, one.dtype) for name, one in parts.items()]
+def _signature(parts: Mapping[str, Tensor]) -> list[object]:
+    return [(name, part.numel(), part.ndim, part.device, part.dtype) for name, part in parts.items()]
 
 
 class WeightSampler:
-    """It holds no weight, since the script may want their memory back."""
+    """Knows which entries of each weight this rank holds. It keeps no weight, so that the script can free them."""
 
     def __init__(self, stack: PlainStack, parts: Mapping[str, Tensor]) -> None:
-        self._form, shapes = _form_of(parts), stack.whole_shapes()
-        kinds = {name: str((one.device, one.dtype)) for name, one in parts.items()}
+        self._signature_seen, shapes = _signature(parts), stack.whole_shapes()
+        kinds = {name: str((part.device, part.dtype)) for name, part in parts.items()}
         self._names = tuple(sorted(parts, key=kinds.__getitem__))
-        self._runs = [len(list(run)) for _, run in groupby(map(kinds.__getitem__, self._names))]
+        self._group_sizes = [len(list(run)) for _, run in groupby(map(kinds.__getitem__, self._names))]
         self._numel = np.array([math.prod(shapes[name]) for name in self._names], float)
-        self._positions: list[Tensor | None] = []  # None for all of a vector
+        self._positions: list[Tensor | None] = []  # None to take a short vector whole
         held = []  # for each weight, which of the 256 entries this rank has
         for name in self._names:
             part, numel = parts[name], math.prod(shapes[name])
@@ -99,18 +99,19 @@ class WeightSampler:
         self.earlier: Floats | None = None  # the entries at the step before
 
     def fits(self, parts: Mapping[str, Tensor]) -> bool:
-        return _form_of(parts) == self._form
+        """Whether the weights still have the sizes, devices and dtypes that this sampler was made for."""
+        return _signature(parts) == self._signature_seen
 
     @live.unwatched()
     @torch.no_grad()
     def launch(self, parts: Mapping[str, Tensor]) -> Callable[[], Floats]:
-        """The result gives one weight's entries after another's. It waits for a GPU."""
+        """Launches the copy of all weights' sampled entries, concatenated."""
         picked = [
             parts[name] if positions is None else parts[name].take(positions)
             for name, positions in zip(self._names, self._positions, strict=True)
         ]
         copies, start = [], 0
-        for count in self._runs:
+        for count in self._group_sizes:
             copies.append(live.host_copy(torch.cat(picked[start : start + count])))
             start += count
         return lambda: np.concatenate([np.zeros(0), *(copy().double().numpy() for copy in copies)])
@@ -126,7 +127,7 @@ class WeightSampler:
         return WeightSums(self._names, self._numel, sums, np.tile(self._counts.astype(float), (3, 1)))
 
     def exact_sums(self, parts: Mapping[str, Tensor]) -> WeightSums:
-        """With the squares of all entries, so that a change of a few rows shows. It reads each weight whole."""
+        """Like `sums`, but with the exact norm of each whole weight, so that a change of a few rows shows."""
         found = self.sums(self.launch(parts)())
         table = summarize([parts[name].detach() for name in self._names], Request((2.0,)))
         found.sums[0], found.counts[0] = table.norms(2) ** 2, table.rows[:, NUMEL]

@@ -1,1 +1,1 @@
-"""Every patch of torch and every private name that the recorder uses, behind the events of events.py."""
+"""All the recorder's patches of torch and uses of its private names. They report through events.py."""

@@ -1,8 +1,8 @@
 """Reports the outermost calls of a training loop: modules, compiled functions, and the torch functions between them.
 
-A call is outermost if the function mode is on the thread's stack. The mode is taken off within a module, a backward
-pass, an optimizer and a data loader, which so run as they would without gradtool. Modules are patched because a global
-forward pre-hook is given no keyword arguments, and breaks compiled graphs.
+A call is outermost if CallHooks, a TorchFunctionMode, is on the thread's mode stack. The mode is popped within a
+module, a backward pass, an optimizer and a data loader, so these run as they would without gradtool. Modules are
+patched because a global forward pre-hook gets no keyword arguments, and breaks compiled graphs.
 """
 
 from __future__ import annotations
@@ -29,116 +29,120 @@ _PLAIN, _GRADIENT, _BACKWARD = Use.PLAIN, Use.GRADIENT, Use.BACKWARD
 
 
 class Kind(Enum):
+    """What an outermost call calls."""
+
     FUNCTION = "function"
     MODULE = "module"
     COMPILED_MODULE = "compiled module"
     OPAQUE = "opaque"  # a custom autograd Function, or a TorchScript function
-    COMPILED = "compiled"  # a function
+    COMPILED = "compiled"  # a compiled function
     BACKWARD = "backward"
 
 
 @lru_cache(maxsize=1024)
-def _facts_of(module_type: type) -> tuple[Kind, bool]:
-    """The kind of its calls, and whether it is DDP or the like. A loop may make thousands of calls in a step."""
+def _classify(module_type: type) -> tuple[Kind, bool]:
+    """The Kind of a module's calls, and whether it is a parallel wrapper such as DDP. Cached, since it is hot."""
     kind = Kind.COMPILED_MODULE if private.is_compiled(module_type) else Kind.MODULE
     return kind, issubclass(module_type, PARALLEL)
 
 
 class CallListener(Protocol):
     def run_call(self, kind: Kind, function: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Returns `run(*args, **kwargs)`. `function` is what a replay would call in its place."""
+        """Runs and returns `run(*args, **kwargs)`. `function` is what a replay would call instead."""
 
     def run_function(self, use: Use, function: Any, args: Any, kwargs: Any) -> Any:
-        """Returns the result of a torch function."""
+        """Runs a torch function, and returns its result."""
 
     def withdraw(self) -> None:
-        """The running module cannot be called again, so the calls within it are reported in its place."""
+        """Drops the running module's call, which cannot be replayed. The calls within it are reported instead."""
 
     def note_gap(self, reason: str) -> None:
-        """Part of the step cannot be reported."""
+        """Notes that part of the step cannot be reported."""
 
 
 class CallHooks(TorchFunctionMode):
     def __init__(self, listener: CallListener, on_gradient: Callable[[], None]) -> None:
         self.listener, self._on_gradient = listener, on_gradient
         self.is_installed = False
-        self.is_calling_backward = False  # from `Tensor.backward`, for which torch has taken the mode off
+        self.is_calling_backward = False  # within `Tensor.backward`, where torch has popped the mode
         self.has_unread_gradients = False
-        # Each is given every module call that returns, with its arguments and result. None sees into compiled code.
+        # Called with each module, its arguments and its result, after it returns. They do not see into compiled code.
         self.watchers: list[Watcher] = []
-        self._module_watchers: dict[int, Watcher] = {}  # that are given the calls of one module, by its id
-        self.call_patches: list[Patch] = []
-        self.function_watcher: Callable[[Any, Any, Any], None] | None = None  # of outermost torch functions
-        self._inner: list[Patch] = []  # that are switched off within a call
-        self._is_unpatched: bool | None = None  # whether they are, in the call under way; None between calls
+        self._module_watchers: dict[int, Watcher] = {}  # watchers of a single module, by its id
+        self.call_patches: list[Patch] = []  # on only within an outermost call
+        self.function_watcher: Callable[[Any, Any, Any], None] | None = None  # for outermost torch functions
+        self._entry_patches: list[Patch] = []  # intercept modules, autograd Functions and TorchScript
+        # Whether those are off for the current call; None between calls.
+        self._is_unpatched: bool | None = None
         self._compile: Patch | None = None
-        self._has_missed_compiles = False  # so calls of some compiled functions are not seen
+        self._has_missed_compiles = False  # something was compiled before `torch.compile` was patched
         self._backends: dict[int, Any] = {}
         self._on_function_eagerly: Callable[..., Any] = self._on_function
 
     def watch_compile(self) -> None:
-        """A compiled function can be replayed only if it was compiled after this."""
-        # Made anew for each recording, since a library may have wrapped torch.compile meanwhile.
+        """Patches `torch.compile`. Only functions that are compiled after this can be replayed."""
+        # A new Patch for each recording, since a library may have wrapped torch.compile meanwhile.
         self._compile = self._compile or Patch("torch:compile", self._on_compile)
         self._compile.switch(True)
 
     def install(self) -> None:
-        skip_code, self._backends = private.load_dynamo()  # first: dynamo must find Module's real methods
+        # Before patching, so dynamo sees Module's real methods.
+        skip_code, self._backends = private.load_dynamo()
         if private.TAPE in private.lacking:
             return
-        # Compiled as a frame of its own, after a graph break, it would call itself for ever.
+        # If dynamo compiled this frame after a graph break, it would recurse for ever.
         skip_code(CallHooks.__torch_function__.__code__)
         self._on_function_eagerly = torch.compiler.disable(self._on_function)
-        self._inner = [
+        self._entry_patches = [
             Patch(MODULE_CALL, self._on_module),
             Patch(FUNCTION_APPLY, self._on_custom_function),
             Patch("torch.jit:ScriptFunction.__call__", self._on_script_function),
         ]
         self._has_missed_compiles = self._compile is None and any(self._backends.values())
         self.watch_compile()
-        self._switch(True)
+        self._switch_entry_patches(True)
         self.is_installed = True
 
     def uninstall(self) -> None:
-        self.take_off()
-        self._switch(False)
+        self.pop_mode()
+        self._switch_entry_patches(False)
         if self._compile:
             self._compile.switch(False)
-        self.is_installed, self._inner, self._compile = False, [], None
+        self.is_installed, self._entry_patches, self._compile = False, [], None
         self.switch_call_patches(False)
         self.watchers, self._module_watchers, self.call_patches, self.function_watcher = [], {}, [], None
 
     def switch_watcher(self, watcher: Watcher, is_on: bool) -> None:
         if is_on != (watcher in self.watchers):
-            self.watchers = [one for one in self.watchers if one != watcher] + [watcher] * is_on
+            self.watchers = [other for other in self.watchers if other != watcher] + [watcher] * is_on
 
     def watch_modules(self, watcher: Watcher, modules: Iterable[int]) -> None:
-        """From now on, it is given only the calls of the modules with these ids."""
-        others = {key: one for key, one in self._module_watchers.items() if one != watcher}
+        """Sets the ids of the modules whose calls this watcher gets, replacing its earlier ones."""
+        others = {key: other for key, other in self._module_watchers.items() if other != watcher}
         self._module_watchers = others | dict.fromkeys(modules, watcher)
 
     def switch_call_patches(self, is_on: bool) -> None:
-        """They are on only within an outermost call, and not where anything may be compiled."""
+        """Switches `call_patches`. They stay off outside an outermost call, and wherever code may be compiled."""
         for patch in self.call_patches:
             patch.switch(is_on and self._is_unpatched is False)
 
-    def _switch(self, on: bool) -> None:
-        for patch in self._inner:
+    def _switch_entry_patches(self, on: bool) -> None:
+        for patch in self._entry_patches:
             patch.switch(on)
 
-    def take_off(self) -> bool:
-        """Takes the mode off this thread's stack, and says whether it was there."""
+    def pop_mode(self) -> bool:
+        """Removes the mode from this thread's stack, and returns whether it was there."""
         if not function_modes():
             return False
         top = pop_function_mode()
         if top is self:
             return True
-        was_on = self.take_off()
+        was_on = self.pop_mode()
         push_function_mode(top)
         return was_on
 
-    def put_on(self) -> None:
-        """The mode goes below the user's, which pop from the top, and above `torch.device`, which must be lowest."""
+    def push_mode(self) -> None:
+        """Inserts the mode below the user's, which pop from the top, and above `torch.device`, which must be lowest."""
         if not self.is_installed:
             return
         if not function_modes():
@@ -152,16 +156,16 @@ class CallHooks(TorchFunctionMode):
 
     @contextmanager
     def paused(self) -> Iterator[bool]:
-        """Gives whether calls were being reported."""
-        was_on = self.take_off()
+        """Reports no calls within the block. Yields whether they were being reported."""
+        was_on = self.pop_mode()
         try:
             yield was_on
         finally:
             if was_on:
-                self.put_on()
+                self.push_mode()
 
     def is_transformed(self) -> bool:
-        """Whether a tracer or a transform is running, whose tensors do not outlive it."""
+        """Whether a tracer or a torch.func transform is running, whose tensors must not be kept."""
         return bool(
             private.dispatch_modes()
             or private.is_under_torch_func()
@@ -174,7 +178,7 @@ class CallHooks(TorchFunctionMode):
             return func(*args, **kwargs) if kwargs else func(*args)
         if use is _GRADIENT and not self.has_unread_gradients:  # a clip reads each `.grad` twice
             return func(*args)
-        # Keeping dynamo out of the handler takes as long as the handler itself.
+        # `torch.compiler.disable` doubles the handler's cost, so use it only once something is compiled.
         handler = self._on_function_eagerly if any(self._backends.values()) else self._on_function
         return handler(use, func, args, kwargs or {})
 
@@ -194,14 +198,14 @@ class CallHooks(TorchFunctionMode):
         return function(*args, **kwargs)
 
     def _report(self, kind: Kind, function: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Called with the mode taken off, and puts it back on."""
-        # torch.compile must find torch unpatched. A library may only have decorated a function, as DeepSpeed does.
+        """Runs an outermost call through the listener. The caller has popped the mode, and this pushes it back."""
+        # torch.compile must see torch unpatched. A function that is only decorated, as in DeepSpeed, does not count.
         is_compiled = kind is Kind.COMPILED or kind is Kind.COMPILED_MODULE
         unpatches = is_compiled or self._has_missed_compiles or private.has_compiled()
         outer, self._is_unpatched = self._is_unpatched, unpatches
         try:
             if unpatches:
-                self._switch(False)
+                self._switch_entry_patches(False)
             if self.call_patches:
                 self.switch_call_patches(True)
             if self.is_transformed():
@@ -209,59 +213,60 @@ class CallHooks(TorchFunctionMode):
             return self.listener.run_call(kind, function, run, args, kwargs)
         finally:
             if self._is_unpatched:
-                self._switch(True)
+                self._switch_entry_patches(True)
             self._is_unpatched = outer
             if self.call_patches:
                 self.switch_call_patches(True)
-            self.put_on()
+            self.push_mode()
 
     def _unpatch(self) -> None:
-        """For the rest of the call under way, within which something may be about to be compiled."""
+        """Removes the patches for the rest of the current call, since something is about to be compiled."""
         if self._is_unpatched is False:
             self._is_unpatched = True
-            self._switch(False)
+            self._switch_entry_patches(False)
             self.switch_call_patches(False)
 
     def _on_module(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        kind, is_parallel = _facts_of(type(module))  # type: ignore[arg-type]
-        if not self.take_off():
+        kind, is_parallel = _classify(type(module))  # type: ignore[arg-type]
+        if not self.pop_mode():
             if kind is Kind.COMPILED_MODULE:
                 self._unpatch()
             result = original(module, *args, **kwargs)
             if self.watchers or id(module) in self._module_watchers:
-                self._tell_watchers(module, args, result)
+                self._notify_watchers(module, args, result)
             return result
         if is_parallel:
-            # Lightning runs its whole training_step as DDP's forward, by a method that it puts there for one call.
+            # Lightning runs its whole training_step as DDP's forward, through a method that it installs for one call.
             variables = vars(module.module)
             if getattr(variables.get("forward"), "__name__", None) == "wrapped_forward":
                 variables["forward"] = self._reported_within()(variables["forward"])
         result = self._report(kind, module, partial(original, module), args, kwargs)
         if self.watchers or id(module) in self._module_watchers:
             with self.paused():
-                self._tell_watchers(module, args, result)
+                self._notify_watchers(module, args, result)
         return result
 
-    def _tell_watchers(self, module: nn.Module, args: Any, result: Any) -> None:
-        """Called with the mode off."""
+    def _notify_watchers(self, module: nn.Module, args: Any, result: Any) -> None:
+        """Passes a finished module call to the watchers. The mode must be off."""
         if not self.is_transformed():
             for watcher in self.watchers:
                 watcher(module, args, result)
-            if own := self._module_watchers.get(id(module)):
-                own(module, args, result)
+            if module_watcher := self._module_watchers.get(id(module)):
+                module_watcher(module, args, result)
 
     @contextmanager
     def _reported_within(self) -> Iterator[None]:
+        """Reports the calls within the block as outermost, instead of the module call around it."""
         self.listener.withdraw()
-        self._switch(True)
-        self.put_on()
+        self._switch_entry_patches(True)
+        self.push_mode()
         try:
             yield
         finally:
-            self.take_off()
+            self.pop_mode()
 
     def _on_custom_function(self, original: Any, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if kind.__name__ == "CompiledFunction":  # of a function that was compiled before recording began
+        if kind.__name__ == "CompiledFunction":  # compiled before recording began
             with self.paused() as was_on:
                 if was_on:
                     self.listener.note_gap("compiled")
@@ -269,7 +274,7 @@ class CallHooks(TorchFunctionMode):
         apply = original.__get__(kind)
         return (
             self._report(Kind.OPAQUE, apply, apply, args, kwargs)
-            if self.take_off()
+            if self.pop_mode()
             else apply(*args, **kwargs)
         )
 
@@ -277,15 +282,17 @@ class CallHooks(TorchFunctionMode):
         run = partial(original, function)
         return (
             self._report(Kind.OPAQUE, function, run, args, kwargs)
-            if self.take_off()
+            if self.pop_mode()
             else run(*args, **kwargs)
         )
 
     def _on_compile(self, original: Any, model: Any = None, *options: Any, **keywords: Any) -> Any:
+        """Wraps what `torch.compile` returns, so that its calls are reported."""
         if model is None:
             return lambda function: self._on_compile(original, function, *options, **keywords)
-        if self._inner and getattr(model, "__func__", None) is self._inner[0].patched:
-            model = self._inner[0].original.__get__(model.__self__)  # as `Module.compile` asks
+        if self._entry_patches and getattr(model, "__func__", None) is self._entry_patches[0].patched:
+            # `Module.compile` passed the patched method.
+            model = self._entry_patches[0].original.__get__(model.__self__)
         self._unpatch()
         compiled = original(model, *options, **keywords)
         if isinstance(compiled, nn.Module | type) or compiled is model:
@@ -297,11 +304,11 @@ class CallHooks(TorchFunctionMode):
         def reported(*args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
                 return compiled(*args, **kwargs)
-            if not self.take_off():
+            if not self.pop_mode():
                 self._unpatch()
                 return compiled(*args, **kwargs)
             if not is_module:
-                self._on_gradient()  # what a compiled function does to the gradients cannot be seen
+                self._on_gradient()  # a compiled function may change the gradients unseen
             return self._report(kind, function, compiled, args, kwargs)
 
         return reported

@@ -1,4 +1,4 @@
-"""What the hooks report of a training loop, in the order of a step."""
+"""The events that the hooks report of a training loop, in the order of a step."""
 
 from __future__ import annotations
 
@@ -26,17 +26,17 @@ class BatchLoaded(Event):
 
 @dataclass(frozen=True)
 class ForwardStarted(Event):
-    """The first module call that wants gradients since the last backward pass or update."""
+    """The first module call with gradients enabled since the last backward pass or update."""
 
     module: nn.Module
 
 
 class NonfiniteLossRead(Event):
-    """Before its backward pass, the script has looked at a loss that is NaN or Inf."""
+    """The script has read or tested a loss that is NaN or Inf, before its backward pass."""
 
 
 class LossSkipped(Event):
-    """The script has left that loss without a backward pass, and calls its model again."""
+    """The script has skipped the backward pass of that loss, and calls its model again."""
 
 
 @dataclass(frozen=True)
@@ -46,13 +46,13 @@ class BackwardStarted(Event):
 
 @dataclass(frozen=True)
 class BackwardFinished(Event):
-    losses: list[Tensor]  # as they went in, with any loss scale
+    losses: list[Tensor]  # as passed to backward, with any loss scale
     scaler: Any
 
 
 @dataclass(frozen=True)
 class AutogradGradCalled(Event):
-    """The loop may assign these gradients in place of a backward pass."""
+    """The loop has called `torch.autograd.grad`, and may assign the result instead of calling backward."""
 
     losses: list[Tensor]
 
@@ -62,7 +62,7 @@ class GradientsRead(Event):
     """The script is about to read or change the gradients."""
 
     by: str  # "script" for a bare `.grad`; else "clip", "zero_grad" or "unscale"
-    owner: Optimizer | nn.Module | None = None  # whose `zero_grad` it is
+    owner: Optimizer | nn.Module | None = None  # the object whose `zero_grad` was called
 
     @property
     def is_on_every_rank(self) -> bool:
@@ -75,27 +75,27 @@ class Clipping(Event):
 
     weights: Sequence[Tensor]
     limit: float | Tensor
-    is_of_norm: bool  # else of each value
+    is_of_norm: bool  # false for `clip_grad_value_`
 
 
 @dataclass(frozen=True)
 class UpdateStarted(Event):
-    """It may come twice, since a scaler's `step` calls the optimizer's."""
+    """An update begins. It may be sent twice, since a scaler's `step` calls the optimizer's."""
 
     optimizer: Optimizer
 
 
 @dataclass(frozen=True)
 class OptimizerRuns(Event):
-    """Follows UpdateStarted, unless a scaler skips the update. A library may run it several times, for parts."""
+    """Follows UpdateStarted, unless a scaler skips the update. A library may run it once for each part of a model."""
 
     optimizer: Optimizer
-    running: Optimizer  # the same, or one that it calls
+    running: Optimizer  # `optimizer`, or an inner one that it calls
 
 
 @dataclass(frozen=True)
 class UpdateFinished(Event):
-    """Also if a scaler skipped the update."""
+    """An update has ended, or a loss scaler has skipped it."""
 
     optimizer: Optimizer
 
@@ -107,19 +107,21 @@ class SchedulerStepped(Event):
 
 @dataclass(frozen=True)
 class OptimizerDestroyed(Event):
+    """DeepSpeed has destroyed the engine that holds this optimizer."""
+
     optimizer: Any
 
 
 class ProcessGroupEnding(Event):
-    """The last moment at which other ranks can be heard."""
+    """The process group is about to be destroyed. This is the last chance to reach the other ranks."""
 
 
 class SecondThreadTrains(Event):
-    """No event follows, since the steps of two threads cannot be kept apart."""
+    """A second thread has called backward. No event follows, since two threads' steps cannot be told apart."""
 
 
 @dataclass(frozen=True)
 class TrainingEnded(Event):
-    error: BaseException | None = None  # that ended it
-    is_exiting: bool = False  # the process is
-    is_cut_short: bool = False  # by gradtool
+    error: BaseException | None = None  # the exception that ended the training
+    is_exiting: bool = False  # the process is exiting
+    is_cut_short: bool = False  # gradtool itself ended the training

@@ -1,4 +1,4 @@
-"""Hooks for the end of a process."""
+"""Hooks for the exit of a process."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from importlib import import_module
 
 
 def before_threads_end(function: Callable[[], None]) -> None:
-    """Unlike atexit's, it is called in multiprocessing's workers too, and before thread pools are shut down."""
-    import_module("concurrent.futures.thread")  # its own is then registered earlier, and called later
+    """Calls the function at exit, before thread pools shut down. Unlike atexit, it runs in multiprocessing too."""
+    import_module("concurrent.futures.thread")  # so that its handler is registered earlier, and runs later
     with suppress(RuntimeError):  # the process is exiting already
         threading._register_atexit(function)  # type: ignore[attr-defined]
 
 
 class Stalled(BaseException):
-    """The script's `except Exception` must not catch it."""
+    """Ends a replay that hangs. It is no Exception, so that the script's `except Exception` does not catch it."""
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Reads the stack for the line that is running, which no hook gives."""
+"""Inspects the Python call stack, for the running line and for facts that no hook gives."""
 
 from __future__ import annotations
 
@@ -13,26 +13,27 @@ from gradtool.training.callers import Owner, owner_of
 _ENGINE = "_engine_run_backward"
 _USER, _LIBRARY = Owner.USER, Owner.LIBRARY
 
-Line = tuple[str, int]  # a file, and a line's number in it
+Line = tuple[str, int]  # a file and a line number
 
 
 class Site(NamedTuple):
-    """The innermost line of the user's, and the innermost of a library that it called."""
+    """Where a call was made: the innermost line of the user's code, and the innermost library line below it."""
 
     user: Line | None = None
     library: Line | None = None
 
     @property
     def line(self) -> Line | None:
-        """The one to show."""
+        """The line to show to the user."""
         return self.user or self.library
 
     def within(self, outer: Site) -> Site:
+        """This site, completed from `outer` if it has no line of the user's."""
         return self if self.user else Site(outer.user, self.library or outer.library)
 
 
 def site_of_caller(until: FrameType | None = None, *, in_backward: bool = False) -> Site:
-    """Frames from `until` outward are left out, and with `in_backward` those that called backward."""
+    """The Site of the current call. The search stops at the frame `until`, and with `in_backward` at autograd."""
     frame: FrameType | None = sys._getframe(1)
     library = None
     while frame is not None and frame is not until and not (in_backward and frame.f_code.co_name == _ENGINE):
@@ -47,7 +48,7 @@ def site_of_caller(until: FrameType | None = None, *, in_backward: bool = False)
 
 
 def running_modules() -> Iterator[object]:
-    """The modules whose calls are under way, the innermost first."""
+    """The modules whose calls are on the stack, innermost first."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if frame.f_code.co_name == "_wrapped_call_impl":
@@ -56,7 +57,7 @@ def running_modules() -> Iterator[object]:
 
 
 def is_in_checkpoint() -> bool:
-    """Whether an activation checkpoint is running. Within backward, only one that recomputes there counts."""
+    """Whether this runs under activation checkpointing. Within backward, only a recomputation counts."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_name != _ENGINE:
         if os.path.basename(frame.f_code.co_filename).startswith("checkpoint"):
@@ -66,7 +67,7 @@ def is_in_checkpoint() -> bool:
 
 
 def is_in_cut_checkpoint() -> bool:
-    """Whether this is within a reentrant checkpoint none of whose inputs requires a gradient, so that it has none."""
+    """Whether this runs in a reentrant checkpoint with no input that requires grad, which then gets no gradient."""
     frame: FrameType | None = sys._getframe(1)
     is_cut = False
     while frame is not None:

@@ -8,13 +8,13 @@ from typing import Any
 
 
 class Use(Enum):
-    PLAIN = "plain"  # it makes no tensor, and changes none
-    PURE = "pure"
+    PLAIN = "plain"  # makes no tensor and changes none, so it is not taped
+    PURE = "pure"  # makes new tensors, with no random numbers
     RANDOM = "random"
     IN_PLACE = "in place"
-    NUMBER = "number"  # it gives a tensor's value as a float
-    TEST = "test"  # for NaN or Inf
-    GRADIENT = "gradient"  # it reads or assigns `.grad`
+    NUMBER = "number"  # converts a tensor to a Python number
+    TEST = "test"  # tests for NaN or Inf
+    GRADIENT = "gradient"  # reads or assigns `.grad`
     BACKWARD = "backward"
 
 

@@ -1,4 +1,4 @@
-"""Keeps what can be kept of the gradients that optimizers use up within a backward pass, one tensor at a time."""
+"""Captures gradients for optimizers that step within backward, and free each gradient right after it."""
 
 from __future__ import annotations
 
@@ -16,16 +16,16 @@ from gradtool.training.figures import REQUEST
 from gradtool.training.modules import weights_of
 from gradtool.training.summaries import DeferredSummaries
 
-_MOST_GRADIENT_BYTES, _MOST_WEIGHT_BYTES = 64 << 20, 256 << 20  # the loop does this to save memory
+_MOST_GRADIENT_BYTES, _MOST_WEIGHT_BYTES = 64 << 20, 256 << 20  # small, since such loops are short of memory
 
 
 class BackwardOptimizers(Optimizer):
-    """Stands for all the optimizers that step within backward, as if they were one that steps just after it."""
+    """Presents all the optimizers that step within backward as one optimizer that steps just after it."""
 
     def __init__(self) -> None:
         self.members: WeakValueDictionary[int, Optimizer] = WeakValueDictionary()
-        self.state: Any = {}  # theirs is of no use, since it is always one update ahead
-        self.skips_nonfinite = self.keeps_all = False  # for `skip` or `stop`, and for a dump that is due
+        self.state: Any = {}  # empty, since the members' state is always one update ahead
+        self.skips_nonfinite = self.keeps_all = False  # for `skip` or `stop`; for a periodic dump
         self._summaries = DeferredSummaries[int](REQUEST)
         self.release()
 
@@ -34,14 +34,15 @@ class BackwardOptimizers(Optimizer):
         return [group for member in list(self.members.values()) for group in member.param_groups]
 
     def release(self) -> None:
-        self.gradients: dict[int, Tensor] = {}  # by weight: a copy, or beyond the limit a few of its entries
-        self.earlier_weights: dict[int, tuple[Tensor, Tensor]] = {}  # that a nonfinite gradient has spoiled
+        """Drops everything captured in the last backward pass."""
+        self.gradients: dict[int, Tensor] = {}  # by weight id: a copy, or a sample beyond the memory limit
+        self.earlier_weights: dict[int, tuple[Tensor, Tensor]] = {}  # copies of weights with a bad gradient
         self.is_complete, self._taken = True, dict[int, Summary]()
         self._gradient_bytes = self._weight_bytes = 0
         self._summaries.take()
 
     def summaries(self) -> dict[int, Summary]:
-        """By weight. It waits for a GPU."""
+        """Each gradient's Summary, by weight id. It waits for the GPU."""
         self._taken |= self._summaries.take()
         return self._taken
 
@@ -64,7 +65,7 @@ class BackwardOptimizers(Optimizer):
             )
         else:
             self.gradients[key], self.is_complete = live.sample(part), False
-        # To look at each gradient would make the host wait for a GPU all through the pass.
+        # Checking each gradient on a GPU would sync throughout backward, so only `skip` and `stop` do it there.
         if (self.skips_nonfinite or not live.is_queued(part.device)) and self.summaries()[key].nonfinite:
             self._weight_bytes += weight.numel() * weight.element_size()
             if self.skips_nonfinite:

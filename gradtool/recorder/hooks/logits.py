@@ -1,6 +1,6 @@
-"""Reports the arguments of attention, softmax and cross-entropy calls, while anyone watches for them.
+"""Reports the arguments of attention, softmax and cross-entropy calls to the watchers that are switched on.
 
-The functions are patched only within a module's call, so that the script never finds them patched.
+The functions are patched only within a module's call, so the training loop never sees them patched.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _FUNCTIONS = {
 
 
 class LogitWatcher(Protocol):
-    """Each method has the signature of torch's function. It is called before that, and only with plain tensors."""
+    """Each method has the signature of torch's function. It is called just before that, and only with plain tensors."""
 
     def on_attention(self, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> None: ...
 
@@ -48,7 +48,7 @@ class LogitHooks:
     def switch(self, watcher: LogitWatcher, is_on: bool) -> None:
         if is_on == (watcher in self._watchers):
             return
-        self._watchers = [one for one in self._watchers if one is not watcher] + [watcher] * is_on
+        self._watchers = [other for other in self._watchers if other is not watcher] + [watcher] * is_on
         calls, functions = self._calls, _FUNCTIONS.items() if self._watchers else ()
         calls.switch_call_patches(False)
         calls.call_patches = [Patch(path, partial(self._on_call, method)) for path, method in functions]
@@ -56,25 +56,27 @@ class LogitHooks:
         calls.switch_call_patches(True)
 
     def _on_outermost(self, function: Any, args: Any, kwargs: Any) -> None:
-        """Of a torch function that the loop itself calls."""
+        """Handles a torch function that the loop calls outside any module."""
         if (name := getattr(function, "__name__", None)) in ("cross_entropy", "log_softmax"):
-            self._tell(f"on_{name}", args, kwargs)
+            self._notify(f"on_{name}", args, kwargs)
 
     def _on_call(self, method: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # A subclass or a mode finds its own version of a function by comparing with the attribute of torch's.
+        # Unpatch for the call: tensor subclasses and modes dispatch by comparing with torch's own function.
         self._calls.switch_call_patches(False)
         try:
-            self._tell(method, args, kwargs)
+            self._notify(method, args, kwargs)
             return original(*args, **kwargs)
         finally:
             self._calls.switch_call_patches(True)
 
-    def _tell(self, method: str, args: Any, kwargs: Any) -> None:
+    def _notify(self, method: str, args: Any, kwargs: Any) -> None:
         are_plain = all(
-            type(one) in PLAIN_TYPES for one in (*args, *kwargs.values()) if isinstance(one, Tensor)
+            type(argument) in PLAIN_TYPES
+            for argument in (*args, *kwargs.values())
+            if isinstance(argument, Tensor)
         )
         if are_plain and not (self._calls.is_transformed() or private.is_capturing()):
             with self._calls.paused(), unwatched(), torch.no_grad():
                 for watcher in self._watchers:
-                    with suppress(Exception):  # torch says what is wrong with the arguments
+                    with suppress(Exception):  # the real call reports bad arguments
                         getattr(watcher, method)(*args, **kwargs)

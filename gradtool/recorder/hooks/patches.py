@@ -1,4 +1,4 @@
-"""Replaces a function of torch for a while, where torch has no hook."""
+"""Temporarily replaces functions of torch, where torch has no hook."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from torch.compiler import is_dynamo_compiling
 
 
 class Patch:
-    """Calls `around(original, *args, **kwargs)` in place of the function that `path` names, as "module:Class.name".
+    """Calls `around(original, *args, **kwargs)` instead of the function at `path`, written "module:Class.name".
 
-    If there is no such function, `is_found` is false and the patch does nothing. `breaks_graph` is for a function at
-    which torch.compile breaks the graph anyway, and that must be seen there too.
+    If there is no such function, `is_found` is false and the patch does nothing. Set `breaks_graph` for a function
+    at which torch.compile breaks the graph anyway, so that `around` also runs in compiled code.
     """
 
     def __init__(self, path: str, around: Callable[..., Any], *, breaks_graph: bool = False) -> None:
@@ -43,7 +43,7 @@ class Patch:
         self._replacement = classmethod(patched) if isinstance(self._stored, classmethod) else self.patched
 
     def switch(self, on: bool) -> None:
-        """If another library has patched the function since, its patch stays."""
+        """Installs or removes the patch. Does nothing if another library has patched the function since."""
         old, new = (self._stored, self._replacement) if on else (self._replacement, self._stored)
         if not self.is_found or vars(self._owner).get(self._attribute, self._stored) is not old:
             return

@@ -1,4 +1,7 @@
-"""torch's private names. If a torch lacks one, `lacking` has it under the part that then switches off."""
+"""Access to torch's private names.
+
+If this torch lacks one, the feature that needs it is switched off: `lacking` maps that consequence to the name.
+"""
 
 from __future__ import annotations
 
@@ -46,7 +49,7 @@ current_node = _find("torch._C:_current_autograd_node", REPLAY)
 
 
 def load_dynamo() -> tuple[Callable[[Any], None], dict[int, Any]]:
-    """Returns dynamo's `skip_code` and the backends in use. It takes seconds, so it waits until recording begins."""
+    """Returns dynamo's `skip_code` and the backends in use. It takes seconds, so call it only when recording."""
     return (
         _find("torch._dynamo.eval_frame:skip_code", TAPE),
         _find("torch._dynamo.eval_frame:cached_backends", TAPE, {}),
@@ -59,7 +62,7 @@ def has_compiled() -> bool:
 
 
 def accelerators() -> dict[str, Any]:
-    """The module of each kind of device that is in use, such as `torch.cuda`. It initialises none."""
+    """The module of each device type in use, such as `torch.cuda`. It initializes no device."""
     return {kind: module for kind, module in _device_modules(_custom_device()) if module.is_initialized()}
 
 
@@ -75,23 +78,24 @@ def is_capturing() -> bool:
 
 
 def version_of(tensor: Tensor) -> int:
-    """It grows with each in-place operation."""
-    # FSDP2 writes to a DTensor's local part, and autograd to the DTensor. Neither counts for the other.
+    """The tensor's version counter, which grows with each in-place operation."""
+    # FSDP2 writes to a DTensor's local tensor, and autograd to the DTensor. Each has its own counter.
     part = None if type(tensor) is Tensor else getattr(tensor, "_local_tensor", None)
     return (0 if tensor.is_inference() else tensor._version) + (0 if part is None else version_of(part))
 
 
 def node_number(node: Any) -> int:
+    """An autograd node's sequence number, which grows through the forward pass."""
     return int(node._sequence_nr())
 
 
 def schema_of(operation: Any) -> Any:
-    """None for a higher-order operator, such as flex_attention."""
+    """An operator's schema. None for a higher-order operator, such as flex_attention."""
     return getattr(operation, "_schema", None)
 
 
 def as_parameter(values: Tensor, like: nn.Parameter) -> Tensor:
-    """Of the same class, whose constructor may want other arguments."""
+    """Wraps the values in the parameter class of `like`, without calling its constructor."""
     return Tensor._make_subclass(type(like), values, False)
 
 
@@ -100,7 +104,7 @@ def gradient_hooks(tensor: Tensor) -> Iterable[Any]:
 
 
 def parameters_of(module: nn.Module) -> MutableMapping[str, Any]:
-    """The module's own table, as are the next two. A script module's has `items` and `values`, but no `get`."""
+    """The module's own mutable table of parameters. A script module's has `items` and `values`, but no `get`."""
     return module._parameters
 
 
@@ -135,7 +139,7 @@ def is_fsdp1(module: nn.Module) -> bool:
 
 
 def sharding_hooks(module: nn.Module) -> list[tuple[dict[int, Any], int]]:
-    """The forward hooks of FSDP2 and DeepSpeed, which gather weights and keep state: each one's table and key."""
+    """The forward hooks with which FSDP2 and DeepSpeed gather weights, each as its table and key."""
     return [
         (table, key)
         for table in (module._forward_pre_hooks, module._forward_hooks)
@@ -145,13 +149,13 @@ def sharding_hooks(module: nn.Module) -> list[tuple[dict[int, Any], int]]:
 
 
 def local_part(tensor: Any) -> Tensor:
-    """Of a DTensor or a collective's pending result. Unlike `to_local`, it applies no autograd Function."""
+    """The local tensor of a DTensor or of an async collective. Unlike `to_local`, it adds no autograd node."""
     part = getattr(tensor, "_local_tensor", tensor)
     return part.wait() if type(part).__name__ == "AsyncCollectiveTensor" else part  # type: ignore[no-any-return]
 
 
 def wait_for(result: Any) -> None:
-    """Until a collective has written its result."""
+    """Waits until a collective has written its result."""
     for member in result if isinstance(result, list | tuple) else [result]:
         if isinstance(member, torch.ScriptObject):
             torch.distributed.Work.unbox(member).wait()
@@ -160,7 +164,7 @@ def wait_for(result: Any) -> None:
 
 
 class DTensorModes(NamedTuple):
-    """What `loss_parallel()` and `implicit_replication()` set."""
+    """The global DTensor state that `loss_parallel()` and `implicit_replication()` set."""
 
     dispatcher: Any
     handlers: dict[Any, Any]
@@ -186,26 +190,26 @@ class DTensorModes(NamedTuple):
 
 
 def is_faking() -> bool:
-    """Whether fake tensors are being made, as when DTensor works out a result's shape."""
+    """Whether FakeTensorMode is on, as when DTensor infers a result's shape."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def lightning_step(trainer: Any) -> int:
-    """Lightning's loggers count the batches that ended in an update; `global_step` counts each optimizer's."""
+    """The step that Lightning's loggers use: batches that ended in an update. `global_step` counts each optimizer."""
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
 
 
 def shape_of(node: Any) -> torch.Size:
-    """Of the first result of an autograd node's operation. torch 2.4 does not tell, and it is then a scalar's."""
+    """The shape of the first output of an autograd node's operation. Always a scalar's in torch 2.4."""
     return torch.Size(node._input_metadata[0].shape if hasattr(node, "_input_metadata") else ())
 
 
 def saved_by(node: Any, name: str) -> Any:
-    """What an autograd node has saved. None if to unpack it would run a hook, as that of a checkpoint does."""
+    """A value that an autograd node has saved. None if unpacking would run a hook, as under checkpointing."""
     raw = getattr(node, f"_raw_saved_{name}", None)
     if raw is not None and getattr(raw, "unpack_hook", True) is not None:
         return None
-    with suppress(RuntimeError):  # it has been overwritten, which the backward pass will say
+    with suppress(RuntimeError):  # modified in place, which the backward pass will report
         return getattr(node, f"_saved_{name}")
     return None
 

@@ -1,4 +1,4 @@
-"""Remembers how a script set up its training, which is over by the time that a recording begins."""
+"""Remembers how the script set up its optimizers, schedulers and tied weights, before a recording begins."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from gradtool.training.callers import Owner, owner_of
 
 
 class CallSites:
-    """The line of the latest call about each object, for as long as that lives. It need not be hashable."""
+    """Maps objects, weakly and by identity, to the Site of the latest call that involved them."""
 
     def __init__(self) -> None:
         self._entries: dict[int, tuple[weakref.ref[Any], Site]] = {}
@@ -39,7 +39,7 @@ class CallSites:
 
 
 class Slot(NamedTuple):
-    """Where a module holds a weight."""
+    """A module's attribute that holds a parameter."""
 
     module: weakref.ref[nn.Module]
     name: str
@@ -51,6 +51,8 @@ class Slot(NamedTuple):
 
 
 class Tie(NamedTuple):
+    """Two attributes that were given the same parameter, and the line that did it."""
+
     first: Slot
     second: Slot
     site: Site
@@ -60,8 +62,8 @@ optimizers, schedulers = CallSites(), CallSites()  # where each was made
 evals, loads = CallSites(), CallSites()  # where a module's `eval` and `load_state_dict` were called
 once_held: set[int] = set()  # the ids of the weights that optimizers were made with
 ties: list[Tie] = []
-undone_ties: list[Tie] = []  # by an assignment of the script's or a library's own
-_slots: dict[int, Slot] = {}  # by each weight's id
+undone_ties: list[Tie] = []  # ties that an assignment outside torch has broken
+_slots: dict[int, Slot] = {}  # where each weight was first registered, by its id
 
 
 def watch_model_setup() -> None:
@@ -75,6 +77,8 @@ def watch_model_setup() -> None:
 
 
 def _on_weight(module: nn.Module, name: str, weight: Tensor) -> None:
+    """Torch's parameter registration hook: notes the ties that an assignment makes or breaks."""
+
     def is_here(slot: Slot) -> bool:
         return slot.module() is module and slot.name == name
 

@@ -1,4 +1,4 @@
-"""Finds optimizers, models and framework fits in a script that knows nothing of gradtool."""
+"""Finds the optimizers, models and Trainer or Lightning runs of a script that does not import gradtool."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ built_modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 
 
 def watch_modules() -> None:
-    """Fills `built_modules`. A model is not always called: a loop may call only its parts, or a method of its own."""
+    """Fills `built_modules`. Calls alone may miss a model, since a loop may call only its parts or other methods."""
 
     def note(module: nn.Module, *_: Any) -> None:
         built_modules[id(module)] = module
@@ -40,7 +40,10 @@ def watch_optimizers(on_optimizer: Callable[[Any], None]) -> None:
 
 
 def watch_first_backward(start: Callable[[], bool], on_backward: Callable[[], Callable[..., Any]]) -> None:
-    """For a loop with no optimizer. If `start()` is true, the hooks that it installed have missed this call."""
+    """Starts recording at the first backward pass, for a loop with no optimizer.
+
+    If `start()` returns true, it has only just installed the hooks, so this call is passed to them by hand.
+    """
 
     def around(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         return on_backward()(original, *args, **kwargs) if start() else original(*args, **kwargs)
@@ -49,7 +52,7 @@ def watch_first_backward(start: Callable[[], bool], on_backward: Callable[[], Ca
 
 
 def watch_spawned_ranks(on_joined: Callable[[], None]) -> None:
-    """For `torch.multiprocessing.spawn`."""
+    """Calls `on_joined` when the processes of `torch.multiprocessing.spawn` have all ended."""
 
     def around(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if are_done := original(*args, **kwargs):
@@ -65,7 +68,7 @@ def watch_fits(
     begin_lightning: Callable[[Any], None],
     end: Callable[[BaseException | None], None],
 ) -> None:
-    """`module` is the one of transformers or Lightning that has just been imported."""
+    """Patches the start and end of training in `module`, a module of transformers or Lightning just imported."""
 
     def on_train_begin(original: Any, handler: Any, args: Any, state: Any, /, *rest: Any, **more: Any) -> Any:
         control = original(handler, args, state, *rest, **more)

@@ -28,23 +28,26 @@ _CLIP = events.GradientsRead("clip")
 
 
 class StepHooks:
+    """Owns the patches and optimizer hooks. Public `on_...` methods are also used by the patches in stacks/."""
+
     def __init__(self, deliver: Callable[[events.Event], None], listener: CallListener) -> None:
         self._deliver = deliver
         self.calls = CallHooks(listener, self._on_gradient)
         self.logits = LogitHooks(self.calls)
-        self.warn = WarnOnce()  # the latest subscriber's
+        self.warn = WarnOnce()  # replaced by that of the latest recorder
         self.patches: list[Patch] = []
         self._libraries: dict[str, list[Patch]] = {}
         self._handles: list[Any] = []
         self._is_in_backward = self._is_wrapped_update = False
-        self._updating: list[tuple[Optimizer, bool]] = []  # outermost first, with whether the mode was on
-        self._scaler: Any = None  # that scaled the latest loss
-        self._mutes = 0  # of all threads, since a GPU's backward pass runs on one of its own
-        self.training_thread: threading.Thread | None = None  # that calls backward
+        # Running optimizers, outermost first, each with whether the mode was on.
+        self._updating: list[tuple[Optimizer, bool]] = []
+        self._scaler: Any = None  # the GradScaler that scaled the latest loss
+        self._mutes = 0  # shared by all threads, since a GPU's backward pass has its own
+        self.training_thread: threading.Thread | None = None  # the thread that calls backward
         self._lock = threading.RLock()
 
     def install(self, *, patches: bool) -> None:
-        """Without `patches`, it uses only torch's public hooks, and reports only updates."""
+        """Installs the hooks. Without `patches`, it uses only torch's public hooks, and reports only updates."""
         if not self._handles:
             self.training_thread, self._updating = None, []
             self._handles = [
@@ -69,7 +72,7 @@ class StepHooks:
             on_clip = partial(self._on_clip, "max_norm")
             if hasattr(torch.nn.utils, "get_total_norm"):  # since torch 2.6
                 # `clip_grad_norm_` calls the private names, and Accelerate the public ones. The public
-                # `get_total_norm` stays a plain read, since one rank alone may call it.
+                # `get_total_norm` is not patched, since a single rank may call it.
                 self.patches += [
                     Patch("torch.nn.utils.clip_grad:_get_total_norm", partial(self.on_reader, _CLIP)),
                     Patch("torch.nn.utils.clip_grad:_clip_grads_with_norm_", on_clip),
@@ -81,15 +84,16 @@ class StepHooks:
             for patch in self.patches:
                 patch.switch(True)
         if patches:
-            self.calls.put_on()
+            self.calls.push_mode()
 
     def add_patches(self, library: str, patches: Callable[[StepHooks], list[Patch]]) -> None:
+        """Installs a library's patches, once."""
         if self.patches and library not in self._libraries:
             self._libraries[library] = patches(self)
             for patch in self._libraries[library]:
                 patch.switch(True)
                 if not patch.is_found:
-                    self.warn(f"there is no {patch.name}, so the recorder does without it")
+                    self.warn(f"this {library} lacks {patch.name}, so the recorder cannot see calls to it")
 
     def uninstall(self) -> None:
         self.calls.uninstall()
@@ -110,15 +114,15 @@ class StepHooks:
 
     @contextmanager
     def muted(self) -> Iterator[None]:
-        """No event and no call is reported within it."""
-        was_on = self.calls.take_off()
+        """Reports no events and no calls within the block."""
+        was_on = self.calls.pop_mode()
         self._mutes += 1
         try:
             yield
         finally:
             self._mutes -= 1
             if was_on:
-                self.calls.put_on()
+                self.calls.push_mode()
 
     def _on_gradient(self) -> None:
         if self.calls.has_unread_gradients and not self._mutes:
@@ -126,13 +130,14 @@ class StepHooks:
             self.emit(events.GradientsRead("script"))
 
     def on_reader(self, event: events.Event, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Sends `event`, and then runs a function that reads or changes the gradients."""
         with self.calls.paused() as was_on:
             if was_on:
                 self.emit(event)
             return original(*args, **kwargs)
 
     def _on_conversion(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """`to` swaps a DTensor for its converted copy, and refuses if the tape has a weak reference to that."""
+        """Runs `Module.to` untaped. It swaps DTensors, which fails if the tape has a weak reference to one."""
         with self.calls.paused():
             return original(*args, **kwargs)
 
@@ -143,7 +148,7 @@ class StepHooks:
         weights = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         self._note_clip(weights, args[0] if args else kwargs.get(limit_name, 0), limit_name == "max_norm")
         with self.calls.paused() as was_on:
-            self.calls.has_unread_gradients |= was_on  # the script may yet read them itself
+            self.calls.has_unread_gradients |= was_on  # the script may still read them itself
             return original(weights, *args, **kwargs)
 
     def _note_clip(self, weights: list[Tensor], limit: float, is_of_norm: bool) -> None:
@@ -153,13 +158,12 @@ class StepHooks:
                 self.emit(events.Clipping(weights, limit, is_of_norm))
 
     def _on_scheduler(self, original: Any, context: Any) -> Any:
-        """torch's schedulers enter this context to work out a rate: when they are made, and at each step."""
+        """Notes a scheduler's creation or step. At both, torch enters this context to compute the learning rate."""
         if context.o.last_epoch <= 0 and context.o not in setup.schedulers:
             setup.schedulers.note(context.o)
         else:
-            if (
-                self._is_wrapped_update and len(self._updating) == 1
-            ):  # DeepSpeed's step ends with its scheduler's
+            # DeepSpeed steps the scheduler at the end of its own step, so the update is over.
+            if self._is_wrapped_update and len(self._updating) == 1:
                 self._after_step()
             self.emit(events.SchedulerStepped(context.o))
         return original(context)
@@ -189,7 +193,7 @@ class StepHooks:
         if self._mutes or private.is_capturing():
             with self.muted():
                 return original(tensors, *args, **kwargs)
-        while self._updating:  # an update that raised never ended
+        while self._updating:  # left over from an update that raised
             self._leave_update()
         calls = self.calls
         with calls.paused() as was_on:
@@ -210,7 +214,7 @@ class StepHooks:
             if (stepped := backward_optimizers()).gradients:
                 self._report_update(stepped)
         self.calls.has_unread_gradients = True
-        if not is_reported:  # then no read of `.grad` would be seen
+        if not is_reported:  # the mode is off, so no read of `.grad` would be seen
             self._on_gradient()
         return None
 
@@ -222,7 +226,7 @@ class StepHooks:
         self.emit(events.UpdateFinished(stepped))
 
     def _check_thread(self) -> None:
-        """To read a gradient while another thread clears it would crash the process."""
+        """Stops recording if a second thread trains. Reading a gradient that another thread clears would crash."""
         thread = threading.current_thread() if private.graph_task() == -1 else self.training_thread
         if thread is not self.training_thread:
             with self._lock, self.muted():
@@ -245,7 +249,7 @@ class StepHooks:
         if optimizer is None:
             return step()
         self.emit(events.UpdateStarted(optimizer))
-        self._updating.append((optimizer, self.calls.take_off()))
+        self._updating.append((optimizer, self.calls.pop_mode()))
         self._is_wrapped_update = True
         try:
             return step()
@@ -265,7 +269,7 @@ class StepHooks:
         closure = kwargs.get("closure") or next(iter(args[1:]), None)
         if not callable(closure):
             self._start_update(outermost, optimizer)
-        self._updating.append((optimizer, self.calls.take_off()))
+        self._updating.append((optimizer, self.calls.pop_mode()))
         if not callable(closure):
             return None
         closure = self._reported(closure, outermost)
@@ -281,13 +285,13 @@ class StepHooks:
         self.emit(events.OptimizerRuns(optimizer, running))
 
     def _reported(self, closure: Any, optimizer: Optimizer) -> Any:
-        """A closure holds the step's forward and backward passes, so the update starts when it returns."""
+        """Wraps an optimizer's closure, which runs forward and backward. The update starts when it returns."""
 
         @wraps(closure, updated=())
         def reported(*args: Any, **kwargs: Any) -> Any:
             updating, self._updating = self._updating, []
             if any(was_on for _, was_on in updating):
-                self.calls.put_on()
+                self.calls.push_mode()
             try:
                 loss = closure(*args, **kwargs)
                 self._start_update(optimizer, optimizer)
@@ -298,14 +302,14 @@ class StepHooks:
             finally:
                 if updating:
                     self._updating = updating
-                    self.calls.take_off()
+                    self.calls.pop_mode()
 
         return reported
 
     def _leave_update(self) -> Optimizer:
         optimizer, was_on = self._updating.pop()
         if was_on:
-            self.calls.put_on()
+            self.calls.push_mode()
         return optimizer
 
     def _after_step(self, *_: Any) -> None:
@@ -317,7 +321,7 @@ class StepHooks:
 
 
 def inner_optimizer(optimizer: Any) -> Any:
-    """Without the wrappers of Accelerate, Lightning and DeepSpeed."""
+    """The optimizer inside the wrappers of Accelerate, Lightning and DeepSpeed."""
     while hasattr(getattr(optimizer, "optimizer", None), "param_groups") and "param_groups" not in vars(
         optimizer
     ):
@@ -326,6 +330,6 @@ def inner_optimizer(optimizer: Any) -> Any:
 
 
 def losses_in(roots: Any) -> list[Tensor]:
-    """Copies of the scalars among what is differentiated."""
+    """Copies of the scalar tensors among the roots of a backward pass."""
     roots = roots if isinstance(roots, list | tuple) else [roots]
     return [root.detach().clone() for root in roots if isinstance(root, Tensor) and root.numel() == 1]

@@ -17,7 +17,7 @@ Around = Callable[..., Any]
 
 @contextmanager
 def intercepted(on_module: Around, on_custom_function: Around, on_backward: Around) -> Iterator[None]:
-    """Runs this thread's calls through them, uncompiled and unfused."""
+    """Routes this thread's module, Function and backward calls through the handlers, uncompiled and unfused."""
     thread = threading.get_ident()
 
     def on_this_thread(around: Around, original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -32,7 +32,8 @@ def intercepted(on_module: Around, on_custom_function: Around, on_backward: Arou
             BACKWARD: on_backward,
         }.items():
             stack.enter_context(patched(path, partial(on_this_thread, around)))
-        # A GPU's backward pass has a thread of its own, which numbers its nodes apart and has no caller's frames.
+        # A GPU's backward pass would run on its own thread, with separate node numbers and without the caller's
+        # frames.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
         if hasattr(torch.compiler, "set_stance"):  # since torch 2.6
@@ -42,7 +43,7 @@ def intercepted(on_module: Around, on_custom_function: Around, on_backward: Arou
 
 @contextmanager
 def scalers_seen() -> Iterator[list[Any]]:
-    """Gives a list that fills with the enabled GradScalers that scale a loss."""
+    """Yields a list that collects each enabled GradScaler that scales a loss within the block."""
     scalers: list[Any] = []
 
     def on_scale(original: Any, scaler: Any, outputs: Any) -> Any:

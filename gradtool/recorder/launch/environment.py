@@ -1,4 +1,4 @@
-"""What `gradtool run` and the processes of its command tell each other."""
+"""How `gradtool run` talks to its command: settings go in an environment variable, and notes come back in a file."""
 
 from __future__ import annotations
 
@@ -9,19 +9,22 @@ from typing import Any, NamedTuple
 
 _SETTINGS, _NOTES = "GRADTOOL_RUN", "GRADTOOL_RUN_NOTES"
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
-# A note is one of these words, and maybe some text. boot/sitecustomize.py writes the first two too.
+# A note is a line with one of these words, and optional text. boot/sitecustomize.py writes the first two.
 PYTHON, REFUSED, TORCH, FOLDER, CUT_SHORT = "python", "refused", "torch", "folder", "cut_short"
 
 
 class Notes(NamedTuple):
-    folders: list[str]
-    refusals: list[str]
+    """What the command's processes have reported."""
+
+    folders: list[str]  # that a journal was written to
+    refusals: list[str]  # why a Python could not be recorded
     saw_python: bool
     saw_torch: bool
     was_cut_short: bool  # by `--steps`
 
 
 def environment_for(settings: Mapping[str, Any], notes: str) -> dict[str, str]:
+    """The command's environment. `notes` is the path of the notes file."""
     path = os.pathsep.join(filter(None, [_BOOT, os.environ.get("PYTHONPATH")]))
     return {**os.environ, "PYTHONPATH": path, _SETTINGS: json.dumps(settings), _NOTES: notes}
 

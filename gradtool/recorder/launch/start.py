@@ -1,4 +1,4 @@
-"""Runs in the command's processes. A recorder starts at the first optimizer or backward pass, and not before."""
+"""Runs in each of the command's processes, and starts a recorder at the first optimizer or backward pass."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _STOPPED = 1
 
 
 class _CommandRecorder(AutomaticRecorder):
-    """It ends the command by SystemExit, since a script's `except Exception` must not train on."""
+    """The recorder of `gradtool run`. It stops the script by SystemExit, which `except Exception` does not catch."""
 
     def __init__(self, settings: Settings, warn: WarnOnce, note: Callable[[str], None]) -> None:
         super().__init__(settings, warn, cache(lambda folder: note(f"{FOLDER} {folder}")))
@@ -31,7 +31,8 @@ class _CommandRecorder(AutomaticRecorder):
         self._exit_code: int | None = None
 
     def handle(self, event: events.Event) -> None:
-        if self._exit_code is not None and isinstance(event, events.BackwardStarted):  # the script caught it
+        # The script caught the exit.
+        if self._exit_code is not None and isinstance(event, events.BackwardStarted):
             raise SystemExit(self._exit_code)
         try:
             super().handle(event)
@@ -55,15 +56,18 @@ class _CommandRecorder(AutomaticRecorder):
 
 
 def _end_with_the_ranks() -> None:
-    """The process that spawned them must not go on as if their training had been whole."""
+    """Exits the parent of spawned ranks that `--steps` has ended, so it does not take their training for complete."""
     if was_cut_short():
         raise SystemExit(0)
 
 
 class _Starter:
+    """Watches the script's setup from the import of torch on, and makes the recorder when it is first needed."""
+
     def __init__(self, settings: Settings, note: Callable[[str], None]) -> None:
         self._settings, self._note = settings, note
-        self._recorders: dict[int, AutomaticRecorder] = {}  # by process: a forked child makes its own
+        # By process id, since a forked child needs its own.
+        self._recorders: dict[int, AutomaticRecorder] = {}
         startup.watch_modules()
         setup.watch_model_setup()
         startup.watch_optimizers(lambda optimizer: self.recorder().note_optimizer(optimizer))
@@ -73,12 +77,12 @@ class _Starter:
             startup.watch_spawned_ranks(_end_with_the_ranks)
 
     def _start(self) -> bool:
-        """Whether it had not started yet."""
+        """Starts the recorder. Returns False if it was running already."""
         return os.getpid() not in self._recorders and bool(self.recorder())
 
     def recorder(self) -> AutomaticRecorder:
         if os.getpid() not in self._recorders:
-            # The script may hide Python's warnings.
+            # Print to stderr, since the script may hide Python's warnings.
             warn = WarnOnce(say)
             self._recorders[os.getpid()] = _CommandRecorder(self._settings, warn, self._note)
         return self._recorders[os.getpid()]
@@ -88,7 +92,7 @@ _starters: list[_Starter] = []
 
 
 def imported(module: str, note: Callable[[str], None], last_at_exit: list[Callable[[], Any]]) -> None:
-    """It is told of torch, and of the frameworks' modules that boot/sitecustomize.py watches for."""
+    """Called by boot/sitecustomize.py after the import of torch, or of a framework's training loop."""
     if module == "torch" and not _starters and (settings := given_settings()):
         note(TORCH)
         _starters.append(_Starter(Settings(**settings), note))

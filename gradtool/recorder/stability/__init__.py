@@ -1,1 +1,1 @@
-"""What explains a spike, or comes before a blow-up: the samples' shares, Adam's second moment, and the logits."""
+"""Signals that explain a spike or precede a blow-up: per-sample gradients, Adam's second moment, and logits."""

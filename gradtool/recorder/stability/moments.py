@@ -1,7 +1,7 @@
-"""Measures how far Adam's second moment is behind the squared gradient (Wortsman et al., arXiv 2304.13013).
+"""Measures how far Adam's second moment lags the squared gradient (Wortsman et al., arXiv 2304.13013).
 
-The figure is the RMS of g / sqrt(v), which is near 1 while v is up to date. Since v = beta2 * v + (1 - beta2) * g * g,
-two readings of a few entries of v give the g that the optimizer really used, after any clip or loss scale.
+The ratio is the RMS of g / sqrt(v), which is near 1 while v is up to date. Since v = beta2 * v + (1 - beta2) * g *
+g, two readings of a few entries of v give the g that the optimizer really used, after any clipping or loss scale.
 """
 
 from __future__ import annotations
@@ -19,12 +19,12 @@ from gradtool.signals import Floats
 from gradtool.training import live
 
 _ENTRIES = 128
-# Of one entry's g * g / v. A rare token's row has a thousand at its turn, which says nothing of its table.
+# Caps one entry's g * g / v. A rare token's row reaches 1,000 when it occurs, which says nothing about its table.
 _LARGEST = 64.0
 
 
 class SecondMoments:
-    """It holds no tensor of the optimizer's, since the script may want their memory back."""
+    """Samples `exp_avg_sq` at each step. It keeps no optimizer tensor, so that the script can free them."""
 
     def __init__(self) -> None:
         self._earlier: tuple[list[int], Floats] | None = None  # the weights' ids, and the entries
@@ -33,7 +33,7 @@ class SecondMoments:
     @live.unwatched()
     @torch.no_grad()
     def launch(self, optimizers: Iterable[Optimizer]) -> Callable[[], Mapping[int, float]]:
-        """The result has the last update's figure, by the id of each weight. It waits for a GPU."""
+        """Launches the measurement of the last update's ratio, by weight id."""
         keys, picked, settings, step = [], list[Tensor](), [], None
         for optimizer in optimizers:
             states = getattr(optimizer, "state", {})

@@ -1,8 +1,8 @@
 """Estimates each sample's gradient norm from the step's own backward pass, so that nothing runs twice.
 
 A sample's gradient of a linear layer is the sum, over its positions, of the output's gradient times the input. That
-is worked out for a few layers from the first to the last, on 32 random projections of each side. Small tensors are
-only kept, and projected if the step turns out to be a spike.
+is computed for up to 8 layers, on 32 random projections of each side. Each layer stands for the layers near it,
+weighted by their gradient norms. Up to 32 MB of tensors are only kept, and projected if the step is a spike.
 """
 
 from __future__ import annotations
@@ -26,33 +26,35 @@ from gradtool.recorder.trace.operands import is_plain
 from gradtool.signals import Floats
 
 _LAYERS, _PROJECTIONS, _GROUPS = 8, 32, 256
-_WIDEST = 8192  # features that are projected; more, as a vocabulary's, are summed in groups
-_CALLS = 4  # of each layer in a pass. The first that gets a gradient counts.
-_PIXELS = 256  # of each image
+_WIDEST = 8192  # more features than this, as a vocabulary has, are summed in groups and not projected
+_CALLS = 4  # per layer and pass; the first that gets a gradient counts
+_PIXELS = 256  # sampled from each image
 _KEPT_INPUT_BYTES, _KEPT_BYTES = 4 << 20, 32 << 20
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 
 
 class Squares(NamedTuple):
-    """One layer's squared gradient norms in one pass."""
+    """One layer's squared gradient norm for each sample of one backward pass."""
 
     samples: Tensor
-    positions: Tensor | None  # by sample and position. A row adds up to its sample's.
+    positions: Tensor | None  # by sample and position; each row sums to its sample's value
 
 
-class BatchForm(NamedTuple):
+class BatchShape(NamedTuple):
     samples: int
-    length: int | None  # of its sequences of token ids
+    length: int | None  # the sequence length, if the input is token ids
     sample_dim: int  # 1 if the sequence comes first
 
 
 class Pass(NamedTuple):
-    form: BatchForm
+    """One backward pass, with a function for each watched layer that computes its Squares."""
+
+    form: BatchShape
     layers: dict[int, Callable[[], Squares | None]]  # by the module's id
 
 
 class SampleSquares(NamedTuple):
-    """Of one rank's step."""
+    """The per-sample squared gradient norms of one rank's step."""
 
     squares: Floats  # by layer and sample
     weights: Floats  # for each layer: the squared gradient norm of the layers that it stands for
@@ -61,49 +63,53 @@ class SampleSquares(NamedTuple):
 
 @np.errstate(all="ignore")
 def shares_of(squares: Floats, weights: Floats) -> Floats | None:
-    """Each sample's share of the squared norms."""
+    """Each sample's share of the sum of all samples' squared gradient norms."""
     shares = np.nansum(weights[:, None] * squares / squares.sum(axis=1, keepdims=True), axis=0)
     return np.asarray(shares / shares.sum()) if shares.sum() > 0 else None
 
 
 class SampleGradients:
+    """Hooks the chosen layers, to capture each one's input and the gradient of its output."""
+
     def __init__(self, stack: PlainStack) -> None:
         self._stack = stack
         self.layers: dict[int, list[str]] = {}  # by each chosen module's id, the weights that it stands for
         self._calls: Counter[int] = Counter()
         self._running: Pass | None = None
         self.passes: list[Pass] = []  # since the last update
-        self._kept = 0
-        self._sequence_first: list[int] = []  # the id of a module that takes the sequence first
-        self._second_dim: int | None = None  # of its input
+        self._kept = 0  # bytes
+        self._sequence_first: list[int] = []  # the id of a module with `batch_first=False`, if any
+        self._second_dim: int | None = None  # the batch size that its input shows
 
     @property
     def watched(self) -> list[int]:
         return [*self.layers, *self._sequence_first]
 
     def choose(self, called: Iterable[int], norms: Mapping[str, float]) -> None:
-        """Spreads the layers from the first to the last, and more closely where the gradients are large.
+        """Chooses layers from the first to the last, more densely where the gradients are large.
 
         `called` has the ids of a forward pass's modules, in the order in which they returned.
         """
         stack, shapes = self._stack, self._stack.whole_shapes()
-        names = {id(one): name for name, one in stack.weights.items() if name in norms}
+        names = {id(weight): name for name, weight in stack.weights.items() if name in norms}
         modules = {id(module): module for _, module in stack.modules}
         order = [key for key in dict.fromkeys(called) if key in modules]
         self._sequence_first = [key for key in order if vars(modules[key]).get("batch_first") is False][:1]
         # A tied weight counts for its last module, since most of its gradient comes from the output layer.
         places = {
-            names[id(one)]: at
+            names[id(weight)]: at
             for at, key in enumerate(order)
-            for one in stack.weights_in(modules[key])
-            if id(one) in names
+            for weight in stack.weights_in(modules[key])
+            if id(weight) in names
         }
         owned: list[list[str]] = [[] for _ in order]
         for name, at in places.items():
             owned[at].append(name)
-        forms = [[shapes[name] for name in own if len(shapes[name]) > 1] for own in owned]
+        matrix_shapes = [[shapes[name] for name in own_names if len(shapes[name]) > 1] for own_names in owned]
         # Of a compiled model, only the outermost call is seen.
-        usable = [at for at, form in enumerate(forms) if form] or list(range(len(order)))[-1:]
+        usable = [at for at, layer_shapes in enumerate(matrix_shapes) if layer_shapes] or list(
+            range(len(order))
+        )[-1:]
         chosen = usable
         if len(usable) > _LAYERS:
             squares = np.array([_squared_norm(owned[at], norms) for at in usable])
@@ -111,29 +117,35 @@ class SampleGradients:
             marks = np.searchsorted(sums, (np.arange(_LAYERS - 2) + 0.5) / (_LAYERS - 2) * sums[-1])
             chosen = [usable[at] for at in np.unique([0, *marks, len(usable) - 1])]
         self.layers = {order[at]: [] for at in chosen}
-        for at, own in enumerate(owned):
-            nearest = min(chosen, key=lambda place: (forms[place] != forms[at], abs(place - at)))
-            self.layers[order[nearest]] += own
+        for at, own_names in enumerate(owned):
+            nearest = min(
+                chosen, key=lambda place: (matrix_shapes[place] != matrix_shapes[at], abs(place - at))
+            )
+            self.layers[order[nearest]] += own_names
 
     def after_module(self, module: nn.Module, args: Any, result: Any) -> None:
+        """Keeps a watched layer's input, and registers a hook for its output's gradient."""
         key = id(module)
         if self._calls[key] >= _CALLS or not torch.is_grad_enabled() or private.is_capturing():
             return
         self._calls[key] += 1
-        with suppress(Exception):  # the layer is left out
+        with suppress(Exception):  # a layer with unusual inputs or outputs is skipped
             if key in self._sequence_first and isinstance(args[0], Tensor) and args[0].ndim == 3:
                 self._second_dim = args[0].shape[1]
             if key not in self.layers:
                 return
-            output = next(one for one in tensors_in(result) if one.ndim and one.grad_fn and is_plain(one))
+            output = next(
+                tensor for tensor in tensors_in(result) if tensor.ndim and tensor.grad_fn and is_plain(tensor)
+            )
             given = args[0].detach() if args and isinstance(args[0], Tensor) and is_plain(args[0]) else None
             is_convolution = isinstance(module, _CONVOLUTIONS)
             read = partial(
                 _inputs, given, given is not None and private.version_of(given), output.shape, is_convolution
             )
-            size = 0 if given is None else given.untyped_storage().nbytes()  # a view keeps all of its base
-            # In a list that the hook empties, since a script may keep the graph of every loss.
-            inputs, size = ([read], size) if size <= _KEPT_INPUT_BYTES else ([partial(_same, read())], 0)
+            # A view keeps its whole base alive.
+            size = 0 if given is None else given.untyped_storage().nbytes()
+            # The hook empties this list, since a script may keep the graph of every loss.
+            inputs, size = ([read], size) if size <= _KEPT_INPUT_BYTES else ([partial(_identity, read())], 0)
             hook = partial(self._on_gradient, key, inputs, size, output.output_nr, is_convolution)
             output.grad_fn.register_prehook(hook)  # type: ignore[union-attr]
 
@@ -144,19 +156,19 @@ class SampleGradients:
             return
         with suppress(Exception):
             gradient = gradients[position].detach()
-            # With no reference to the pass, which holds this.
+            # Avoid a reference to the Pass, which would make a cycle.
             read = partial(_squares, inputs.pop(), gradient, is_convolution, self._running.form)
             self._kept += size + gradient.untyped_storage().nbytes()
-            self._running.layers[key] = read if self._kept <= _KEPT_BYTES else partial(_same, read())
+            self._running.layers[key] = read if self._kept <= _KEPT_BYTES else partial(_identity, read())
 
     def before_backward(self, first_input: Tensor | None) -> None:
-        """Its first dimension counts the samples, unless a module with `batch_first=False` showed otherwise."""
+        """Starts a Pass. Samples lie along the first dimension, unless a module has `batch_first=False`."""
         self._running = None
         if first_input is not None and is_plain(first_input):
             shape = first_input.shape
             dim = int(shape[0] != self._second_dim and shape[1:2] == (self._second_dim,))
             has_tokens = len(shape) == 2 and not first_input.is_floating_point()
-            self._running = Pass(BatchForm(shape[dim], shape[1 - dim] if has_tokens else None, dim), {})
+            self._running = Pass(BatchShape(shape[dim], shape[1 - dim] if has_tokens else None, dim), {})
             self.passes.append(self._running)
 
     def after_backward(self) -> None:
@@ -168,8 +180,10 @@ class SampleGradients:
 
     @np.errstate(all="ignore")
     def read(self, passes: Sequence[Pass], norms: Mapping[str, float]) -> SampleSquares | None:
-        """`norms` are the gradients'. It waits for a GPU."""
-        found = [{key: _tried(read) for key, read in one.layers.items()} for one in passes]
+        """Computes the per-sample norms, and waits for the GPU. `norms` has each weight's gradient norm."""
+        found = [
+            {key: _read_or_none(read) for key, read in micro_batch.layers.items()} for micro_batch in passes
+        ]
         if not any(any(layers.values()) for layers in found):
             return None
         keys = list(self.layers)
@@ -178,22 +192,26 @@ class SampleGradients:
         squares = np.hstack(
             [
                 [
-                    _values(layer.samples) if (layer := layers.get(key)) else np.zeros(one.form.samples)
+                    _to_numpy(layer.samples)
+                    if (layer := layers.get(key))
+                    else np.zeros(micro_batch.form.samples)
                     for key in keys
                 ]
-                for one, layers in zip(passes, found, strict=True)
+                for micro_batch, layers in zip(passes, found, strict=True)
             ]
         )
         positions: list[Floats | None] = []
-        for one, layers in zip(passes, found, strict=True):
+        for micro_batch, layers in zip(passes, found, strict=True):
             parts = [
-                weight * _values(layer.positions) / total
+                weight * _to_numpy(layer.positions) / total
                 for key, weight, total in zip(keys, weights, squares.sum(axis=1), strict=True)
                 if (layer := layers.get(key)) and layer.positions is not None and 0 < total < math.inf
             ]
             summed = np.sum(parts, axis=0)
             positions += (
-                list(summed / summed.sum(axis=1, keepdims=True)) if parts else [None] * one.form.samples
+                list(summed / summed.sum(axis=1, keepdims=True))
+                if parts
+                else [None] * micro_batch.form.samples
             )
         return SampleSquares(squares, weights, positions)
 
@@ -202,28 +220,29 @@ def _squared_norm(names: Iterable[str], norms: Mapping[str, float]) -> float:
     return sum(norms.get(name, 0) ** 2 for name in names)
 
 
-def _same(value: Any) -> Any:
+def _identity(value: Any) -> Any:
     return value
 
 
-def _tried(read: Callable[[], Squares | None]) -> Squares | None:
-    with suppress(RuntimeError):  # its shapes are not those of a layer
+def _read_or_none(read: Callable[[], Squares | None]) -> Squares | None:
+    with suppress(RuntimeError):  # the module's input and output do not have a layer's shapes
         return read()
     return None
 
 
-def _values(tensor: Tensor) -> Floats:
+def _to_numpy(tensor: Tensor) -> Floats:
     return np.asarray(tensor.cpu().double().numpy())
 
 
 @lru_cache(maxsize=64)
 def _signs(features: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A random projection. It draws nothing from the script's generators."""
+    """A random projection matrix. It does not touch the script's random generators."""
     signs = np.random.default_rng(features).choice([-1.0, 1.0], (features, _PROJECTIONS))
     return torch.from_numpy(signs / math.sqrt(features)).to(device, dtype, non_blocking=True)
 
 
 def _projected(values: Tensor) -> Tensor:
+    """Reduces the last dimension by a random projection, or by sums over groups if it is very wide."""
     features = values.shape[-1]
     if features > _WIDEST:
         rest = features % _GROUPS
@@ -238,7 +257,7 @@ def _projected(values: Tensor) -> Tensor:
 
 
 def _pixels(images: Tensor, output: Sequence[int]) -> Tensor:
-    """By sample, pixel and channel: on a grid of the output's, a pixel of each window."""
+    """One pixel for each point of a grid over the convolution's output, by sample, pixel and channel."""
     stride = math.ceil((math.prod(output[2:]) / _PIXELS) ** (1 / len(output[2:])))
     steps = [
         max((given - 1) // max(size - 1, 1), 1)
@@ -250,7 +269,7 @@ def _pixels(images: Tensor, output: Sequence[int]) -> Tensor:
 
 
 def _inputs(given: Tensor | None, version: int, output: torch.Size, is_convolution: bool) -> Tensor | None:
-    """None if they are not known. An embedding's input is a one-hot vector, which a row of signs stands for."""
+    """A layer's projected input, or None if it is unknown. A token id is projected as a one-hot vector."""
     if given is None or private.version_of(given) != version:
         return None
     if is_convolution:
@@ -265,7 +284,7 @@ def _inputs(given: Tensor | None, version: int, output: torch.Size, is_convoluti
 
 
 def _squares(
-    read_inputs: Callable[[], Tensor | None], gradient: Tensor, is_convolution: bool, form: BatchForm
+    read_inputs: Callable[[], Tensor | None], gradient: Tensor, is_convolution: bool, form: BatchShape
 ) -> Squares | None:
     gradient = gradient[:, None] if gradient.ndim == 1 else gradient
     projected, given = (
@@ -281,8 +300,8 @@ def _squares(
     return Squares(sample_gradients.square().sum((1, 2)), positions)
 
 
-def _by_sample(values: Tensor, form: BatchForm) -> Tensor | None:
-    """By sample, position and feature. None if its rows are not the batch's, as an expert's tokens are not."""
+def _by_sample(values: Tensor, form: BatchShape) -> Tensor | None:
+    """Reshapes to (sample, position, feature). None if the rows are not the batch's, as for an expert's tokens."""
     samples, length, sample_dim = form
     if length and length > 1 and values.ndim == 2 and len(values) == samples * length:
         values = values.unflatten(0, (length, samples) if sample_dim else (samples, length))

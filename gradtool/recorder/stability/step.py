@@ -1,4 +1,4 @@
-"""One rank's figures of a step's stability, and how the journal joins those of a model's ranks."""
+"""One rank's evidence about a spike, and how the journal merges the stability signals of a model's ranks."""
 
 from __future__ import annotations
 
@@ -12,23 +12,24 @@ from gradtool.runs.snapshot import Layout
 from gradtool.runs.stability import SampleShare, Span, SpikeRecord, StepStability, rounded
 from gradtool.signals import Floats
 
-_LISTED = 8  # samples
+_LISTED = 8  # samples named in the journal
 
 
 class RankSpike(NamedTuple):
     rank: int | None
-    inputs: str | None  # their hash. Ranks that split a layer have the same.
+    inputs: str | None  # the batch's checksum, which is equal on tensor-parallel ranks
     record: SpikeRecord  # without the shares
-    squares: Floats | None = None  # these two are as in SampleSquares
+    squares: Floats | None = None  # this and `weights` are as in SampleSquares
     weights: Floats | None = None
-    details: Mapping[int, tuple[Span | None, int | None]] = {}  # of its largest samples, with their hashes
+    details: Mapping[int, tuple[Span | None, int | None]] = {}  # the span and the hash of its top samples
 
 
-class SpikeJoiner:
-    """Joins the ranks' evidence into one record. It holds no hash, which could reveal a short sample."""
+class SpikeMerger:
+    """Merges the ranks' evidence into one SpikeRecord. The record has no hash, which could reveal a short sample."""
 
     def __init__(self) -> None:
-        self._first_steps: dict[int, int] = {}  # by hash, where each sample first had the largest share
+        # By sample hash, the first step at which it had the largest share.
+        self._first_steps: dict[int, int] = {}
 
     def joined(self, step: int, parts: Sequence[RankSpike]) -> SpikeRecord | None:
         distinct = {part.inputs or part.rank: part for part in reversed(parts)}
@@ -55,7 +56,7 @@ class SpikeJoiner:
 
 @np.errstate(all="ignore")
 def with_update(stability: StepStability, weights: Floats, layout: Layout) -> StepStability:
-    """`weights` has the fingerprints' rows: each tensor's norm, its fingerprint and its last update's norm."""
+    """Adds the update's norm and largest ratio. `weights` has the rows of `WeightSums.figures`."""
     sizes, _, updates = weights
     if np.isnan(updates).all():
         return stability
@@ -68,7 +69,7 @@ def with_update(stability: StepStability, weights: Floats, layout: Layout) -> St
 
 
 def with_prefix(stability: StepStability, prefix: str) -> StepStability:
-    """For a stage of a pipeline."""
+    """Adds a pipeline stage's prefix to the tensor names."""
     logits = stability.attention_logits
     return stability._replace(
         moment_ratio_in=tuple(prefix + name for name in stability.moment_ratio_in),

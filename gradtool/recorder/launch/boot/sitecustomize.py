@@ -1,6 +1,6 @@
-"""Python runs this as it starts, since `gradtool run` puts this folder on PYTHONPATH.
+"""Python imports this at startup, since `gradtool run` puts this folder on PYTHONPATH.
 
-That may be any Python, with or without gradtool. Nothing more is imported unless the process imports torch.
+It must work in any Python, with or without gradtool. It imports nothing more until the process imports torch.
 """
 
 from __future__ import annotations
@@ -23,10 +23,11 @@ _last_at_exit: list[Any] = []  # functions that are called after the script's ow
 
 
 def _note(line: str) -> None:
+    """Appends a line to the notes file that `gradtool run` reads."""
     try:
         with open(os.environ["GRADTOOL_RUN_NOTES"], "a", errors="surrogateescape") as notes:
             notes.write(line + "\n")
-    except (KeyError, OSError):  # as on another node
+    except (KeyError, OSError):  # the file is missing, as on another node
         pass
 
 
@@ -36,22 +37,26 @@ def _imported(module: str) -> None:
 
         start.imported(module, _note, _last_at_exit)
     except Exception as error:
-        sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _Watcher)]
+        sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _ImportWatcher)]
         is_missing = isinstance(error, ImportError) and str(error.name).startswith("gradtool")
         cause = "lacks gradtool; install it there" if is_missing else f"cannot run gradtool ({error!r})"
         _note(f"refused {sys.executable} {cause}")
         sys.stderr.write(f"gradtool: nothing is recorded: {sys.executable} {cause}\n")
 
 
-class _Watcher:
+class _ImportWatcher:
+    """A meta path finder that calls `_imported` after each watched module has run."""
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name not in _WATCHED:
             return None
         finders = [
-            one for one in sys.meta_path if hasattr(one, "find_spec") and not isinstance(one, _Watcher)
+            finder
+            for finder in sys.meta_path
+            if hasattr(finder, "find_spec") and not isinstance(finder, _ImportWatcher)
         ]
         spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
-        # Each file has a loader of its own, unless it comes from an archive or a frozen program.
+        # Patch only a loader that belongs to this module. An archive or a frozen program shares one loader.
         if spec is not None and getattr(spec.loader, "name", None) == name:
             execute = spec.loader.exec_module
 
@@ -64,22 +69,22 @@ class _Watcher:
         return spec
 
 
-def _run_the_hidden_one() -> None:
-    """This file stands in the way of the system's or the user's own."""
+def _import_shadowed_sitecustomize() -> None:
+    """Imports the system's or the user's sitecustomize, which this file shadows."""
     here = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != here]
-    own = sys.modules.pop(__name__)
+    this_module = sys.modules.pop(__name__)
     try:
         __import__(__name__)
     except ImportError as error:
         if error.name != __name__:
             raise
     finally:
-        sys.modules.setdefault(__name__, own)
+        sys.modules.setdefault(__name__, this_module)
 
 
 if __name__ == "sitecustomize":
     _note("python")
     atexit.register(lambda: [function() for function in _last_at_exit])
-    sys.meta_path.insert(0, _Watcher())
-    _run_the_hidden_one()
+    sys.meta_path.insert(0, _ImportWatcher())
+    _import_shadowed_sitecustomize()

@@ -6,7 +6,10 @@ import tempfile
 import threading
 import time
 import types
+import warnings
 from collections import OrderedDict
+from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
@@ -228,3 +231,23 @@ def test_a_replay_within_a_loop_over_the_parameters(tmp_path):
             for weight in model.parameters():
                 weight.data -= 0.1 * weight.grad
     assert gradtool.diagnose(tmp_path).verdict.origin.op == "sqrt"
+
+
+@cpu_only
+def test_torchs_warnings_name_the_lines_that_they_would_without_gradtool(tmp_path):
+    def warned(context):
+        model = nn.Linear(4, 1)
+        with warnings.catch_warnings(record=True) as caught, context(optimizer := adam(model)):
+            warnings.simplefilter("default")
+            for _ in range(3):
+                output = model(torch.ones(3, 4))
+                loss = nn.functional.mse_loss(output, torch.ones(3))  # warns from Python
+                output[:1].std()  # warns from C++
+                output[:1].std()
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return [(warning.filename, warning.lineno, str(warning.message)) for warning in caught]
+
+    expected = warned(nullcontext)
+    assert len(expected) == 3 and warned(partial(recording, tmp_path)) == expected

@@ -20,6 +20,7 @@ from gradtool.recorder.hooks.frames import Site
 from gradtool.recorder.hooks.in_backward import BackwardOptimizers, backward_optimizers
 from gradtool.recorder.hooks.logits import LogitHooks
 from gradtool.recorder.hooks.patches import BACKWARD, SCALE, Patch
+from gradtool.recorder.hooks.warning_sites import on_warning
 from gradtool.recorder.warn_once import WarnOnce
 from gradtool.training import clipping
 from gradtool.training.loss_scale import know_optimizer
@@ -68,6 +69,7 @@ class StepHooks:
                 Patch("torch.optim.lr_scheduler:_enable_get_lr_call.__enter__", self._on_scheduler),
                 Patch("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", self._on_loading),
                 Patch("torch.distributed.distributed_c10d:_update_default_pg", self._on_default_group),
+                Patch("warnings:_showwarnmsg", on_warning),
             ]
             on_clip = partial(self._on_clip, "max_norm")
             if hasattr(torch.nn.utils, "get_total_norm"):  # since torch 2.6

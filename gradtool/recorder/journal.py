@@ -160,7 +160,7 @@ class Journal:
         results = [commit.result(timeout) for commit in turns]
         result, measurement = results[-1], turns[-1].measurement
         self._check_ranks(result)
-        line = measurement.step, bool(result.bad_loss_ranks or result.bad_gradient_ranks)
+        line = measurement.step, result.is_bad
         if self._last_line in ((measurement.step, True), line):  # a repeated step, as in L-BFGS's closure
             return
         self._last_line = line
@@ -181,27 +181,21 @@ class Journal:
             )
             unreduced = _snapshot_of(measurement, measurement.unreduced, "")
             self._append(replace(unreduced, rank=self._team.rank, loss_scale=scale, **context))
-        nonfinite_copies = [
-            report.nonfinite_copy
-            for report in result.reports.values()
-            if report.nonfinite_copy and report.team == self._team.first
-        ]
-        if self._team.is_first and (snapshot := self._snapshot(turns, timeout, nonfinite_copies)):
-            first, weights = turns[0].measurement, end.weights() if end and end.weights else None
-            record, figures = self._fingerprints(first, results[0], snapshot)
-            stability = with_prefix(first.stability, self._prefix) if self._prefix else first.stability
-            if figures is not None:
-                stability = with_update(stability, figures, snapshot.layout)
-            if len(turns) == 1:  # with several losses, the shares would cover only one of them
-                spikes = [
-                    report.spike
-                    for report in result.reports.values()
-                    if report.spike and report.team == self._team.first
-                ]
-                stability = stability._replace(spike=self._spikes.joined(first.step, spikes))
-            snapshot = replace(snapshot, stability=stability, **context)
-            self._append(snapshot, {WEIGHTS_AFTER: weights, **record})
-            self.on_step(snapshot)
+        team_reports = [report for report in result.reports.values() if report.team == self._team.first]
+        nonfinite_copies = [report.nonfinite_copy for report in team_reports if report.nonfinite_copy]
+        if not (self._team.is_first and (snapshot := self._snapshot(turns, timeout, nonfinite_copies))):
+            return
+        first, weights = turns[0].measurement, end.weights() if end and end.weights else None
+        record, figures = self._fingerprints(first, results[0], snapshot)
+        stability = with_prefix(first.stability, self._prefix) if self._prefix else first.stability
+        if figures is not None:
+            stability = with_update(stability, figures, snapshot.layout)
+        if len(turns) == 1:  # with several losses, the shares would cover only one of them
+            spikes = [report.spike for report in team_reports if report.spike]
+            stability = stability._replace(spike=self._spikes.merge(first.step, spikes))
+        snapshot = replace(snapshot, stability=stability, **context)
+        self._append(snapshot, {WEIGHTS_AFTER: weights, **record})
+        self.on_step(snapshot)
 
     def _fingerprints(
         self, measurement: events.Measurement, result: AllRanksResult, snapshot: Snapshot

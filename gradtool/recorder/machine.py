@@ -360,10 +360,8 @@ class StepMachine:
         commit = events.Committed(
             measurement, lr, post, frozenset(names if self._turn else ()), not self._is_manual, is_last
         )
-        if only_if_bad:  # all ranks must count the step, or none
-            result = commit.result(timeout)
-            if not (result.bad_loss_ranks or result.bad_gradient_ranks):
-                return False
+        if only_if_bad and not commit.result(timeout).is_bad:  # all ranks must count the step, or none
+            return False
         self.state, self._commit, self._has_committed = State.COMMITTED, commit, True
         self._emit(commit)
         return True

@@ -132,7 +132,7 @@ class NonfinitePolicy:
             result = commit.result(
                 Patience.to_intervene if intervenes else 0 if commit.is_last else Patience.brief
             )
-        if not (result and (result.bad_loss_ranks or result.bad_gradient_ranks)):
+        if not (result and result.is_bad):
             self._bad, self._symptom, self._in_a_row, self._has_reached_optimizer = None, None, 0, False
             return
         self._in_a_row += 1

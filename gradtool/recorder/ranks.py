@@ -59,6 +59,10 @@ class AllRanksResult(NamedTuple):
         )
 
     @property
+    def is_bad(self) -> bool:
+        return bool(self.bad_loss_ranks or self.bad_gradient_ranks)
+
+    @property
     def bad_loss_ranks(self) -> list[int]:
         return [rank for rank, report in self.reports.items() if not math.isfinite(report.loss or 0)]
 

@@ -41,7 +41,7 @@ class LossSkipped(Event):
 
 @dataclass(frozen=True)
 class BackwardStarted(Event):
-    roots: Any  # what is differentiated, with its graph
+    roots: Any  # the tensors passed to `backward`
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ class SpikeMerger:
         # By sample hash, the first step at which it had the largest share.
         self._first_steps: dict[int, int] = {}
 
-    def joined(self, step: int, parts: Sequence[RankSpike]) -> SpikeRecord | None:
+    def merge(self, step: int, parts: Sequence[RankSpike]) -> SpikeRecord | None:
         distinct = {part.inputs or part.rank: part for part in reversed(parts)}
         known = [(part, part.squares) for part in reversed(distinct.values()) if part.squares is not None]
         known = [(part, squares) for part, squares in known if len(squares) == len(known[0][1])]

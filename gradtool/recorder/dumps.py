@@ -134,7 +134,7 @@ class DumpWriter:
         if step not in retention.triggers and os.path.lexists(path):
             raise WriteError(path, "exists and was not written by the recorder, so this step is not dumped")
         if retention.is_protected(step, trigger):
-            self._warn("a step was not dumped again, to keep its dump from before the resume")
+            self._warn("a step was not dumped again, to keep an earlier run's dump of it")
             return None
         budget = max(self._settings.budget_bytes - batch_bytes(self._folder.path), 0)
         admission = retention.admit(step, trigger, budget / size)

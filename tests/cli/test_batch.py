@@ -122,7 +122,8 @@ def test_ids_that_the_tokenizer_lacks_are_spelled_out(cli, batch, tmp_path):
     folder = saved(Tokenizer(models.WordLevel({"?": 0}, "?")), tmp_path / "small")
     outcome = cli("batch", batch, "--tokenizer", folder / "tokenizer.json", "--top", 1)
     assert (
-        f"<id {byte_tokenizer().token_to_id('x')}>" in outcome.out and "may not be the run's" in outcome.err
+        f"<id {byte_tokenizer().token_to_id('x')}>" in outcome.out
+        and "may be the wrong tokenizer" in outcome.err
     )
 
 

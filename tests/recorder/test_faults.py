@@ -4,11 +4,11 @@ import json
 
 import pytest
 import torch
-from gradtool.report.html import render_page
 from torch import nn
 
 import gradtool
 from gradtool.names import abridged
+from gradtool.report.page.diagnosis import render_page
 from tests.recorder.loops import bits, recording
 from tests.recorder.wirings import Net, batch, loss_of, pair, train
 from tests.support import run_process

@@ -234,7 +234,12 @@ def test_a_replay_within_a_loop_over_the_parameters(tmp_path):
 
 
 @cpu_only
-def test_torchs_warnings_name_the_lines_that_they_would_without_gradtool(tmp_path):
+@pytest.mark.usefixtures("nothing_compiled")
+@pytest.mark.parametrize("has_compiled", [False, True])
+def test_torchs_warnings_name_the_lines_that_they_would_without_gradtool(tmp_path, has_compiled):
+    if has_compiled:
+        torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+
     def warned(context):
         model = nn.Linear(4, 1)
         with warnings.catch_warnings(record=True) as caught, context(optimizer := adam(model)):

@@ -114,7 +114,7 @@ def test_the_budget_keeps_the_first_bad_dump_across_a_resume(tmp_path):
     with pytest.warns(RuntimeWarning, match="not written by the recorder"):
         record(tmp_path, [1, 1, 1, NAN, 1, 1, 1, 1], every=1, budget_bytes=13_000)
     assert dumped(tmp_path) == [1, 3, 6, 7]
-    with pytest.warns(RuntimeWarning, match="same step is kept"):
+    with pytest.warns(RuntimeWarning, match="was not dumped again"):
         record(tmp_path, [1] * 9, start=2, every=1, budget_bytes=13_000)
     assert dumped(tmp_path) == [1, 3, 9, 10]
     assert load_grads(tmp_path / "step_3.safetensors")["weight"].isnan().any()

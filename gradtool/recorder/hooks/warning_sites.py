@@ -31,8 +31,16 @@ def on_warning(show: Any, warning: warnings.WarningMessage) -> None:
     )
 
 
+def _is_dynamo_wrapper(frame: FrameType) -> bool:
+    """Whether this is the `torch.compiler.disable` through which the function mode calls its handler."""
+    caller = frame.f_back and frame.f_back.f_code
+    return bool(
+        caller and caller.co_name == "__torch_function__" and caller.co_filename.startswith(_INTERCEPTORS)
+    )
+
+
 def _caller_of(frame: FrameType | None) -> FrameType | None:
-    while frame and frame.f_code.co_filename.startswith(_INTERCEPTORS):
+    while frame and (frame.f_code.co_filename.startswith(_INTERCEPTORS) or _is_dynamo_wrapper(frame)):
         frame = frame.f_back
     # A torch function that is written in Python calls the mode through this, and the mode calls it again.
     if frame and frame.f_code.co_name == "handle_torch_function" and frame.f_back:

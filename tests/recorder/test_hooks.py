@@ -42,7 +42,7 @@ def test_patches_and_private_names_are_only_in_hooks_and_in_their_library_s_stac
         elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
             names.append((file, str(getattr(node.args[1], "value", ""))))
         elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("Patch", "patched"):
-            assert ast.unparse(node.args[0]) == "'logging:Logger.handle'", file
+            assert file == "silence.py"  # it patches only output, and only during a replay
     private = {pair for pair in names if pair[1].startswith("_") and not pair[1].endswith("__")}
     assert private == {("nests.py", "_fields")}  # of namedtuple
 

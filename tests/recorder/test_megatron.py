@@ -10,7 +10,7 @@ import pytest
 from torch.testing import assert_close
 
 import gradtool
-from tests.recorder.test_stacks import said, weights_in
+from tests.recorder.test_stacks import messages_in, weights_in
 from tests.support import ROOT
 
 pytestmark = pytest.mark.stacks
@@ -51,7 +51,7 @@ def test_each_tensor_counts_once(runs, job):
     norms = [math.hypot(*(line["norm"] for line in step)) for step in zip(*stages, strict=True)]
     assert norms == pytest.approx(json.loads((runs / job / "norms0.json").read_text()), rel=1e-5)
     assert stages[0][0]["loss"] == pytest.approx(math.log(32), rel=0.02)
-    assert (said(runs / job), gradtool.diagnose(runs / job / "grads").verdict.kind) == ([], "healthy")
+    assert (messages_in(runs / job), gradtool.diagnose(runs / job / "grads").verdict.kind) == ([], "healthy")
 
 
 @pytest.mark.parametrize(

@@ -16,12 +16,7 @@ from gradtool.logs.columns import EPISODE, EPOCH, EVALUATION, SIGNALS, STEP, qua
 from gradtool.logs.errors import AmbiguousColumn, MissingColumn, NotALog, SeveralRuns
 from gradtool.logs.formats.detection import read_table
 from gradtool.logs.log import Log
-from gradtool.logs.matching import (
-    has_core_signal,
-    has_signal_and_steps,
-    main_signal,
-    shift_between,
-)
+from gradtool.logs.matching import shift_between
 from gradtool.logs.reading import job_of, read_log
 from gradtool.logs.steps import ROW
 from gradtool.logs.trainer_states import read_histories
@@ -126,7 +121,7 @@ def _is_plausible(candidate: Candidate) -> bool:
         return False
     if not log.attempts:
         return is_named and any(quantity_of(name) in (STEP, EPOCH) for name in log.columns)
-    rows = sum(len(main_signal(attempt)) for attempt in log.attempts)
+    rows = sum(map(len, log.attempt_steps))
     return log.unit == STEP or log.hides_nan_loss or (rows >= _FEWEST_ROWS and (is_named or log.unit != ROW))
 
 
@@ -138,7 +133,7 @@ def of_one_run(folder: str, found: list[Candidate]) -> list[Candidate]:
         (conflicting if is_other_run else others).append(candidate)
     # A metrics file in the top folder is the run's log, whatever other runs are kept below it.
     if not conflicting or any(
-        not run_folder and role is not FileRole.PRINTED and all(has_signal_and_steps(log))
+        not run_folder and role is not FileRole.PRINTED and all(log.has_signal_and_steps)
         for log, role, run_folder in others
     ):
         return others
@@ -151,7 +146,7 @@ def of_one_run(folder: str, found: list[Candidate]) -> list[Candidate]:
 
 def _are_different_runs(first: Candidate, second: Candidate) -> bool:
     """Whether two logs have different losses, and are not two loggers' files in one run's folder."""
-    if not has_core_signal(first.log) or has_signal_and_steps(first.log) != has_signal_and_steps(second.log):
+    if not first.log.has_core_signal or first.log.has_signal_and_steps != second.log.has_signal_and_steps:
         return False
     if first.run_folder == second.run_folder and first.log.attempts[0].keys().isdisjoint(
         second.log.attempts[0]

@@ -27,7 +27,7 @@ from gradtool.logs.columns import (
     run_and_key,
 )
 from gradtool.logs.dialects import apply_dialect
-from gradtool.logs.dialects.general import DialectHints
+from gradtool.logs.dialects.hints import DialectHints
 from gradtool.logs.endings import ending_after
 from gradtool.logs.errors import NotALog
 from gradtool.logs.log import Log

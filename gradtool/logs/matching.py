@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from gradtool.attempts import end_to_end
-from gradtool.logs.columns import CORE_SIGNALS, LOSS, SIGNALS, STEP
+from gradtool.logs.columns import LOSS, STEP
 from gradtool.logs.log import Log
 from gradtool.logs.steps import NUMBERED, ROW
 from gradtool.signals import Floats, Signal
@@ -20,40 +20,12 @@ _MATCHED_ROWS = 3
 _MOST_STRIDES_BETWEEN = 3
 
 
-def main_signal(attempt: dict[str, Signal]) -> Signal:
-    """The most informative signal that an attempt has."""
-    return next(attempt[quantity] for quantity in SIGNALS if quantity in attempt)
-
-
-def has_core_signal(log: Log) -> bool:
-    return any(quantity in attempt for attempt in log.attempts for quantity in CORE_SIGNALS)
-
-
-def has_signal_and_steps(log: Log) -> tuple[bool, bool]:
-    """Whether it has a loss, a reward or a norm, and whether it has real steps."""
-    return has_core_signal(log), log.unit == STEP and not log.counts_batches
-
-
-def first_step(log: Log) -> int:
-    return min(int(main_signal(attempt).steps[0]) for attempt in log.attempts)
-
-
-def last_step(log: Log) -> int:
-    return max(int(main_signal(attempt).steps[-1]) for attempt in log.attempts)
-
-
-def stride(log: Log) -> int:
-    """The usual number of steps between two rows."""
-    steps = max((main_signal(attempt).steps for attempt in log.attempts), key=len)
-    return int(np.median(np.diff(steps))) if len(steps) > 1 else max(int(steps[0]), 1)
-
-
 def continues(later: Log, earlier: Log) -> bool:
     """Whether the later log begins partway through the earlier one, or just after its end."""
-    step = min(stride(later), stride(earlier))
+    step = min(later.stride, earlier.stride)
     if later.unit == ROW or later.unit != earlier.unit:
         return False
-    return first_step(earlier) + step < first_step(later) <= last_step(earlier) + _MOST_STRIDES_BETWEEN * step
+    return earlier.first_step + step < later.first_step <= earlier.last_step + _MOST_STRIDES_BETWEEN * step
 
 
 def shift_between(first: Log, second: Log) -> int | None:
@@ -87,9 +59,9 @@ def with_steps_from_state(printed: Log, state: Log) -> Log | None:
         return None
     if (skipped := _rows_before(printed, state, saved)) is None:
         return None
-    step = stride(state)
+    step = state.stride
     # `logging_first_step` adds a row off the regular grid, so round down to the grid.
-    beyond = saved.steps[-1] // step * step + step * np.arange(1, last_step(printed) + 1)
+    beyond = saved.steps[-1] // step * step + step * np.arange(1, printed.last_step + 1)
     steps = np.append(saved.steps, beyond)[skipped:]
     attempts = [
         {

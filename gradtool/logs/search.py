@@ -12,18 +12,16 @@ import numpy as np
 from gradtool.errors import DumpError
 from gradtool.inventory.roles import FileRole, file_role
 from gradtool.inventory.walk import Folder, log_files
-from gradtool.logs import matching
 from gradtool.logs.candidates import Candidate, candidates_below, of_one_run
 from gradtool.logs.columns import LOSS, STEP
 from gradtool.logs.errors import ONE_AT_A_TIME, MissingColumn, NotALog, SeveralRuns
 from gradtool.logs.log import Log
 from gradtool.logs.matching import (
+    SAME_TIME,
     continues,
-    has_signal_and_steps,
-    last_step,
-    main_signal,
     shift_between,
-    stride,
+    with_missing_signals,
+    with_steps_from_state,
 )
 from gradtool.logs.reading import ending_of, is_stream, job_of, read_log
 from gradtool.logs.steps import ROW
@@ -46,7 +44,7 @@ _MICRO_BATCHES = 1.9  # output with other losses and this many times the steps c
 def find_log(folder: Folder, columns: Mapping[str, str]) -> Log | None:
     """The log of the run below a folder. Raises SeveralRuns if there is more than one run."""
     found, errors = candidates_below(folder, columns)
-    if errors and not any(matching.has_core_signal(candidate.log) for candidate in found):
+    if errors and not any(candidate.log.has_core_signal for candidate in found):
         raise errors[0]
     if not found:
         return None
@@ -60,14 +58,12 @@ def _with_ending(log: Log, printed: Sequence[str], found: Sequence[Candidate]) -
     """Adds the ending from the last job's output, if that has no metrics and is no older than the log."""
     if log.ending or not (printed and log.attempts):
         return log
-    newest = max(
-        printed, key=lambda path: (last_modified([path]) // matching.SAME_TIME, natural_key(job_of(path)))
-    )
+    newest = max(printed, key=lambda path: (last_modified([path]) // SAME_TIME, natural_key(job_of(path))))
     streams = [path for path in printed if job_of(path) == job_of(newest)]
     has_metrics = any(
         path in candidate.log.paths for candidate in found if candidate.log.attempts for path in streams
     )
-    if has_metrics or last_modified(streams) + matching.SAME_TIME < last_modified(log.paths):
+    if has_metrics or last_modified(streams) + SAME_TIME < last_modified(log.paths):
         return log
     return replace(log, ending=ending_of(streams))
 
@@ -75,9 +71,7 @@ def _with_ending(log: Log, printed: Sequence[str], found: Sequence[Candidate]) -
 def log_of_folders(folders: Sequence[Folder], columns: Mapping[str, str]) -> Log | None:
     """One log from several folders, each of which must continue another, as after a resume into a new folder."""
     found = [log for folder in folders if (log := find_log(folder, columns))]
-    logs = sorted(
-        (log for log in found if log.attempts), key=lambda log: (matching.first_step(log), last_step(log))
-    )
+    logs = sorted((log for log in found if log.attempts), key=lambda log: (log.first_step, log.last_step))
     if len(logs) < 2:
         return next(iter(logs or found), None)
     for earlier, later in itertools.pairwise(logs):
@@ -134,7 +128,7 @@ def _best_log(
     best = max(found, key=lambda candidate: _preference(candidate, found))
     log = best.log
     for other in found:
-        log = matching.with_missing_signals(log, other.log)
+        log = with_missing_signals(log, other.log)
     # Printed output that reaches as far shows how the run ended, whichever log has the metrics.
     endings = [other.log.ending for other in found if other.log.ending and _is_as_late(other.log, log)]
     log = replace(log, ending=endings[0]) if endings else log
@@ -159,16 +153,16 @@ def _with_real_steps(candidate: Candidate, found: list[Candidate]) -> Log:
     if candidate.role is not FileRole.PRINTED:
         return log
     for data, role, _ in found:
-        if role is FileRole.PRINTED or not all(has_signal_and_steps(data)):
+        if role is FileRole.PRINTED or not all(data.has_signal_and_steps):
             continue
         is_trainer = log.unit == ROW and log.hides_nan_loss and data.hides_nan_loss
-        if is_trainer and (placed := matching.with_steps_from_state(log, data)):
+        if is_trainer and (placed := with_steps_from_state(log, data)):
             return placed
         if log.unit != STEP:
             continue
         if shift_between(log, data) is not None:
             return replace(log, counts_batches=False)
-        if last_step(log) > _MICRO_BATCHES * last_step(data) and not continues(log, data):
+        if log.last_step > _MICRO_BATCHES * data.last_step and not continues(log, data):
             return replace(log, counts_batches=True)
     return log
 
@@ -177,29 +171,24 @@ def _preference(candidate: Candidate, found: list[Candidate]) -> tuple[object, .
     """A sort key for logs. Having real steps and reaching the run's end matter most."""
     log, last = candidate.log, candidate.log.attempts[-1]
     furthest = max(
-        last_step(other.log)
-        for other in found
-        if has_signal_and_steps(other.log) == has_signal_and_steps(log)
+        other.log.last_step for other in found if other.log.has_signal_and_steps == log.has_signal_and_steps
     )
-    slack = max(stride(log), 2)  # a log that counts from 0 is not behind
+    slack = max(log.stride, 2)  # a log that counts from 0 is not behind
     return (
-        has_signal_and_steps(log),
+        log.has_signal_and_steps,
         log.counts_batches,  # better than epochs or row numbers
-        last_step(log) + slack > furthest,
+        log.last_step + slack > furthest,
         len(log.attempts),
         not all(np.isfinite(signal.values[-1]) for signal in last.values()),
         LOSS in last,
         _ROLE_PREFERENCE.index(candidate.role),
-        -stride(log),
+        -log.stride,
         -len(log.paths[0]),
     )
 
 
 def _is_as_late(printed: Log, log: Log) -> bool:
     """Whether the printed output reaches the log's end: by steps if those are comparable, else by mtime."""
-    if has_signal_and_steps(printed) != has_signal_and_steps(log):
-        return last_modified(printed.paths) + matching.SAME_TIME >= last_modified(log.paths)
-    return bool(
-        main_signal(printed.attempts[-1]).steps[-1] + stride(printed)
-        >= main_signal(log.attempts[-1]).steps[-1]
-    )
+    if printed.has_signal_and_steps != log.has_signal_and_steps:
+        return last_modified(printed.paths) + SAME_TIME >= last_modified(log.paths)
+    return bool(printed.attempt_steps[-1][-1] + printed.stride >= log.attempt_steps[-1][-1])

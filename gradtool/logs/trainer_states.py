@@ -3,76 +3,78 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from gradtool.errors import DumpError
+from gradtool.logs.columns import SIGNALS, STEP
 from gradtool.logs.errors import NotALog
+from gradtool.logs.formats.detection import read_table
+from gradtool.logs.interpretation import log_of
 from gradtool.logs.log import Log
-from gradtool.logs.matching import SAME_TIME, last_step, main_signal
-from gradtool.logs.reading import read_log
+from gradtool.logs.matching import SAME_TIME
+from gradtool.logs.table import Rows, Table, concatenated
+from gradtool.signals import Floats
 from gradtool.storage.freshness import last_modified
 
 
 def read_histories(paths: Sequence[str], columns: Mapping[str, str]) -> Log:
     """Orders the attempts by their files' mtimes, or by their last steps if a copy has made those equal."""
-    logs, errors = [], []
+    states, errors = [], []
     for path in paths:
         try:
-            logs.append(read_log([path], columns))
+            states.append(read_table(path, frozenset(columns.values())))
         except DumpError as error:
             errors.append(error)
-    if not logs:
+    if not states:
         raise errors[-1]
-    # A checkpoint can come before the first logged step.
     notices = [f"{error}; this file is skipped" for error in errors if not isinstance(error, NotALog)]
-    ends: list[Log] = []  # each attempt's last state: its history is no prefix of another's
-    for log in sorted(
-        (log for log in logs if log.attempts), key=lambda log: (-last_step(log), not _is_final(log))
-    ):
-        if all(_first_differing_step(log, end) is not None for end in ends):
-            ends.append(log)
-    ends.sort(key=lambda log: last_modified(log.paths))
+    ends: list[Table] = []  # each attempt's last state: its history is no prefix of another's
+    for state in sorted(states, key=lambda state: (-_last_step(state), not _is_final(state))):
+        if all(_first_differing_row(state, end) < math.inf for end in ends):
+            ends.append(state)
+    ends.sort(key=lambda end: last_modified(end.paths))
     if len(ends) > 1 and min(np.diff([last_modified(end.paths) for end in ends])) < SAME_TIME:
         # An attempt overwrites the checkpoints that it passes, so the attempt that ends lower came later.
-        ends.sort(key=lambda end: (_is_final(end), -last_step(end)))
+        ends.sort(key=lambda end: (_is_final(end), -_last_step(end)))
         doubt = "the files' modification times do not show their order"
         notices.append(f"{ends[-1].paths[0]}: assumed to be the last of {len(ends)} attempts; {doubt}")
-    merged = ends[0] if ends else logs[-1]
-    for earlier, later in itertools.pairwise(ends):
-        resume_step, last = _first_differing_step(earlier, later) or 0, later.attempts[-1]
-        since = {
-            name: signal.where(signal.steps >= resume_step)
-            for name, signal in last.items()
-            if signal.steps[-1] >= resume_step
-        }
-        merged = replace(
-            later,
-            paths=merged.paths + later.paths,
-            attempts=(*merged.attempts, *later.attempts[:-1], since),
-            resumed_at=tuple(sorted({*merged.resumed_at, resume_step} - {int(main_signal(last).steps[0])})),
-            notices=merged.notices + later.notices,
-        )
-    return replace(merged, notices=(*notices, *merged.notices))
+    resumed = [
+        later.between(_first_differing_row(earlier, later), math.inf)
+        for earlier, later in itertools.pairwise(ends)
+    ]
+    table = concatenated([ends[0], *resumed])
+    table.notices[:0] = notices
+    return log_of(table, columns)
 
 
-def _is_final(log: Log) -> bool:
+def _history(state: Table) -> dict[str, tuple[Rows, Floats]]:
+    """For each signal its rows, and on each row the step and the value. A checkpoint may come before the first."""
+    steps = state.columns.get(STEP)
+    signals = {name: state.columns[name] for name in state.names_of(*SIGNALS)}
+    return {
+        name: (signal.rows, np.stack([(steps or signal).at(signal.rows), signal.values], axis=1))
+        for name, signal in signals.items()
+    }
+
+
+def _last_step(state: Table) -> float:
+    return max((points[-1, 0] for _, points in _history(state).values()), default=-1)
+
+
+def _is_final(state: Table) -> bool:
     """Whether this is the state that the Trainer saves beside the checkpoints when training ends."""
-    return "checkpoint-" not in os.path.basename(os.path.dirname(log.paths[0]))
+    return "checkpoint-" not in os.path.basename(os.path.dirname(state.paths[0]))
 
 
-def _first_differing_step(earlier: Log, later: Log) -> int | None:
-    """The first step of the later log at which the two histories differ, or None."""
-    ours, theirs = earlier.attempts[-1], later.attempts[-1]
-    differing = []
-    for quantity in ours.keys() & theirs.keys():
-        shared = slice(min(len(ours[quantity]), len(theirs[quantity])))
-        first, second = ours[quantity].where(shared), theirs[quantity].where(shared)
-        is_same = np.isclose(first.values, second.values, 0, 0, equal_nan=True) & (
-            first.steps == second.steps
-        )
-        differing += second.steps[~is_same][:1].tolist()
-    return min(differing, default=None)
+def _first_differing_row(earlier: Table, later: Table) -> float:
+    """The first row of the later state at which the two histories differ, or infinity."""
+    ours, theirs, differing = _history(earlier), _history(later), [math.inf]
+    for name in ours.keys() & theirs.keys():
+        (_, first), (rows, second) = ours[name], theirs[name]
+        is_same = np.isclose(first[: len(second)], second[: len(first)], 0, 0, equal_nan=True).all(axis=1)
+        differing += rows[np.flatnonzero(~is_same)[:1]].tolist()
+    return min(differing)

@@ -59,7 +59,7 @@ def assemble(
             with_history(source[:-behind]) for source in sources if len(source) == len(most_attempts)
         )
         record = record.between(left_at - max(_ABANDONED_HISTORY, last - left_at), last)
-        return _run_of(record, logging._replace(ending=None, blank_from=None), order)
+        return _run_of(record, replace(logging, ending=None, blank_from=None), order)
 
     run = _run_of(join_records(map(current, sources)), logging, order)
     if len(extents) == 1 and len(run.axis):
@@ -67,7 +67,7 @@ def assemble(
     return replace(
         run,
         attempts=extents,
-        resumed_at=[extent.first_step for extent in extents[1:]] + list(log.resumed_at if log else ()),
+        resumed_at=[extent.first_step for extent in extents[1:]] + list(logging.resumed_at),
         abandoned=[(position, partial(earlier, position)) for position in range(len(most_attempts) - 1)],
     )
 
@@ -78,23 +78,14 @@ def _log_attempts(log: Log, snapshots: Sequence[Snapshot]) -> tuple[list[Record]
         Record((), {name: signal for name, signal in signals.items() if len(signal)})
         for signals in log.attempts
     ]
-    logging = Logging(
-        hides_nan_loss=log.hides_nan_loss,
-        unit=log.unit,
-        has_rewards=any("reward" in attempt.logged for attempt in attempts),
-        blank_from=log.blank_from,
-        ending=log.ending,
-        counts_batches=log.counts_batches,
-        has_rival_losses=log.has_rival_losses,
-        columns=log.columns,
-    )
+    logging = Logging(**vars(log), has_rewards=any("reward" in attempt.logged for attempt in attempts))
     if log.unit == "step" or not snapshots:
         return attempts, logging
-    logging = logging._replace(unit="step", blank_from=None)
+    logging = replace(logging, unit="step", blank_from=None)
     record, steps = with_history(attempts), np.unique([snapshot.step for snapshot in snapshots])
     rows = np.arange(1, record.extent.last_step + 1 if record.extent else 0)
     if log.unit != "row" or len(steps) != len(rows):
-        return [], logging._replace(is_joined=False)
+        return [], replace(logging, is_joined=False)
     stepped = {name: replace(signal, steps=steps[signal.steps - 1]) for name, signal in record.logged.items()}
     return [Record((), stepped)], logging
 

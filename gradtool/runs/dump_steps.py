@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import time
+from array import array
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from gradtool.dumps.opening import open_dump
 from gradtool.dumps.roles import Role
@@ -17,10 +19,10 @@ from gradtool.execution.context import Context
 from gradtool.execution.dispatch import scan_sources
 from gradtool.execution.measure import Norms, measure_tensors
 from gradtool.execution.scan import Scan, by_role
-from gradtool.runs.cache import StepCache
 from gradtool.runs.dump_roles import gradients_in, role_by_figures
 from gradtool.runs.snapshot import Layout, Snapshot, snapshot_of
 from gradtool.signals import Floats
+from gradtool.storage.file_cache import FileCache
 from gradtool.storage.freshness import Fingerprint, fingerprint, is_settled, seconds_unchanged, still_holds
 from gradtool.storage.stores import is_file
 from gradtool.summary import Summary
@@ -35,7 +37,7 @@ class DumpSteps:
     """The snapshots of a run's dumps. Each `read` measures only the new dumps whose steps are in no journal."""
 
     def __init__(
-        self, context: Context, request: Request, cache: StepCache | None, *, checks_roles: bool
+        self, context: Context, request: Request, cache: FileCache | None, *, checks_roles: bool
     ) -> None:
         """With `checks_roles`, a dump whose values look like weights or optimizer state goes to `not_gradients`."""
         self._context, self._request, self._cache, self._checks_roles = context, request, cache, checks_roles
@@ -85,8 +87,9 @@ class DumpSteps:
         """The snapshot of each readable source, from the cache or from a scan."""
         listener, found = self._context.listener, {}
         for source in sources:
-            if self._cache and (hit := self._cache.get(source)):
-                found[source], self._seen[source.path], notices = hit
+            if self._cache and (entry := self._cache.get(source[:3])):
+                self._seen[source.path], notices, stored = entry
+                found[source] = self._from_cache(source.path, stored)
                 for notice in notices:
                     listener.notify(notice)
         uncached, opened_ns = [source for source in sources if source not in found], time.time_ns()
@@ -102,8 +105,13 @@ class DumpSteps:
             opened = outcome.dump.fingerprint
             self._seen[source.path] = opened or ()
             if self._cache and opened and is_settled(opened, opened_ns) and not snapshot.partial:
-                self._cache.put(source, snapshot, opened, list(outcome.notices))
+                self._cache.put(source[:3], (opened, list(outcome.notices), _for_cache(snapshot)))
         return [(source, found[source]) for source in sources if source in found]
+
+    def _from_cache(self, path: str, stored: tuple[Any, ...]) -> Snapshot:
+        step, tensors, figures, total, rank, loss_scale = stored
+        layout = self._layouts.setdefault(Layout(*tensors), Layout(*tensors))
+        return Snapshot(step, path, layout, array("d", figures), Summary(*total), rank, loss_scale)
 
     def _snapshot(self, scan: Scan[Summary]) -> Snapshot:
         # A pickled file may hold weights and optimizer state beside its gradients.
@@ -168,6 +176,13 @@ class DumpSteps:
         expected = snapshot.columns()["l2"][snapshot.layout.names.index(name)]
         is_same_gradient = found and math.isclose(math.hypot(*found[0].tolist()), expected, rel_tol=1e-6)
         return found[0] if is_same_gradient else None
+
+
+def _for_cache(snapshot: Snapshot) -> tuple[Any, ...]:
+    """A snapshot as plain tuples. marshal stores those of a shared layout only once."""
+    layout = snapshot.layout
+    tensors = layout.names, layout.dtypes, layout.shapes, layout.ordered
+    return snapshot.step, tensors, snapshot.figures, tuple(snapshot.total), snapshot.rank, snapshot.loss_scale
 
 
 def _journalled_places(source: Source, journalled: Collection[Place]) -> dict[Place, Source]:

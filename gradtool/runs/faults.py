@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from gradtool.runs.incidents import Code, from_record
+from gradtool.runs.incidents import Code
 
 FAULT_KEY = "fault"
 
@@ -29,13 +28,3 @@ class Fault:
     def as_record(self) -> dict[str, Any]:
         record = asdict(self)
         return {FAULT_KEY: record.pop("cause"), **record}
-
-
-def fault_in(record: Mapping[str, Any]) -> Fault:
-    """Parses a journal line. Raises ValueError, TypeError or KeyError if it is malformed."""
-    place = record.get("place") and from_record(Code, record["place"])
-    fault: Fault = from_record(Fault, {**record, "cause": record[FAULT_KEY], "place": place})
-    texts = fault.cause, fault.summary, fault.detail, fault.advice, *fault.tensors
-    if type(fault.step) is not int or set(map(type, texts)) != {str}:
-        raise ValueError("not a fault")
-    return fault

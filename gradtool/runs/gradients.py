@@ -51,8 +51,13 @@ class Gradients:
         self.finite: Flags = np.array([not snapshot.total.nonfinite for snapshot in representatives])
         self.whole: Flags = self.finite & ~np.array([snapshot.partial for snapshot in representatives])
         self.divisors: Floats = np.array([snapshot.divisor for snapshot in representatives])
-        self.stored_norms: Floats = np.array([row.stored_norm for row in self.rows])
-        self.stored_peaks: Floats = np.array([row.stored_peak for row in self.rows])
+        # The L2 norm and the largest magnitude of the finite entries, with the loss scale still in them.
+        self.stored_norms: Floats = np.array([snapshot.total.finite_norm(2) for snapshot in representatives])
+        self.stored_peaks: Floats = np.array([snapshot.total.max_abs for snapshot in representatives])
+        for at, row in enumerate(self.rows):
+            if row.stages:
+                self.stored_norms[at] = math.hypot(*(stage.total.finite_norm(2) for stage in row.stages))
+                self.stored_peaks[at] = max(stage.total.max_abs for stage in row.stages)
 
     def __len__(self) -> int:
         return len(self.rows)

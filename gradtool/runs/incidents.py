@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from typing import Any
+
+from gradtool.runs.json_records import from_record as from_record
 
 PHASES = ("input", "weights", "forward", "backward", "optimizer")
 INCIDENT_KEY = "incident"
@@ -87,24 +88,3 @@ class Incident:
     def as_record(self) -> dict[str, Any]:
         record = asdict(self)
         return {INCIDENT_KEY: record.pop("kind"), **record}
-
-
-def incident_in(record: Mapping[str, Any]) -> Incident:
-    """Parses a journal line. Raises ValueError, TypeError or KeyError if it is malformed."""
-    origin = record.get("origin")
-    if origin is not None:
-        codes = {
-            key: origin.get(key) and from_record(Code, origin[key]) for key in ("library", "then", "backward")
-        }
-        inputs = tuple(from_record(Operand, operand) for operand in origin["inputs"])
-        origin = from_record(Origin, origin | codes | {"inputs": inputs})
-    incident: Incident = from_record(Incident, {**record, "kind": record[INCIDENT_KEY], "origin": origin})
-    if type(incident.step) is not int or (origin and origin.phase not in PHASES):
-        raise ValueError("not an incident")
-    return incident
-
-
-def from_record(kind: Any, record: Mapping[str, Any]) -> Any:
-    """Builds a dataclass from a JSON object. Lists become tuples, and keys from later releases are ignored."""
-    known = {field.name: record[field.name] for field in fields(kind) if field.name in record}
-    return kind(**{key: tuple(value) if isinstance(value, list) else value for key, value in known.items()})

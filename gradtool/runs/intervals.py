@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from array import array
 from collections.abc import Sequence
 
 from gradtool.checkpoints.intervals import Interval
 from gradtool.runs.gradients import Gradients
-from gradtool.runs.snapshot import COLUMNS, Layout, Snapshot, total_of
+from gradtool.runs.snapshot import SNAPSHOT_ORDERS, Layout, snapshot_of
+from gradtool.summary import Summary
 
 
 def as_gradients(intervals: Sequence[Interval]) -> Gradients | None:
@@ -23,22 +23,15 @@ def as_gradients(intervals: Sequence[Interval]) -> Gradients | None:
             if math.isnan(change.relative_update or 0)
         }
         layout = Layout(tuple(known), ("F32",) * len(known), tuple(change.shape for change in known.values()))
-        rows = [_figures(math.prod(change.shape), change.rms_gradient or 0.0) for change in known.values()]
-        figures = array("d", [row[column] for column in COLUMNS for row in rows])
+        summaries = [
+            _uniform(math.prod(change.shape), change.rms_gradient or 0.0) for change in known.values()
+        ]
         if known:
-            snapshots.append(
-                Snapshot(interval.last_step, interval.path, layout, figures, total_of(figures, layout.numel))
-            )
+            snapshots.append(snapshot_of(interval.last_step, interval.path, layout, summaries))
     return Gradients(snapshots) if snapshots else None
 
 
-def _figures(numel: int, rms: float) -> dict[str, float]:
-    figures = dict.fromkeys(COLUMNS, 0.0)
-    if not math.isfinite(rms):
-        return figures | {"nan": numel}
-    return figures | {
-        "zeros": numel * (rms == 0),
-        "l2": rms * math.sqrt(numel),
-        "l1": rms * numel,
-        "max_abs": rms,
-    }
+def _uniform(numel: int, value: float) -> Summary:
+    nan, zeros = numel * (not math.isfinite(value)), numel * (value == 0)
+    size, count = (0.0, 0) if nan or zeros else (value, numel)
+    return Summary(numel, nan, 0, 0, zeros, size, SNAPSHOT_ORDERS, (size or 1.0, count) * 2)

@@ -15,16 +15,16 @@ from binascii import a2b_base64, b2a_base64
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from gradtool.errors import DumpError
 from gradtool.names import counted, some_of
-from gradtool.runs.faults import FAULT_KEY, Fault, fault_in
+from gradtool.runs.faults import FAULT_KEY, Fault
 from gradtool.runs.fingerprints import SETTINGS, Fingerprints, fingerprints_in
-from gradtool.runs.incidents import INCIDENT_KEY, MARKS, STARTS_AT, Incident, incident_in
+from gradtool.runs.incidents import INCIDENT_KEY, MARKS, PHASES, STARTS_AT, Incident
+from gradtool.runs.json_records import from_record
 from gradtool.runs.secrets import environment_secrets
 from gradtool.runs.settings import Setting, flat_settings
 from gradtool.runs.snapshot import COLUMNS, SNAPSHOT_ORDERS, Change, Layout, Snapshot, joint_norms, total_of
@@ -172,7 +172,7 @@ def _line_of(record: Mapping[str, Any]) -> bytes:
     return f"{_encode(record)}\n".encode()
 
 
-def _inflated(text: bytes, layout: Layout) -> array[float]:
+def _inflated(text: bytes | str, layout: Layout) -> array[float]:
     """Decodes and decompresses a line's `figures`."""
     size = 8 * len(COLUMNS) * len(layout.names)
     inflater = zlib.decompressobj()
@@ -182,32 +182,37 @@ def _inflated(text: bytes, layout: Layout) -> array[float]:
     return array("d", raw)
 
 
-def _bytes_at(path: str, position: int, length: int) -> bytes:
-    with reading(path), open(path, "rb", buffering=0) as file:
-        return os.pread(file.fileno(), length, position)
-
-
-def _fingerprints_of(read: Callable[[], bytes], tensors: int) -> Fingerprints:
-    try:
-        return fingerprints_in(json.loads(read()), tensors)
-    except _PARSE_ERRORS:  # they are optional, and a script may have edited the line
-        return Fingerprints()
-
-
 @dataclass(slots=True)
-class _FiguresOnDisk:
-    """A callable that reads a step's per-tensor figures from the journal."""
+class _StepLine:
+    """A step's line, from which its per-tensor data is decoded on demand. A long journal's would fill the memory."""
 
     path: str
+    layout: Layout
     position: int
     length: int
-    layout: Layout
+    kept: bytes  # empty if the line is left on disk
 
-    def __call__(self) -> array[float]:
+    def _read(self) -> bytes:
+        if self.kept:
+            return self.kept
+        with reading(self.path), open(self.path, "rb", buffering=0) as file:
+            return os.pread(file.fileno(), self.length, self.position)
+
+    def figures(self) -> array[float]:
         try:
-            return _inflated(_bytes_at(self.path, self.position, self.length), self.layout)
+            line = self._read()
+            _, found, tail = line.rpartition(_FIGURES_KEY)
+            text = tail.partition(b'"')[0]
+            is_as_written = found and b"\\" not in text
+            return _inflated(text if is_as_written else json.loads(line)["figures"], self.layout)
         except _PARSE_ERRORS as error:
             raise DumpError(self.path, "was rewritten while it was being read; try again") from error
+
+    def fingerprints(self) -> Fingerprints:
+        try:
+            return fingerprints_in(json.loads(self._read()), len(self.layout.names))
+        except _PARSE_ERRORS:  # they are optional, and a script may have edited the line
+            return Fingerprints()
 
 
 class JournalReader:
@@ -218,7 +223,6 @@ class JournalReader:
         self._kept_bytes = math.inf if is_url(path) else _KEPT_BYTES
         self._position = self._line = 0
         self._layout: Layout | None = None
-        self._last: _Norms | None = None  # from the last finite line whose figures were decoded
         self._rank: int | None = None
         self._may_have_resumed = False
         self._has_new_layout = False
@@ -245,8 +249,6 @@ class JournalReader:
                 try:
                     if snapshot := self._summarized_step(line) or self._parse(line):
                         snapshots.append(snapshot)
-                        if self._wants_fingerprints:
-                            snapshot.fingerprints = self._fingerprints(line, snapshot.layout)
                 except _PARSE_ERRORS:
                     damaged.append(self._line)
                     if b'"gradtool_journal"' in line:
@@ -268,8 +270,7 @@ class JournalReader:
         layout, text = self._layout, line[:-_CRC_BYTES]
         if layout is None or not line.endswith(_CRC_KEY % (checksum := _checksum(text, layout))):
             return None
-        start, _, figures = text.rpartition(_FIGURES_KEY)
-        head, _, summary = start.rpartition(_SUMMARY_KEY)
+        head, _, summary = text.rpartition(_FIGURES_KEY)[0].rpartition(_SUMMARY_KEY)
         nan, posinf, neginf, zeros, l2, l1, largest, since, at, before, after = _SUMMARY.unpack(
             a2b_base64(summary)
         )
@@ -277,7 +278,7 @@ class JournalReader:
             layout.numel, nan, posinf, neginf, zeros, largest, SNAPSHOT_ORDERS, (l2, 1.0, l1, 1.0)
         )
         record, _ = _decode_start(head.decode() + "}")
-        snapshot = self._step(record, layout, self._kept(figures, len(text) - len(figures), layout), total)
+        snapshot = self._step(line, record, layout, total)
         snapshot.checksum = checksum
         snapshot.change = Change(since, at, before, after) if since >= 0 and at < len(layout.names) else None
         return snapshot
@@ -289,9 +290,12 @@ class JournalReader:
         if "gradtool_journal" in record:
             self._read_layout(record)
         elif INCIDENT_KEY in record:
-            self.incidents.append(incident_in(record))
+            incident = from_record(Incident, {**record, "kind": record[INCIDENT_KEY]})
+            if incident.origin and incident.origin.phase not in PHASES:
+                raise ValueError("not an incident")
+            self.incidents.append(incident)
         elif FAULT_KEY in record:
-            self.faults.append(fault_in(record))
+            self.faults.append(from_record(Fault, {**record, "cause": record[FAULT_KEY]}))
         elif STARTS_AT in record:
             self.incidents = [incident for incident in self.incidents if incident.step < record[STARTS_AT]]
             self.faults = [
@@ -300,39 +304,17 @@ class JournalReader:
             self._has_started = True
         elif marks := {key for key in MARKS if key in record}:
             self.marks |= marks
+        elif layout := self._layout:  # a step that has no summary, or was edited
+            return self._step(
+                line, record, layout, total_of(_inflated(record["figures"], layout), layout.numel)
+            )
         else:
-            return self._step_from_figures(line, record)
+            raise ValueError("not a step of a known layout")
         return None
 
-    def _step_from_figures(self, line: bytes, record: dict[str, Any]) -> Snapshot:
-        """The slow path, for a step line that has no summary or was edited."""
-        if (layout := self._layout) is None:
-            raise ValueError("not a step of a known layout")
-        text = record["figures"].encode()
-        figures = _inflated(text, layout)
-        kept = self._kept(text, line.find(text), layout)
-        snapshot = self._step(record, layout, kept, total_of(figures, layout.numel))
-        snapshot.checksum = _checksum(line, layout)
-        norms, snapshot.change = _norms_and_change(self._last, layout, figures, snapshot.divisor)
-        if not snapshot.total.nonfinite:
-            self._last = _Norms(layout, norms, snapshot.checksum)
-        return snapshot
-
-    def _kept(self, figures: bytes, offset: int, layout: Layout) -> Callable[[], array[float]]:
-        """A loader of a step's figures. `offset` is their position in the line, or -1 if they are escaped there."""
-        if self._position < self._kept_bytes or offset < 0:
-            return partial(_inflated, figures, layout)
-        return _FiguresOnDisk(self._path, self._position + offset, len(figures), layout)
-
-    def _fingerprints(self, line: bytes, layout: Layout) -> Callable[[], Fingerprints]:
-        """A loader of a step's fingerprints, since those of a long journal would fill the memory."""
-        is_kept = self._position < self._kept_bytes
-        read = line.strip if is_kept else partial(_bytes_at, self._path, self._position, len(line))
-        return partial(_fingerprints_of, read, len(layout.names))
-
-    def _step(
-        self, record: dict[str, Any], layout: Layout, kept: Callable[[], array[float]], total: Summary
-    ) -> Snapshot:
+    def _step(self, line: bytes, record: dict[str, Any], layout: Layout, total: Summary) -> Snapshot:
+        kept = line if self._position < self._kept_bytes else b""
+        stored = _StepLine(self._path, layout, self._position, len(line), kept)
         step, scaler = record["step"], record.get("scaler")
         loss, lr, scale = record.get("loss"), record.get("lr"), record.get("loss_scale")
         if type(step) is not int:
@@ -341,22 +323,22 @@ class JournalReader:
             step,
             self._path,
             layout,
-            kept,
+            stored.figures,
             total,
             self._rank,
             None if scale is None else float(scale),
             None if loss is None else float(loss),
             None if lr is None else float(lr),
         )
+        if self._wants_fingerprints:
+            snapshot.fingerprints = stored.fingerprints
         if scaler is not None:
             snapshot.has_scaler = scaler is not False
             snapshot.scaler_scale = None if scaler is False else float(scaler)
         if type(record.get(SETTINGS)) is dict:
             self.settings = flat_settings(record[SETTINGS], secrets=environment_secrets())
         if STABILITY in record:
-            with suppress(
-                *_PARSE_ERRORS, IndexError
-            ):  # it is optional, and a script may have edited the line
+            with suppress(*_PARSE_ERRORS):  # it is optional, and a script may have edited the line
                 snapshot.stability = stability_in(record[STABILITY])
         if "bad_loss_ranks" in record:
             snapshot.bad_loss_ranks = tuple(map(int, record["bad_loss_ranks"]))

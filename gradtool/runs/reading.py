@@ -18,10 +18,8 @@ from gradtool.execution.context import Context
 from gradtool.layers.order import unmatched_entries
 from gradtool.logs.columns import QUANTITIES
 from gradtool.logs.errors import ONE_AT_A_TIME, SeveralRuns
-from gradtool.logs.log import Log
 from gradtool.names import some_of
 from gradtool.runs.assembly import assemble
-from gradtool.runs.cache import StepCache
 from gradtool.runs.dump_steps import DumpSteps, Place
 from gradtool.runs.incidents import Incident
 from gradtool.runs.inputs import sort_inputs
@@ -62,7 +60,7 @@ class RunReader:
         self._context, self._paths, self._settings = context, paths, settings
         self._request = Request(summed_orders([*SNAPSHOT_ORDERS, *settings.norm_orders]))
         flags = (settings.shards, self._request, context.selection, context.engine[:2])
-        cache = StepCache(paths, flags) if settings.cached else None
+        cache = FileCache(paths, ("dumps", *flags)) if settings.cached else None
         self._checkpoint_cache = FileCache(paths, "checkpoints") if settings.cached else None
         self._dumps = DumpSteps(context, self._request, cache, checks_roles=settings.role is None)
         self._journals: dict[str, tuple[JournalReader, list[Snapshot]]] = {}
@@ -96,7 +94,7 @@ class RunReader:
         run = replace(
             run,
             inputs=[
-                *(Input(path, "log") for path in (log.paths if log else ())),
+                *(Input(path, "log") for path in run.logging.paths),
                 *(
                     Input(path, "journal")
                     for path, (reader, steps) in self._journals.items()
@@ -114,12 +112,12 @@ class RunReader:
             dumped_steps=self._dumps.steps,
             row_norms=self._dumps.row_norms,
         )
-        attempts, by_epoch = _attempts_of(run, log), run.logging.unit == "epoch"
+        attempts, by_epoch = _attempts_of(run), run.logging.unit == "epoch"
         checkpoints = checkpoints_of(
             self._context, saved_state, attempts, self._checkpoint_cache, by_epoch=by_epoch
         )
         run = replace(run, checkpoints=checkpoints)
-        self._note_mismatches(run, log)
+        self._note_mismatches(run)
         for folder in inputs.second_runs:
             self._context.listener.notify_once(
                 f"a concurrent run was recorded apart from this one, and is not read: {folder}"
@@ -181,13 +179,13 @@ class RunReader:
             return snapshots
         return [replace(snapshot, loss_scale=scale) for snapshot in snapshots]
 
-    def _note_mismatches(self, run: Run, log: Log | None) -> None:
+    def _note_mismatches(self, run: Run) -> None:
         notify = self._context.listener.notify_once
         if run.precision.overruled:
             notify("the gradients look unscaled already, so the log's loss scale is not divided out")
-        if log and not run.logging.is_joined:
+        if not run.logging.is_joined:
             notify(
-                f"{log.paths[0]}: its rows cannot be matched with the gradients' steps; diagnose it separately"
+                f"{run.logging.paths[0]}: its rows cannot be matched with the gradients' steps; diagnose it separately"
             )
         if run.gradients and (
             unmatched := unmatched_entries(run.gradients.tensors.names, self._settings.order or ())
@@ -201,11 +199,11 @@ class RunReader:
             notify("a step is recorded twice, as after a resume; the later record is used")
 
 
-def _attempts_of(run: Run, log: Log | None) -> Attempts:
+def _attempts_of(run: Run) -> Attempts:
     return Attempts(
         run.attempts,
         int(np.diff(run.axis[-3:]).max(initial=1)),
-        [signals["loss"] for signals in (log.attempts if log else ()) if signals.get("loss")],
+        [signals["loss"] for signals in run.logging.attempts if signals.get("loss")],
         [source.path for source in run.inputs if source.role in ("log", "journal")],
     )
 

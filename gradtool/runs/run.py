@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ import numpy as np
 from gradtool.attempts import Attempt
 from gradtool.checkpoints.checkpoint import Checkpoint
 from gradtool.checkpoints.intervals import SMALL_RUN_BYTES, Interval, all_intervals
-from gradtool.logs.endings import Ending
+from gradtool.logs.log import Log
 from gradtool.runs.faults import Fault
 from gradtool.runs.gradients import Gradients
 from gradtool.runs.incidents import MOVING_TARGET, RIVAL_LOSSES, Incident
@@ -33,23 +33,18 @@ class Input(NamedTuple):
     role: str  # log, journal, gradients, weights or optimizer
 
 
-class Logging(NamedTuple):
-    """How to interpret the run's logged values."""
+@dataclass(frozen=True)
+class Logging(Log):
+    """The run's log, which may be empty, and what else is known about how to interpret the loss."""
 
-    hides_nan_loss: bool = False  # the logger replaces a NaN loss by the running mean, and then by 0
-    unit: str = "step"  # what the steps count: step, epoch, episode or row
     has_rewards: bool = False  # as in reinforcement learning, whose loss is no measure of progress
-    blank_from: int | None = None  # the step from which the loss column is empty to the end
-    ending: Ending | None = None  # the error or stop after the last row
-    counts_batches: bool = False  # the steps come from a progress bar, so may count batches or samples
     is_joined: bool = True  # False if the log's rows could not be matched with the gradients' steps
-    has_rival_losses: bool = False  # the loss is the sum of several optimizers', as in a GAN
-    columns: tuple[str, ...] = ()  # the names that the log has numbers for
     has_moving_target: bool = False  # the model computes its own target, as in Q-learning
 
     def marked(self, marks: Collection[str]) -> Logging:
         """A copy with the journal's marks about the loss applied."""
-        return self._replace(
+        return replace(
+            self,
             has_rival_losses=self.has_rival_losses or RIVAL_LOSSES in marks,
             has_moving_target=MOVING_TARGET in marks,
         )

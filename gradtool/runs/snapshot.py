@@ -105,14 +105,6 @@ class Snapshot:
         return replace(self, layout=layout, kept=picked, total=total_of(picked(), layout.numel))
 
 
-def _columns_of(summaries: Sequence[Summary]) -> array[float]:
-    """The figures of a step, from one Summary per tensor. Each must hold SNAPSHOT_ORDERS."""
-    rows = [
-        (s.nan, s.posinf, s.neginf, s.zeros, s.finite_norm(2), s.finite_norm(1), s.max_abs) for s in summaries
-    ]
-    return array("d", [value for column in zip(*rows, strict=True) for value in column])
-
-
 def total_of(figures: array[float], numel: int) -> Summary:
     """The Summary of all tensors together, computed from their figures."""
     columns = np.frombuffer(figures).reshape(len(COLUMNS), -1)
@@ -137,4 +129,8 @@ def snapshot_of(
     orders: tuple[float, ...] = SNAPSHOT_ORDERS,
 ) -> Snapshot:
     """A Snapshot from one Summary per tensor. `orders` are the values of p that the summaries hold."""
-    return Snapshot(step, path, layout, _columns_of(summaries), merge(summaries, orders))
+    rows = [
+        (s.nan, s.posinf, s.neginf, s.zeros, s.finite_norm(2), s.finite_norm(1), s.max_abs) for s in summaries
+    ]
+    figures = array("d", [value for column in zip(*rows, strict=True) for value in column])
+    return Snapshot(step, path, layout, figures, merge(summaries, orders))

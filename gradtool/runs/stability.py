@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-import sys
-from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradtool.runs.json_records import from_record
 from gradtool.signals import Signal
 
 STABILITY = "stability"
@@ -74,41 +73,12 @@ def _present(values: StepStability | SpikeRecord) -> dict[str, Any]:
     return {key: value for key, value in values._asdict().items() if value is not None and value != ()}
 
 
-def _optional(convert: Callable[[Any], Any], value: Any) -> Any:
-    return None if value is None else convert(value)
-
-
-def _spike_in(record: Mapping[str, Any]) -> SpikeRecord:
-    return SpikeRecord(
-        int(record["samples"]),
-        tuple(
-            SampleShare(_optional(int, rank), int(sample), float(share))
-            for rank, sample, share in record.get("largest", ())
-        ),
-        float(record["median_share"]),
-        _optional(lambda span: Span(int(span[0]), int(span[1]), float(span[2])), record.get("span")),
-        _optional(int, record.get("first_led_at")),
-        _optional(float, record.get("sample_rise")),
-        _optional(float, record.get("clip")),
-        _optional(lambda epoch: (int(epoch[0]), int(epoch[1])), record.get("epoch")),
-        _optional(str, record.get("batch")),
-    )
-
-
 def stability_in(record: Mapping[str, Any]) -> StepStability:
-    """Parses a line's `stability` object. Names are interned, since a long journal repeats them on every line."""
-    logits = record.get("attention_logits")
-    return StepStability(
-        _optional(float, record.get("update_norm")),
-        _optional(float, record.get("update_ratio")),
-        _optional(sys.intern, record.get("update_ratio_in")),
-        _optional(float, record.get("moment_ratio")),
-        tuple(map(sys.intern, record.get("moment_ratio_in", ()))),
-        logits and {sys.intern(name): float(value) for name, value in logits.items()},
-        _optional(float, record.get("logsumexp")),
-        _optional(sys.intern, record.get("logsumexp_in")),
-        _optional(_spike_in, record.get("spike")),
-    )
+    stability: StepStability = from_record(StepStability, record)
+    return stability
+
+
+_Records = list[tuple[int, StepStability]]  # with their steps, in order
 
 
 class Stability:
@@ -116,82 +86,38 @@ class Stability:
 
     def __init__(self, steps: Iterable[tuple[int, StepStability]] = (), source: str = "") -> None:
         """`steps` are in order. Pipeline stages have a record each for a step, and the largest value counts."""
-        self._steps, self.source = list(steps), source
-
-    @cached_property
-    def _updates(self) -> list[tuple[int, StepStability]]:
-        """Each record paired with the previous recorded step, whose update it describes."""
-        before = {step: earlier for earlier, step in pairwise(dict.fromkeys(step for step, _ in self._steps))}
-        return [(before[step], record) for step, record in self._steps if step in before]
-
-    @staticmethod
-    def _largest(steps: Iterable[tuple[int, StepStability]], field: str) -> dict[int, StepStability]:
-        """For each step, the record with the largest value of a field."""
-        chosen: dict[int, StepStability] = {}
-        for step, record in steps:
-            value, earlier = getattr(record, field), chosen.get(step)
-            if value is not None and (earlier is None or value > getattr(earlier, field)):
-                chosen[step] = record
-        return chosen
-
-    def _signal(self, values: Mapping[int, float | None]) -> Signal:
-        return Signal(np.array(list(values), np.int64), np.array(list(values.values()), float), self.source)
-
-    @cached_property
-    def update_norm(self) -> Signal:
+        records, self.source = list(steps), source
+        before = {step: earlier for earlier, step in pairwise(dict.fromkeys(step for step, _ in records))}
+        updates = [(before[step], record) for step, record in records if step in before]
+        self.updates, self.update_ratio = self._largest(updates, "update_ratio")
+        self.moments, self.moment_ratio = self._largest(updates, "moment_ratio")
+        self.outputs, self.logsumexp = self._largest(records, "logsumexp")
+        self.spikes = {step: record.spike for step, record in records if record.spike}
         norms: dict[int, float] = {}
-        for step, record in self._updates:
+        for step, record in updates:
             if record.update_norm is not None:
                 norms[step] = math.hypot(norms.get(step, 0), record.update_norm)
-        return self._signal(norms)
-
-    @cached_property
-    def updates(self) -> dict[int, StepStability]:
-        return self._largest(self._updates, "update_ratio")
-
-    @cached_property
-    def moments(self) -> dict[int, StepStability]:
-        return self._largest(self._updates, "moment_ratio")
-
-    @cached_property
-    def outputs(self) -> dict[int, StepStability]:
-        return self._largest(self._steps, "logsumexp")
-
-    @cached_property
-    def update_ratio(self) -> Signal:
-        return self._signal({step: record.update_ratio for step, record in self.updates.items()})
-
-    @cached_property
-    def moment_ratio(self) -> Signal:
-        return self._signal({step: record.moment_ratio for step, record in self.moments.items()})
-
-    @cached_property
-    def logsumexp(self) -> Signal:
-        return self._signal({step: record.logsumexp for step, record in self.outputs.items()})
-
-    @cached_property
-    def attention_logits(self) -> dict[str, Signal]:
-        """The largest attention logit of each module."""
+        self.update_norm = self._signal(norms)
+        logits = [(step, record.attention_logits) for step, record in records if record.attention_logits]
         modules: dict[str, dict[int, float]] = {}
-        for step, record in self._steps:
-            for name, logit in record.attention_logits.items() if record.attention_logits else ():
+        for step, by_module in logits:
+            for name, logit in by_module.items():
                 modules.setdefault(name, {})[step] = logit
-        return {name: self._signal(logits) for name, logits in modules.items()}
+        self.attention_logits = {name: self._signal(by_step) for name, by_step in modules.items()}
+        self.attention_logit = self._signal({step: max(by_module.values()) for step, by_module in logits})
 
-    @cached_property
-    def spikes(self) -> dict[int, SpikeRecord]:
-        return {step: record.spike for step, record in self._steps if record.spike}
+    def _largest(self, records: _Records, field: str) -> tuple[dict[int, StepStability], Signal]:
+        """For each step, the record with the largest value of a field, and that value."""
+        chosen: dict[int, StepStability] = {}
+        values: dict[int, float] = {}
+        for step, record in records:
+            value = getattr(record, field)
+            if value is not None and (step not in values or value > values[step]):
+                chosen[step], values[step] = record, value
+        return chosen, self._signal(values)
 
-    @cached_property
-    def attention_logit(self) -> Signal:
-        """The largest attention logit over all modules."""
-        return self._signal(
-            {
-                step: max(record.attention_logits.values())
-                for step, record in self._steps
-                if record.attention_logits
-            }
-        )
+    def _signal(self, values: Mapping[int, float]) -> Signal:
+        return Signal(np.array(list(values), np.int64), np.array(list(values.values()), float), self.source)
 
     @property
     def signals(self) -> dict[str, Signal]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,20 +21,6 @@ class Step(NamedTuple):
     def parts(self) -> tuple[Snapshot, ...]:
         """The snapshots that together hold the step's gradients."""
         return self.stages or (self.witness,)
-
-    @property
-    def stored_norm(self) -> float:
-        """The joint L2 norm of the finite entries, with the loss scale still in it."""
-        if not self.stages:
-            return self.witness.total.finite_norm(2)
-        return math.hypot(*(stage.total.finite_norm(2) for stage in self.stages))
-
-    @property
-    def stored_peak(self) -> float:
-        """The largest magnitude of the finite entries, with the loss scale still in it."""
-        if not self.stages:
-            return self.witness.total.max_abs
-        return max(stage.total.max_abs for stage in self.stages)
 
     @property
     def loudness(self) -> float:

@@ -310,4 +310,4 @@ def test_the_reward_is_in_the_steps_and_on_the_page(cli, tmp_path):
     assert any(
         line.startswith("reward") for line in cli.terminal("timeline", log, "--html", tmp_path / "page.html")
     )
-    assert '"reward":{' in (tmp_path / "page.html").read_text().replace(" ", "")
+    assert '"title":"reward"' in (tmp_path / "page.html").read_text().replace(" ", "")

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from importlib import import_module
 
-from gradtool.logs.dialects import general
+from gradtool.logs.dialects.hints import DialectHints
 from gradtool.logs.table import Table
 
-# The first that recognises a table reads it.
+# The first that recognises a table reads it. If none does, the column names alone decide.
 _DIALECTS = (
     "trainer",
     "megatron",
@@ -27,6 +27,6 @@ _DIALECTS = (
 )
 
 
-def apply_dialect(table: Table) -> general.DialectHints:
+def apply_dialect(table: Table) -> DialectHints:
     answers = (import_module(f"{__name__}.{name}").read(table) for name in _DIALECTS)
-    return next(filter(None, answers), None) or general.read(table)
+    return next(filter(None, answers), None) or DialectHints(table)

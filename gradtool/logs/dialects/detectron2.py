@@ -6,7 +6,7 @@ Each loss is a median over the last 20 iterations, so `total_loss` is not the su
 from __future__ import annotations
 
 from gradtool.logs.columns import LOSS, STEP
-from gradtool.logs.dialects.general import DialectHints
+from gradtool.logs.dialects.hints import DialectHints
 from gradtool.logs.table import Table
 
 

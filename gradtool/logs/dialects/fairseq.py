@@ -6,7 +6,7 @@ The `train` line at the end of an epoch repeats the epoch as one mean, under the
 from __future__ import annotations
 
 from gradtool.logs.columns import LOSS, SIGNALS, STEP
-from gradtool.logs.dialects.general import DialectHints
+from gradtool.logs.dialects.hints import DialectHints
 from gradtool.logs.table import Table
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from gradtool.logs.columns import LOSS, SIGNALS, STEP, TOTAL
-from gradtool.logs.dialects.general import DialectHints
+from gradtool.logs.dialects.hints import DialectHints
 from gradtool.logs.table import Column, Table
 
 _FEWEST_EPOCHS = 3  # with fewer epochs, the batches are used as the steps

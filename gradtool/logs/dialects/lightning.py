@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from gradtool.logs.columns import LOSS, meaning_of
-from gradtool.logs.dialects.general import DialectHints
+from gradtool.logs.dialects.hints import DialectHints
 from gradtool.logs.table import Format, Table
 
 _DEFAULT_INTERVAL = 50  # Lightning's `log_every_n_steps`, which may equal an epoch by chance

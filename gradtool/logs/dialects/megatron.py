@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from gradtool.logs.columns import GRAD_NORM, LOSS, normalized
-from gradtool.logs.dialects.general import DialectHints
+from gradtool.logs.dialects.hints import DialectHints
 from gradtool.logs.table import Column, Format, Table, join_columns
 
 

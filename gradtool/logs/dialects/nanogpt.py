@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gradtool.logs.columns import GRAD_NORM, LEADING, LOSS, STEP
-from gradtool.logs.dialects.general import DialectHints
+from gradtool.logs.dialects.hints import DialectHints
 from gradtool.logs.table import Table
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from gradtool.logs.columns import EVALUATION, LOSS, LR, STEP, TOTAL
-from gradtool.logs.dialects.general import DialectHints
+from gradtool.logs.dialects.hints import DialectHints
 from gradtool.logs.table import Column, Format, Table
 
 

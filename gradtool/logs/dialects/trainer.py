@@ -22,7 +22,7 @@ from gradtool.logs.columns import (
     normalized,
     run_and_key,
 )
-from gradtool.logs.dialects.general import DialectHints
+from gradtool.logs.dialects.hints import DialectHints
 from gradtool.logs.table import Column, Format, Table
 
 _TAGS = {"trainloss", "traingradnorm", "trainlearningrate", "trainglobalstep"}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from gradtool.logs.columns import LOSS, LR, STEP
-from gradtool.logs.dialects.general import DialectHints
+from gradtool.logs.dialects.hints import DialectHints
 from gradtool.logs.table import Table
 
 

@@ -6,7 +6,7 @@ The actor's metrics are read. The critic's loss, gradient norm and learning rate
 from __future__ import annotations
 
 from gradtool.logs.columns import ENTROPY, GRAD_NORM, KL, LOSS, LR, REWARD
-from gradtool.logs.dialects.general import DialectHints
+from gradtool.logs.dialects.hints import DialectHints
 from gradtool.logs.table import Table
 
 # Candidate columns, best first. The score is the reward before a KL penalty.

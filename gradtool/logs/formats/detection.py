@@ -25,7 +25,7 @@ from gradtool.storage import stores
 
 _BATCH_LINES, _START_BATCHES = 2000, 5
 _SNIFFED_BYTES = 4096
-# DialectHints stops after this many characters without a training metric. A job with many ranks prints a lot.
+# Reading stops after this many characters without a training metric. A job with many ranks prints a lot.
 _GIVE_UP_AFTER = {Format.TEXT: 16 << 20, Format.RECORDS: 2 << 20}
 _BINARY = re.compile(rb"PK\x03\x04|\x80|.{4}\0{4}[{\0]", re.DOTALL)  # zip, pickle, safetensors
 # ANSI colours, a bar's backspaces, the NUL bytes that a crash leaves, and invalid UTF-8.

@@ -1,4 +1,4 @@
-"""The fallback dialect, for a log of no known writer: the column names alone decide."""
+"""What a dialect returns."""
 
 from __future__ import annotations
 
@@ -16,11 +16,3 @@ class DialectHints:
     columns: Mapping[str, str] = field(default_factory=dict)  # a quantity's column, if the table has it
     loss_is_mean: bool = False  # the loss is the mean over the steps since the previous row
     hides_nan_loss: bool = False  # the writer logs a finite value in place of a NaN loss
-
-
-def read(table: Table) -> DialectHints:
-    # Many scripts end as the Trainer does, with one `train_loss` that is the mean over the whole run.
-    closing, losses = table.columns.get("train_loss"), table.columns.get("loss")
-    if closing and losses and len(closing) == 1 and closing.rows[0] > losses.rows[-1]:
-        table = table.with_columns({"train_loss": None})
-    return DialectHints(table)

@@ -113,6 +113,18 @@ def test_an_abandoned_attempt_may_have_left_higher_checkpoints(tmp_path, times, 
     assert found.has_notice("do not show their order") == (times[1] == times[2])
 
 
+def test_a_finished_run_that_was_trained_further_is_one_history(tmp_path):
+    final = json.loads(state(curve([10, 20])))
+    final["log_history"].append({"step": 20, "train_loss": 9, "train_runtime": 5})
+    further = curve(range(10, 51, 10))
+    write(
+        tmp_path,
+        {"trainer_state.json": json.dumps(final), "checkpoint-50/trainer_state.json": state(further)},
+    )
+    found = find(tmp_path)
+    assert (found.only(), found.notices) == (further, [])
+
+
 @pytest.mark.parametrize("first_printed", [10, 30, 50])
 def test_the_trainers_output_goes_on_past_its_last_checkpoint(tmp_path, first_printed):
     printed = dicts(curve(range(first_printed, 71, 10)))

@@ -119,6 +119,14 @@ def test_a_script_may_edit_a_line(cli, path):
     assert cli.json("timeline", path)["steps"][1]["total"]["norms"]["2"] == 13
 
 
+@pytest.mark.parametrize(("old", "new"), [('":"', '": "'), ('"figures":"e', '"figures":"\\u0065')])
+def test_a_script_may_spell_a_line_otherwise(cli, path, old, new):
+    write(path, [snapshot(step, [3.0, 4.0 + step, 0.0]) for step in range(3)])
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+    assert moves(cli, path)[1:] == [("b", 4, 5), ("b", 5, 6)]
+
+
 @pytest.mark.parametrize(("key", "norms"), [("figures", [1, 4]), ("summary", [1, 2, 4]), ("crc", [1, 2, 4])])
 def test_damage_within_a_line(cli, path, key, norms):
     def damage(line):

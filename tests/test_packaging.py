@@ -67,7 +67,7 @@ def check_run_diagnose_and_compare(gradtool, folder):
     gradtool("diagnose", "run", "--html", "run.html")
     gradtool("compare", "run", "again", "--html", "both.html")
     assert "5 steps from 0 to 4" in (folder / "run.html").read_text()
-    assert 'id="verdict" class="good"' in (folder / "both.html").read_text()
+    assert 'id="verdict" class="plain"' in (folder / "both.html").read_text()
     assert (folder / "site" / "gradtool" / "py.typed").exists()
 
 

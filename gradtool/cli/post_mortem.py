@@ -113,6 +113,8 @@ class PostMortem:
         run, errors = self._reader.read(live=live)
         for error in errors:
             self._console.fail(error)
+        if self._html and run.is_empty and os.path.exists(self._html):
+            self._console.notify(f"no page was written, so {self._html} is not about this run")
         refuse_to_overwrite(self._written, [source.path for source in run.inputs if source.role == "log"])
         return run
 

@@ -37,7 +37,7 @@ class _Parameter:
         named = [
             flag for flag in (self.info.default, *(self.info.param_decls or ())) if isinstance(flag, str)
         ]
-        return named or [f"--{self.name.replace('_', '-')}"]
+        return [flag.partition("/")[0] for flag in named] or [f"--{self.name.replace('_', '-')}"]
 
     def value(self) -> Any:
         if self.texts:

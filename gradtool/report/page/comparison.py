@@ -5,10 +5,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from gradtool.messages import printable
 from gradtool.report.compare import tables_of
 from gradtool.report.comparison import Comparison
-from gradtool.report.page.line_charts import MOST_POINTS, Data, Scale, chart, line
+from gradtool.report.page.line_charts import MOST_POINTS, Data, Scale, band, chart, line
 from gradtool.report.page.render import render
 
 _FEWEST_POINTS = 400  # of a line, however many runs there are
@@ -26,6 +28,10 @@ def render_comparison(comparison: Comparison, notices: Sequence[str], errors: in
     """`notices` are all that the terminal was told, and `errors` counts the errors among them."""
     names, parting = comparison.names, comparison.parting
     styles, key = _styles(comparison)
+    pair = (
+        zip(names, comparison.runs, strict=True) if len(names) == 2 else ()
+    )  # a sweep's headline counts them
+    failures = [(name, run.verdict) for name, run in pair if run.is_alive is False]
     return render(
         "comparison.html",
         title=" and ".join(names) if len(names) == 2 else f"{len(names):,} runs",
@@ -41,7 +47,9 @@ def render_comparison(comparison: Comparison, notices: Sequence[str], errors: in
         },
         key=[{"style": style, "name": printable(name)} for style, name in key.items() if style in styles],
         comparison=comparison,
-        tone="bad" if parting else "unsure" if notices else "good" if len(names) == 2 else "plain",
+        failures=failures,
+        # Never green: two runs that agree need not be healthy.
+        tone="bad" if parting or failures else "unsure" if notices else "plain",
         tables={title: table for title, table in tables_of(comparison, None).items() if table},
     )
 
@@ -74,6 +82,11 @@ def _charts(comparison: Comparison, styles: list[str]) -> Iterator[Data]:
                 comparison.names, runs, comparison._curves, styles, strict=True
             )
         ]
+        bands = [
+            band(f"{style} bar", f"{name}: NaN or Inf", curve.steps, ~np.isfinite(curve.values))
+            for name, curves, style in zip(comparison.names, comparison._curves, styles, strict=True)
+            if (curve := curves.get(signal))
+        ]
         # A failed run may leave the chart, so that it does not flatten the lines of the others.
         highest = max(
             (y for data, run in zip(lines, runs, strict=True) if run.is_alive for y in data["y"]), default=0
@@ -85,5 +98,6 @@ def _charts(comparison: Comparison, styles: list[str]) -> Iterator[Data]:
         )
         lines.sort(key=lambda data: data["style"] == "best")  # drawn last, so on top
         yield from (
-            data | {"ceiling": ceiling} for data in chart(title, lines, scale, is_tall=signal != "lr")
+            data | {"ceiling": ceiling}
+            for data in chart(title, lines, scale, is_tall=signal != "lr", bands=bands)
         )

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from gradtool.messages import printable
 from gradtool.names import counted, some_of
 from gradtool.report.diagnosis import Diagnosis, Finding, code_lines_of, lines_of, resume_sentence
@@ -50,7 +52,7 @@ def render_page(
         usual = median_log_norms(gradients, verdict.step)
         tensors = tensor_tables(gradients, usual, verdict, shared)
         heat = heat_map(gradients, usual, findings) if gradients.tensors.names else None
-    elif means := as_gradients(run.intervals or []):
+    elif (means := as_gradients(run.intervals or [])) and np.isfinite(means.table.norms).any():
         heat = heat_map(means, median_log_norms(means, verdict.step, fewest=2), [])
     partial_steps = sorted({dump.step for dump in gradients.snapshots if dump.partial} if gradients else ())
     has_doubt = notices or run.is_partial or any(status.safe is False for status in diagnosis.checkpoints)

@@ -50,7 +50,7 @@ def chart(
     title: str, lines: list[Data], scale: Scale = "auto", *, is_tall: bool = False, bands: Sequence[Data] = ()
 ) -> Iterator[Data]:
     """Yields the chart, unless it has nothing to show."""
-    lines, bands = [line for line in lines if line["x"]], [band for band in bands if band["spans"]]
+    lines, bands = [data for data in lines if data["x"]], [data for data in bands if data["spans"]]
     if lines or bands:
         yield {"title": title, "scale": scale, "isTall": is_tall, "lines": lines, "bands": bands}
 
@@ -60,15 +60,13 @@ def charts_of_run(run: Run, marked: Sequence[int]) -> Iterator[Data]:
     loss, norm, gradients = run.loss, run.norm, run.gradients
     loss_bands, norm_bands = [], []
     if loss:
-        loss_bands.append(_band("nonfinite", "NaN or Inf", loss.steps, ~np.isfinite(loss.values)))
+        loss_bands.append(band("nonfinite", "NaN or Inf", loss.steps, ~np.isfinite(loss.values)))
     if norm:
-        norm_bands.append(_band("nonfinite", "NaN or Inf", norm.steps, ~np.isfinite(norm.values)))
-        norm_bands.append(_band("zero", "all zero", norm.steps, norm.values == 0))
+        norm_bands.append(band("nonfinite", "NaN or Inf", norm.steps, ~np.isfinite(norm.values)))
+        norm_bands.append(band("zero", "all zero", norm.steps, norm.values == 0))
     if gradients:
         partial = [snapshot.step for snapshot in gradients.snapshots if snapshot.partial]
-        norm_bands.append(
-            _band("partial", "partial dump", gradients.steps, np.isin(gradients.steps, partial))
-        )
+        norm_bands.append(band("partial", "partial dump", gradients.steps, np.isin(gradients.steps, partial)))
     norms = [
         line("largest of one rank", _largest_rank_norm(gradients) if gradients else None, "other", marked),
         line("all tensors", norm, "series-0", marked),
@@ -89,7 +87,8 @@ def _largest_rank_norm(gradients: Gradients) -> Signal:
     return Signal(np.array(list(norms), np.int64), np.array(list(norms.values()), np.float64), "")
 
 
-def _band(style: str, name: str, steps: Steps, flags: Flags) -> Data:
+def band(style: str, name: str, steps: Steps, flags: Flags) -> Data:
     """Shading from the first to the last step of each stretch of flagged steps."""
     spans = [(int(steps[span[0]]), int(steps[span[-1]])) for span in stretches(flags)]
-    return {"style": style, "name": name, "spans": spans}
+    gap = int(np.median(np.diff(steps))) if len(steps) > 1 else 1  # between logged steps
+    return {"style": style, "name": printable(name), "spans": spans, "gap": max(gap, 1)}

@@ -389,3 +389,47 @@ def test_a_comparison_s_page_shows_an_unreadable_run(written, tmp_path, open_pag
     tab = open_page(written("compare", *logs_that_part(tmp_path, ["run0"]), tmp_path / "lost.csv"))
     assert "lost.csv" in tab.inner_text("#notices") and tab.is_visible("#unread")
     assert tab.get_attribute("#verdict", "class") == "unsure"
+
+
+def write_log(path, losses, every=1):
+    path.write_text("step,loss\n" + "".join(f"{every * at},{loss}\n" for at, loss in enumerate(losses)))
+    return path
+
+
+def test_two_runs_that_fail_alike_are_not_green_and_show_their_nans(written, tmp_path, open_page):
+    losses = [*np.linspace(5, 2, 75), *[math.nan] * 25]
+    tab = open_page(written("compare", *(write_log(tmp_path / name, losses) for name in ("a.csv", "b.csv"))))
+    assert tab.inner_text("#verdict.bad").count("failed: nonfinite at step 75") == 2
+    assert hover_text(tab, ".line-chart", 0.9).splitlines()[1:] == ["a.csv: NaN or Inf", "b.csv: NaN or Inf"]
+
+
+def test_the_readout_of_thinned_lines_has_each_run(written, tmp_path, open_page):
+    logs = [
+        write_log(tmp_path / f"{seed}.csv", noisy(np.linspace(5, 2, 30_000), seed=seed)) for seed in range(3)
+    ]
+    tab = open_page(written("compare", *logs))
+    assert {hover_text(tab, ".line-chart", share).count(".csv: ") for share in (0.2, 0.4, 0.6, 0.8)} == {3}
+
+
+def test_a_sparse_log_in_the_millions_fits_a_phone_and_reads_out_logged_steps(written, tmp_path, open_page):
+    log = write_log(tmp_path / "log.csv", [*np.linspace(5, 2, 150), *[math.nan] * 51], every=100_000)
+    tab = open_page(written("diagnose", log), **PHONE)
+    tab.touchscreen.tap(*place(tab, ".line-chart", 0.9))
+    assert re.fullmatch(r"step 18\d00000\nNaN or Inf", tab.inner_text("#readout"))
+    assert len({button.bounding_box()["y"] for button in tab.locator("button").all()}) == 1
+    assert tab.evaluate("document.documentElement.scrollWidth") == 390
+
+
+@pytest.mark.parametrize("early", [(100,), (100, 200, 300, 400)])
+def test_a_late_dump_does_not_colour_the_steps_long_before_it(open_page, early):
+    tab = open_page(page_of([*map(steady, early), steady(19_000, dict.fromkeys(NAMES, math.nan))]))
+    assert tab.locator("#heat path.nonfinite").evaluate("path => path.getBBox().x") > 950
+
+
+def test_an_earlier_page_that_was_not_replaced_is_pointed_out(cli, written, tmp_path):
+    before = written(*COMMANDS["spiked"])
+    assert (
+        "page.html is not about this run"
+        in cli("diagnose", tmp_path / "lost.csv", "--html", tmp_path / "page.html").err
+    )
+    assert (tmp_path / "page.html").read_text() == before

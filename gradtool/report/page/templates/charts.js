@@ -89,9 +89,9 @@ function placed(text, side, position, className = "") {
 function drawPlot(figure, paths, mostTicks) {
   const ticks = roundTicks(first, last, String(last).length > 5 ? mostTicks - 2 : mostTicks, 1);
   const vertical = (step) => `M${xOf(step)},0V${SIZE}`;
-  const focusLine = focusStep !== null && isInView(focusStep) ? [svgPath("focus", vertical(focusStep))] : [];
+  const focusLine = focusStep !== null && isInView(focusStep) ? ["halo", "focus"].map((style) => svgPath(style, vertical(focusStep))) : [];
   figure.querySelector("svg").replaceChildren(svgPath("grid", ticks.map(vertical).join("")), ...paths, ...focusLine);
-  figure.querySelector(".x-axis").replaceChildren(...ticks.map((step) => placed(step, "left", xOf(step))));
+  figure.querySelector(".x-axis").replaceChildren(...ticks.map((step) => placed(step, "left", xOf(step), xOf(step) > 0.93 * SIZE ? "at-edge" : "")));
   const plot = figure.querySelector(".plot");
   const places = marks.filter(({ step }) => step !== focusStep && isInView(step)).map(({ step }) => Math.round(xOf(step)));
   plot.querySelectorAll(".mark").forEach((mark) => mark.remove());
@@ -111,7 +111,8 @@ function drawLineChart(figure, chart) {
   const { yOf, ticks } = values.length ? yAxisFor(values, chart.scale, chart.isTall ? 6 : 4) : { ticks: [] };
   const paths = [svgPath("grid", ticks.map((tick) => `M0,${yOf(tick)}H${SIZE}`).join(""))];
   for (const { style, spans } of chart.bands) {
-    const boxes = spans.map(([from, to]) => `M${xOf(from - 0.5)},0H${xOf(to + 0.5)}V${SIZE}H${xOf(from - 0.5)}Z`);
+    const bottom = style.includes("bar") ? SIZE / 50 : SIZE;
+    const boxes = spans.map(([from, to]) => `M${xOf(from - 0.5)},0H${xOf(to + 0.5)}V${bottom}H${xOf(from - 0.5)}Z`);
     paths.push(svgPath(`band ${style}`, boxes.join("")));
   }
   for (const { style, points } of lines.filter((line) => line.points.length)) {
@@ -126,33 +127,43 @@ function drawLineChart(figure, chart) {
   figure.querySelector(".y-axis").replaceChildren(...ticks.map((tick) => placed(formatted(tick, 8), "top", yOf(tick))));
 }
 
-// The values of the lines at the step nearest to `step`, the highest first.
+// The values of the lines at the logged step nearest to `step`, the highest first.
 function lineReadout(chart, step) {
-  const bands = chart.bands.filter(({ spans }) => spans.some(([from, to]) => step > from - 0.5 && step <= to + 0.5));
-  const nearest = chart.lines.map((line) => line.x[nearestIndex(line.x, step)]).sort((a, b) => Math.abs(a - step) - Math.abs(b - step));
-  const shown = bands.length || !nearest.length ? Math.round(step) : nearest[0];
-  const values = chart.lines
-    .map((line) => [line, nearestIndex(line.x, shown)])
-    .filter(([line, at]) => line.x[at] === shown)
-    .map(([line, at]) => [line.name, line.y[at]])
-    .sort((a, b) => b[1] - a[1]);
+  const bands = chart.bands.flatMap(({ name, gap, spans }) =>
+    spans
+      .filter(([from, to]) => step > from - gap / 2 && step <= to + gap / 2)
+      .map(([from, to]) => ({ name, step: Math.min(from + gap * Math.round((step - from) / gap), to) })),
+  );
+  const points = chart.lines.map((line) => {
+    const at = nearestIndex(line.x, step);
+    return { line, step: line.x[at], value: line.y[at] };
+  });
+  const [shown = Math.round(step)] = [...points, ...bands].map((point) => point.step).sort((a, b) => Math.abs(a - step) - Math.abs(b - step));
+  // A thinned line may lack that step, and then gives its nearest.
+  const values = points
+    .filter(({ line, step }) => step === shown || (line.isThinned && line.x[0] < shown && shown < line.x.at(-1)))
+    .sort((a, b) => b.value - a.value)
+    .map(({ line, step, value }) => `${line.name}: ${formatted(value, 6)}${step === shown ? "" : ` at ${step}`}`);
   const found = marks.filter((mark) => mark.step === shown).map((mark) => mark.text);
-  return [shown, ...found, ...bands.map((band) => band.name), ...values.map(([name, value]) => `${name}: ${formatted(value, 6)}`)];
+  return [shown, ...found, ...bands.map((band) => band.name), ...values];
 }
 
-// A column reaches halfway to its neighbours, and to the edge of the run if it has none.
-const columnEdges = heat && [
-  heat.columnSteps[0] - Math.max(0.5, ((heat.columnSteps[1] ?? 0) - heat.columnEnds[0]) / 2),
-  ...heat.columnSteps.slice(1).map((step, at) => (heat.columnEnds[at] + step) / 2),
-  heat.columnEnds.at(-1) + Math.max(0.5, (heat.columnSteps.at(-1) - (heat.columnEnds.at(-2) ?? Infinity)) / 2),
-];
+// Each column's left and right edge. A column reaches halfway to its neighbours, unless they are unusually far
+// away: a late dump must not colour the steps long before it.
+function columnEdgesOf({ columnSteps: starts, columnEnds: ends }) {
+  const gaps = starts.slice(1).map((step, at) => step - ends[at]);
+  const usual = [...gaps].sort((a, b) => a - b)[(gaps.length - 1) >> 1] ?? 1;
+  const reach = (gap = usual) => Math.max(1, Math.min(gap, usual, (wholeRun[1] - wholeRun[0]) / 20)) / 2;
+  return starts.map((step, at) => [step - reach(gaps[at - 1]), ends[at] + reach(gaps[at])]);
+}
+const columnEdges = heat && columnEdgesOf(heat);
 
 function drawHeatMap(figure) {
   const [height, boxes] = [SIZE / heat.rows.length, heat.key.map(() => [])];
   heat.shades.forEach((shades, row) => {
     for (let start = 0, stop = 1; start < shades.length; stop++) {
-      if (shades[stop] === shades[start]) continue;
-      const [left, right] = [start, stop].map((column) => clamp(xOf(columnEdges[column]), 0, SIZE));
+      if (shades[stop] === shades[start] && columnEdges[stop][0] === columnEdges[stop - 1][1]) continue;
+      const [left, right] = [columnEdges[start][0], columnEdges[stop - 1][1]].map((edge) => clamp(xOf(edge), 0, SIZE));
       // A single step of a long run stays wide enough to see.
       if (right > left) boxes[shades[start]].push(`M${left},${row * height}h${Math.max(right - left, 5)}V${(row + 1) * height}H${left}Z`);
       start = stop;
@@ -165,7 +176,8 @@ function drawHeatMap(figure) {
 
 function heatReadout(step, down) {
   const row = clamp(Math.floor(down * heat.rows.length), 0, heat.rows.length - 1);
-  const column = clamp(firstAtLeast(columnEdges, step) - 1, 0, heat.columnSteps.length - 1);
+  const distances = columnEdges.map(([left, right]) => Math.max(left - step, step - right));
+  const column = distances.indexOf(Math.min(...distances));
   const [level, tensor] = [heat.levels[row][column], heat.tensors[row][column]];
   const median = heat.usual?.[tensor] ?? null;
   const ratio = median === null ? "" : `, ${formatted(10 ** (level - median), 3)}x its median`;

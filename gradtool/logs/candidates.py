@@ -13,7 +13,7 @@ from gradtool.errors import DumpError
 from gradtool.inventory.roles import FileRole
 from gradtool.inventory.walk import File, Folder, log_files
 from gradtool.logs.columns import EPISODE, EPOCH, EVALUATION, SIGNALS, STEP, quantity_of
-from gradtool.logs.errors import AmbiguousColumn, MissingColumn, NotALog, SeveralRuns
+from gradtool.logs.errors import AmbiguousColumn, MissingColumn, NotALog, SeveralRuns, UnparsedLog
 from gradtool.logs.formats.detection import read_table
 from gradtool.logs.log import Log
 from gradtool.logs.matching import shift_between
@@ -80,8 +80,9 @@ def candidates_below(folder: Folder, columns: Mapping[str, str]) -> tuple[list[C
             with contextlib.suppress(DumpError):
                 if _is_plausible(Candidate(read(paths, {}), role)):
                     errors.append(error)
-        except NotALog:
-            continue
+        except NotALog as error:
+            if isinstance(error, UnparsedLog) and role in (FileRole.TABLE, FileRole.TRAINER_STATE):
+                errors.append(error)
         except DumpError as error:
             if role is not FileRole.UNNAMED_TABLE or isinstance(error, AmbiguousColumn):
                 errors.append(error)

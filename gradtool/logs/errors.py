@@ -17,6 +17,10 @@ class EmptyLog(NotALog):
     """The file is empty. Beside other files that is no error, since a job may die before it prints anything."""
 
 
+class UnparsedLog(NotALog):
+    """The file is binary, or too damaged to show any metrics. That is an error only if it is named like a log."""
+
+
 class SeveralRuns(DumpError):
     """The input holds more than one run."""
 

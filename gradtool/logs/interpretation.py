@@ -29,7 +29,7 @@ from gradtool.logs.columns import (
 from gradtool.logs.dialects import apply_dialect
 from gradtool.logs.dialects.hints import DialectHints
 from gradtool.logs.endings import ending_after
-from gradtool.logs.errors import NotALog
+from gradtool.logs.errors import NotALog, UnparsedLog
 from gradtool.logs.log import Log
 from gradtool.logs.missing import blank_rows, with_blanks_as_nan, with_warnings, without_placeholders
 from gradtool.logs.splitting import Series, by_attempt, one_value_a_step
@@ -126,7 +126,7 @@ def _without_signals(table: Table, names: tuple[str, ...]) -> Log:
         return Log(table.paths, (), columns=repeated, notices=_notices(table))
     first = table.sample_lines[0][0] if table.sample_lines else ""
     contents = f"the file has {names_in(table)}" if table.names else f"the file begins with {first!r}"
-    raise NotALog(
+    raise (UnparsedLog if table.notices else NotALog)(
         table.paths[0],
         "found no training loss or gradient norm as a column, a JSON key, a TensorBoard tag or a printed "
         f"`loss: 2.5`; {shortened(hide_secrets(contents), 300)}",

@@ -11,7 +11,7 @@ import numpy as np
 
 from gradtool.errors import DumpError
 from gradtool.logs.columns import SIGNALS, STEP
-from gradtool.logs.errors import NotALog
+from gradtool.logs.errors import EmptyLog
 from gradtool.logs.formats.detection import read_table
 from gradtool.logs.interpretation import log_of
 from gradtool.logs.log import Log
@@ -31,7 +31,7 @@ def read_histories(paths: Sequence[str], columns: Mapping[str, str]) -> Log:
             errors.append(error)
     if not states:
         raise errors[-1]
-    notices = [f"{error}; this file is skipped" for error in errors if not isinstance(error, NotALog)]
+    notices = [f"{error}; this file is skipped" for error in errors if not isinstance(error, EmptyLog)]
     ends: list[Table] = []  # each attempt's last state: its history is no prefix of another's
     for state in sorted(states, key=lambda state: (-_last_step(state), not _is_final(state))):
         if all(_first_differing_row(state, end) < math.inf for end in ends):

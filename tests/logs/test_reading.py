@@ -84,7 +84,6 @@ SAME_LOG = {
     "thousands": TABLE.replace("65536", '"65,536"').replace("1024", "1 024"),
     "printed objects": TABLE.replace("2.5", "\"tensor(2.5, device='cuda:0')\"").replace("0.001", "[0.001]"),
     "note over two lines": 'step,note,loss,lr,loss_scale\n1,"a\n9,b",2.5,.001,65536\n2,\0,.125,2e-5,1024\n',
-    "zeros after a crash": TABLE + "\0" * 100,
     "gzip": gzip.compress(TABLE.encode(), mtime=0),
     "jsonl": JSONL,
     "jsonl without line ends": JSONL.replace("\n", ""),
@@ -104,6 +103,11 @@ SAME_LOG = {
 def test_every_form_of_a_log_reads_the_same(read, notices, form):
     assert read(SAME_LOG[form]) == ENTRIES
     assert notices == []
+
+
+def test_zeros_after_a_crash_are_skipped_with_a_notice(read, notices):
+    assert read(TABLE + "\0" * 100) == ENTRIES
+    assert ["NUL bytes" in notice for notice in notices] == [True]
 
 
 def test_trainer_state_gives_neither_eval_loss_nor_the_closing_mean(read, notices):

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from gradtool.errors import DumpError, os_cause
-from gradtool.logs.errors import EmptyLog, NotALog
+from gradtool.logs.errors import EmptyLog, NotALog, UnparsedLog
 from gradtool.logs.formats.cells import TableBuilder
 from gradtool.logs.formats.delimited import find_header, read_delimited
 from gradtool.logs.formats.events import is_events, read_events
@@ -73,7 +73,9 @@ def read_table(path: str, requested: Collection[str], *, only_start: bool = Fals
                 text.detach()
         else:
             formats = "CSV, JSONL, a trainer_state.json, TensorBoard events or printed output"
-            raise NotALog(path, f"is a binary file other than TensorBoard's events; a log can be {formats}")
+            raise UnparsedLog(
+                path, f"is a binary file other than TensorBoard's events; a log can be {formats}"
+            )
     return with_labels_applied(builder.finished(), requested)
 
 
@@ -105,6 +107,10 @@ def _batches(builder: TableBuilder, text: Iterator[str]) -> Iterator[list[str]]:
             is_cut = True
         if not (batch_text := "".join(lines)):
             return
+        if "\0" * 8 in batch_text:  # UTF-16 and UTF-32 have shorter runs
+            table.add_notice(
+                "a part of the file is NUL bytes, as a crash leaves them, so steps may be missing"
+            )
         if any(mark in batch_text for mark in "\x1b\0\x08\x1a\x1e\ufeff\ufffd"):
             lines = [_NOISE.sub("", line.replace("\0", "")) for line in lines]
         table.has_unfinished_line = bool(lines[-1].strip()) and not lines[-1].endswith("\n")

@@ -433,3 +433,21 @@ def test_an_earlier_page_that_was_not_replaced_is_pointed_out(cli, written, tmp_
         in cli("diagnose", tmp_path / "lost.csv", "--html", tmp_path / "page.html").err
     )
     assert (tmp_path / "page.html").read_text() == before
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("trainer_state.json", b'{"log_history": [{"loss": 1'),
+        ("metrics.csv", bytes(range(1, 200))),
+        ("log.csv", b"\0" * 4096),
+    ],
+    ids=["cut JSON", "binary", "NUL bytes at the end"],
+)
+def test_a_damaged_log_is_named_and_the_page_is_not_green(open_page, written, tmp_path, name, data):
+    (run := tmp_path / "run").mkdir()
+    write_log(run / "log.csv", np.linspace(5, 2, 100))
+    with open(run / name, "ab") as file:
+        file.write(data)
+    tab = open_page(written("diagnose", run))
+    assert "The run is learning" in tab.inner_text("#verdict.unsure") and name in tab.inner_text("#notices")

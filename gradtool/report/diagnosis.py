@@ -17,7 +17,8 @@ from gradtool.names import counted, some_of
 from gradtool.report.checkpoints import CheckpointStatus, ResumePoint, resume_advice, status_of
 from gradtool.report.origin import Explanation, code_lines, explanation_of, quoted
 from gradtool.report.wording import words_for
-from gradtool.runs.incidents import Code, from_record
+from gradtool.runs.incidents import Code
+from gradtool.runs.json_records import from_record
 from gradtool.runs.run import Input, Run
 
 _SKIP_REASONS = {

@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from gradtool.runs.json_records import from_record as from_record
-
 PHASES = ("input", "weights", "forward", "backward", "optimizer")
 INCIDENT_KEY = "incident"
 # Keys of lines that describe the loss: a sum over optimizers, as in a GAN; a target that the model computes.

@@ -32,7 +32,6 @@ class FileCache:
         ]
         self._key = ascii((_LAYOUT_VERSION, __version__, sys.version_info[:2], inputs, settings))
         self._path = os.path.join(cache_folder("steps"), f"{zlib.crc32(self._key.encode()):08x}.bin")
-        self.shared: list[Any] = []  # data that several entries share, and refer to by index
         self._entries: dict[Any, Any] = {}
         self._used: dict[Any, Any] = {}
         self._dirty = False
@@ -40,9 +39,9 @@ class FileCache:
             with open(self._path, "rb") as file:
                 checksum, body = file.read(4), file.read()
             if int.from_bytes(checksum, "little") == zlib.crc32(body):
-                key, shared, entries = marshal.loads(body)
+                key, entries = marshal.loads(body)
                 if key == self._key:
-                    self.shared, self._entries = shared, entries
+                    self._entries = entries
                     mark_used(self._path)
         except (OSError, ValueError, EOFError, TypeError):
             return
@@ -68,7 +67,7 @@ class FileCache:
             for key, entry in self._entries.items()
             if key not in self._used and still_holds(entry[0])
         }
-        body = marshal.dumps((self._key, self.shared, self._entries | self._used))
+        body = marshal.dumps((self._key, self._entries | self._used))
         self._dirty = False
         try:
             os.makedirs(os.path.dirname(self._path), mode=0o700, exist_ok=True)

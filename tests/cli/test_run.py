@@ -37,7 +37,7 @@ def test_a_script_is_explained_and_its_output_is_its_own(tmp_path):
     assert (done.returncode, done.stdout) == (0, "final loss: nan\n")
     assert done.stderr.startswith("gradtool: step 23: NaN born in the forward pass, in softmax, in attn\n")
     assert (
-        "The update spoils the weights." in done.stderr
+        "The update makes the weights nonfinite." in done.stderr
         and "\nVerdict: nan_forward at step 23\n" in done.stderr
     )
     (folder,) = (tmp_path / "gradtool-runs").iterdir()

@@ -78,7 +78,7 @@ def test_a_spike_of_the_loss_beside_a_calm_norm():
 def of_policy(**columns):
     steps = len(columns["reward"])
     run = assemble(log=log_of(loss=np.random.default_rng(0).normal(0, 0.01, steps), **columns))
-    run = replace(run, logging=run.logging._replace(has_rewards=True))
+    run = replace(run, logging=replace(run.logging, has_rewards=True))
     return worded(run, examine(run))
 
 

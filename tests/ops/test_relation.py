@@ -179,9 +179,9 @@ def test_a_tied_head_is_not_where_they_part(diff):
 @pytest.mark.parametrize(
     ("values", "words"),
     [
-        (None, "one side lacks a tensor"),
+        (None, "one dump lacks a tensor"),
         (array(np.full((32, 16), NAN)), "NaN or Inf differs in 512 places"),
-        (array(np.zeros((16, 32))), "shapes or kinds differ"),
+        (array(np.zeros((16, 32))), "shapes or kinds of dtype differ"),
         (array(np.zeros((32, 16))), "by 1 of its norm"),
     ],
 )

@@ -119,7 +119,7 @@ def test_a_loss_that_the_script_leaves_out_is_a_finding(tmp_path, capsys):
     (finding,) = (one for one in diagnosis.findings if one.kind == "nan_loss")
     assert (diagnosis.verdict.kind, finding.step) == ("inconclusive", BAD_STEP)
     assert_born(finding.origin, "forward", "log")
-    assert "The script left this batch out" in capsys.readouterr().err
+    assert "The script skipped this batch" in capsys.readouterr().err
 
 
 def test_a_term_that_the_script_leaves_out_is_none(tmp_path):

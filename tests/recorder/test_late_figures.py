@@ -20,8 +20,8 @@ AUDITED, ODD_STEP, STEPS = 4, 8, 12
 
 @pytest.fixture(params=[INTERPRETER, CUDA])
 def device(request, monkeypatch):
-    monkeypatch.setattr(auditor, "_FIRST", AUDITED)
-    monkeypatch.setattr(auditor, "_STRETCH", 0)
+    monkeypatch.setattr(auditor, "_FIRST_WINDOW", AUDITED)
+    monkeypatch.setattr(auditor, "_LATER_WINDOW", 0)
     if request.param == "cuda":
         return "cuda"
     monkeypatch.setattr(live, "is_queued", lambda device: True)
@@ -172,8 +172,8 @@ def test_the_host_runs_ahead_of_the_gpu(tmp_path, monkeypatch):
         has_waited.append(slept.query())
 
     has_waited = []
-    monkeypatch.setattr(auditor, "_FIRST", AUDITED)
-    monkeypatch.setattr(auditor, "_STRETCH", 0)
+    monkeypatch.setattr(auditor, "_FIRST_WINDOW", AUDITED)
+    monkeypatch.setattr(auditor, "_LATER_WINDOW", 0)
     train(tmp_path, "cuda", lambda hidden, _: hidden, around=around)
     assert has_waited[:AUDITED] == [True] * AUDITED
     assert not any(has_waited[AUDITED + 2 :])  # the first late ones build kernels and pin memory

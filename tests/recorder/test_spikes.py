@@ -86,12 +86,12 @@ def test_a_bad_sample_is_announced_and_found(tmp_path, capfd, cli):
     recorded(tmp_path, LanguageModel(), BAD + 10, rows_at=with_junk)
     head, evidence, read = capfd.readouterr().err.splitlines()
     assert re.fullmatch(rf"gradtool: step {BAD}: the loss is [\d.]+, where [\d.]+ is usual", head)
-    assert "Sample 5 of 8 gives" in evidence and "The optimizer and attention look as usual." in evidence
+    assert "Sample 5 of 8 gives" in evidence and "The optimizer and attention look normal." in evidence
     (spike,) = findings(tmp_path, "spike")
     figures = spike.figures
     assert (figures["blame"], figures["samples"], figures["steps"]) == ("data", (5,), (BAD,))
-    assert "Clipping caught it, at 1" in spike.evidence and figures["loss_outcome"] == "unharmed"
-    assert read == f"  Read it: gradtool batch {figures['batch']}"
+    assert "clipped to a norm of 1" in spike.evidence and figures["loss_outcome"] == "unharmed"
+    assert read == f"  Inspect the batch: gradtool batch {figures['batch']}"
     first = cli.json("batch", figures["batch"])["samples"][0]
     assert (first["index"], first["commonest_token"], first["positions"][0]["token"]) == (
         5,
@@ -319,7 +319,7 @@ def test_large_updates_get_one_warning(tmp_path, capfd):
         1e-4,
     )
     recorded(tmp_path, model, 120, optimizer)
-    assert capfd.readouterr().err.count("the updates are large beside the weights") == 1
+    assert capfd.readouterr().err.count("the updates are large relative to the weights") == 1
     assert [one.tensor for one in findings(tmp_path, "large_update")] == ["head.weight"]
 
 

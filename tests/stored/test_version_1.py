@@ -104,7 +104,7 @@ def test_fingerprints_and_settings(cli):
     report = cli.json("compare", STORED / "fingerprinted", code=1)
     assert (report["parting"]["what"], report["parting"]["factor"]) == ("gradient", pytest.approx(2))
     assert (
-        "Weights and loss agree" in report["message"]
+        "The weights and the loss agree" in report["message"]
         and {"name": "ranks", "values": [1, 2]} in report["settings"]
     )
 

@@ -28,7 +28,7 @@ from gradtool.recorder.trace.trace import code_at
 from gradtool.recorder.warn_once import WarnOnce
 from gradtool.runs.faults import Fault
 
-_FIRST, _STRETCH = 32, 16  # updates in the first window, and in each later one
+_FIRST_WINDOW, _LATER_WINDOW = 32, 16  # updates in the first window, and in each later one
 # Modules and autograd graphs are inspected only in a window's first updates, and in their first backward passes.
 _INSPECTED_UPDATES, _INSPECTED_PASSES = 6, 3
 _MAX_PASSES_WITHOUT_UPDATE = 256  # then the window ends
@@ -41,7 +41,7 @@ class Auditor:
         self._audits = {kind: kind(model) for kind in AUDITS if kind.cause not in model.stack.unaudited}
         self._handlers: dict[str, list[Audit]] = {}  # by method name, the active audits that define it
         self._reported: set[str] = set()
-        self._window_start, self._window_end, self._next_doubling = 0, _FIRST, 2 * _FIRST
+        self._window_start, self._window_end, self._next_doubling = 0, _FIRST_WINDOW, 2 * _FIRST_WINDOW
         self._traits: defaultdict[int, set[object]] = defaultdict(set)  # the values seen so far, by trait
         self._measurement: events.Measurement | None = None
         self._late_checksum = launch_checksum(())
@@ -158,7 +158,7 @@ class Auditor:
 
     def _start_window(self) -> None:
         self._window_start = self.model.updates
-        self._window_end = max(self._window_end, self._window_start + _STRETCH)
+        self._window_end = max(self._window_end, self._window_start + _LATER_WINDOW)
         self._set_audited(True)
 
     def _set_audited(self, is_audited: bool) -> None:

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from gradtool.checkpoints.choice import Assessment, Trouble, assess_checkpoints, resume_point
+from gradtool.checkpoints.choice import Assessment, FaultOnset, assess_checkpoints, resume_point
 from gradtool.checkpoints.intervals import interval_between
 from gradtool.diagnosis.events import Blamed, Cause, Diverged, Event, NeverLearned, SkipReason
 from gradtool.diagnosis.facts import NonfiniteCheckpoint, Readings, RunFacts
@@ -41,7 +41,7 @@ class Outcome:
     findings: list[Event]
     skipped: dict[str, SkipReason]
     checkpoints: Sequence[Assessment]
-    trouble: Trouble | None
+    trouble: FaultOnset | None
 
 
 # The rules use NaN for missing values, and rely on comparisons with it being false.
@@ -84,7 +84,7 @@ def _checkpoint_steps_match(run: Run) -> bool:
     return run.logging.unit != "row" and (not run.logging.counts_batches or run.gradients is not None)
 
 
-def _trouble_of(event: Event | None) -> Trouble | None:
+def _trouble_of(event: Event | None) -> FaultOnset | None:
     """Returns the step of a failure or doubt, with the last step whose checkpoint is safe."""
     if event is None or event.step is None:
         return None
@@ -92,7 +92,7 @@ def _trouble_of(event: Event | None) -> Trouble | None:
     last_sound = event.step - (2 if isinstance(event, Diverged) else 1)
     if isinstance(event, Cause) and event.step_before is not None:
         last_sound = min(last_sound, event.step_before)
-    return Trouble(event.step, last_sound, isinstance(event, Cause))
+    return FaultOnset(event.step, last_sound, isinstance(event, Cause))
 
 
 def _nonfinite_checkpoint(facts: RunFacts, verdict: Event) -> NonfiniteCheckpoint | None:
@@ -128,13 +128,16 @@ def _nonfinite_checkpoint(facts: RunFacts, verdict: Event) -> NonfiniteCheckpoin
     return NonfiniteCheckpoint(suspect.path, suspect.step or 0, step_before, suspect.figures.weights)
 
 
-def _readings(facts: RunFacts, verdict: Event, trouble: Trouble | None) -> Readings:
+def _readings(facts: RunFacts, verdict: Event, trouble: FaultOnset | None) -> Readings:
     """Reads the checkpoints, dumps and earlier attempts that the finding rules need, given the verdict."""
     run = facts.run
     # Never learning has no onset, so no finding is its symptom.
     until = verdict.step if isinstance(verdict, Cause) and not isinstance(verdict, NeverLearned) else math.inf
     checkpoints = assess_checkpoints(
-        run.checkpoints, trouble, are_placed=_checkpoint_steps_match(run), read_all=run.reads_all_checkpoints
+        run.checkpoints,
+        trouble,
+        are_steps_comparable=_checkpoint_steps_match(run),
+        read_all=run.reads_all_checkpoints,
     )
     verdicts = {
         position: verdict_among(run_rules(VERDICT_RULES, RunFacts(build(), facts.limits)).events)

@@ -14,7 +14,7 @@ from gradtool.execution.context import Context
 from gradtool.execution.listener import Notices
 from gradtool.messages import warn
 from gradtool.report.comparison import Comparison, compared
-from gradtool.report.diagnosis import Diagnosis, worded
+from gradtool.report.diagnosis import Diagnosis, build_diagnosis
 from gradtool.runs.reading import RunReader, RunSettings
 from gradtool.runs.run import Run
 from gradtool.storage.urls import without_secrets
@@ -79,7 +79,7 @@ def _path_strings(paths: Sequence[Path]) -> list[str]:
 @eager
 def _diagnosed(run: Run, partial: bool, all_checkpoints: bool) -> Diagnosis:
     run = replace(run, reads_all_checkpoints=all_checkpoints)
-    return worded(run, examine(run), partial=partial)
+    return build_diagnosis(run, examine(run), partial=partial)
 
 
 @eager

@@ -50,7 +50,7 @@ class Summary(NamedTuple):
         return self.nan + self.posinf + self.neginf
 
     @property
-    def is_moderate(self) -> bool:
+    def squares_fit_float64(self) -> bool:
         """Whether the finite values can be squared and summed in float64 without overflow or underflow."""
         return 1e-100 < self.max_abs < 1e100 or not self.max_abs
 

@@ -37,7 +37,7 @@ def be_patient():
     """For more ranks than cores, where one may be seconds late through no fault of the script's."""
     from gradtool.recorder import ranks
 
-    ranks.Patience.brief = ranks.Patience.to_dump = 100
+    ranks.Timeouts.brief = ranks.Timeouts.to_dump = 100
 
 
 def on_two_ranks(function, folder):

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import gradtool
 from benchmarks.real.data import Data
-from benchmarks.real.recipe import EPOCH, Attempt, Recipe
+from benchmarks.real.recipe import EPOCH, Attempt, CombineSettings
 from benchmarks.real.tasks import Example
 from benchmarks.real.witness import Witness
 
@@ -24,7 +24,7 @@ FIRST_STEP = 0
 
 class _Module(LightningModule):
     def __init__(
-        self, recipe: Recipe, attempt: Attempt, model: nn.Module, data: Data, witness: Witness
+        self, recipe: CombineSettings, attempt: Attempt, model: nn.Module, data: Data, witness: Witness
     ) -> None:
         super().__init__()
         self.recipe, self.attempt, self.model, self.data, self.witness = recipe, attempt, model, data, witness
@@ -57,12 +57,12 @@ class _Module(LightningModule):
             self.witness.end_step()
 
 
-def log_of(recipe: Recipe) -> str:
+def log_of(recipe: CombineSettings) -> str:
     return "lightning_logs" if recipe.checkpoint else "lightning_logs/version_0/metrics.csv"
 
 
 def train(
-    folder: Path, recipe: Recipe, attempt: Attempt, model: nn.Module, data: Data, witness: Witness
+    folder: Path, recipe: CombineSettings, attempt: Attempt, model: nn.Module, data: Data, witness: Witness
 ) -> None:
     callbacks = [gradtool.LightningRecorder(folder / "grads", budget_bytes=0), TQDMProgressBar()]
     if recipe.logs_norm:

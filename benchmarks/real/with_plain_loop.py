@@ -12,18 +12,18 @@ from torch.utils.data import DataLoader
 
 import gradtool
 from benchmarks.real.data import Data
-from benchmarks.real.recipe import Attempt, Recipe
+from benchmarks.real.recipe import Attempt, CombineSettings
 from benchmarks.real.witness import Witness
 
 FIRST_STEP = 0
 
 
-def log_of(recipe: Recipe) -> str:
+def log_of(recipe: CombineSettings) -> str:
     return "log.csv" if recipe.seed % 2 else "log.jsonl"
 
 
 def train(
-    folder: Path, recipe: Recipe, attempt: Attempt, model: nn.Module, data: Data, witness: Witness
+    folder: Path, recipe: CombineSettings, attempt: Attempt, model: nn.Module, data: Data, witness: Witness
 ) -> None:
     optimizer, scaler = recipe.new_optimizer(model), recipe.new_scaler()
     scheduler = recipe.new_scheduler(optimizer, attempt)

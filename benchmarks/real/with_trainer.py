@@ -11,7 +11,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import gradtool
 from benchmarks.real.data import Data
-from benchmarks.real.recipe import Attempt, Recipe
+from benchmarks.real.recipe import Attempt, CombineSettings
 from benchmarks.real.witness import Witness
 
 FIRST_STEP = 1
@@ -33,17 +33,17 @@ class _Watch(TrainerCallback):
         self._witness.end_step()
 
 
-def _save_steps(recipe: Recipe) -> int:
+def _save_steps(recipe: CombineSettings) -> int:
     """A full model's checkpoints are large, so it saves only if it will resume."""
     return recipe.checkpoint or (10 if recipe.method == "lora" else 0)
 
 
-def log_of(recipe: Recipe) -> str:
+def log_of(recipe: CombineSettings) -> str:
     return f"checkpoint-{recipe.steps}/trainer_state.json" if _save_steps(recipe) else "trainer_state.json"
 
 
 def train(
-    folder: Path, recipe: Recipe, attempt: Attempt, model: nn.Module, data: Data, witness: Witness
+    folder: Path, recipe: CombineSettings, attempt: Attempt, model: nn.Module, data: Data, witness: Witness
 ) -> None:
     class ScheduledTrainer(Trainer):
         def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:

@@ -68,7 +68,7 @@ def named_tokenizer(name: str) -> Tokenizer:
     return Tokenizer(path)
 
 
-def own_tokenizer(batch: SavedBatch, notify: Callable[[str], None]) -> Tokenizer | None:
+def find_run_tokenizer(batch: SavedBatch, notify: Callable[[str], None]) -> Tokenizer | None:
     """Finds the tokenizer that the run saved, or that its model was loaded with. It downloads nothing."""
     run = Path(os.path.abspath(batch.path)).parent.parent
     places = (

@@ -13,13 +13,13 @@ from functools import cached_property
 from typing import Any, TypeVar, cast
 
 from gradtool.checkpoints.checksums import checksum_damage
-from gradtool.checkpoints.figures import Figures, measure_source, merge_figures
+from gradtool.checkpoints.scan import CheckpointScan, measure_source, merge_figures
 from gradtool.checkpoints.values import without_padding
 from gradtool.dumps.dump import Dump
 from gradtool.dumps.roles import Role
 from gradtool.dumps.slots import parameters_in
 from gradtool.dumps.source import Source
-from gradtool.dumps.zero import MASTER, with_ranks_joined
+from gradtool.dumps.zero import MASTER, join_zero_ranks
 from gradtool.engines.base import Request
 from gradtool.errors import FileError, UnreadableError
 from gradtool.execution.context import Context
@@ -57,14 +57,12 @@ class Checkpoint:
     @cached_property
     def joined(self) -> dict[Source, Role]:
         """The checkpoint's sources, with ZeRO's per-rank files joined into one."""
-        return {
-            source: self.sources.get(source, Role.OPTIMIZER) for source in with_ranks_joined(self.sources)
-        }
+        return {source: self.sources.get(source, Role.OPTIMIZER) for source in join_zero_ranks(self.sources)}
 
     @cached_property
-    def figures(self) -> Figures:
+    def figures(self) -> CheckpointScan:
         """The result of reading all its tensors."""
-        parts: list[Figures] = []
+        parts: list[CheckpointScan] = []
         # Weights first: they are smaller, and if they are bad the rest need not be read.
         for source in sorted(self.joined, key=lambda source: self.joined[source] is not Role.WEIGHTS):
             if not any(part.damage or part.weights for part in parts):
@@ -196,13 +194,15 @@ class Checkpoint:
         except FileError:
             return None
 
-    def _figures_of(self, source: Source) -> Figures:
+    def _figures_of(self, source: Source) -> CheckpointScan:
         def measure() -> tuple[tuple[Any, ...], Fingerprint | None]:
             figures, files = measure_source(self.context, source, self.joined[source])
             return tuple(figures), files
 
-        return Figures(
-            *self._cached(("figures", Figures._fields, *source[:3], self.joined[source].value), measure)
+        return CheckpointScan(
+            *self._cached(
+                ("figures", CheckpointScan._fields, *source[:3], self.joined[source].value), measure
+            )
         )
 
     def _cached(

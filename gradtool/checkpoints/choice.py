@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 from gradtool.checkpoints.checkpoint import Checkpoint
 from gradtool.checkpoints.completeness import missing_part
-from gradtool.checkpoints.figures import Figures
 from gradtool.checkpoints.plausibility import implausible_values
+from gradtool.checkpoints.scan import CheckpointScan
 
 _MOST_WITHOUT_STEP = 3
 _UNKNOWN = ("unread", "unplaced", "doubted", "contested")
 _BAD = ("damaged", "spoiled", "incomplete", "implausible")
 
 
-class Trouble(NamedTuple):
+class FaultOnset(NamedTuple):
     """When the run went wrong."""
 
     step: int  # the onset
@@ -30,7 +30,7 @@ class Assessment(NamedTuple):
 
     checkpoint: Checkpoint
     state: str  # "safe", or a key of the reasons in report/
-    figures: Figures | None = None  # if it was read
+    figures: CheckpointScan | None = None  # if it was read
 
     @property
     def safe(self) -> bool | None:
@@ -39,11 +39,15 @@ class Assessment(NamedTuple):
 
 
 def assess_checkpoints(
-    checkpoints: Sequence[Checkpoint], trouble: Trouble | None, *, are_placed: bool, read_all: bool
+    checkpoints: Sequence[Checkpoint],
+    trouble: FaultOnset | None,
+    *,
+    are_steps_comparable: bool,
+    read_all: bool,
 ) -> list[Assessment]:
     """An Assessment for each checkpoint, in the same order. Those without a step are read last.
 
-    `are_placed` says that the checkpoints' steps are in the same unit as the onset's.
+    `are_steps_comparable` says that the checkpoints' steps are in the same unit as the onset's.
     """
     # A `best` and a `last` are worth reading though they have no step. Fifty such files are not.
     is_series = sum(checkpoint.step is None for checkpoint in checkpoints) > _MOST_WITHOUT_STEP
@@ -53,7 +57,7 @@ def assess_checkpoints(
         is_settled = resume_point(list(found.values())) is not None
         of_step = []
         for checkpoint in group:
-            state = _ruled_out(checkpoint, trouble, are_placed=are_placed)
+            state = _ruled_out(checkpoint, trouble, are_steps_comparable=are_steps_comparable)
             is_needed = not (is_series if step is None else state) and not is_settled
             if read_all or is_needed:
                 of_step.append(_read(checkpoint, state, trouble))
@@ -75,7 +79,7 @@ def _makes_step_unsafe(assessment: Assessment) -> bool:
     return assessment.state == "spoiled" or bool(checkpoint.earlier or checkpoint.later)
 
 
-def _read(checkpoint: Checkpoint, state: str | None, trouble: Trouble | None) -> Assessment:
+def _read(checkpoint: Checkpoint, state: str | None, trouble: FaultOnset | None) -> Assessment:
     """Reads and checks a checkpoint. `state` is what its step alone has shown."""
     figures = checkpoint.figures
     if figures.damage or figures.spoiled:
@@ -93,7 +97,7 @@ def _read(checkpoint: Checkpoint, state: str | None, trouble: Trouble | None) ->
     return Assessment(checkpoint, state or ("safe" if is_all_read else "unread"), figures)
 
 
-def _later_step_inside(checkpoint: Checkpoint, trouble: Trouble) -> str | None:
+def _later_step_inside(checkpoint: Checkpoint, trouble: FaultOnset) -> str | None:
     """Says so if the checkpoint holds a step from after the onset, whatever its name says.
 
     A counter that also runs ahead of the name in the neighbouring checkpoint counts something else, such as
@@ -116,10 +120,12 @@ def resume_point(assessments: Sequence[Assessment]) -> Checkpoint | None:
     return max(numbered, key=lambda checkpoint: checkpoint.step or 0, default=None)
 
 
-def _ruled_out(checkpoint: Checkpoint, trouble: Trouble | None, *, are_placed: bool) -> str | None:
+def _ruled_out(
+    checkpoint: Checkpoint, trouble: FaultOnset | None, *, are_steps_comparable: bool
+) -> str | None:
     """Why a checkpoint cannot be called safe, judging by its step alone. None if it may be."""
     step = checkpoint.step
-    if step is None or not are_placed:
+    if step is None or not are_steps_comparable:
         return None if trouble is None else "unplaced"
     if checkpoint.is_abandoned:
         return "abandoned"
@@ -128,5 +134,5 @@ def _ruled_out(checkpoint: Checkpoint, trouble: Trouble | None, *, are_placed: b
     return "contested" if checkpoint.is_contested else None
 
 
-def _too_late(step: int, trouble: Trouble) -> str:
+def _too_late(step: int, trouble: FaultOnset) -> str:
     return "doubted" if not trouble.is_certain else "after_onset" if step >= trouble.step else "near_onset"

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 
 from gradtool.checkpoints.checkpoint import Checkpoint
-from gradtool.checkpoints.figures import SecondMoment
+from gradtool.checkpoints.scan import SecondMoment
 from gradtool.dumps.roles import Role, is_buffer
 from gradtool.dumps.slots import slots_of
 from gradtool.inventory.file_names import series

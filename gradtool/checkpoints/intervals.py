@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gradtool.checkpoints.checkpoint import Checkpoint
-from gradtool.checkpoints.figures import SecondMoment
+from gradtool.checkpoints.scan import SecondMoment
 from gradtool.formats.header import Shape
 from gradtool.layers.order import forward_order
 

@@ -9,7 +9,7 @@ import os
 from collections.abc import Set
 
 from gradtool.checkpoints.checkpoint import Checkpoint
-from gradtool.checkpoints.figures import MASTER_WEIGHTS, MATRICES, OTHER_WEIGHTS, size_of
+from gradtool.checkpoints.scan import MASTER_WEIGHTS, MATRICES, OTHER_WEIGHTS, size_of
 from gradtool.names import some_of
 
 # No weight or gradient is this large, even for targets that were never normalised. Its square still fits float32.

@@ -39,7 +39,7 @@ def batch(
     """
     from gradtool.batches.samples import samples_of
     from gradtool.batches.saved import read_batch
-    from gradtool.batches.tokenizer import named_tokenizer, own_tokenizer
+    from gradtool.batches.tokenizer import find_run_tokenizer, named_tokenizer
     from gradtool.report.batch import batch_report
 
     refuse_to_overwrite([out.output], [file])
@@ -47,7 +47,7 @@ def batch(
     samples, decoder = samples_of(saved), None
     tokens = {token for sample in samples for token in sample.tokens or ()}
     if tokens:
-        decoder = named_tokenizer(tokenizer) if tokenizer else own_tokenizer(saved, console.notify)
+        decoder = named_tokenizer(tokenizer) if tokenizer else find_run_tokenizer(saved, console.notify)
     elif tokenizer:
         console.notify("the batch holds no token ids, so --tokenizer is not used")
     if decoder and (unknown := sum(not decoder.knows(token) for token in tokens)):

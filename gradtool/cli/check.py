@@ -18,7 +18,7 @@ from gradtool.cli.options import (
     context_of,
 )
 from gradtool.dumps.discovery import discover
-from gradtool.dumps.saved_state import unread_listed
+from gradtool.dumps.saved_state import describe_unread
 from gradtool.engines.base import Request
 from gradtool.errors import DumpError
 from gradtool.execution.dispatch import scan_sources
@@ -66,7 +66,7 @@ def check(
             found = any(located.summary.nonfinite for located in scan.results)
             console.found |= found
             if unread and not found:
-                cause = f"may hold NaN in what cannot be read: {unread_listed(unread, 5)}; skip that with --exclude"
+                cause = f"may hold NaN in what cannot be read: {describe_unread(unread, 5)}; skip that with --exclude"
                 console.fail(DumpError(scan.dump.path, cause))
             for part in by_role([scan]):
                 yield check_record(part, context.loss_scale_of(scan.dump), orders)

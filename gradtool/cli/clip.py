@@ -189,10 +189,10 @@ def clip(
     context = context_of(console, inputs, compute, loss_scale=loss_scale)
     settings = ClipSettings(strategy, rule.p or 2.0, nonfinite, rounding == "nearest")
     if isinstance(strategy, AGC) and rule.weights:
-        from gradtool.ops.unit_limits import UnitLimits  # imported late, since only this rule needs numpy
+        from gradtool.ops.agc_limits import AGCLimits  # imported late, since only this rule needs numpy
 
         settings = settings._replace(
-            units=UnitLimits(strategy, context.open(discover_one(rule.weights), seekable=True))
+            units=AGCLimits(strategy, context.open(discover_one(rule.weights), seekable=True))
         )
     sources = discover(dumps, shards=inputs.shards, notify=console.notify)
     destination = Destination(output, sources, force=force, also_read=rule.weights) if writes else None

@@ -113,7 +113,9 @@ def combine(
         raise UsageError(
             f"give one --scale for each input: {counted(len(opened), 'input')}, {counted(len(scale), 'scale')}"
         )
-    recipe = combining.Recipe(scale or [1.0] * len(opened), len(opened) if mean else 1, stored, unscale)
+    recipe = combining.CombineSettings(
+        scale or [1.0] * len(opened), len(opened) if mean else 1, stored, unscale
+    )
     combination = combining.combine(context, opened, recipe, output, force=force)
     console.found = any(combined.overflowed for _, combined in combination.tensors)
     console.write(combine_report(combination), form, to_stderr=is_stdout(output))

@@ -39,8 +39,8 @@ def compare(
       gradtool compare sweep/ --html sweep.html
     """
     from gradtool.comparison.reading import read_runs
-    from gradtool.report.compare import compare_report
     from gradtool.report.comparison import compared
+    from gradtool.report.comparison_output import compare_report
 
     check_outputs(html, out.output, paths)
 

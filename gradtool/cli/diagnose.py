@@ -40,7 +40,7 @@ def diagnose(
       gradtool diagnose output_dir/ --html post-mortem.html
       gradtool diagnose export.csv --column loss=train/mse --format json
     """
-    from gradtool.report.diagnose import diagnose_report
+    from gradtool.report.diagnosis_output import diagnose_report
 
     context = context_of(console, inputs, compute, cluster, loss_scale=loss_scale)
     post_mortem = PostMortem(

@@ -121,9 +121,9 @@ class PostMortem:
     def diagnose(self, run: "Run") -> "Diagnosis":
         """Diagnoses the run, and writes the page if `--html` was given."""
         from gradtool.examination import examine
-        from gradtool.report.diagnosis import worded
+        from gradtool.report.diagnosis import build_diagnosis
 
-        diagnosis = worded(run, examine(run, self.thresholds), partial=bool(self._console.errors))
+        diagnosis = build_diagnosis(run, examine(run, self.thresholds), partial=bool(self._console.errors))
         if self._html:
             from gradtool.report.page.diagnosis import render_page
 

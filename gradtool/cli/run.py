@@ -184,8 +184,8 @@ def _report_verdicts(
 def _report_verdict(console: Console, folder: str, journals: list[str], code: int) -> str:
     from gradtool.examination import examine
     from gradtool.execution.context import Context
-    from gradtool.report.diagnose import diagnose_report
-    from gradtool.report.diagnosis import worded
+    from gradtool.report.diagnosis import build_diagnosis
+    from gradtool.report.diagnosis_output import diagnose_report
     from gradtool.report.origin import shown_path
     from gradtool.runs.reading import RunReader, RunSettings
 
@@ -195,7 +195,7 @@ def _report_verdict(console: Console, folder: str, journals: list[str], code: in
     how = f"by signal {-code}" if code < 0 else f"with exit code {code}"
     ending = f"; the command ended {how}" if code else ""
     say(f"recorded in {shown_path(folder)}{ending}")
-    diagnosis = worded(recorded, examine(recorded), partial=bool(errors))
+    diagnosis = build_diagnosis(recorded, examine(recorded), partial=bool(errors))
     console.write(diagnose_report(diagnosis, recorded, errors), "table", to_stderr=True)
     return diagnosis.verdict.kind
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradtool.comparison.parting import RATE_TOLERANCE, Parting, What, earliest
-from gradtool.ops.relation.noise import JUMP
+from gradtool.ops.relation.noise import ERROR_JUMP_FACTOR
 from gradtool.ops.relation.precisions import BF16
 from gradtool.runs.run import Run
 from gradtool.series import MEDIAN_DIFFERENCE, final_stretch, median, noise, stretches, windows_before
@@ -91,7 +91,7 @@ def _partings(all_curves: Mapping[str, AlignedCurves]) -> Iterator[Parting]:
             after = curves.values[:, row:]
             ratios = after[1] / after[0]
             factor = float(median(ratios))
-            is_steady = len(ratios) > 2 and median(abs(ratios - factor)) * JUMP < abs(factor - 1)
+            is_steady = len(ratios) > 2 and median(abs(ratios - factor)) * ERROR_JUMP_FACTOR < abs(factor - 1)
             widest, values = _widest_gap(after)
             yield Parting(
                 int(curves.steps[row]),
@@ -148,7 +148,7 @@ def _gap_onset(gaps: Floats, span: int, min_gap: float) -> int | None:
         or (
             len(stretch) * span > _LASTING_SHARE**2 * len(gaps)
             and span > _SHORT_SPAN
-            and excess[stretch].max() > JUMP / 2
+            and excess[stretch].max() > ERROR_JUMP_FACTOR / 2
         )
     )
     if (lasting := next(apart, None)) is None:
@@ -192,9 +192,11 @@ def _first_jump(gaps: Floats) -> int | None:
     sizes, rows = abs(gaps), np.arange(1, len(gaps) - 2)
     if not len(rows):
         return None
-    limits = np.maximum(JUMP * np.maximum.accumulate(sizes)[rows - 1], BF16.least / JUMP)
+    limits = np.maximum(
+        ERROR_JUMP_FACTOR * np.maximum.accumulate(sizes)[rows - 1], BF16.least / ERROR_JUMP_FACTOR
+    )
     after = median(windows_before(sizes[::-1], len(sizes) - rows, _RECENT_ROWS))
-    is_sudden = (sizes[rows] > limits) & (after > JUMP * limits)
+    is_sudden = (sizes[rows] > limits) & (after > ERROR_JUMP_FACTOR * limits)
     return int(rows[is_sudden.argmax()]) if is_sudden.any() else None
 
 

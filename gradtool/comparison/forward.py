@@ -10,7 +10,7 @@ import numpy as np
 from gradtool.comparison.alignment import StepPair
 from gradtool.comparison.noise import Noise, errors_between
 from gradtool.comparison.parting import Discrepancy, Parting, What
-from gradtool.ops.relation.noise import JUMP
+from gradtool.ops.relation.noise import ERROR_JUMP_FACTOR
 from gradtool.series import joint_norm
 
 _LAST_MODULES = 7  # the loss inherits the error of this many final modules
@@ -27,7 +27,7 @@ def compare_outputs(pair: StepPair, noise: Noise, drifts: Mapping[str, float]) -
     sizes = np.array([[side[name].size for name in names] for side in (first, second)])
     errors, level = errors_between(sizes).tolist(), noise.level
     for name, error in zip(names, errors, strict=True):
-        if error > max(JUMP * max(level, drifts.get(name, 0)), 2 * noise.compute.least):
+        if error > max(ERROR_JUMP_FACTOR * max(level, drifts.get(name, 0)), 2 * noise.compute.least):
             values, module_type = (first[name].size, second[name].size), first[name].module_type
             return Discrepancy(Parting(pair.step, What.FORWARD, name, values, module_type=module_type), level)
         level = max(level, error)
@@ -52,7 +52,7 @@ def compare_losses(
         for candidate in (second, second / factor)
     )
     error = math.log1p(error) if math.isfinite(error) else math.inf
-    if error <= max(noise.allowed, JUMP * (outputs.error if outputs else noise.compute.least)):
+    if error <= max(noise.allowed, ERROR_JUMP_FACTOR * (outputs.error if outputs else noise.compute.least)):
         return Discrepancy(None, error)
     ratio = second / first if first and math.isfinite(first + second) else None
     return Discrepancy(Parting(pair.step, What.LOSS, values=(first, second), factor=ratio), error)

@@ -15,7 +15,7 @@ from gradtool.comparison.noise import (
     typical_norms,
 )
 from gradtool.comparison.parting import Discrepancy, Parting, What, common_factor
-from gradtool.ops.relation.noise import UNSTEADY, relu_flip_error
+from gradtool.ops.relation.noise import VECTOR_NOISE_FACTOR, relu_flip_error
 from gradtool.runs.run import Run
 from gradtool.signals import Floats
 
@@ -49,7 +49,7 @@ class GradientComparison:
         errors = errors_between(norms, _FLOOR * typical_norms(norms, tensors))
         # One run's word is enough, since a compiled run hides its graph.
         allowed = noise.allowed_gradient_error(forward, is_smooth=any(side.is_smooth for side in pair.sides))
-        differs = flag_differing(errors, allowed, UNSTEADY * allowed)
+        differs = flag_differing(errors, allowed, VECTOR_NOISE_FACTOR * allowed)
         matrix_errors = errors[tensors.is_matrix] if tensors.is_matrix.any() else errors
         error = max(float(matrix_errors.max(initial=0)), _upper_quartile(errors), math.ulp(0) * errors.any())
         # Noise changes a gradient's direction more than its length, so a factor on all tensors has a tighter limit.

@@ -1,8 +1,8 @@
 """Estimates how far rounding alone moves two runs apart, with the noise model of `gradtool diff`.
 
 An error is the absolute logarithm of a ratio, so a small one equals the relative error. While the runs are equal
-bit for bit, only the precision's own rounding is allowed. After that, a quantity may have JUMP times the largest
-error so far. A real difference shows as a larger jump.
+bit for bit, only the precision's own rounding is allowed. After that, a quantity may have ERROR_JUMP_FACTOR times the
+largest error so far. A real difference shows as a larger jump.
 
 Gradients are allowed more, since rounding can switch a ReLU on or off. At the first step, a quarter of the tensors
 may differ by 1% in f32, 10% in f16 or TF32, and 27% in bf16.
@@ -15,8 +15,8 @@ import math
 import numpy as np
 
 from gradtool.comparison.alignment import TensorUnion
-from gradtool.ops.relation.noise import JUMP, UNSTEADY, relu_flip_error
-from gradtool.ops.relation.precisions import BF16, F16, F32, Precision, are_of_16_bits
+from gradtool.ops.relation.noise import ERROR_JUMP_FACTOR, VECTOR_NOISE_FACTOR, relu_flip_error
+from gradtool.ops.relation.precisions import BF16, F16, F32, Precision, look_like_autocast
 from gradtool.runs.run import Run
 from gradtool.series import median
 from gradtool.signals import Flags, Floats
@@ -57,7 +57,7 @@ def compute_precision(run: Run) -> Precision:
     peaks = np.concatenate(
         [run.gradients.figures(row).max_abs[run.gradients.tensors.is_weight] for row in rows]
     )
-    if are_of_16_bits(peaks.tolist()):
+    if look_like_autocast(peaks.tolist()):
         return BF16
     return F16._replace(name="tf32") if run.settings.get("tf32") else F32
 
@@ -119,7 +119,7 @@ class Noise:
     @property
     def allowed(self) -> float:
         """The largest error that the next quantity may have."""
-        return max(JUMP * self.level, F32.least)
+        return max(ERROR_JUMP_FACTOR * self.level, F32.least)
 
     def record(self, error: float) -> None:
         """Records an error that passed. Any nonzero error grows to the compute precision's in the next pass."""
@@ -135,7 +135,7 @@ class Noise:
     @property
     def inherited_gradient_error(self) -> float:
         """The gradient error that earlier errors explain. An unstable step amplifies it far more than the loss's."""
-        return JUMP * UNSTEADY * self.level
+        return ERROR_JUMP_FACTOR * VECTOR_NOISE_FACTOR * self.level
 
     def allowed_gradient_error(self, forward: float | None, *, is_smooth: bool) -> float:
         """Returns the error allowed to a gradient after a forward pass with this error, or None if unknown.
@@ -145,4 +145,4 @@ class Noise:
         error = max(self.compute.least, forward or 0)
         flips = 0 if forward == 0 and not self.level else relu_flip_error(error)
         flips = min(flips, _SMOOTH_F32) if is_smooth and self.compute is F32 else flips
-        return max(JUMP * error, self.inherited_gradient_error, flips)
+        return max(ERROR_JUMP_FACTOR * error, self.inherited_gradient_error, flips)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradtool.formats.header import Shape
-from gradtool.ops.relation.noise import JUMP
+from gradtool.ops.relation.noise import ERROR_JUMP_FACTOR
 from gradtool.runs.settings import Setting
 from gradtool.series import median
 from gradtool.signals import Floats
@@ -69,7 +69,7 @@ def common_factor(sizes: Floats) -> float | None:
     """Returns the ratio of the second row to the first, if 90% of the columns share it. Else None."""
     logs = np.log(sizes[1] / sizes[0])[sizes.any(axis=0)]
     middle = float(median(logs))
-    is_near = abs(logs - middle) < min(abs(middle) / JUMP, _WIDEST_SCATTER)
+    is_near = abs(logs - middle) < min(abs(middle) / ERROR_JUMP_FACTOR, _WIDEST_SCATTER)
     return math.exp(middle) if len(logs) and is_near.mean() >= 0.9 else None
 
 
@@ -94,7 +94,7 @@ def is_same_factor(factor: float | None, other: float | None) -> bool:
     """Whether two factors are equal, to within a small share of the first one's distance from 1."""
     if not (factor and other and factor > 0 and other > 0):
         return False
-    return abs(math.log(factor / other)) < min(abs(math.log(factor)) / JUMP, _FACTOR_TOLERANCE)
+    return abs(math.log(factor / other)) < min(abs(math.log(factor)) / ERROR_JUMP_FACTOR, _FACTOR_TOLERANCE)
 
 
 def cause_of_factor(

@@ -11,7 +11,7 @@ import numpy as np
 from gradtool.comparison.alignment import StepPair
 from gradtool.comparison.noise import Noise, errors_between, flag_differing, negligible_gradients
 from gradtool.comparison.parting import RATE_TOLERANCE, Parting, What, common_factor
-from gradtool.ops.relation.noise import JUMP, UNSTEADY, relu_flip_error
+from gradtool.ops.relation.noise import ERROR_JUMP_FACTOR, VECTOR_NOISE_FACTOR, relu_flip_error
 from gradtool.ops.relation.precisions import F32
 from gradtool.runs.fingerprints import WEIGHT_ENTRIES
 from gradtool.series import median
@@ -86,10 +86,10 @@ class WeightComparison:
                 tuple(name for name in start_b if name not in start_a),
             )
         drift = self._drifts[self._last.tensors.is_matrix].max(initial=0) if self._last else 0
-        allowed = max(JUMP * 2.0**-precision.bits, F32.least, JUMP * drift)
+        allowed = max(ERROR_JUMP_FACTOR * 2.0**-precision.bits, F32.least, ERROR_JUMP_FACTOR * drift)
         errors = _drifts(*figures)
         differs = flag_differing(
-            errors, allowed, UNSTEADY * allowed * outlier_scale if self._noise.level else allowed
+            errors, allowed, VECTOR_NOISE_FACTOR * allowed * outlier_scale if self._noise.level else allowed
         )
         if not differs.any():
             return None
@@ -124,7 +124,7 @@ class WeightComparison:
 
         errors, allowed = errors_of(updates), noise.allowed
         outlier_limit = np.maximum(
-            UNSTEADY * allowed, np.where(is_matrix, _SINGLE_MATRIX_ERROR, _SINGLE_VECTOR_ERROR)
+            VECTOR_NOISE_FACTOR * allowed, np.where(is_matrix, _SINGLE_MATRIX_ERROR, _SINGLE_VECTOR_ERROR)
         )
         parting = Parting(last.step, What.UPDATE, total=len(names), rates=rates.rates if rates else None)
         if (differs := flag_differing(errors, allowed, outlier_limit if noise.level else allowed)).any():
@@ -136,9 +136,11 @@ class WeightComparison:
             return replace(parting, name=None, count=len(names)) if is_of_all else parting
         # Weight decay or a different direction can leave the update's norm equal, but changes the weight's norm.
         turn = allowed + _sign_flip_error(allowed, tensors.sqrt_numel[is_counted] ** 2)
-        explained = turn * updates.max(axis=0) / norms + JUMP * self._norm_drift + _ROUNDINGS * rounding
+        explained = (
+            turn * updates.max(axis=0) / norms + ERROR_JUMP_FACTOR * self._norm_drift + _ROUNDINGS * rounding
+        )
         excess = np.nan_to_num(errors_between(pair.weight_norms[:, is_counted]) / explained, posinf=np.inf)
-        if (differs := flag_differing(excess, 1, np.inf if noise.level else UNSTEADY)).any():
+        if (differs := flag_differing(excess, 1, np.inf if noise.level else VECTOR_NOISE_FACTOR)).any():
             parting = _with_worst_tensor(
                 parting, names, pair.weight_norms[:, is_counted], np.where(differs, excess, 0)
             )

@@ -24,18 +24,18 @@ from gradtool.runs.stability import SampleShare, SpikeRecord
 from gradtool.series import first_lasting, median
 from gradtool.signals import Signal
 
-Figures = dict[str, Any]
+EventFields = dict[str, Any]
 
 
 class _Precursors(NamedTuple):
     """Evidence from the steps before a spike, as fields of a Blamed. A dict is empty if there is none."""
 
-    rate_jump: Figures
-    stale_moment: Figures
-    attention: Figures
+    rate_jump: EventFields
+    stale_moment: EventFields
+    attention: EventFields
 
 
-def blame_of(facts: RunFacts, onset: int, *, by_batch: bool = True) -> Figures:
+def blame_of(facts: RunFacts, onset: int, *, by_batch: bool = True) -> EventFields:
     """Returns the fields of a Blamed for a rise that begins at `onset`. `by_batch=False` ignores the batch."""
     stability = facts.run.stability
     record = stability.spikes.get(onset) if by_batch else None
@@ -51,7 +51,7 @@ def blame_of(facts: RunFacts, onset: int, *, by_batch: bool = True) -> Figures:
     return {**figures, **batch, "usual": usual}
 
 
-def blame_of_divergence(facts: RunFacts, onset: int) -> Figures:
+def blame_of_divergence(facts: RunFacts, onset: int) -> EventFields:
     """Like `blame_of`, but blames the batch only if the loss jumped or the norm rose by `spike_factor` squared.
 
     A learning rate jump just after the onset counts too, since a noisy loss can date the onset early.
@@ -65,7 +65,7 @@ def blame_of_divergence(facts: RunFacts, onset: int) -> Figures:
 
 def _candidate_causes(
     facts: RunFacts, onset: int, record: SpikeRecord | None, before: _Precursors
-) -> Iterator[Figures]:
+) -> Iterator[EventFields]:
     """Yields the possible causes, the strongest evidence first. An empty dict means no evidence."""
     limits, loss = facts.limits, rise_at(facts.loss, onset)
     yield before.rate_jump
@@ -122,7 +122,7 @@ def level_before(facts: RunFacts, signal: Signal, step: int) -> float:
     return float(median(signal.values[max(row - facts.limits.window, 0) : row]))
 
 
-def _rate_jump(facts: RunFacts, step: int) -> Figures:
+def _rate_jump(facts: RunFacts, step: int) -> EventFields:
     """Blames the optimizer if the learning rate jumped within the `blame_steps` before `step`."""
     if not (lr := facts.run.lr):
         return {}
@@ -145,7 +145,7 @@ def _update_rise(facts: RunFacts, step: int, since: int | None = None) -> float:
     return float(np.fmax(*rises))
 
 
-def _stale_moment(facts: RunFacts, step: int, since: int | None = None) -> Figures:
+def _stale_moment(facts: RunFacts, step: int, since: int | None = None) -> EventFields:
     """Blames the optimizer if Adam's second moment lagged behind the squared gradient just before `step`.
 
     The updates must have grown too, since the moment of a tensor with almost no gradient often lags harmlessly.
@@ -163,7 +163,7 @@ def _stale_moment(facts: RunFacts, step: int, since: int | None = None) -> Figur
     return {"blame": "optimizer", "moment_ratio": ratio, "moment_step": at, "tensors": tensors}
 
 
-def _attention(facts: RunFacts, step: int) -> Figures:
+def _attention(facts: RunFacts, step: int) -> EventFields:
     """Blames attention if some layer's logits had grown by `step`, and were still over their threshold."""
     logits = facts.run.stability.attention_logits
     grown = [
@@ -178,7 +178,7 @@ def _attention(facts: RunFacts, step: int) -> Figures:
     return {"blame": "attention", "layer": growth.layer, "first_logit": growth.first, "logit": logit}
 
 
-def _samples(facts: RunFacts, record: SpikeRecord, step: int) -> Figures:
+def _samples(facts: RunFacts, record: SpikeRecord, step: int) -> EventFields:
     """Blames the samples with outlying gradients, if they give most of the step's gradient or all of its excess."""
     limits = facts.limits
     top = record.largest[0].share if record.largest else 0
@@ -189,12 +189,12 @@ def _samples(facts: RunFacts, record: SpikeRecord, step: int) -> Figures:
     return _data(record, blamed) if blamed and (share > limits.sample_share or not is_rest_high) else {}
 
 
-def _whole_batch(record: SpikeRecord) -> Figures:
+def _whole_batch(record: SpikeRecord) -> EventFields:
     """Blames the batch as a whole, when no sample is an outlier."""
     return _data(record, record.largest[:1]) | {"stands_out": False} if record.largest else {"blame": "data"}
 
 
-def _data(record: SpikeRecord, blamed: Sequence[SampleShare]) -> Figures:
+def _data(record: SpikeRecord, blamed: Sequence[SampleShare]) -> EventFields:
     on_rank = [share for share in blamed if share.rank == blamed[0].rank]
     return {
         "blame": "data",

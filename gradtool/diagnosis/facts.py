@@ -104,7 +104,9 @@ class RunFacts:
         """Keeps the usable rows, except those where one outlier rank inflates the mean over ranks."""
         gradients = self.run.gradients
         if gradients and len(gradients.snapshots) > len(gradients):
-            has_outlier = np.array([row.loudness > self.limits.rank_factor for row in gradients.rows])
+            has_outlier = np.array(
+                [row.norm_over_median_rank > self.limits.rank_factor for row in gradients.rows]
+            )
             usable = usable & ~np.isin(signal.steps, gradients.steps[has_outlier])
         return signal if usable.all() else signal.where(usable)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from gradtool.diagnosis.nan_origin import origin_layer
 from gradtool.runs.snapshot import Snapshot
-from gradtool.runs.tensors import Figures, TensorIndex
+from gradtool.runs.tensors import TensorIndex, TensorStats
 from gradtool.signals import Floats
 
 
@@ -78,7 +78,7 @@ class Motion:
             self._cached_origin = stored, self._move(snapshot, figures, column, self.last_norms())
         return self._cached_origin[1]
 
-    def _move(self, snapshot: Snapshot, figures: Figures, column: int, before: Floats | None) -> Move:
+    def _move(self, snapshot: Snapshot, figures: TensorStats, column: int, before: Floats | None) -> Move:
         return Move(
             self._tensors.name_in(snapshot, column) or self._tensors.names[column],
             None if before is None else float(before[column]),
@@ -88,5 +88,5 @@ class Motion:
 
 
 @np.errstate(all="ignore")
-def _norms(snapshot: Snapshot, figures: Figures) -> Floats:
+def _norms(snapshot: Snapshot, figures: TensorStats) -> Floats:
     return figures.l2 / snapshot.divisor

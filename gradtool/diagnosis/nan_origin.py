@@ -6,10 +6,10 @@ import numpy as np
 
 from gradtool.diagnosis.thresholds import ORIGIN_SHARE
 from gradtool.layers.parts import is_norm, layer_of
-from gradtool.runs.tensors import Figures, TensorIndex
+from gradtool.runs.tensors import TensorIndex, TensorStats
 
 
-def origin_layer(tensors: TensorIndex, figures: Figures) -> list[int]:
+def origin_layer(tensors: TensorIndex, figures: TensorStats) -> list[int]:
     """Returns the nonfinite columns of the last nonfinite layer in forward order, the likeliest origin first.
 
     The order within a block is partly a guess. So a layer with only a few nonfinite entries is preferred to one
@@ -46,7 +46,7 @@ def origin_layer(tensors: TensorIndex, figures: Figures) -> list[int]:
     return sorted(suspects[-1], key=lambda column: (share[column], -len(tensors.shapes[column])))
 
 
-def _is_tied(tensors: TensorIndex, figures: Figures, column: int, others: list[int]) -> bool:
+def _is_tied(tensors: TensorIndex, figures: TensorStats, column: int, others: list[int]) -> bool:
     """Whether `column` is an embedding saved under a second name, as `state_dict` does with a tied head."""
     return len(tensors.shapes[column]) == 2 and any(
         tensors.shapes[other] == tensors.shapes[column]

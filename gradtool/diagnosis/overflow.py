@@ -19,7 +19,7 @@ from gradtool.diagnosis.thresholds import Thresholds
 from gradtool.layers.parts import layer_of
 from gradtool.runs.gradients import Gradients
 from gradtool.runs.precision import Precision
-from gradtool.runs.tensors import Figures
+from gradtool.runs.tensors import TensorStats
 from gradtool.series import median, stretches
 from gradtool.signals import Flags
 
@@ -49,7 +49,7 @@ def overflowed_rows(
     return overflowed
 
 
-def _first_layer(gradients: Gradients, figures: Figures) -> str:
+def _first_layer(gradients: Gradients, figures: TensorStats) -> str:
     return layer_of(gradients.tensors.names[origin_layer(gradients.tensors, figures)[0]])
 
 
@@ -69,12 +69,12 @@ def _saved_after_clipping(gradients: Gradients, limits: Thresholds) -> bool:
     return len(norms) > 0 and int(np.sum(norms > norms.max() * (1 - limits.clipped_tolerance))) > 2
 
 
-def is_wiped(figures: Figures) -> bool:
+def is_wiped(figures: TensorStats) -> bool:
     """Whether the gradients were clipped by an infinite norm, which turns Inf into NaN and all else into 0."""
     return not (figures.l2 > 0).any() and bool((figures.zeros == figures.numel).any())
 
 
-def _norm_ratio(figures: Figures, other: Figures) -> float:
+def _norm_ratio(figures: TensorStats, other: TensorStats) -> float:
     """Returns the median ratio of the finite tensors' norms at two steps: the effect of loss scale and batch."""
     return float(median(np.where(figures.bad | (other.l2 == 0), np.nan, figures.l2 / other.l2)))
 
@@ -144,7 +144,7 @@ class _Burst:
             first -= 1
         return first
 
-    def _is_scattered(self, figures: Figures) -> bool:
+    def _is_scattered(self, figures: TensorStats) -> bool:
         """Whether several layers hold a few Inf and no NaN. A bug that propagates between layers gives NaN."""
         layers = {layer_of(self._gradients.tensors.names[column]) for column in np.flatnonzero(figures.bad)}
         return len(layers) > 1 and not (figures.nan > 0).any() and not (2 * figures.inf > figures.numel).any()
@@ -169,7 +169,7 @@ class _Burst:
     def _gap_after(self, row: int) -> int:
         return int(np.diff(self._gradients.steps[row : row + 2]).sum())
 
-    def _is_expected(self, row: int, figures: Figures) -> bool:
+    def _is_expected(self, row: int, figures: TensorStats) -> bool:
         """Whether a single nonfinite step came just as the loss scale or the batch raised the gradients.
 
         Sparse dumps cannot show that. They get the benefit of the doubt, since they seldom catch a one-step bug.
@@ -183,7 +183,7 @@ class _Burst:
             return bool(ceiling[row] > 0)
         return bool(change > self._limits.doubled_factor or ceiling[row] < ceiling[row - 1])
 
-    def _share_of_limit(self, row: int, figures: Figures, columns: list[int]) -> float:
+    def _share_of_limit(self, row: int, figures: TensorStats, columns: list[int]) -> float:
         """Estimates the largest value in these tensors, as a share of fp16's limit."""
         gradients, precision = self._gradients, self._precision
         largest, ceiling = float(figures.max_abs[columns].max()), float(precision.ceiling[row])

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradtool.diagnosis.blame import Figures, blame_of, rise_at
+from gradtool.diagnosis.blame import EventFields, blame_of, rise_at
 from gradtool.diagnosis.curve import logged_median
 from gradtool.diagnosis.facts import RunFacts
 from gradtool.runs.spikes import baselines_at, spikes_in
@@ -38,7 +38,7 @@ class Episode(NamedTuple):
     peak: HighStep  # the highest step of the first signal in `signals_of` that spiked
     factor: float  # the largest of any signal
     onset: int | None  # its first step with a high norm or loss; None if only the update was high
-    blame: Figures
+    blame: EventFields
 
 
 def signals_of(facts: RunFacts) -> dict[str, Signal]:

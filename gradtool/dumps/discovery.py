@@ -46,9 +46,9 @@ def discover(
         if path != STDIN and stores.is_folder(path):
             found = _in_folder(folders.get(path) or walk(path), everything, notify)
             if not (by_rank or shards) and any(source.is_named_as_pickled for source in found):
-                from gradtool.dumps.zero import with_ranks_joined
+                from gradtool.dumps.zero import join_zero_ranks
 
-                found = sorted(with_ranks_joined(found), key=lambda source: natural_key(source.path))
+                found = sorted(join_zero_ranks(found), key=lambda source: natural_key(source.path))
             sources += found
         else:
             sources.append(_source_of_file(path))

@@ -12,7 +12,7 @@ from gradtool.dumps.dump import Dump, Tensor
 from gradtool.dumps.last_rank import check_last_rank
 from gradtool.dumps.missing_parts import MissingParts
 from gradtool.dumps.numbering import check_numbering
-from gradtool.dumps.saved_state import SavedState, saved_state, unread_listed
+from gradtool.dumps.saved_state import SavedState, describe_unread, saved_state
 from gradtool.dumps.source import Source
 from gradtool.dumps.tiling import GapError, TilingError, concatenated, tiled
 from gradtool.errors import DumpError
@@ -76,7 +76,7 @@ class _Assembly:
         else:
             tensors, state = self._tensors_from_files(), self._state()
         if state and state.objects:
-            self.notify(f"not read: {unread_listed(state.objects, 3)}")
+            self.notify(f"not read: {describe_unread(state.objects, 3)}")
         if self.missing_parts.partial:
             tensors = self._salvaged(tensors)
         orders = dict.fromkeys(record.order or () for record in self.records)  # one order per pipeline stage
@@ -118,7 +118,7 @@ class _Assembly:
         shapes = {name: tensor.shape for tree in self.trees for name, tensor in tree.tensors.items()}
         objects = {name: kind for tree in self.trees for name, kind in tree.objects.items()}
         if not shapes and self.is_single_file:
-            advice = f" that can be read, only {unread_listed(objects, 3)}" if objects else ""
+            advice = f" that can be read, only {describe_unread(objects, 3)}" if objects else ""
             raise DumpError(self.source.path, f"holds no tensors{advice}")
         if tied := [name for tree in self.trees for name in tree.tied]:
             self.notify(

@@ -77,7 +77,7 @@ def saved_state(
     return SavedState(shapes, values, roles, moments, frozenset(bookkeeping), frozenset(tied), objects or {})
 
 
-def unread_listed(objects: Mapping[str, str], most: int) -> str:
+def describe_unread(objects: Mapping[str, str], most: int) -> str:
     """Lists the unread entries for a message, each with its description."""
     return some_of([f"{name} ({kind})" for name, kind in objects.items()], most)
 

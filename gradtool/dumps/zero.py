@@ -39,7 +39,7 @@ _COUNT = re.compile(rf"{_ROOT}(.*\.)?partition_count(\.[0-9]+)?")
 _Run = tuple[int, int, int]  # a rank, a position in its partition, and a number of elements
 
 
-def with_ranks_joined(sources: Iterable[Source]) -> list[Source]:
+def join_zero_ranks(sources: Iterable[Source]) -> list[Source]:
     """Replaces each complete set of ZeRO rank files with one Source.
 
     The files stay separate dumps if one is missing or truncated, or if their sizes do not add up, as with 8-bit

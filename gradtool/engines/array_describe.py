@@ -44,7 +44,7 @@ def describe(
         for at, span in enumerate(spans)
         if span.layout
     ]
-    needs_no_scaling = all(not summary.nonfinite and summary.is_moderate for summary in summaries)
+    needs_no_scaling = all(not summary.nonfinite and summary.squares_fit_float64 for summary in summaries)
     norms = iter(row_norms(engine, pieces, quick=needs_no_scaling))
     rows = [next(norms) if span.layout else NO_ROWS for span in spans]
     distributions = _distributions(

@@ -58,7 +58,7 @@ class Difference(NamedTuple):
 
 def dot_scale(summary: Summary) -> float:
     """The power of two to divide values by so that their dot product fits a float64; 1 for moderate values."""
-    return 1.0 if summary.is_moderate else math.ldexp(1, math.frexp(summary.max_abs)[1] - 1)
+    return 1.0 if summary.squares_fit_float64 else math.ldexp(1, math.frexp(summary.max_abs)[1] - 1)
 
 
 def merge_differences(parts: Sequence[Difference]) -> Difference:

@@ -128,7 +128,11 @@ class NativeEngine(Engine):
         differences = []
         for at, fields in enumerate(_kernels.compare(self.instructions, *a, *b, spans, *tolerance)):
             summary_a, summary_b, summary_gap = (_l2_summary(spans[at], *figures) for figures in fields[:3])
-            if summary_a.is_moderate and summary_b.is_moderate and summary_gap.is_moderate:
+            if (
+                summary_a.squares_fit_float64
+                and summary_b.squares_fit_float64
+                and summary_gap.squares_fit_float64
+            ):
                 differences.append(Difference(summary_a, summary_b, summary_gap, *fields[3:]))
             else:
                 single = [_single_span(side, spans, at) for side in sides]
@@ -147,7 +151,10 @@ class NativeEngine(Engine):
 
         described = native_describe.describe(self.instructions, packed_format(side.dtype), side, spans)
         for at, span in enumerate(spans):
-            if not (span.summary.is_moderate and span.summary.unscaled(side.loss_scale).is_moderate):
+            if not (
+                span.summary.squares_fit_float64
+                and span.summary.unscaled(side.loss_scale).squares_fit_float64
+            ):
                 single = _single_span(side, [other.summary.numel for other in spans], at)
                 (described[at],) = array_describe.describe(self, single, [span])
         return described

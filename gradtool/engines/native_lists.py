@@ -25,7 +25,7 @@ class NativeList:
     def summarize(self, request: Request) -> SummaryTable:
         """One summary per tensor."""
         _, spans, lengths = self._table
-        table, orders = SummaryTable.of_nothing(len(spans), request.orders), np.array(request.orders, float)
+        table, orders = SummaryTable.empty(len(spans), request.orders), np.array(request.orders, float)
         _kernels.summarize_memory(*self._kernel, spans, self._threads, orders, request.portable, table.rows)
         return table.merged(lengths)
 

@@ -22,7 +22,7 @@ class SummaryTable:
     orders: tuple[float, ...]
 
     @classmethod
-    def of_nothing(cls, length: int, orders: tuple[float, ...]) -> SummaryTable:
+    def empty(cls, length: int, orders: tuple[float, ...]) -> SummaryTable:
         """A table of `length` summaries of no values, to be filled in."""
         rows = np.zeros((length, SUMS + 2 * len(orders)))
         rows[:, SUMS::2] = 1
@@ -69,5 +69,5 @@ class SummaryTable:
     def total(self) -> Summary:
         """The Summary of all rows together."""
         length = len(self.rows)
-        (total,) = self.merged(np.array([length])) if length else self.of_nothing(1, self.orders)
+        (total,) = self.merged(np.array([length])) if length else self.empty(1, self.orders)
         return total

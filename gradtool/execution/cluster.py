@@ -33,7 +33,7 @@ from gradtool.execution.schedulers import JobArray
 from gradtool.execution.slurm import JobResources
 from gradtool.names import counted, shortened, some_of
 from gradtool.storage.cache_folder import cache_folder, mark_used, trim_cache
-from gradtool.storage.freshness import Fingerprint, paths_in, portable_fingerprint, still_holds
+from gradtool.storage.freshness import Fingerprint, files_unchanged, paths_in, portable_fingerprint
 from gradtool.storage.stores import absolute, forget
 from gradtool.storage.writer import Transaction, writing
 from gradtool.version import __version__
@@ -149,7 +149,7 @@ def scan_on_cluster(
     context.listener.expect(sum(tensor.nbytes for progress in dumps for tensor in progress.missing()))
     for attempt in range(_ATTEMPTS):
         unfinished = [
-            progress for progress in dumps if progress.missing() and still_holds(progress.task.files)
+            progress for progress in dumps if progress.missing() and files_unchanged(progress.task.files)
         ]
         if not unfinished:
             break
@@ -262,7 +262,7 @@ def _last_log_line(log: str) -> str:
 
 def _outcome(progress: _DumpProgress) -> Scan[Any] | FileError:
     path, missing = progress.task.source.path, progress.missing()
-    if not still_holds(progress.task.files):
+    if not files_unchanged(progress.task.files):
         return DumpError(path, "changed while the jobs ran; try again once its writer has finished")
     if missing:
         files = some_of(paths_in(progress.task.files), 3)

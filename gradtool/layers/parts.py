@@ -96,7 +96,7 @@ def is_table(name: str) -> bool:
     return any(kind_of(part)[0] in ("table", "input") for part in name.split(".")[-2:]) and not is_norm(name)
 
 
-def is_position_table(name: str) -> bool:
+def is_position_embedding(name: str) -> bool:
     return is_table(name) and re.search(r"(?i)wpe|(?<![a-z])pos", ".".join(name.split(".")[-2:])) is not None
 
 

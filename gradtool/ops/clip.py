@@ -21,7 +21,7 @@ from gradtool.names import shortened, some_of, values_that
 from gradtool.ops.destination import Destination
 from gradtool.ops.rewrite import Rewrite, Stored
 from gradtool.storage.files import reading
-from gradtool.storage.in_place import changing_in_place
+from gradtool.storage.in_place import holding_in_place_lock
 from gradtool.storage.stores import open_stream, real
 from gradtool.storage.urls import is_url
 from gradtool.storage.writer import Transaction, is_stream
@@ -29,7 +29,7 @@ from gradtool.strategies import Clamp, ClippingResult, NormStrategy, Scale, Stra
 from gradtool.summary import Summary, merge, summed_orders
 
 if TYPE_CHECKING:
-    from gradtool.ops.unit_limits import UnitLimits
+    from gradtool.ops.agc_limits import AGCLimits
 
 # Rounding toward zero keeps the stored norm under the limit. But if no value needed rounding, the measured norm
 # can exceed it in the last bit. The clip is then retried with the factor lowered by each of these in turn.
@@ -43,7 +43,7 @@ class ClipSettings(NamedTuple):
     norm_type: float = 2.0  # the order of the reported norms; must equal a norm strategy's own
     nonfinite: str = "refuse"  # or "zero" or "keep"
     nearest: bool = False  # round to nearest instead of toward zero
-    units: UnitLimits | None = None  # for AGC
+    units: AGCLimits | None = None  # for AGC
 
 
 class Clipped(NamedTuple):
@@ -83,7 +83,7 @@ def clip_source(
         return _clip(context, source, settings, destination)
     # A single file is replaced by one atomic rename, so it is safe even without a lock.
     needs_lock = (len(source.files) > 1 or bool(source.indexes)) and not destination.force
-    with changing_in_place(
+    with holding_in_place_lock(
         (*source.files, *source.indexes), context.listener.notify_once, needs_lock=needs_lock
     ):
         return _clip(context, source, settings, destination)

@@ -15,7 +15,7 @@ from gradtool.engines.base import L2, Bytes, Engine, Term
 from gradtool.errors import DumpError, UsageError
 from gradtool.execution.chunks import Chunk
 from gradtool.execution.context import Context
-from gradtool.execution.in_step import Group, fold_in_step, read_side
+from gradtool.execution.lockstep import Group, fold_in_lockstep, read_side
 from gradtool.execution.measure import Fold
 from gradtool.formats.header import build_header
 from gradtool.formats.provenance import RECORD_KEY, Provenance
@@ -26,7 +26,7 @@ from gradtool.storage.writer import Output, Transaction
 from gradtool.summary import Summary, merge
 
 
-class Recipe(NamedTuple):
+class CombineSettings(NamedTuple):
     """The combination sum(weight * input) / divisor, stored in `dtype` or else in that of the inputs."""
 
     weights: Sequence[float]
@@ -59,7 +59,7 @@ class Combination:
 
 
 def combine(
-    context: Context, dumps: Sequence[Dump], recipe: Recipe, path: str, *, force: bool
+    context: Context, dumps: Sequence[Dump], recipe: CombineSettings, path: str, *, force: bool
 ) -> Combination:
     """Writes the combination of the dumps to one safetensors file, atomically."""
     notify, engine = context.listener.notify, context.runner.engine
@@ -75,7 +75,9 @@ def combine(
     ]
     # Scaling by a power of two is exact, and keeps the sum from overflowing before it is divided.
     headroom = 2.0 ** -math.ceil(math.log2(recipe.divisor))
-    recipe = Recipe([weight * headroom for weight in weights], recipe.divisor * headroom, recipe.dtype)
+    recipe = CombineSettings(
+        [weight * headroom for weight in weights], recipe.divisor * headroom, recipe.dtype
+    )
     summed = [tensor for tensor in stored.values() if tensor.dtype.encoding]
     fold: Fold[Combined, Combined] = Fold(summed, merge_combined)
     with Transaction(overwrite=force) as transaction:
@@ -83,7 +85,7 @@ def combine(
         with transaction.create(path, mode_of=mode_of) as output:
             output.write_at(0, header)
             combiner = _ChunkCombiner(engine, recipe, stored, starts, output)
-            fold_in_step(
+            fold_in_lockstep(
                 context.runner,
                 groups,
                 combiner.spans,
@@ -180,7 +182,7 @@ def _metadata(dumps: Sequence[Dump], stored: dict[str, Tensor]) -> dict[str, str
 
 class _ChunkCombiner(NamedTuple):
     engine: Engine
-    recipe: Recipe
+    recipe: CombineSettings
     stored: dict[str, Tensor]
     starts: dict[str, int]
     output: Output

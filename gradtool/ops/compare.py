@@ -13,7 +13,7 @@ from gradtool.engines.difference import Difference, Tolerance, merge_differences
 from gradtool.errors import DumpError
 from gradtool.execution.chunks import Chunk
 from gradtool.execution.context import Context
-from gradtool.execution.in_step import Group, fold_in_step, read_side
+from gradtool.execution.lockstep import Group, fold_in_lockstep, read_side
 from gradtool.execution.measure import Fold
 from gradtool.ops.pairing import by_shared_name
 from gradtool.ops.sizes import error_denominator, is_multiple, norm_floors
@@ -100,7 +100,9 @@ def compare(
         raise DumpError(a.path, "there are only integer tensors to compare; pass --integers")
     comparing = partial(_compare_chunk, context.runner.engine, tolerance, scales)
     fold: Fold[Difference, Difference] = Fold([group[0] for group in groups], merge_differences)
-    fold_in_step(context.runner, groups, comparing, fold, most_elements=context.runner.engine.pass_elements)
+    fold_in_lockstep(
+        context.runner, groups, comparing, fold, most_elements=context.runner.engine.pass_elements
+    )
     for dump in (a, b):
         dump.verify()
         warn_of_zero_tails(dump, context.listener.notify)

@@ -11,7 +11,7 @@ from gradtool.dumps.discovery import discover_one
 from gradtool.dumps.dump import Tensor
 from gradtool.dumps.opening import open_dump
 from gradtool.dumps.repacked import refuse_unstorable
-from gradtool.dumps.saved_state import unread_listed
+from gradtool.dumps.saved_state import describe_unread
 from gradtool.errors import DumpError, GradtoolError, UsageError
 from gradtool.execution.listener import Listener
 from gradtool.formats.contents import torch_save_contents
@@ -117,7 +117,7 @@ def _refuse_unread(path: str, objects: Mapping[str, str]) -> None:
     if objects:
         raise DumpError(
             path,
-            f"cannot be converted without losing {unread_listed(objects, len(objects))}; "
+            f"cannot be converted without losing {describe_unread(objects, len(objects))}; "
             "`gradtool combine FILE --scale 1 -o OUT` keeps the rest",
         )
 

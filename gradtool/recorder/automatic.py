@@ -22,8 +22,8 @@ from gradtool.recorder.models import FoundModel, find_models, known_modules, wra
 from gradtool.recorder.process import process_hooks
 from gradtool.recorder.recording import Recording
 from gradtool.recorder.settings import Settings
-from gradtool.recorder.stacks import ready_among
-from gradtool.recorder.stacks.unknown import GradientWatch
+from gradtool.recorder.stacks import ready_optimizers
+from gradtool.recorder.stacks.unknown import UnknownStackDetector
 from gradtool.recorder.step_count import StepCount
 from gradtool.recorder.warn_once import WarnOnce
 from gradtool.training.modules import weights_of
@@ -100,7 +100,7 @@ class AutomaticRecorder:
         self._early_buffers: dict[int, Tensor] = {}
         self._early_weights: dict[int, set[int]] = {}
         self._fit: Fit | None = None
-        self._watch: GradientWatch | None = None  # watches the backward pass before a recording begins
+        self._watch: UnknownStackDetector | None = None  # watches the backward pass before a recording begins
         backward_optimizers().skips_nonfinite = settings.intervenes
         self._model_count = self._passes_before_recording = self._earlier_steps = 0
         process_hooks().subscribe(self, self._warn)
@@ -162,7 +162,7 @@ class AutomaticRecorder:
                         buffer for part in modules for buffer in part.buffers(False)
                     )
             case events.BackwardStarted(roots) if self._unassigned:
-                self._watch = GradientWatch(roots)
+                self._watch = UnknownStackDetector(roots)
             case events.BackwardFinished():
                 self._note_backward_optimizers()
                 if self._trainings or self._group_counts:
@@ -206,7 +206,7 @@ class AutomaticRecorder:
 
     def _assign_optimizers(self) -> None:
         """Gives the new optimizers a recording. Those made together train one model, or an ensemble such as a GAN."""
-        optimizers = ready_among(self._unassigned.values()) if self._unassigned else []
+        optimizers = ready_optimizers(self._unassigned.values()) if self._unassigned else []
         for optimizer in optimizers:
             del self._unassigned[id(optimizer)]
         optimizers = [

@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 
 from gradtool.recorder.hooks.in_backward import BackwardOptimizers
 from gradtool.recorder.stacks.plain import PlainStack
-from gradtool.recorder.trace.operands import has_numbers
+from gradtool.recorder.trace.operands import has_float_values
 from gradtool.recorder.trace.taped_step import nbytes_of
-from gradtool.training.modules import tensors_of
+from gradtool.training.modules import optimizer_params
 
 _MOST_BYTES = 256 << 20
 
@@ -36,7 +36,7 @@ def _restore(copies: _Copies) -> None:
 
 def copies_of_buffers(buffers: Iterable[Tensor]) -> dict[int, Tensor]:
     """Clones by buffer id. A bad forward pass corrupts batch norm's statistics before any update."""
-    return {id(buffer): copy for buffer, copy in _copies(filter(has_numbers, buffers)) or ()}
+    return {id(buffer): copy for buffer, copy in _copies(filter(has_float_values, buffers)) or ()}
 
 
 class Backup:
@@ -64,7 +64,7 @@ class Backup:
     def save_update(self, optimizer: Optimizer) -> None:
         if self._stack.owns_update or isinstance(optimizer, BackwardOptimizers):
             return  # the library keeps master weights, or the update has already happened
-        weights = [weight for weight in tensors_of(optimizer) if weight.grad is not None]
+        weights = [weight for weight in optimizer_params(optimizer) if weight.grad is not None]
         self._states = {weight: dict(optimizer.state.get(weight, {})) for weight in weights}
         moments = [
             value for state in self._states.values() for value in state.values() if isinstance(value, Tensor)

@@ -22,19 +22,19 @@ from gradtool.recorder.dump_retention import FIRST, Admission, DumpRetention
 from gradtool.recorder.folder import OutputFolder
 from gradtool.recorder.hooks import events as hooks
 from gradtool.recorder.hooks.frames import site_of_caller
-from gradtool.recorder.ranks import Patience, RankSync
+from gradtool.recorder.ranks import RankSync, Timeouts
 from gradtool.recorder.settings import Settings
 from gradtool.recorder.stacks.plain import PlainStack
 from gradtool.recorder.triggers import OVERFLOW, SPIKE, Triggers
 from gradtool.recorder.warn_once import WarnOnce
-from gradtool.training.figures import Figures, combined
+from gradtool.training.gradient_stats import GradientStats, combined
 from gradtool.training.saving import rank_file, write_gradients
 
 _HEADER_BYTES = 160  # per tensor, not counting its name
 
 
 class _Plan(NamedTuple):
-    """Whether to dump a step. The team's first rank decides, and every rank of a sharded model follows."""
+    """Whether to dump a step. The rank group's first rank decides, and every rank of a sharded model follows."""
 
     trigger: str | None
     admission: Admission | None = None
@@ -49,7 +49,7 @@ class DumpWriter:
     def __init__(
         self, stack: PlainStack, folder: OutputFolder, ranks: RankSync, settings: Settings, warn: WarnOnce
     ) -> None:
-        self._stack, self._team, self._ranks = stack, stack.team, ranks
+        self._stack, self._rank_group, self._ranks = stack, stack.rank_group, ranks
         self._folder, self._settings, self._warn = folder, settings, warn
         # By the optimizer's turn in the step, since each has its own history of norms.
         self._triggers: dict[int, Triggers] = defaultdict(partial(Triggers, settings))
@@ -62,7 +62,7 @@ class DumpWriter:
     def handle(self, event: hooks.Event) -> None:
         match event:
             case events.Observed(hooks.BackwardStarted(), step) if self._settings.every:
-                self._stack.will_be_dumped(step % self._settings.every == 0)
+                self._stack.set_dump_due(step % self._settings.every == 0)
             case events.WillMeasure(step):
                 event.is_needed_now |= bool(self._settings.every and step % self._settings.every == 0)
                 event.spike_above = self._triggers[0].spike_above(step)
@@ -83,16 +83,16 @@ class DumpWriter:
         if not (shards := measurement.shards):
             plan: _Plan | None = self._plan(measurement, measurement.figures, gradients)
         else:
-            proposal, leader = None, self._team.first
-            timeout = Patience.to_dump if event.is_on_every_rank else Patience.brief
-            awaited = None if self._team.is_first else [leader]
+            proposal, leader = None, self._rank_group.first
+            timeout = Timeouts.to_dump if event.is_on_every_rank else Timeouts.brief
+            awaited = None if self._rank_group.is_first else [leader]
             received = shards.collect(timeout, awaited, are_due=event.is_on_every_rank)
-            if self._team.is_first and shards.is_complete and is_intact:
+            if self._rank_group.is_first and shards.is_complete and is_intact:
                 measurement.whole = combined([shard.figures for shard in received.values()])
                 proposal = self._plan(measurement, measurement.whole, gradients)
                 proposal = proposal._replace(is_bad=any(shard.is_bad for shard in received.values()))
             # A rank that times out proposes no plan, so that either all ranks write their shards or none does.
-            waits = is_intact and leader in received and not self._team.is_first
+            waits = is_intact and leader in received and not self._rank_group.is_first
             plan = self._ranks.decide((shards.topic, leader), proposal, timeout * waits)
             self._reads_alone |= plan is None and not event.is_on_every_rank
         if plan is None or not is_intact:
@@ -106,19 +106,19 @@ class DumpWriter:
         """Whether all ranks are at the same line. If not, a collective could be matched with one of the script's."""
         if not (event.measurement.shards and self._stack.dump_needs_collective(event.gradients)):
             return True
-        topic = event.measurement.shards.topic, self._team.first
-        sites = self._ranks.post(("line", topic), site_of_caller(), self._team.ranks)
-        lines = {site.user and site.user[1] for site in sites.collect(Patience.to_dump).values()}
+        topic = event.measurement.shards.topic, self._rank_group.first
+        sites = self._ranks.post(("line", topic), site_of_caller(), self._rank_group.ranks)
+        lines = {site.user and site.user[1] for site in sites.collect(Timeouts.to_dump).values()}
         return self._ranks.decide(("go", topic), sites.is_complete and len(lines) == 1)
 
     def _plan(
-        self, measurement: events.Measurement, whole: Figures, gradients: Mapping[str, Tensor]
+        self, measurement: events.Measurement, whole: GradientStats, gradients: Mapping[str, Tensor]
     ) -> _Plan:
         step, norm = measurement.step, whole.total.norm(2) / (measurement.loss_scale or 1)
         trigger = self._triggers[measurement.turn].reason(
             step, whole.total, norm, measurement.scaler_scale is not None
         )
-        if trigger and gradients and self._team.is_first:
+        if trigger and gradients and self._rank_group.is_first:
             with self._folder.writing():
                 holders = dict(zip(whole.layout.names, whole.holders, strict=True))
                 shapes = zip(gradients.items(), measurement.figures.layout.shapes, strict=True)
@@ -151,9 +151,9 @@ class DumpWriter:
         )
 
     def _path(self, step: int) -> str:
-        label = "" if self._team.label is None else f".rank{self._team.label}"
+        label = "" if self._rank_group.label is None else f".rank{self._rank_group.label}"
         stem = os.path.join(self._folder.path, f"step_{step}{label}")
-        return rank_file(stem, self._team) if self._stack.is_sharded else f"{stem}.safetensors"
+        return rank_file(stem, self._rank_group) if self._stack.is_sharded else f"{stem}.safetensors"
 
     def _write(
         self,
@@ -164,7 +164,10 @@ class DumpWriter:
     ) -> None:
         step = measurement.step
         record = Provenance(
-            step=step, loss_scale=measurement.loss_scale, rank=self._team.label, trigger=admission.trigger
+            step=step,
+            loss_scale=measurement.loss_scale,
+            rank=self._rank_group.label,
+            trigger=admission.trigger,
         )
         if part := self._stack.dumped_part(gradients, record, plan.holders):
             with self._folder.writing():
@@ -174,7 +177,7 @@ class DumpWriter:
                 triggers = self._retention().triggers
                 triggers.pop(step, None)
                 triggers[step] = admission.trigger
-                if self._team.is_first:
+                if self._rank_group.is_first:
                     self._triggers[measurement.turn].dumped(admission.trigger.removeprefix(FIRST))
                     self._expendable += [step] * (plan.trigger in (SPIKE, OVERFLOW))
 

@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 
 from gradtool.recorder.fingerprints.step import StepSums
 from gradtool.recorder.hooks.events import Event
-from gradtool.recorder.ranks import AllRanksResult, Posted, Shard, StepReport
+from gradtool.recorder.ranks import AllRanksResult, PostedValues, Shard, StepReport
 from gradtool.recorder.stability.step import RankSpike
 from gradtool.runs.settings import Setting
 from gradtool.runs.stability import StepStability
-from gradtool.training.figures import Figures
+from gradtool.training.gradient_stats import GradientStats
 
 
 @dataclass(eq=False)
@@ -38,9 +38,9 @@ class Measurement:
 
     step: int
     turn: int  # how many optimizers have already stepped in this step
-    figures: Figures
-    shards: Posted[Shard] | None  # the statistics of every rank of a sharded model
-    unreduced: Figures | None  # before DDP's all-reduce, with `per_rank`
+    figures: GradientStats
+    shards: PostedValues[Shard] | None  # the statistics of every rank of a sharded model
+    unreduced: GradientStats | None  # before DDP's all-reduce, with `per_rank`
     losses: list[Tensor]  # as passed to backward, with any loss scale
     loss: float | None
     loss_scale: float | None  # the scale that is still in `figures`
@@ -50,7 +50,7 @@ class Measurement:
     is_spike: bool = False
     norm: float | None = None  # of the whole model, unscaled
     is_bad_on_other_rank: bool = False
-    whole: Figures | None = None  # all shards combined, on the team's first rank
+    whole: GradientStats | None = None  # all shards combined, on the rank group's first rank
     batch: str | None = None  # the batch's checksum, set by the Auditor
     sums: StepSums | None = None  # this rank's part of the fingerprints for `compare`
     stability: StepStability = StepStability()  # noqa: RUF009 (a tuple)
@@ -87,13 +87,13 @@ class Committed(Event):
 
     measurement: Measurement
     lr: float | None
-    post: Callable[[], Posted[StepReport]]  # posts this rank's report, on the first call only
+    post: Callable[[], PostedValues[StepReport]]  # posts this rank's report, on the first call only
     updated: frozenset[str]  # the weights that earlier optimizers have updated in this step
     is_open: bool  # an update may still add to the step's journal line
     is_last: bool  # the script is ending
 
     @property
-    def reports(self) -> Posted[StepReport]:
+    def reports(self) -> PostedValues[StepReport]:
         return self.post()
 
     def result(self, timeout: float) -> AllRanksResult:

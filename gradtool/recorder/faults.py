@@ -36,7 +36,7 @@ class FaultPolicy:
         self.has_announced = True
         say(headline, *lines)
         if self._stops and not self._stop:
-            delay = _STOP_DELAY if self._ranks.team.world > 1 and self._updates else 0
+            delay = _STOP_DELAY if self._ranks.rank_group.world > 1 and self._updates else 0
             self._stop = self._ranks.decide("stop", (self._updates + delay, headline))
 
     def handle(self, event: hooks.Event) -> None:

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 from gradtool.errors import os_cause
 from gradtool.inventory.file_names import APART, BATCHES, journal_name
-from gradtool.recorder.ranks import Patience, RankSync
+from gradtool.recorder.ranks import RankSync, Timeouts
 from gradtool.recorder.warn_once import WarnOnce
 from gradtool.storage.locks import Lock
 from gradtool.storage.temporaries import clear_abandoned
@@ -58,9 +58,9 @@ class OutputFolder:
                 self._path = (
                     self._requested
                     if is_first_rank
-                    else self._ranks.decide("folder", self._requested, Patience.brief)
+                    else self._ranks.decide("folder", self._requested, Timeouts.brief)
                 )
-            while self._ranks.team.is_first and (holder := self._lock_journal(self._path)):
+            while self._ranks.rank_group.is_first and (holder := self._lock_journal(self._path)):
                 taken, name = self._path, f"{APART}{_unique_name(os.getpid())}"
                 self._path = os.path.join(self._requested, name) if taken == self._requested else f"{taken}+"
                 self._warn(f"{holder} is recording to {taken}, so this run is recorded in {self._path}")

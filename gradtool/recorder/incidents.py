@@ -18,7 +18,7 @@ from gradtool.recorder.batches import BatchWriter
 from gradtool.recorder.folder import OutputFolder
 from gradtool.recorder.hooks import private
 from gradtool.recorder.journal import Journal
-from gradtool.recorder.ranks import Patience, RankSync
+from gradtool.recorder.ranks import RankSync, Timeouts
 from gradtool.recorder.settings import Settings
 from gradtool.recorder.sharded_replay import ShardedReplay
 from gradtool.recorder.stacks.plain import PlainStack
@@ -92,28 +92,30 @@ class IncidentReporter:
     def prepare(self, bad: BadStep, topic: Hashable) -> None:
         """Adds what the stack needs to replay a bad step. Every rank must pass the same `topic` for the same step."""
         stack, taped = self._stack, bad.taped
-        if not self.obstacle and stack.takes_gradients:
-            taped.team = team = ShardedReplay(
+        if not self.obstacle and stack.moves_gradients:
+            taped.rank_group = rank_group = ShardedReplay(
                 stack, self._ranks, topic, "alone" if bad.topic is None else "absent"
             )
             # The other ranks do not know of this step. If they failed to come last time, do not wait again.
             if bad.topic is None:
-                team.obstacle, self._last_lone_replay = (
+                rank_group.obstacle, self._last_lone_replay = (
                     self._last_lone_replay.obstacle if self._last_lone_replay else None,
-                    team,
+                    rank_group,
                 )
         earlier = stack.earlier_weights()
         taped.copies, taped.obstacle = earlier or {}, "in_backward" if earlier is None else None
         taped.has_later_weights = earlier is None or bool(earlier)
 
     def any_rank(self, topic: Hashable, value: bool) -> bool:
-        """Whether `value` is true on any rank of the team."""
-        return any(self._ranks.post(topic, value, self._stack.team.ranks).collect(Patience.to_dump).values())
+        """Whether `value` is true on any rank of the rank group."""
+        return any(
+            self._ranks.post(topic, value, self._stack.rank_group.ranks).collect(Timeouts.to_dump).values()
+        )
 
     @property
     def rank(self) -> int | None:
         """This rank, or None in a job of one process."""
-        return self._ranks.rank if self._ranks.team.world > 1 else None
+        return self._ranks.rank if self._ranks.rank_group.world > 1 else None
 
     def report(self, incident: Incident, topic: Hashable = None, bad: BadStep | None = None) -> bool:
         """Journals and prints an incident. Of ranks with the same `topic`, only the first does, and gets True."""
@@ -148,7 +150,7 @@ class IncidentReporter:
             if bad.replayers[0] == self._ranks.rank:
                 self.report(bad.incident, bad=bad)
         else:
-            obstacle = self.obstacle or (bad.taped.team.obstacle if bad.taped.team else None)
+            obstacle = self.obstacle or (bad.taped.rank_group.obstacle if bad.taped.rank_group else None)
             obstacle = obstacle or ("untaped" if not bad.taped.calls else None)
             obstacle = obstacle or ("deferred" if self.hold(bad) else "not_replayed")
             if bad.replayers[0] == self._ranks.rank:
@@ -190,7 +192,12 @@ class IncidentReporter:
         is_of_one_rank = self.rank is not None and (best.is_located or best.kind == BAD_LOSS)
         best = replace(best, rank=rank if is_of_one_rank else None)
         is_clean = bool(best.origin and best.origin.reproduced is False)
-        if best.origin and is_clean and best.kind == BAD_GRADIENTS and len(received) < self._ranks.team.world:
+        if (
+            best.origin
+            and is_clean
+            and best.kind == BAD_GRADIENTS
+            and len(received) < self._ranks.rank_group.world
+        ):
             best = replace(best, origin=replace(best.origin, reproduced=None, obstacle="unheard"))
         # No rank has to wait: one that finds the origin reports it, and otherwise the last to finish does.
         # If the store is gone, the first replayer reports for all, if its loss was bad or no rank could replay.

@@ -20,7 +20,7 @@ from gradtool.recorder.curves import NormLogger
 from gradtool.recorder.fingerprints.step import record_of
 from gradtool.recorder.folder import OutputFolder
 from gradtool.recorder.hooks import events as hooks
-from gradtool.recorder.ranks import AllRanksResult, Patience, RankSync
+from gradtool.recorder.ranks import AllRanksResult, RankSync, Timeouts
 from gradtool.recorder.stability.step import SpikeMerger, with_prefix, with_update
 from gradtool.recorder.stage_names import RankChecksums, mismatched_replica, prefixes
 from gradtool.recorder.warn_once import WarnOnce
@@ -31,7 +31,7 @@ from gradtool.runs.incidents import RIVAL_LOSSES, STARTS_AT, Incident
 from gradtool.runs.journal import BATCH, WEIGHTS_AFTER, JournalWriter
 from gradtool.runs.snapshot import Snapshot
 from gradtool.signals import Floats
-from gradtool.training.figures import Figures, combined
+from gradtool.training.gradient_stats import GradientStats, combined
 
 _MOST_QUEUED_LINES = 32
 _MINIMAL_TIMEOUT = 1e-3  # seconds; unlike 0, it marks the ranks that have not reported as absent
@@ -54,7 +54,7 @@ class Journal:
         is_new_attempt: bool,
         command: str | None,
     ) -> None:
-        self._folder, self._ranks, self._team = folder, ranks, ranks.team
+        self._folder, self._ranks, self._rank_group = folder, ranks, ranks.rank_group
         self._warn, self._curves, self._on_write = warn, curves, on_write
         self._writers: dict[str, JournalWriter] = {}
         self._turns: list[events.Committed] = []  # one commit for each optimizer of the current step
@@ -75,24 +75,24 @@ class Journal:
             case events.Committed(measurement):
                 self._flush(0)  # for a loop that never calls backward
                 self._begin(measurement.step)
-                if self._team.is_first or measurement.unreduced:
+                if self._rank_group.is_first or measurement.unreduced:
                     self._turns.append(event)
                 if measurement.is_bad or not event.is_open:  # a bad step may crash the script
-                    self._end_line(Patience.brief * (measurement.is_bad and not event.is_last))
+                    self._end_line(Timeouts.brief * (measurement.is_bad and not event.is_last))
             case events.StepEnded():
                 self._end_line(0, event)
             case events.Observed(hooks.BackwardStarted()):
                 self._flush(0)
             case events.Observed(hooks.ProcessGroupEnding()):
-                self._flush(Patience.brief)
+                self._flush(Timeouts.brief)
             case events.Observed(hooks.TrainingEnded()):
-                self._end_line(Patience.brief)
+                self._end_line(Timeouts.brief)
 
     def step_after(self, weights: str) -> int | None:
         """The step that followed these weights in an earlier attempt, or None. Every rank gets rank 0's answer."""
         self._lookups += 1
         if self._ranks.rank:
-            return self._ranks.decide(("resume", self._lookups), None, Patience.brief)
+            return self._ranks.decide(("resume", self._lookups), None, Timeouts.brief)
         line = self.earlier.line_with(WEIGHTS_AFTER, weights)
         return self._ranks.decide(("resume", self._lookups), line["step"] + 1 if line else None)
 
@@ -110,15 +110,19 @@ class Journal:
     @property
     def _file_rank(self) -> int | None:
         """The rank in the name of this rank's journal file. None for the job's main journal."""
-        return self._team.label if self._team.is_first else self._team.rank
+        return self._rank_group.label if self._rank_group.is_first else self._rank_group.rank
 
     def _begin(self, step: int) -> None:
         """Marks the start of a new attempt, which voids the earlier attempt's faults and its incidents from here on."""
-        if not self._has_begun and self.earlier.size and (self._is_new_attempt or not self._team.is_first):
+        if (
+            not self._has_begun
+            and self.earlier.size
+            and (self._is_new_attempt or not self._rank_group.is_first)
+        ):
             self._add_record(self._start_record(step))
             # The earlier attempt may have had more ranks, whose journals no other rank would mark.
             for rank in () if self._ranks.rank else journal_ranks(os.listdir(self._folder.path)):
-                if rank >= self._team.world:
+                if rank >= self._rank_group.world:
                     self._write(rank, 1, lambda writer: writer.note(self._start_record(step)))
         self._has_begun = True
 
@@ -131,8 +135,8 @@ class Journal:
             self._queue.append((self._turns, end))
             if (
                 self._curves
-                and self._team.is_first
-                and (snapshot := self._snapshot(self._turns, Patience.brief, []))
+                and self._rank_group.is_first
+                and (snapshot := self._snapshot(self._turns, Timeouts.brief, []))
             ):
                 self._curves.log_step(snapshot)
             self._turns = []
@@ -145,8 +149,8 @@ class Journal:
             last = self._queue[0][0][-1]
             longest = (
                 _FIRST_STEP_TIMEOUT
-                if self._prefix is None and self._team.label is not None
-                else Patience.brief
+                if self._prefix is None and self._rank_group.label is not None
+                else Timeouts.brief
             )
             is_due = len(self._queue) > (2 if last.reports.age > longest else _MOST_QUEUED_LINES)
             shards = last.measurement.shards
@@ -180,10 +184,12 @@ class Journal:
                 else measurement.scaler_scale or None
             )
             unreduced = _snapshot_of(measurement, measurement.unreduced, "")
-            self._append(replace(unreduced, rank=self._team.rank, loss_scale=scale, **context))
-        team_reports = [report for report in result.reports.values() if report.team == self._team.first]
+            self._append(replace(unreduced, rank=self._rank_group.rank, loss_scale=scale, **context))
+        team_reports = [
+            report for report in result.reports.values() if report.rank_group == self._rank_group.first
+        ]
         nonfinite_copies = [report.nonfinite_copy for report in team_reports if report.nonfinite_copy]
-        if not (self._team.is_first and (snapshot := self._snapshot(turns, timeout, nonfinite_copies))):
+        if not (self._rank_group.is_first and (snapshot := self._snapshot(turns, timeout, nonfinite_copies))):
             return
         first, weights = turns[0].measurement, end.weights() if end and end.weights else None
         record, figures = self._fingerprints(first, results[0], snapshot)
@@ -203,9 +209,11 @@ class Journal:
         """The line's keys for `compare`, and the weights' statistics. The fingerprints need every rank's part."""
         record, figures, samples = dict[str, Any](), None, 0
         sums = {rank: report.sums for rank, report in result.reports.items() if report.sums}
-        if measurement.sums and len(sums) == self._team.world:
-            team = [measurement.sums, *(sums[rank] for rank in self._team.ranks[1:])]
-            record, figures = record_of(list(sums.values()), team, snapshot.layout.names, self._prefix or "")
+        if measurement.sums and len(sums) == self._rank_group.world:
+            rank_group = [measurement.sums, *(sums[rank] for rank in self._rank_group.ranks[1:])]
+            record, figures = record_of(
+                list(sums.values()), rank_group, snapshot.layout.names, self._prefix or ""
+            )
             samples = sum(rank_sums.batch.samples for rank_sums in sums.values())
         if not (measurement.sums and measurement.sums.batch.is_guessable):
             record[BATCH] = measurement.batch
@@ -215,33 +223,35 @@ class Journal:
 
     def _check_ranks(self, result: AllRanksResult) -> None:
         """Warns of ranks that do not report. At the first step, also checks the replicas and chooses the prefix."""
-        if (absent := set(self._team.ranks) - result.reports.keys()) and not self._ranks.is_cut_off:
-            lost = "these steps" if self._team.is_sharded else "that loss"
+        if (absent := set(self._rank_group.ranks) - result.reports.keys()) and not self._ranks.is_cut_off:
+            lost = "these steps" if self._rank_group.is_sharded else "that loss"
             self._warn(
-                f"rank {some_of(sorted(absent))} is not recording in step with rank {self._team.rank}, so the journal "
-                f"lacks {lost}; record every step on every rank, to the same folder",
+                f"rank {some_of(sorted(absent))} is not recording in step with rank {self._rank_group.rank}, "
+                f"so the journal lacks {lost}; record every step on every rank, to the same folder",
                 kind="absent",
             )
         if self._prefix is None:
-            teams: dict[int, list[RankChecksums]] = {}
+            rank_groups: dict[int, list[RankChecksums]] = {}
             for report in result.reports.values():
                 if report.checksums:
-                    teams.setdefault(report.team, []).append(report.checksums)
-            self._prefix = prefixes(teams).get(self._team.first, "")
-            if self._team.is_first and (name := mismatched_replica(teams.get(self._team.first, ()))):
+                    rank_groups.setdefault(report.rank_group, []).append(report.checksums)
+            self._prefix = prefixes(rank_groups).get(self._rank_group.first, "")
+            if self._rank_group.is_first and (
+                name := mismatched_replica(rank_groups.get(self._rank_group.first, ()))
+            ):
                 self._warn(
                     f"'{name}' differs between ranks that should hold replicas of it, so only one rank's gradient "
                     "of it is recorded: the first rank's, or a nonfinite one"
                 )
 
     def _snapshot(
-        self, turns: list[events.Committed], timeout: float, nonfinite_copies: list[Figures]
+        self, turns: list[events.Committed], timeout: float, nonfinite_copies: list[GradientStats]
     ) -> Snapshot | None:
         """Combines a step's statistics over shards and optimizers.
 
         Returns None if a shard is missing, unless the others have a NaN or an Inf to show.
         """
-        merged: Figures | None = None
+        merged: GradientStats | None = None
         for commit in turns:
             figures = commit.measurement.figures
             if shards := commit.measurement.shards:
@@ -255,10 +265,12 @@ class Journal:
             )
         assert merged is not None
         merged = combined([merged, *nonfinite_copies]) if nonfinite_copies else merged
-        return replace(_snapshot_of(turns[-1].measurement, merged, self._prefix or ""), rank=self._team.label)
+        return replace(
+            _snapshot_of(turns[-1].measurement, merged, self._prefix or ""), rank=self._rank_group.label
+        )
 
     def add_incident(self, incident: Incident) -> None:
-        self._flush(Patience.brief)
+        self._flush(Timeouts.brief)
         self._begin(incident.step)
         if not self._writers:  # otherwise the first step's line would void the incident
             self._add_record(self._start_record(incident.step))
@@ -266,7 +278,7 @@ class Journal:
 
     def mark(self, key: str) -> None:
         """Adds the line `{key: true}`, once."""
-        if self._team.is_first and key not in self.marks:
+        if self._rank_group.is_first and key not in self.marks:
             self.marks.add(key)
             self._add_record({key: True})
 
@@ -301,7 +313,7 @@ def _size_of(path: str) -> int:
     return os.path.getsize(path) if os.path.isfile(path) else 0
 
 
-def _merge_turns(earlier: Figures, later: Figures, updated: frozenset[str]) -> Figures:
+def _merge_turns(earlier: GradientStats, later: GradientStats, updated: frozenset[str]) -> GradientStats:
     """Merges two optimizers' measurements. A weight that is already updated keeps its earlier statistics."""
     kept = updated.intersection(earlier.layout.names)
     new = [at for at, name in enumerate(later.layout.names) if name not in kept]
@@ -312,7 +324,7 @@ def _merge_turns(earlier: Figures, later: Figures, updated: frozenset[str]) -> F
     return merged.pick([places[name] for name in dict.fromkeys((*earlier.layout.names, *later.layout.names))])
 
 
-def _snapshot_of(measurement: events.Measurement, figures: Figures, prefix: str) -> Snapshot:
+def _snapshot_of(measurement: events.Measurement, figures: GradientStats, prefix: str) -> Snapshot:
     table, layout = figures.table, figures.layout
     columns = np.vstack(
         [table.rows[:, NAN:MAX_ABS].T, table.norms(2), table.norms(1), table.rows[:, MAX_ABS]]

@@ -19,8 +19,8 @@ from torch import Tensor
 from gradtool.dtypes import DTYPES
 from gradtool.engines.summary_table import SummaryTable
 from gradtool.training import live
-from gradtool.training.figures import REQUEST
-from gradtool.training.lists import lists_of
+from gradtool.training.gradient_stats import REQUEST
+from gradtool.training.lists import group_tensors
 
 MOST_BYTES = 1 << 30  # for a larger model, the wait is small compared with the step
 _ALIGNMENT = 16
@@ -38,7 +38,7 @@ def _are_plain(tensors: Sequence[Tensor], losses: Sequence[Tensor]) -> bool:
     return (
         is_of_no_subclass
         and len(set(map(Tensor.get_device, (*tensors, *losses)))) == 1
-        and not lists_of(tensors).rest
+        and not group_tensors(tensors).rest
     )
 
 
@@ -60,7 +60,7 @@ class LateReader:
                 self._can_pin = False
         return self._can_pin
 
-    @live.unwatched()
+    @live.without_function_modes()
     def launch(
         self,
         gradients: Mapping[str, Tensor],
@@ -83,7 +83,7 @@ class LateReader:
             and self._pin(starts[-1], device)
         ):
             return None
-        alike = lists_of(tensors[: len(gradients)]).alike
+        alike = group_tensors(tensors[: len(gradients)]).alike
         lists = [members.fused(REQUEST) for members in alike]
         addresses, halves = [*map(Tensor.data_ptr, tensors)], [size // 2 for size in sizes]
         if not ((copier := kernels.list_of(DTYPES["BF16"], addresses, halves, REQUEST)) and all(lists)):
@@ -101,7 +101,7 @@ class LateReader:
         names = list(gradients)
 
         def read() -> LateFigures:
-            table = SummaryTable.of_nothing(len(names), REQUEST.orders)
+            table = SummaryTable.empty(len(names), REQUEST.orders)
             for where, launch, copy in zip(places, launches, rows, strict=True):
                 table.rows[where] = launch.table(copy().numpy()).rows
             if read_norm().item() <= limit:

@@ -23,15 +23,15 @@ from torch.optim import Optimizer
 from gradtool.recorder import events
 from gradtool.recorder.hooks import events as hooks
 from gradtool.recorder.late_figures import LateFigures, LateReader
-from gradtool.recorder.ranks import Patience, Posted, RankSync, Shard, StepReport
+from gradtool.recorder.ranks import PostedValues, RankSync, Shard, StepReport, Timeouts
 from gradtool.recorder.stacks.plain import PlainStack
 from gradtool.recorder.stage_names import RankChecksums, rank_checksums
 from gradtool.recorder.step_count import StepCount
-from gradtool.recorder.trace.operands import numbers_of
+from gradtool.recorder.trace.operands import real_entries
 from gradtool.recorder.warn_once import WarnOnce
 from gradtool.training import live
-from gradtool.training.figures import Figures, layout_of
-from gradtool.training.gradients import with_scale
+from gradtool.training.gradient_stats import GradientStats, layout_of
+from gradtool.training.gradients import with_loss_scale
 from gradtool.training.loss_scale import scale_of
 from gradtool.training.modules import weights_of
 
@@ -96,7 +96,7 @@ class StepMachine:
         self._turn = self._passes = self._commits = 0
         self._was_read = self._has_committed = self._lacks_backward = False
         self._late_reader = LateReader()
-        self._figures: Figures | None = None  # of the latest measurement
+        self._figures: GradientStats | None = None  # of the latest measurement
         self._pending: _Pending | None = None
         self._held_events: list[hooks.Event] = []  # sent once the pending measurement is read back
 
@@ -135,7 +135,7 @@ class StepMachine:
                 if self._trains(optimizer):
                     self._after_update(optimizer)
             case hooks.ProcessGroupEnding():
-                self._at_end(Patience.brief)
+                self._at_end(Timeouts.brief)
             case hooks.TrainingEnded():
                 self._at_end(0)
                 self.stack.close()
@@ -174,7 +174,7 @@ class StepMachine:
             self._stamps = self.stack.stamps()
 
     def _has_gradients(self) -> bool:
-        return any(bool(numbers_of(gradient).any()) for gradient in self.stack.gradients().values())
+        return any(bool(real_entries(gradient).any()) for gradient in self.stack.gradients().values())
 
     def _discard(self) -> None:
         """Handles gradients cleared without an update. They count as a step if bad, or if there is no optimizer."""
@@ -225,7 +225,7 @@ class StepMachine:
         # together.
         if (
             self.state is State.MEASURED
-            and self._ranks.team.world == 1
+            and self._ranks.rank_group.world == 1
             and self._measurement
             and self._measurement.is_bad
         ):
@@ -270,13 +270,13 @@ class StepMachine:
             self._end_turns()
         stack, step = self.stack, self.count.step
         scaler = stack.scaler(self._scaler)
-        gradients, scale = with_scale(stack.gradients(), stack.weights, scaler)
+        gradients, scale = with_loss_scale(stack.gradients(), stack.weights, scaler)
         if not gradients:
             return
         has_scaler = scaler.is_enabled() if hasattr(scaler, "is_enabled") else scale not in (None, 1)
         scaler_scale = (scale_of(scaler) or 0.0) if has_scaler else None
         losses = list(self._losses or self._autograd_losses or [])
-        copies = [live.host_copy(numbers_of(loss)) for loss in losses]
+        copies = [live.host_copy(real_entries(loss)) for loss in losses]
 
         def read_loss() -> float | None:
             return sum(float(copy().sum()) for copy in copies) / (scaler_scale or 1) if losses else None
@@ -284,7 +284,7 @@ class StepMachine:
         # A scaler syncs with the GPU anyway.
         late = None if has_scaler else self._launch_late(gradients, losses)
         figures = self._figures if late and self._figures else stack.measure(gradients)
-        unreduced = stack.own_figures(gradients, figures)
+        unreduced = stack.unreduced_figures(gradients, figures)
         loss = record.loss if record else None if late else read_loss()
         measurement = events.Measurement(
             step, self._turn, figures, None, unreduced, losses, loss, scale, scaler_scale, self._was_read
@@ -296,7 +296,9 @@ class StepMachine:
             return
         if stack.is_sharded:
             topic = "shards", step, self._commits, self._passes
-            measurement.shards = self._ranks.post(topic, Shard(figures, measurement.is_bad), stack.team.ranks)
+            measurement.shards = self._ranks.post(
+                topic, Shard(figures, measurement.is_bad), stack.rank_group.ranks
+            )
         self._emit(events.Measured(measurement, gradients, is_on_every_rank))
 
     def _launch_late(
@@ -306,10 +308,10 @@ class StepMachine:
         last, stack = self._figures, self.stack
         if not (last and live.is_queued(next(iter(gradients.values())).device)) or last.total.nonfinite:
             return None
-        if self._is_manual or self.has_other_models or len(self.optimizers) != 1 or stack.takes_gradients:
+        if self._is_manual or self.has_other_models or len(self.optimizers) != 1 or stack.moves_gradients:
             return None
         # Other ranks could not know how long to wait for a late report, which may come only after an evaluation.
-        if stack.team.world > 1 or layout_of(gradients) != last.layout:
+        if stack.rank_group.world > 1 or layout_of(gradients) != last.layout:
             return None
         trained = {id(weight): weight for weight in map(stack.weights.__getitem__, gradients)}
         self._emit(request := events.WillMeasure(self.count.step, weights=trained))
@@ -342,16 +344,16 @@ class StepMachine:
         lr: float | None = None,
         *,
         only_if_bad: bool = False,
-        timeout: float = Patience.brief,
+        timeout: float = Timeouts.brief,
         is_last: bool = False,
     ) -> bool:
         """Makes the measurement final, and posts it to the other ranks. Returns whether it did."""
-        measurement, team = self._measurement, self.stack.team
+        measurement, rank_group = self._measurement, self.stack.rank_group
         if measurement is None:
             return False
         self._emit(events.AllRanksWillRead())
         checksums, topic = None, ("step", measurement.step, self._commits)
-        if team.world > 1 and not self._has_committed:
+        if rank_group.world > 1 and not self._has_committed:
             checksums = rank_checksums(self.stack, measurement.figures)
         post = cache(partial(_post_report, self._ranks, topic, measurement, checksums))
         self._commits += 1
@@ -435,15 +437,17 @@ class StepMachine:
 
 def _post_report(
     ranks: RankSync, topic: Hashable, measurement: events.Measurement, checksums: RankChecksums | None
-) -> Posted[StepReport]:
+) -> PostedValues[StepReport]:
     """Posts this rank's StepReport to the other ranks."""
-    is_nonfinite, team = measurement.figures.total.nonfinite > 0, ranks.team
-    copy = measurement.figures if is_nonfinite and not (team.is_first or measurement.shards) else None
+    is_nonfinite, rank_group = measurement.figures.total.nonfinite > 0, ranks.rank_group
+    copy = measurement.figures if is_nonfinite and not (rank_group.is_first or measurement.shards) else None
     sums = measurement.sums
     # The other ranks hold replicas, so they do not need the weights' sums.
     if sums and not measurement.shards:
         sums = replace(sums, weights=None, start=None, edited=None)
-    report = StepReport(team.first, measurement.loss, is_nonfinite, copy, checksums, sums, measurement.spike)
+    report = StepReport(
+        rank_group.first, measurement.loss, is_nonfinite, copy, checksums, sums, measurement.spike
+    )
     return ranks.post(topic, report)
 
 

@@ -24,15 +24,15 @@ from gradtool.recorder.hooks import events as hooks
 from gradtool.recorder.hooks.frames import is_in_checkpoint
 from gradtool.recorder.incidents import BadStep, IncidentReporter
 from gradtool.recorder.process import process_hooks
-from gradtool.recorder.ranks import AllRanksResult, Patience
+from gradtool.recorder.ranks import AllRanksResult, Timeouts
 from gradtool.recorder.settings import Settings
 from gradtool.recorder.stacks.plain import PlainStack
 from gradtool.recorder.trace.calls import Segment
-from gradtool.recorder.trace.operands import flaws_of
+from gradtool.recorder.trace.operands import count_nonfinite
 from gradtool.recorder.trace.taped_step import TapedStep
 from gradtool.recorder.updates import UpdateCheck, stop_error
 from gradtool.runs.incidents import BAD_GRADIENTS, BAD_LOSS, Incident
-from gradtool.training.modules import tensors_of
+from gradtool.training.modules import optimizer_params
 
 _LOST_AFTER = 50  # nonfinite steps in a row
 _OVERFLOW_REPLAYS = 12
@@ -130,7 +130,7 @@ class NonfinitePolicy:
         result = None
         if intervenes or measurement.is_bad:
             result = commit.result(
-                Patience.to_intervene if intervenes else 0 if commit.is_last else Patience.brief
+                Timeouts.to_intervene if intervenes else 0 if commit.is_last else Timeouts.brief
             )
         if not (result and result.is_bad):
             self._bad, self._symptom, self._in_a_row, self._has_reached_optimizer = None, None, 0, False
@@ -165,9 +165,11 @@ class NonfinitePolicy:
         """
         if self._stack.is_sharded:
             return list(
-                dict.fromkeys([*result.bad_loss_ranks, *result.bad_gradient_ranks, *self._stack.team.ranks])
+                dict.fromkeys(
+                    [*result.bad_loss_ranks, *result.bad_gradient_ranks, *self._stack.rank_group.ranks]
+                )
             )
-        if result.bad_loss_ranks and self._stack.team.label is None:
+        if result.bad_loss_ranks and self._stack.rank_group.label is None:
             return result.bad_loss_ranks[:1]
         return list(dict.fromkeys([*result.bad_loss_ranks, *result.bad_gradient_ranks]))
 
@@ -177,7 +179,7 @@ class NonfinitePolicy:
         """Replays a step with a new symptom, or keeps it for later. Returns None for a loss scaler's overflow."""
         reporter, settings = self._reporter, self._settings
         may_be_overflow = bad.incident.kind == BAD_GRADIENTS and (measurement.scaler_scale or 0) > 1
-        timeout = Patience.for_a_replay if settings.intervenes and bad.incident.action != "exit" else 0
+        timeout = Timeouts.for_a_replay if settings.intervenes and bad.incident.action != "exit" else 0
         if may_be_overflow and settings.replays_at_once and not reporter.obstacle:
             # A scale that is too high overflows until it has been halved enough, so replay only the 1st, 2nd, 4th...
             if self._in_a_row.bit_count() > 1 or not reporter.budget.take("overflow", _OVERFLOW_REPLAYS):
@@ -191,7 +193,7 @@ class NonfinitePolicy:
             if reporter.budget.take(symptom):
                 return reporter.explain(bad, timeout) or bad.incident
             reporter.report(bad.incident, bad.topic)
-        elif (self._stack.team.rank or 0) in bad.replayers:
+        elif (self._stack.rank_group.rank or 0) in bad.replayers:
             self._bad = bad
             bad.taped.save_variables()
             bad.taped.save_tensors(exit_replays.MOST_BYTES)
@@ -203,7 +205,7 @@ class NonfinitePolicy:
         self._skipped = commit
         if self._settings.on_nonfinite == "stop":
             raise stop_error(incident)
-        if self._in_a_row in _SKIP_WARNINGS_AT and not self._stack.team.rank:
+        if self._in_a_row in _SKIP_WARNINGS_AT and not self._stack.rank_group.rank:
             say(
                 f"step {commit.measurement.step}: {self._in_a_row:,} updates in a row have been skipped, "
                 "so the model is not being trained."
@@ -219,7 +221,7 @@ class NonfinitePolicy:
     def _before_update(self, optimizer: Optimizer, commit: events.Committed | None) -> None:
         """Hides the gradients of a skipped step, makes a backup, or replays before a NaN reaches the weights."""
         if commit and commit is self._skipped:
-            for weight in tensors_of(optimizer):
+            for weight in optimizer_params(optimizer):
                 if self._stack.owns_update:  # the library may use the buffer again
                     self._withheld.append((weight, weight.grad))
                 weight.grad = None  # with a zero gradient, momentum and decay would still move it
@@ -280,7 +282,7 @@ class NonfinitePolicy:
     def _local_bad_step(self, step: int) -> BadStep:
         """A bad step that never reached a commit, so that no other rank knows of it."""
         incident = Incident(BAD_LOSS, step, rank=self._reporter.rank, action="exit")
-        bad = BadStep(incident, self._taped(None), [self._stack.team.rank or 0])
+        bad = BadStep(incident, self._taped(None), [self._stack.rank_group.rank or 0])
         self._reporter.prepare(bad, ("unfinished", step))
         return bad
 
@@ -341,8 +343,8 @@ class NonfinitePolicy:
 
 def _receives_nonfinite(optimizer: Optimizer) -> bool:
     """Whether the optimizer will apply a nonfinite gradient. A fused one with `found_inf` skips it."""
-    gradients = (weight.grad for weight in tensors_of(optimizer))
-    return getattr(optimizer, "found_inf", None) is None and any(map(flaws_of, gradients))
+    gradients = (weight.grad for weight in optimizer_params(optimizer))
+    return getattr(optimizer, "found_inf", None) is None and any(map(count_nonfinite, gradients))
 
 
 def _error_text(error: BaseException) -> str:

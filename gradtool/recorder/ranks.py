@@ -12,14 +12,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from gradtool.recorder.fingerprints.step import StepSums
 from gradtool.recorder.stability.step import RankSpike
 from gradtool.recorder.stage_names import RankChecksums
-from gradtool.training.figures import Figures
+from gradtool.training.gradient_stats import GradientStats
+from gradtool.training.rank_group import RankGroup
 from gradtool.training.store_all_gather import StoreAllGather
-from gradtool.training.team import Team
 
 Value = TypeVar("Value")
 
 
-class Patience:
+class Timeouts:
     """Timeouts in seconds. A rank that misses one is not waited for again until it has caught up."""
 
     brief = 2.0  # at a nonfinite step, and at the end
@@ -31,10 +31,10 @@ class Patience:
 class StepReport(NamedTuple):
     """What each rank posts about each step."""
 
-    team: int  # the first rank of this rank's team
+    rank_group: int  # the first rank of this rank's rank group
     loss: float | None
     has_bad_gradients: bool
-    nonfinite_copy: Figures | None  # its replica's statistics, if nonfinite and another rank journals
+    nonfinite_copy: GradientStats | None  # its replica's statistics, if nonfinite and another rank journals
     checksums: RankChecksums | None  # at the first step
     sums: StepSums | None
     spike: RankSpike | None
@@ -43,7 +43,7 @@ class StepReport(NamedTuple):
 class Shard(NamedTuple):
     """What each rank of a sharded model posts about each measurement."""
 
-    figures: Figures
+    figures: GradientStats
     is_bad: bool  # its gradients or its loss are nonfinite
 
 
@@ -71,7 +71,7 @@ class AllRanksResult(NamedTuple):
         return [rank for rank, report in self.reports.items() if report.has_bad_gradients]
 
 
-class Posted(Generic[Value]):
+class PostedValues(Generic[Value]):
     """One topic's values from several ranks. Creating it posts this rank's value, and does not wait."""
 
     def __init__(
@@ -106,19 +106,21 @@ class Posted(Generic[Value]):
 class RankSync:
     """Connects the recorders of one job that write to one folder. In a single process it does nothing."""
 
-    def __init__(self, folder: str, team: Team) -> None:
-        self.team, self.rank = team, team.rank or 0
+    def __init__(self, folder: str, rank_group: RankGroup) -> None:
+        self.rank_group, self.rank = rank_group, rank_group.rank or 0
         name = f"folder/{zlib.crc32(os.fsencode(folder))}"
-        self._store = StoreAllGather(name, self.rank) if team.world > 1 else None
+        self._store = StoreAllGather(name, self.rank) if rank_group.world > 1 else None
 
     @property
     def is_cut_off(self) -> bool:
         """Whether the store has failed, so that no other rank can be reached."""
         return bool(self._store and self._store.has_failed)
 
-    def post(self, topic: Hashable, value: Value, ranks: Collection[int] | None = None) -> Posted[Value]:
+    def post(
+        self, topic: Hashable, value: Value, ranks: Collection[int] | None = None
+    ) -> PostedValues[Value]:
         """Posts this rank's value. `ranks` are those that post to this topic: by default, all."""
-        return Posted(self._store, topic, self.rank, ranks or range(self.team.world), value)
+        return PostedValues(self._store, topic, self.rank, ranks or range(self.rank_group.world), value)
 
     def decide(self, topic: Hashable, proposal: Value, timeout: float = 0) -> Value:
         """Returns the first proposal that any rank made. This rank waits `timeout` seconds before it proposes."""

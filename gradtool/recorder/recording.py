@@ -31,7 +31,7 @@ from gradtool.recorder.run_settings import SettingsListener
 from gradtool.recorder.settings import Settings
 from gradtool.recorder.stacks import stack_of
 from gradtool.recorder.stacks.plain import PlainStack
-from gradtool.recorder.stacks.unknown import GradientWatch
+from gradtool.recorder.stacks.unknown import UnknownStackDetector
 from gradtool.recorder.step_count import StepCount
 from gradtool.recorder.step_fingerprints import FingerprintListener
 from gradtool.recorder.step_stability import StabilityListener
@@ -50,24 +50,24 @@ class Recording:
         optimizers: Iterable[Optimizer] | None = None,
         earlier_buffers: Mapping[int, Tensor] = {},
         on_write: Callable[[str], None] = lambda folder: None,
-        watch: GradientWatch | None = None,
+        watch: UnknownStackDetector | None = None,
         arguments: Callable[[], Mapping[str, Any]] = dict,
     ) -> None:
         """Raises UsageError if the model cannot be recorded. Without `optimizers`, it measures only at `record`."""
         stack, requested = stack_of(found.whole), os.fspath(settings.folder)
-        if watch and not stack.takes_gradients:
-            watch.refuse_if_taken(found)
-        if settings.per_rank and stack.team.label is not None and len(stack.team.ranks) > 1:
+        if watch and not stack.moves_gradients:
+            watch.raise_if_gradients_removed(found)
+        if settings.per_rank and stack.rank_group.label is not None and len(stack.rank_group.ranks) > 1:
             warn("per_rank is ignored, since this DDP does not span the whole job")
         elif settings.per_rank:
-            stack.watch_own_gradients()
-        ranks = RankSync(requested, stack.team)
+            stack.watch_unreduced_gradients()
+        ranks = RankSync(requested, stack.rank_group)
         folder = OutputFolder(requested, ranks, warn, _checkpoint_bytes(stack))
         curves = None if settings.on_norms is None else NormLogger(settings.on_norms, warn)
         self._journal = Journal(
             folder, ranks, warn, curves, on_write, is_new_attempt=count.is_fresh, command=settings.command
         )
-        batches = BatchWriter(folder, settings, stack.team.rank, warn, arguments)
+        batches = BatchWriter(folder, settings, stack.rank_group.rank, warn, arguments)
         reporter = IncidentReporter(stack, self._journal, batches, folder, ranks, settings, warn)
         backup = Backup(stack, earlier_buffers) if settings.intervenes else None
         updates = UpdateCheck(stack, found.models, settings, reporter, backup)
@@ -94,7 +94,9 @@ class Recording:
             count.resume_with(stack.fingerprint, self._journal.step_after)
         self._warn = warn
         # Before the process group exists, each rank would take the others for separate runs.
-        if ranks.rank == 0 and (stack.team.rank is not None or os.environ.get("WORLD_SIZE", "1") == "1"):
+        if ranks.rank == 0 and (
+            stack.rank_group.rank is not None or os.environ.get("WORLD_SIZE", "1") == "1"
+        ):
             folder.claim()
 
     @property

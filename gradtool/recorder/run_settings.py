@@ -74,7 +74,7 @@ class SettingsListener:
             "scheduler": _listed(type(scheduler).__name__ for scheduler in schedulers),
             "clip": self._clip,
             "accumulation": model.passes or None,
-            "ranks": stack.team.world,
+            "ranks": stack.rank_group.world,
             "dtype": _listed(_name_of(weight.dtype) for weight in weights if weight.requires_grad),
             "frozen_dtype": _listed(_name_of(weight.dtype) for weight in weights if not weight.requires_grad),
             "compute_dtype": _name_of(

@@ -13,7 +13,7 @@ from itertools import count
 
 import torch
 
-from gradtool.recorder.ranks import Patience, RankSync
+from gradtool.recorder.ranks import RankSync, Timeouts
 from gradtool.recorder.stacks.plain import PlainStack
 from gradtool.recorder.trace.sandbox import Obstacle
 from gradtool.recorder.trace.unsharded import Unsharded
@@ -42,11 +42,11 @@ class ShardedReplay:
         """A barrier on the store: whether every rank arrives in time, ready to start the same collective."""
         if not self._stack.is_sharded:  # one rank replays alone
             return is_ready
-        topic, ranks = (self._topic, self._stack.team.first, next(self._barriers)), self._ranks
+        topic, ranks = (self._topic, self._stack.rank_group.first, next(self._barriers)), self._ranks
         self.is_waiting = True
         try:
             is_ready = is_ready and ranks.decide(("doing", topic), collective) == collective
-            return ranks.agree(("replay", topic), self._stack.team.ranks, timeout if is_ready else None)
+            return ranks.agree(("replay", topic), self._stack.rank_group.ranks, timeout if is_ready else None)
         finally:
             self.is_waiting = False
 
@@ -56,7 +56,7 @@ class ShardedReplay:
         if self.unsharded is None:
             if self.nbytes:
                 fits = 2 * self.nbytes < _free_bytes()
-                if self.obstacle or not self._all_ready(Patience.to_dump, is_ready=fits):
+                if self.obstacle or not self._all_ready(Timeouts.to_dump, is_ready=fits):
                     self.obstacle = self.obstacle or (self._obstacle_if_absent if fits else "too_large")
                     raise Obstacle(self.obstacle)
             with torch.no_grad():
@@ -68,9 +68,9 @@ class ShardedReplay:
         return self.unsharded
 
     def before_collective(self, name: str) -> None:
-        if not self._stack.is_sharded and self._stack.team.world > 1:  # the others are not replaying
+        if not self._stack.is_sharded and self._stack.rank_group.world > 1:  # the others are not replaying
             raise Obstacle("collective")
-        if self.obstacle or not self._all_ready(Patience.to_intervene, collective=name):
+        if self.obstacle or not self._all_ready(Timeouts.to_intervene, collective=name):
             self.obstacle = self._obstacle_if_absent
             raise Obstacle(self.obstacle)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradtool.recorder.stacks.plain import PlainStack
 from gradtool.training import live
-from gradtool.training.figures import Figures
+from gradtool.training.gradient_stats import GradientStats
 
 _SAMPLE = 64  # values from the start of each weight, enough to tell a replica from another tensor
 
@@ -23,7 +23,7 @@ class RankChecksums(NamedTuple):
     gradients: int
 
 
-def rank_checksums(stack: PlainStack, figures: Figures) -> RankChecksums:
+def rank_checksums(stack: PlainStack, figures: GradientStats) -> RankChecksums:
     checksums = {
         name: (zlib.crc32(repr(place).encode()), zlib.crc32(_first_values(values)))
         for name, values in stack.values(figures.layout.names).items()
@@ -50,16 +50,21 @@ def mismatched_replica(members: Sequence[RankChecksums]) -> str | None:
     return None
 
 
-def prefixes(teams: Mapping[int, Sequence[RankChecksums]]) -> dict[int, str]:
-    """A prefix for each team's tensor names, if they clash, as when each pipeline stage numbers its layers from 0."""
-    firsts = {team: members[0] for team, members in teams.items()}
-    weights = {team: tuple(first.weights.items()) for team, first in firsts.items()}
+def prefixes(rank_groups: Mapping[int, Sequence[RankChecksums]]) -> dict[int, str]:
+    """A prefix for each rank group's tensor names, if they clash, as when pipeline stages count layers from 0."""
+    firsts = {rank_group: members[0] for rank_group, members in rank_groups.items()}
+    weights = {rank_group: tuple(first.weights.items()) for rank_group, first in firsts.items()}
     # Single ranks with equal weights are hand-written data parallelism, so their names mean the same tensors.
-    if len(set(weights.values())) == 1 and all(len(members) == 1 for members in teams.values()):
+    if len(set(weights.values())) == 1 and all(len(members) == 1 for members in rank_groups.values()):
         return {}
     parts: dict[object, int] = {}
     part_of = {
-        team: parts.setdefault((weights[team], first.gradients), team) for team, first in firsts.items()
+        rank_group: parts.setdefault((weights[rank_group], first.gradients), rank_group)
+        for rank_group, first in firsts.items()
     }
-    names = [name for team in parts.values() for name in firsts[team].weights]
-    return {} if len(set(names)) == len(names) else {team: f"rank{part}." for team, part in part_of.items()}
+    names = [name for rank_group in parts.values() for name in firsts[rank_group].weights]
+    return (
+        {}
+        if len(set(names)) == len(names)
+        else {rank_group: f"rank{part}." for rank_group, part in part_of.items()}
+    )

@@ -15,7 +15,7 @@ from gradtool.recorder.fingerprints.weights import WeightSampler, local_weights
 from gradtool.recorder.hooks import events as hooks
 from gradtool.recorder.machine import RecordCalled
 from gradtool.recorder.process import process_hooks
-from gradtool.recorder.trace.calls import given_tensors, last_pass
+from gradtool.recorder.trace.calls import forward_inputs, last_pass
 from gradtool.signals import Floats
 
 
@@ -42,7 +42,7 @@ class FingerprintListener:
             case events.Measured(measurement, _, is_on_every_rank):
                 read, self._late = self._late or self._launch(), None
                 measurement.sums = read()
-                may_edit = self._model.is_audited and not (is_on_every_rank or self._stack.takes_gradients)
+                may_edit = self._model.is_audited and not (is_on_every_rank or self._stack.moves_gradients)
                 self._read_by_hand = measurement if may_edit else None
             case events.AllRanksWillRead() if self._read_by_hand:
                 self._note_edits(self._read_by_hand)
@@ -58,7 +58,7 @@ class FingerprintListener:
     def _after_pass(self) -> None:
         process = process_hooks()
         self._earlier_passes = merge_batch_sums([self._earlier_passes, self._last_pass()])
-        self._last_pass = launch_batch_sums(given_tensors(last_pass(process.tape.segment.calls)))
+        self._last_pass = launch_batch_sums(forward_inputs(last_pass(process.tape.segment.calls)))
         self._is_smooth &= process.outputs.is_smooth
         if process.outputs.calls:
             self._outputs = merge_output_sums(
@@ -69,7 +69,7 @@ class FingerprintListener:
     def _launch(self) -> Callable[[], StepSums]:
         stack, earlier, last, outputs = self._stack, self._earlier_passes, self._last_pass, self._outputs
         # Of replicated weights, only the first rank's are sampled.
-        is_sampled = (stack.is_sharded or stack.team.is_first) and not stack.updates_in_backward
+        is_sampled = (stack.is_sharded or stack.rank_group.is_first) and not stack.updates_in_backward
         parts = local_weights(stack, with_frozen=False) if is_sampled else {}
         if not (self._sampler and self._sampler.fits(parts)):
             self._sampler = WeightSampler(stack, parts)

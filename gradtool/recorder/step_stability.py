@@ -24,7 +24,7 @@ from gradtool.recorder.stability.logits import Logits
 from gradtool.recorder.stability.moments import SecondMoments
 from gradtool.recorder.stability.shares import Pass, SampleGradients, shares_of
 from gradtool.recorder.stability.step import RankSpike
-from gradtool.recorder.trace.calls import Segment, backward_ends, given_tensors, last_pass
+from gradtool.recorder.trace.calls import Segment, backward_ends, forward_inputs, last_pass
 from gradtool.recorder.trace.taped_step import TapedStep
 from gradtool.runs.spikes import HISTORY, LEAST_HISTORY, WINDOW, rise_of
 from gradtool.runs.stability import Span, SpikeRecord, StepStability, rounded
@@ -92,13 +92,13 @@ class StabilityListener:
         match event:
             case hooks.ForwardStarted():
                 is_due = self._steps < _LOGITS_AT_FIRST or self._steps % _LOGITS_EVERY == 0
-                if is_due and self._stack.team.is_first and not samples.passes:
+                if is_due and self._stack.rank_group.is_first and not samples.passes:
                     self._logits.begin()
                     process.steps.logits.switch(self._logits, True)
             case hooks.BackwardStarted():
                 process.steps.logits.switch(self._logits, False)
                 calls = last_pass(process.tape.segment.calls)
-                inputs = {} if calls and calls[-1].has_backward else given_tensors(calls, 1)
+                inputs = {} if calls and calls[-1].has_backward else forward_inputs(calls, 1)
                 samples.before_backward(next(iter(inputs.values()), None))
             case hooks.BackwardFinished():
                 samples.after_backward()
@@ -130,7 +130,7 @@ class StabilityListener:
 
     def _launch(self) -> _Launched:
         model, loaders = self._model, self._model.loaders
-        is_sampled = self._stack.team.is_first and not self._stack.updates_in_backward
+        is_sampled = self._stack.rank_group.is_first and not self._stack.updates_in_backward
         return _Launched(
             self._logits.launch(),
             self._moments.launch(model.optimizers if is_sampled else ()),
@@ -174,7 +174,7 @@ class StabilityListener:
             return None
         clip = None if self._clip is None else rounded(float(self._clip))
         record = SpikeRecord(sample_rise=sample_rise, clip=clip, epoch=launched.epoch)
-        spike, notes = RankSpike(self._stack.team.rank, measurement.batch, record), dict[str, Any]()
+        spike, notes = RankSpike(self._stack.rank_group.rank, measurement.batch, record), dict[str, Any]()
         if found and shares is not None:
             largest = np.argsort(-shares, kind="stable")[:_DETAILED_SAMPLES].tolist()
             details = {at: (_span_of(found.positions[at]), _hash_of(launched, at)) for at in largest}
@@ -235,7 +235,7 @@ def _hash_of(launched: _Launched, sample: int) -> int | None:
     spans = [*pairwise([0, *backward_ends(calls)])]
     for ((samples, _, dim), _), (first, end) in zip(launched.passes[::-1], spans[::-1], strict=False):
         if (start := start - samples) <= sample:
-            inputs = given_tensors(calls[first:end]).items()
+            inputs = forward_inputs(calls[first:end]).items()
             sample_inputs = {
                 name: tensor.select(dim, sample - start)[None]
                 for name, tensor in inputs

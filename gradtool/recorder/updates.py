@@ -26,7 +26,13 @@ from gradtool.recorder.process import process_hooks
 from gradtool.recorder.settings import Settings
 from gradtool.recorder.stacks.plain import PlainStack
 from gradtool.recorder.trace.calls import Call, Segment
-from gradtool.recorder.trace.operands import flaws_of, has_numbers, is_freed, numbers_of, operand_of
+from gradtool.recorder.trace.operands import (
+    count_nonfinite,
+    has_float_values,
+    is_freed,
+    operand_of,
+    real_entries,
+)
 from gradtool.recorder.trace.origins import origin_within_update
 from gradtool.recorder.trace.taped_step import TapedStep
 from gradtool.recorder.trace.trace import lines_of
@@ -52,7 +58,7 @@ class _Update(NamedTuple):
 
 def _launch_check(tensors: Mapping[str, Tensor]) -> Callable[[], list[str]]:
     """Launches a search for the names of nonfinite tensors. A -inf outside a weight is assumed to be a mask."""
-    names = [name for name, tensor in tensors.items() if has_numbers(tensor) and not is_freed(tensor)]
+    names = [name for name, tensor in tensors.items() if has_float_values(tensor) and not is_freed(tensor)]
     if not names:
         return list
     table = launch_summaries([tensors[name] for name in names], Request(()))
@@ -255,7 +261,7 @@ class UpdateCheck:
         if within:
             lines = {key: getattr(within, key) for key in lines}
         cause = _cause_of_update(weight, group, optimizer.state.get(weight, {}) if optimizer else {})
-        if has_its_gradient and flaws_of(weight.grad) and not within:
+        if has_its_gradient and count_nonfinite(weight.grad) and not within:
             cause = "edited"
         elif was_zero and (within or cause is None):
             cause = "zero_gradient"
@@ -293,7 +299,7 @@ def stop_error(incident: Incident) -> NonfiniteError:
 
 
 def _origin_in(phase: str, name: str, tensor: Tensor, count: int, cause: str | None) -> Origin:
-    module, value = name.rpartition(" ")[2].rpartition(".")[0], flaws_of(tensor).value
+    module, value = name.rpartition(" ")[2].rpartition(".")[0], count_nonfinite(tensor).value
     return Origin(
         phase=phase,
         module=module,
@@ -325,9 +331,9 @@ def _cause_of_update(weight: Tensor, group: Mapping[str, Any], state: Mapping[st
     epsilon, rate = group.get("eps"), group.get("lr")
     if rate is not None and not math.isfinite(rate):
         return "rate"
-    moments = {key: value for key, value in state.items() if has_numbers(value)}
+    moments = {key: value for key, value in state.items() if has_float_values(value)}
     if any(
-        flaws_of(value) or (key in _SECOND_MOMENT_KEYS and (numbers_of(value) < 0).any())
+        count_nonfinite(value) or (key in _SECOND_MOMENT_KEYS and (real_entries(value) < 0).any())
         for key, value in moments.items()
     ):
         return "state"

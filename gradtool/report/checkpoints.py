@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gradtool.checkpoints.choice import Assessment, Trouble
-from gradtool.checkpoints.figures import Figures
+from gradtool.checkpoints.choice import Assessment, FaultOnset
+from gradtool.checkpoints.scan import CheckpointScan
 from gradtool.names import some_of
 
 
@@ -26,7 +26,7 @@ class ResumePoint(NamedTuple):
     step: int
 
 
-def status_of(assessment: Assessment, trouble: Trouble | None) -> CheckpointStatus:
+def status_of(assessment: Assessment, trouble: FaultOnset | None) -> CheckpointStatus:
     """Words a checkpoint's assessment. `trouble` says when the run went wrong, if it did."""
     checkpoint, state, figures = assessment
     near = f"after step {trouble.last_sound}, the last step known to be sound" if trouble else ""
@@ -51,7 +51,7 @@ def status_of(assessment: Assessment, trouble: Trouble | None) -> CheckpointStat
     return CheckpointStatus(checkpoint.path, checkpoint.step, assessment.safe, reason)
 
 
-def _condition(figures: Figures) -> str:
+def _condition(figures: CheckpointScan) -> str:
     """Describes what reading a checkpoint found, the worst first."""
     if figures.damage:
         return f"damaged: {figures.damage}"

@@ -28,7 +28,7 @@ from gradtool.errors import FileError, UsageError
 from gradtool.examination import examine
 from gradtool.messages import printable
 from gradtool.names import counted, some_of
-from gradtool.report.diagnosis import Finding, worded
+from gradtool.report.diagnosis import Finding, build_diagnosis
 from gradtool.report.text import number
 from gradtool.report.wording.parting import PairWords
 from gradtool.report.wording.parting_cause import PartingCause
@@ -176,7 +176,7 @@ def _with_parting(comparison: Comparison, pair: Sequence[Run]) -> Comparison:
 def _row_of(path: str, run: Run | None, errors: Sequence[FileError]) -> ComparedRun:
     if run is None:
         return ComparedRun(path, Finding(UNREADABLE, evidence=errors[0].cause))
-    verdict = worded(run, examine(run), partial=bool(errors)).verdict
+    verdict = build_diagnosis(run, examine(run), partial=bool(errors)).verdict
     peak = float(np.fmax.reduce(run.lr.values)) if run.lr else None
     last_step = int(run.axis[-1]) if len(run.axis) else None
     return ComparedRun(

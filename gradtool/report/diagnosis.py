@@ -109,7 +109,7 @@ class Diagnosis:
         return "".join(f"<div>{part}</div>" for part in parts)
 
 
-def worded(run: Run, outcome: Outcome, *, partial: bool = False) -> Diagnosis:
+def build_diagnosis(run: Run, outcome: Outcome, *, partial: bool = False) -> Diagnosis:
     """Makes the Diagnosis from the examination's outcome. `partial` says that some input could not be read."""
     checkpoint = resume_point(outcome.checkpoints)
 

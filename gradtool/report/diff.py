@@ -10,7 +10,7 @@ from gradtool.engines.difference import Difference, merge_differences
 from gradtool.layers.grouping import grouped
 from gradtool.names import counted, natural_key, some_of
 from gradtool.ops.compare import Comparison
-from gradtool.ops.relation.accounts import Relation
+from gradtool.ops.relation.classify import Relation
 from gradtool.report.formats import Record, Report, StreamedRecord
 from gradtool.report.listing import Listing
 from gradtool.report.relation import doubt_text, relation_record, relation_text

@@ -140,7 +140,7 @@ def advice(origin: Origin) -> str | None:
     }.get(origin.phase)
 
 
-def may_follow_growth(origin: Origin) -> bool:
+def may_be_caused_by_growth(origin: Origin) -> bool:
     """Whether exploding weights alone could explain the NaN, with no bug in the code or the data."""
     return origin.phase != "input" and (origin.cause is None or origin.cause.endswith("overflow"))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from gradtool.layers.parts import layer_of
 from gradtool.names import counted
 from gradtool.ops.compare import Comparison
-from gradtool.ops.relation.accounts import Relation
+from gradtool.ops.relation.classify import Relation
 from gradtool.report.formats import Record
 from gradtool.report.text import number
 

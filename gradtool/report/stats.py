@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from gradtool.engines.distribution import NARROW_FORMATS
 from gradtool.execution.scan import Scan
+from gradtool.ops.cast_effects import cast_effects
 from gradtool.ops.describe import Described, merge_described
-from gradtool.ops.narrowing import narrowings
 from gradtool.report.dumps import (
     Orders,
     draw_dump_table,
@@ -49,7 +49,7 @@ def _statistics(described: Described, orders: Orders) -> Record:
         "zero_share": if_any(summary.zeros / (count or 1)),
         "negative_share": if_any(spread.negative / (count or 1)),
         "subnormal_share": if_any(spread.subnormal / (count or 1)),
-        **{label: narrowing._asdict() for label, narrowing in narrowings(spread).items()},
+        **{label: narrowing._asdict() for label, narrowing in cast_effects(spread).items()},
         "histogram": {
             "first_exponent": first if len(counts) else None,
             "counts": counts.astype(int).tolist(),

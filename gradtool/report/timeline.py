@@ -13,9 +13,9 @@ from gradtool.errors import FileError
 from gradtool.layers.grouping import Grouping
 from gradtool.report.clip_limit import clipping_sentences
 from gradtool.report.dumps import Orders
-from gradtool.report.eventful import steps_to_show
 from gradtool.report.formats import Record, Report, StreamedRecord, error_records
 from gradtool.report.group_history import GroupRecords, draw_groups
+from gradtool.report.notable_steps import steps_to_show
 from gradtool.report.plots import draw_series, history_line
 from gradtool.report.screen import ALARM, Screen
 from gradtool.report.step_rows import StepLister, StepRow, write_delimited

@@ -23,7 +23,13 @@ from gradtool.runs.dump_roles import gradients_in, role_by_figures
 from gradtool.runs.snapshot import Layout, Snapshot, snapshot_of
 from gradtool.signals import Floats
 from gradtool.storage.file_cache import FileCache
-from gradtool.storage.freshness import Fingerprint, fingerprint, is_settled, seconds_unchanged, still_holds
+from gradtool.storage.freshness import (
+    Fingerprint,
+    files_unchanged,
+    fingerprint,
+    is_settled,
+    seconds_unchanged,
+)
 from gradtool.storage.stores import is_file
 from gradtool.summary import Summary
 
@@ -57,7 +63,7 @@ class DumpSteps:
         for source in sources:
             if journalled and (places := _journalled_places(source, journalled)):
                 self._sources |= places
-            elif source.path not in self._seen or not still_holds(self._seen[source.path]):
+            elif source.path not in self._seen or not files_unchanged(self._seen[source.path]):
                 new.append(source)
         try:
             measured = self._measured(new, errors, live)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from gradtool.runs.snapshot import Snapshot
 from gradtool.runs.steps import step_of
-from gradtool.runs.tensors import Figures, TensorIndex
+from gradtool.runs.tensors import TensorIndex, TensorStats
 from gradtool.signals import Flags, Floats, Steps
 
 Levels = NDArray[np.float32]
@@ -71,12 +71,12 @@ class Gradients:
         row = self.row_at(step)
         return self.rows[row].witness.bad_loss_ranks if step in self.steps[row : row + 1] else ()
 
-    def figures(self, row: int) -> Figures:
+    def figures(self, row: int) -> TensorStats:
         """The exact per-tensor statistics of a row. `table` is rounded."""
         step = self.rows[row]
         figures = self.tensors.figures(step.witness)
         for stage in step.stages:
-            figures = Figures(*np.where(np.isnan(figures.numel), self.tensors.figures(stage), figures))
+            figures = TensorStats(*np.where(np.isnan(figures.numel), self.tensors.figures(stage), figures))
         return figures
 
     @cached_property
@@ -89,7 +89,7 @@ class Gradients:
             np.zeros(shape, bool),
             np.empty(len(self)),
         )
-        before = Figures(*np.full((len(Figures._fields), 1, shape[1]), np.nan))
+        before = TensorStats(*np.full((len(TensorStats._fields), 1, shape[1]), np.nan))
         scales = np.array([math.log10(divisor) for divisor in self.divisors.tolist()])[:, None]
         with np.errstate(all="ignore"):
             for rows, now in self._blocks():
@@ -105,20 +105,22 @@ class Gradients:
                 before = now
         return table
 
-    def _blocks(self) -> Iterator[tuple[slice, Figures]]:
+    def _blocks(self) -> Iterator[tuple[slice, TensorStats]]:
         """Yields the statistics of consecutive rows that share a layout, a block at a time."""
         length, start = max(_BLOCK_CELLS // max(len(self.tensors.names), 1), 1), 0
         for layout, group in groupby(self.rows, lambda row: None if row.stages else id(row.witness.layout)):
             while representatives := [row.witness for row in islice(group, length)]:
                 stop = start + len(representatives)
                 if layout is None:
-                    figures = Figures(*np.stack([self.figures(row) for row in range(start, stop)], axis=1))
+                    figures = TensorStats(
+                        *np.stack([self.figures(row) for row in range(start, stop)], axis=1)
+                    )
                 else:
                     figures = self.tensors.stacked(representatives)
                 yield slice(start, stop), figures
                 start = stop
 
-    def _zero_share(self, figures: Figures) -> Floats:
+    def _zero_share(self, figures: TensorStats) -> Floats:
         """Each row's share of zero entries. All-zero (frozen) tensors count only if every matrix is zero."""
         counted = figures.zeros < figures.numel
         is_dead = ~(counted & self.tensors.is_weight).any(axis=1)

@@ -15,7 +15,7 @@ class Step(NamedTuple):
     witness: Snapshot  # the snapshot that represents the step
     peers: tuple[Snapshot, ...] = ()  # data-parallel ranks' unreduced gradients, by ascending norm
     stages: tuple[Snapshot, ...] = ()  # ranks that hold different tensors, as in a pipeline
-    spoiled_ranks: tuple[int, ...] = ()  # ranks with nonfinite entries, unless all have them
+    nonfinite_ranks: tuple[int, ...] = ()  # ranks with nonfinite entries, unless all have them
 
     @property
     def parts(self) -> tuple[Snapshot, ...]:
@@ -23,7 +23,7 @@ class Step(NamedTuple):
         return self.stages or (self.witness,)
 
     @property
-    def loudness(self) -> float:
+    def norm_over_median_rank(self) -> float:
         """The largest rank's norm over the median rank's."""
         if not self.peers or self.witness.total.nonfinite:
             return 1.0

@@ -16,7 +16,7 @@ from gradtool.runs.snapshot import COLUMNS, Layout, Snapshot
 from gradtool.signals import Flags, Floats
 
 
-class Figures(NamedTuple):
+class TensorStats(NamedTuple):
     """Per-tensor statistics in forward order, still loss-scaled. A missing tensor has NaN throughout."""
 
     numel: Floats
@@ -84,10 +84,10 @@ class TensorIndex:
         columns: list[int] = self._placed[id(snapshot.layout)].columns.tolist()
         return columns
 
-    def figures(self, snapshot: Snapshot) -> Figures:
-        return Figures(*(figure[0] for figure in self.stacked([snapshot])))
+    def figures(self, snapshot: Snapshot) -> TensorStats:
+        return TensorStats(*(figure[0] for figure in self.stacked([snapshot])))
 
-    def stacked(self, snapshots: Sequence[Snapshot]) -> Figures:
+    def stacked(self, snapshots: Sequence[Snapshot]) -> TensorStats:
         """The statistics of snapshots that share one layout, with a row for each snapshot."""
         columns, positions, numel = self._placed[id(snapshots[0].layout)]
         stored = np.frombuffer(bytearray().join([snapshot.figures for snapshot in snapshots]))
@@ -98,7 +98,7 @@ class TensorIndex:
             table = table.take(positions, axis=2)
             table[:, :, positions < 0] = np.nan
         nan, posinf, neginf, zeros, l2, l1, max_abs = table.swapaxes(0, 1)
-        return Figures(np.tile(numel, (len(snapshots), 1)), nan, posinf + neginf, zeros, l2, l1, max_abs)
+        return TensorStats(np.tile(numel, (len(snapshots), 1)), nan, posinf + neginf, zeros, l2, l1, max_abs)
 
     def name_in(self, snapshot: Snapshot, column: int) -> str | None:
         """The tensor's name as this snapshot spells it."""

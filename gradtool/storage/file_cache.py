@@ -11,7 +11,7 @@ from typing import Any
 
 from gradtool.errors import FileError
 from gradtool.storage.cache_folder import cache_folder, mark_used, trim_cache
-from gradtool.storage.freshness import still_holds
+from gradtool.storage.freshness import files_unchanged
 from gradtool.storage.urls import is_url
 from gradtool.version import __version__
 
@@ -48,7 +48,7 @@ class FileCache:
 
     def get(self, key: object) -> tuple[Any, ...] | None:
         entry: tuple[Any, ...] | None = self._used.get(key) or self._entries.get(key)
-        if entry is None or not still_holds(entry[0]):
+        if entry is None or not files_unchanged(entry[0]):
             return None
         self._used[key] = entry
         return entry
@@ -65,7 +65,7 @@ class FileCache:
         self._entries = {
             key: entry
             for key, entry in self._entries.items()
-            if key not in self._used and still_holds(entry[0])
+            if key not in self._used and files_unchanged(entry[0])
         }
         body = marshal.dumps((self._key, self._entries | self._used))
         self._dirty = False

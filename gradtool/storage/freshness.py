@@ -51,7 +51,7 @@ def paths_in(files: Fingerprint) -> list[str]:
     return [path for path, *_ in files]
 
 
-def still_holds(files: Fingerprint) -> bool:
+def files_unchanged(files: Fingerprint) -> bool:
     """Whether the files still have this fingerprint."""
     return fingerprint(paths_in(files)) == files
 

@@ -19,7 +19,7 @@ _IN_PLACE = ".in-place"
 
 
 @contextmanager
-def changing_in_place(
+def holding_in_place_lock(
     paths: Iterable[str], notify: Callable[[str], object], *, needs_lock: bool
 ) -> Iterator[None]:
     """Holds the in-place lock of the dump with these files, waiting for any other writer of that dump.

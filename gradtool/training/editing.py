@@ -22,7 +22,7 @@ from gradtool.execution.chunks import Chunk, plan_chunks
 from gradtool.formats.torch_tensors import STORED_TYPES, as_bytes
 from gradtool.strategies import AGC, Clamp, Scale
 from gradtool.training import live
-from gradtool.training.lists import lists_of
+from gradtool.training.lists import group_tensors
 from gradtool.training.ranks import all_gather, sharded_axes
 from gradtool.training.slices import indices_of, is_held
 
@@ -97,10 +97,10 @@ def mark_changed(tensors: Sequence[Tensor]) -> None:
             torch.autograd.graph.increment_version(tensor)
 
 
-@live.unwatched()
+@live.without_function_modes()
 def scale_(tensors: Sequence[Tensor], scale: Scale) -> None:
     """Scales finite tensors in place, rounding toward zero. A tensor that is listed twice is scaled once."""
-    alike, rest = lists_of(tensors)
+    alike, rest = group_tensors(tensors)
     mark_changed(tensors)
     for group in alike:
         if native := group.native():
@@ -127,13 +127,13 @@ def _representable_bounds(clamp: Clamp, dtype: torch.dtype) -> Clamp:
     )
 
 
-@live.unwatched()
+@live.without_function_modes()
 @torch.no_grad()
 def clamp_(tensors: Sequence[Tensor], clamp: Clamp) -> None:
     """Clamps tensors in place. As in torch, Inf becomes the bound and NaN stays NaN."""
-    if any(live.is_partial(tensors[at]) for at in live.distributed_among(tensors)):
+    if any(live.is_partial(tensors[at]) for at in live.dtensor_positions(tensors)):
         raise UsageError("a Partial DTensor cannot be clipped by value in place; redistribute it first")
-    alike, rest = lists_of(tensors)
+    alike, rest = group_tensors(tensors)
     for group in alike:
         low, high = _representable_bounds(clamp, group.dtype)
         if native := group.native():

@@ -88,7 +88,7 @@ def named_gradients(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return gradients
 
 
-def with_scale(
+def with_loss_scale(
     gradients: dict[str, Tensor], parameters: Mapping[str, Tensor], scaler: Any
 ) -> tuple[dict[str, Tensor], float | None]:
     """Returns the gradients and their common loss scale: None without a scaler, and 1 after `scaler.unscale_`."""

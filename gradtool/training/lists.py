@@ -74,8 +74,8 @@ class GroupedTensors(NamedTuple):
     rest: list[int]  # the positions of the tensors that are in no group
 
 
-@live.unwatched()
-def lists_of(tensors: Sequence[Tensor]) -> GroupedTensors:
+@live.without_function_modes()
+def group_tensors(tensors: Sequence[Tensor]) -> GroupedTensors:
     """Sorts tensors into groups that a kernel takes in one call, and the rest, which are processed one by one."""
     places = list(range(len(tensors)))
     if not (plain := _as_plain(places, list(tensors))):
@@ -97,9 +97,9 @@ def lists_of(tensors: Sequence[Tensor]) -> GroupedTensors:
 
 def queued_lists(tensors: Sequence[Tensor], p: float) -> list[Any] | None:
     """The tensors as TritonLists or as TorchLists; None if their joint p-norm cannot be computed without a sync."""
-    if not (tensors and p >= 1 and live.is_queued(tensors[0].device)) or live.distributed_among(tensors):
+    if not (tensors and p >= 1 and live.is_queued(tensors[0].device)) or live.dtensor_positions(tensors):
         return None
-    alike, rest = lists_of(tensors)
+    alike, rest = group_tensors(tensors)
     if any(tensors[at].numel() for at in rest):
         return None
     lists = [group.queued(Request(summed_orders([p]))) for group in alike]

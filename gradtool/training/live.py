@@ -31,7 +31,7 @@ _DEVICE_MEMORY = 256 << 20  # the budget for temporaries on a GPU
 
 
 @contextmanager
-def unwatched() -> Iterator[None]:
+def without_function_modes() -> Iterator[None]:
     """Disables torch function modes, such as the recorder's, which add microseconds to every tensor access."""
     with torch._C.DisableTorchFunction():
         yield
@@ -48,7 +48,7 @@ def listed(tensors: TensorOrTensors) -> list[Tensor]:
     return present
 
 
-@unwatched()
+@without_function_modes()
 def has_meta(tensors: Iterable[Tensor]) -> bool:
     """Whether any is a meta tensor. As in torch, tensor results are then meta too, and numeric results raise."""
     return any(tensor.is_meta for tensor in tensors)
@@ -59,7 +59,7 @@ def is_distributed(tensor: Any) -> bool:
     return type(tensor) not in PLAIN_TYPES and hasattr(tensor, "device_mesh") and hasattr(tensor, "to_local")
 
 
-def distributed_among(tensors: Sequence[Tensor]) -> list[int]:
+def dtensor_positions(tensors: Sequence[Tensor]) -> list[int]:
     """The positions of the DTensors in the list."""
     if set(map(type, tensors)).issubset(PLAIN_TYPES):
         return []

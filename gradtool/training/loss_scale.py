@@ -21,7 +21,7 @@ def scale_of(scaler: Any) -> float | None:
     return float(scaler.get_scale() if hasattr(scaler, "get_scale") else scaler) or None
 
 
-def know_optimizer(optimizer: Optimizer) -> None:
+def register_optimizer(optimizer: Optimizer) -> None:
     """Registers an optimizer, so that `already_unscaled` need not search for it."""
     _optimizers[id(optimizer)] = optimizer
 

@@ -19,7 +19,7 @@ _WRAPPERS = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine", "Floa
 MODEL_WEIGHTS: dict[int, dict[int, Tensor]] = {}
 
 
-def link_weights(optimizer: Optimizer, weights: Iterable[Tensor]) -> None:
+def register_master_weights(optimizer: Optimizer, weights: Iterable[Tensor]) -> None:
     """Records which model weights an optimizer trains, when it holds only master copies of them."""
     MODEL_WEIGHTS[id(optimizer)] = {id(weight): weight for weight in weights}
     weakref.finalize(optimizer, MODEL_WEIGHTS.pop, id(optimizer), None)
@@ -53,12 +53,12 @@ def weights_of(optimizers: Iterable[Optimizer]) -> dict[int, Tensor]:
     weights: dict[int, Tensor] = {}
     for optimizer in optimizers:
         weights |= MODEL_WEIGHTS.get(id(optimizer)) or {
-            id(weight): weight for weight in tensors_of(optimizer)
+            id(weight): weight for weight in optimizer_params(optimizer)
         }
     return weights
 
 
-def tensors_of(optimizer: Optimizer) -> list[Tensor]:
+def optimizer_params(optimizer: Optimizer) -> list[Tensor]:
     """The tensors in an optimizer's parameter groups, which may be master weights."""
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 

@@ -25,12 +25,12 @@ from gradtool.storage.urls import without_secrets
 from gradtool.storage.writer import writing
 from gradtool.training import live
 from gradtool.training.eager import eager
-from gradtool.training.figures import combined, local_figures
-from gradtool.training.gradients import named_gradients, named_parameters, with_scale
+from gradtool.training.gradient_stats import combined, local_figures
+from gradtool.training.gradients import named_gradients, named_parameters, with_loss_scale
+from gradtool.training.rank_group import RankGroup, rank_group_of
 from gradtool.training.ranks import rank_and_world
 from gradtool.training.slices import is_held, is_same_replica, offsets_of, unstrided
 from gradtool.training.store_all_gather import StoreAllGather
-from gradtool.training.team import Team, team_of
 
 PathLike = str | os.PathLike[str]
 _TIMEOUT = 1800  # seconds, as for torch's own collectives
@@ -38,12 +38,12 @@ _TIMEOUT = 1800  # seconds, as for torch's own collectives
 _FLAT_GRADIENT_ATTRIBUTES = {"_fsdp_flattened", "_is_flat_param", "_hp_mapping", "ds_id", "main_grad"}
 
 
-def rank_file(folder: str, rank_group: Team) -> str:
+def rank_file(folder: str, rank_group: RankGroup) -> str:
     return os.path.join(folder, f"rank{rank_group.rank}.safetensors")
 
 
-def own_slices(
-    gradients: Mapping[str, Tensor], record: Provenance, rank_group: Team, holders: Mapping[str, int]
+def shards_to_write(
+    gradients: Mapping[str, Tensor], record: Provenance, rank_group: RankGroup, holders: Mapping[str, int]
 ) -> tuple[dict[str, Tensor], Provenance]:
     """The shards that this rank must write so that each element is stored once, and the metadata for their file.
 
@@ -54,7 +54,7 @@ def own_slices(
         name: unstrided(live.reduced(gradient)) for name, gradient in gradients.items() if is_held(gradient)
     }
     shapes = {name: stored_shape(gradient) for name, gradient in shards.items()}
-    record = rank_group.slices_record(record, tuple(holders), shapes)
+    record = rank_group.shard_metadata(record, tuple(holders), shapes)
     rank = rank_group.rank or 0
     return {
         name: gradient for name, gradient in shards.items() if is_same_replica(gradient, rank, holders[name])
@@ -101,12 +101,15 @@ def save_grads(model: nn.Module, path: PathLike, step: int | None = None, scaler
             "save_grads cannot read the gradients of FSDP1, DeepSpeed or Megatron, which are not in `.grad`; "
             "use a Recorder with every=N"
         )
-    gradients, scale = with_scale(named_gradients(parameters), parameters, scaler)
+    gradients, scale = with_loss_scale(named_gradients(parameters), parameters, scaler)
     gradients = {name: live.reduced(gradient) for name, gradient in gradients.items()}
     if not gradients:
         warn("no parameter has a gradient; call save_grads after backward and before zero_grad")
     record = Provenance(step=None if step is None else int(step), loss_scale=scale)
-    if not any(map(live.is_distributed, gradients.values())) or not (rank_group := team_of(model)).is_sharded:
+    if (
+        not any(map(live.is_distributed, gradients.values()))
+        or not (rank_group := rank_group_of(model)).is_sharded
+    ):
         rank, world = rank_and_world()
         held = {name: gradient for name, gradient in gradients.items() if is_held(gradient)}
         write_gradients(held, path, replace(record, rank=rank, world_size=world))
@@ -114,14 +117,14 @@ def save_grads(model: nn.Module, path: PathLike, step: int | None = None, scaler
     holders, is_same_path = _agree_on_holders(gradients, rank_group, os.path.abspath(path))
     is_folder = path.endswith(os.sep) or os.path.isdir(path)
     if is_folder or not is_same_path:
-        slices, record = own_slices(gradients, record, rank_group, holders)
+        slices, record = shards_to_write(gradients, record, rank_group, holders)
         write_gradients(slices, rank_file(path, rank_group) if is_folder else path, record)
     elif gathered := _gather(gradients, rank_group, holders):
         write_gradients(gathered, path, replace(record, rank=rank_group.label))
 
 
 def _agree_on_holders(
-    gradients: Mapping[str, Tensor], rank_group: Team, path: str
+    gradients: Mapping[str, Tensor], rank_group: RankGroup, path: str
 ) -> tuple[dict[str, int], bool]:
     """Returns, on every rank, the first rank of each tensor's replica to store, and whether all gave the same path."""
     store = StoreAllGather(f"save/{zlib.crc32(repr(rank_group.ranks).encode())}", rank_group.rank or 0)
@@ -141,7 +144,7 @@ def _agree_on_holders(
 
 
 def _gather(
-    gradients: Mapping[str, Tensor], rank_group: Team, holders: Mapping[str, int]
+    gradients: Mapping[str, Tensor], rank_group: RankGroup, holders: Mapping[str, int]
 ) -> dict[str, Tensor]:
     """Gathers the whole gradients on the model's first rank. Returns {} on the other ranks."""
     gathered = {}

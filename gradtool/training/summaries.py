@@ -19,7 +19,7 @@ from gradtool.formats.torch_tensors import STORED_TYPES, as_bytes
 from gradtool.summary import SPAN, Summary, merge
 from gradtool.training import live
 from gradtool.training.eager import eager
-from gradtool.training.lists import lists_of
+from gradtool.training.lists import group_tensors
 from gradtool.training.ranks import merge_over_mesh
 
 Key = TypeVar("Key")
@@ -48,7 +48,7 @@ def _typed(block: Tensor) -> TypedSpans:
 
 def summarize(tensors: Sequence[Tensor], request: Request) -> SummaryTable:
     """The summary of each whole tensor. If any is a DTensor, every rank of its mesh must call this."""
-    if distributed := live.distributed_among(tensors):
+    if distributed := live.dtensor_positions(tensors):
         tensors = [live.reduced(tensor) for tensor in tensors]
     table = launch_summaries(tensors, request)()
     if distributed:
@@ -58,8 +58,8 @@ def summarize(tensors: Sequence[Tensor], request: Request) -> SummaryTable:
 
 def launch_summaries(tensors: Sequence[Tensor], request: Request) -> Callable[[], SummaryTable]:
     """Starts measuring this rank's shard of each tensor. Returns a function that waits for the results."""
-    table = SummaryTable.of_nothing(len(tensors), request.orders)
-    alike, rest = lists_of(tensors)
+    table = SummaryTable.empty(len(tensors), request.orders)
+    alike, rest = group_tensors(tensors)
     launches = []
     for group in alike:
         if native := group.native():

@@ -6,7 +6,7 @@ import numpy as np
 
 from gradtool.examination import examine
 from gradtool.logs.log import Log
-from gradtool.report.diagnosis import worded
+from gradtool.report.diagnosis import build_diagnosis
 from gradtool.runs.assembly import assemble
 from gradtool.runs.snapshot import SNAPSHOT_ORDERS, Layout, snapshot_of
 from gradtool.signals import Signal
@@ -114,7 +114,7 @@ def diagnose(snapshots=(), log=None, order=None, thresholds=None, row_norms=None
     run = assemble((), snapshots, log, order)
     if row_norms:
         run = replace(run, row_norms=row_norms, dumped_steps={snapshot.step for snapshot in snapshots})
-    return worded(run, examine(run, thresholds))
+    return build_diagnosis(run, examine(run, thresholds))
 
 
 def noisy(*parts, noise=0.03, seed=0):

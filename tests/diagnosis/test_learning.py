@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gradtool.examination import examine
-from gradtool.report.diagnosis import worded
+from gradtool.report.diagnosis import build_diagnosis
 from gradtool.runs.assembly import assemble
 from tests.diagnosis.made_up import MadeUp, diagnose, findings_of, log_of, noisy, verdict_of
 
@@ -79,7 +79,7 @@ def of_policy(**columns):
     steps = len(columns["reward"])
     run = assemble(log=log_of(loss=np.random.default_rng(0).normal(0, 0.01, steps), **columns))
     run = replace(run, logging=replace(run.logging, has_rewards=True))
-    return worded(run, examine(run))
+    return build_diagnosis(run, examine(run))
 
 
 @pytest.mark.parametrize("shift", [0, -1, 100])

@@ -412,9 +412,9 @@ def on_rank(folder, rank, world, words, work, address=None):
     faulthandler.dump_traceback_later(HANG_SECONDS, exit=True, file=2)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), MASTER_ADDR="127.0.0.1")
     if "impatient" not in words:  # the cores may be busy
-        ranks.Patience.brief = ranks.Patience.to_dump = 100
+        ranks.Timeouts.brief = ranks.Timeouts.to_dump = 100
     if "absent" in words:
-        ranks.Patience.to_dump = 5
+        ranks.Timeouts.to_dump = 5
         ShardedReplay.gather = ShardedReplay.gather if rank == 0 else stay_away
     if "large" in words:
         exit_replays.MOST_BYTES = in_backward._MOST_GRADIENT_BYTES = 0

@@ -152,7 +152,10 @@ def test_a_forward_nan_on_any_rank_is_found(name, folder, tmp_path):
             )
         verdict = gt.diagnose(bare).verdict
         assert (verdict.kind, verdict.step, verdict.rank) == ("nan_forward", 1, named and named[0])
-        assert not named or f"only on rank{'s' * (len(named) > 1)} {', '.join(map(str, named))}." in verdict.evidence
+        assert (
+            not named
+            or f"only on rank{'s' * (len(named) > 1)} {', '.join(map(str, named))}." in verdict.evidence
+        )
         verdict = gt.diagnose(run).verdict
         assert (verdict.kind, verdict.step) == ("nan_forward", 1)
         assert not named or verdict.rank in (*named, victim)

@@ -426,14 +426,14 @@ def test_a_fresh_start_counts_from_0_though_the_first_updates_change_nothing(tmp
 
 LARGE_OPERAND = """
 import resource, torch
-from gradtool.recorder.trace.operands import nonfinite_rows, flaws_of, operand_of
+from gradtool.recorder.trace.operands import nonfinite_rows, count_nonfinite, operand_of
 peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 for rows in (2, 4096):  # the first loads the kernels
     x = torch.ones(rows, 4096)
     x[1, 5] = -3
     result = x.log()
     before = peak()
-    found = operand_of(x.T, result.T), flaws_of(result), nonfinite_rows(result, 0)
+    found = operand_of(x.T, result.T), count_nonfinite(result), nonfinite_rows(result, 0)
 print(found[0].values[0], found[1].nan, *found[2], (peak() - before) // 1024)
 """
 

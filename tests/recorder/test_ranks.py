@@ -16,7 +16,7 @@ from torch.distributed._tensor import DTensor, Partial, Replicate
 from torch.distributed.device_mesh import init_device_mesh
 
 import gradtool as gt
-from gradtool.recorder.ranks import Patience
+from gradtool.recorder.ranks import Timeouts
 from gradtool.training import store_all_gather
 from gradtool.training.store_all_gather import StoreAllGather
 from tests.gloo import on_ranks
@@ -42,7 +42,7 @@ def backward(model, factor=1.0):
 
 
 def be_impatient():
-    Patience.brief = Patience.to_dump = SHORT
+    Timeouts.brief = Timeouts.to_dump = SHORT
 
 
 def together(rank, folder):
@@ -113,7 +113,7 @@ def one_hangs_at_a_nan(rank, folder):
 
 def sweep(rank, folder):
     """Two trainings in one job."""
-    Patience.brief = 2
+    Timeouts.brief = 2
     groups = [dist.new_group([0]), dist.new_group([1, 2])]
     model = ddp(process_group=groups[rank > 0])
     dist.barrier()
@@ -143,7 +143,7 @@ def partial_sums(rank, folder):
 
 
 def one_reads_a_gradient(rank, folder):
-    Patience.brief, norms = SHORT, []
+    Timeouts.brief, norms = SHORT, []
     model = sharded(nn.Linear(2, 3))
     optimizer = adam(model)
     with recording(folder, optimizer, every=3):
@@ -152,7 +152,7 @@ def one_reads_a_gradient(rank, folder):
             if rank == 0:
                 model.weight.grad.to_local().norm()
             dist.all_reduce(torch.ones(1))
-            Patience.brief = AMPLE
+            Timeouts.brief = AMPLE
             norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.1).item())
             optimizer.step()
     return norms
@@ -192,7 +192,7 @@ needs_fsdp = pytest.mark.skipif(not FSDP_RUNS, reason="FSDP2's passes need CUDA 
 def run_cases(rank, folder):
     results = {}
     for case in CASES:
-        Patience.brief = Patience.to_dump = AMPLE
+        Timeouts.brief = Timeouts.to_dump = AMPLE
         start = time.monotonic()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader
 
 import gradtool
 from gradtool.recorder.stability import shares
+from gradtool.recorder.stability.moments import SecondMoments
 from tests.gloo import be_patient, on_two_ranks
 from tests.recorder.devices import DEVICE, cpu_only
 from tests.recorder.language_model import LENGTH, SAMPLES, LanguageModel, loss_of, rows_of, train
@@ -518,3 +519,14 @@ def test_a_model_that_takes_the_sequence_first(tmp_path, cli):
     first = cli.json("batch", figures["batch"])["samples"][0]
     assert (figures["samples"], figures["batch_size"]) == ((5,), SAMPLES)
     assert (first["index"], first["tokens"], first["distinct_tokens"]) == (5, LENGTH, 1)
+
+
+def test_a_second_moment_that_is_nan_has_no_ratio():
+    weight, moments = torch.nn.Parameter(torch.ones(256)), SecondMoments()
+    optimizer, ratios = torch.optim.Adam([weight]), []
+    for value in (1, 1, float("nan")):
+        weight.grad = torch.full((256,), float(value))
+        optimizer.step()
+        ratios.append(list(moments.launch([optimizer])().values()))
+        moments.end_step()
+    assert ratios == [[], [pytest.approx(1, rel=1e-3)], []]

@@ -29,23 +29,23 @@ def detect(facts: RunFacts) -> Iterator[Event]:
     steps = [step for step in gradients.rows if step.witness.step <= until]
     # An fp16 overflow on a single rank is routine, and does not count.
     for row in np.flatnonzero(~gradients.finite & ~facts.overflowed)[:1].tolist():
-        if row < len(steps) and steps[row].spoiled_ranks:
-            rank, *others = steps[row].spoiled_ranks
+        if row < len(steps) and steps[row].nonfinite_ranks:
+            rank, *others = steps[row].nonfinite_ranks
             step = steps[row].witness.step
             yield BadRank(step=step, rank=rank, factor=None, other_ranks=tuple(others), **repeats([step]))
             return
     threshold = max(limits.rank_factor, math.exp(limits.noise_sigmas * _spread(steps, limits)))
-    outliers = [(step.peers[-1].rank or 0, step) for step in steps if step.loudness > threshold]
+    outliers = [(step.peers[-1].rank or 0, step) for step in steps if step.norm_over_median_rank > threshold]
     totals: dict[int, float] = defaultdict(float)
     for rank, step in outliers:
-        totals[rank] += step.loudness
+        totals[rank] += step.norm_over_median_rank
     if totals:
         rank, *others = sorted(totals, key=totals.__getitem__, reverse=True)
         rank_steps = [step for other, step in outliers if other == rank]
         yield BadRank(
             step=rank_steps[0].witness.step,
             rank=rank,
-            factor=rank_steps[0].loudness,
+            factor=rank_steps[0].norm_over_median_rank,
             other_ranks=tuple(sorted(others)),
             **repeats([step.witness.step for step in rank_steps]),
         )
@@ -56,7 +56,9 @@ def _spread(steps: Sequence[Step], limits: Thresholds) -> float:
     ordinary = [
         step for step in steps if step.peers and not (step.witness.total.nonfinite or step.witness.partial)
     ]
-    sample = [step.peers for step in ordinary if step.loudness <= limits.rank_factor][: limits.window]
+    sample = [step.peers for step in ordinary if step.norm_over_median_rank <= limits.rank_factor][
+        : limits.window
+    ]
     if len(sample) < limits.min_history:
         return 0.0
     spreads = [np.std(np.log(list(map(finite_norm, peers))), ddof=1) for peers in sample]

@@ -29,7 +29,7 @@ from gradtool.diagnosis.overflow import is_wiped
 from gradtool.layers.parts import is_norm, layer_of
 from gradtool.runs.gradients import Gradients
 from gradtool.runs.incidents import BAD_GRADIENTS, BAD_LOSS
-from gradtool.runs.tensors import Figures, TensorIndex
+from gradtool.runs.tensors import TensorIndex, TensorStats
 from gradtool.series import median, stretches
 from gradtool.signals import Flags
 
@@ -62,7 +62,7 @@ def _fault_at(facts: RunFacts, row: int) -> Event:
         "recovered_at": int(later[0])
         if len(later) and (facts.nonfinite_from is None or step < facts.nonfinite_from)
         else None,
-        "rank": gradients.rows[row].witness.rank if gradients.rows[row].spoiled_ranks else None,
+        "rank": gradients.rows[row].witness.rank if gradients.rows[row].nonfinite_ranks else None,
     }
     if (rank := facts.bad_loss_rank(step)) is not None:
         place["rank"] = rank
@@ -94,7 +94,7 @@ def _fault_at(facts: RunFacts, row: int) -> Event:
     )
 
 
-def _used(gradients: Gradients, row: int, figures: Figures, most_unused: float) -> Flags:
+def _used(gradients: Gradients, row: int, figures: TensorStats, most_unused: float) -> Flags:
     """Flags the tensors that get a gradient. No NaN can reach the others."""
     zero = figures.zeros == figures.numel
     if row:
@@ -104,7 +104,7 @@ def _used(gradients: Gradients, row: int, figures: Figures, most_unused: float) 
     return np.asarray((figures.numel > 0) & ~zero)
 
 
-def _starts_at_loss(tensors: TensorIndex, figures: Figures, used: Flags) -> bool:
+def _starts_at_loss(tensors: TensorIndex, figures: TensorStats, used: Flags) -> bool:
     """Whether the gradients look like those of a nonfinite loss, which reaches every used tensor."""
     columns = np.flatnonzero(used).tolist()
     if not figures.bad[used].all() or len({layer_of(tensors.names[column]) for column in columns}) < 2:

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradtool.diagnosis.blame import Figures, level_before
+from gradtool.diagnosis.blame import EventFields, level_before
 from gradtool.diagnosis.curve import logged_median
 from gradtool.diagnosis.events import CannotRun, Event, SkipReason, Spike
 from gradtool.diagnosis.facts import RunFacts
@@ -80,7 +80,7 @@ def spike_of(facts: RunFacts, episode: Episode) -> Spike:
     )
 
 
-def _clipping(facts: RunFacts, step: int, last_step: int) -> Figures:
+def _clipping(facts: RunFacts, step: int, last_step: int) -> EventFields:
     stability = facts.run.stability
     if not (record := stability.spikes.get(step)):
         return {}
@@ -96,7 +96,7 @@ def _clipping(facts: RunFacts, step: int, last_step: int) -> Figures:
     }
 
 
-def _recovery(facts: RunFacts, step: int, last_step: int) -> Figures:
+def _recovery(facts: RunFacts, step: int, last_step: int) -> EventFields:
     """Says whether the loss suffered and recovered, by rolling medians, since harm can come some steps later."""
     loss, limits, row = facts.loss, facts.limits, facts.loss.row_at(step)
     if not facts.loss_shows_progress or row < limits.min_history:
@@ -126,7 +126,7 @@ def _recovery(facts: RunFacts, step: int, last_step: int) -> Figures:
     }
 
 
-def _shared(facts: RunFacts, episodes: Sequence[Episode], steps: Sequence[int]) -> Figures:
+def _shared(facts: RunFacts, episodes: Sequence[Episode], steps: Sequence[int]) -> EventFields:
     """Returns the spikes' period, and what they all have in common."""
     gaps = np.diff(steps).tolist()
     # A periodic spike may skip a turn.

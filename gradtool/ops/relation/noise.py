@@ -17,9 +17,9 @@ from typing import NamedTuple
 from gradtool.ops.relation.precisions import Precision
 from gradtool.ops.relation.tensor_diffs import TensorDiff
 
-JUMP = 8  # a layer differs if its error is this many times that of the layers before it
+ERROR_JUMP_FACTOR = 8  # a layer differs if its error is this many times that of the layers before it
 _LENGTH_FACTOR = 2.5  # or if its change of length is this many times its change of direction
-UNSTEADY = 4  # vectors and experts are allowed this many times the noise of a matrix
+VECTOR_NOISE_FACTOR = 4  # vectors and experts are allowed this many times the noise of a matrix
 _WINDOW = 7  # the number of recent matrices that set the expected noise
 _NEAREST_TO_LOSS = 3  # the number of tensors that count as nearest to the loss
 
@@ -61,11 +61,11 @@ class Noise(NamedTuple):
             length = min(abs(error.length - recent_length), abs(error.length)) - error.stored
             angle = max(error.angle, recent_angle if angles or is_low_noise else level, least)
             excess = max(
-                total / max(JUMP * level, JUMP * least, self.relu_flips),
+                total / max(ERROR_JUMP_FACTOR * level, ERROR_JUMP_FACTOR * least, self.relu_flips),
                 length / (_LENGTH_FACTOR * angle),
             )
             if not is_low_noise:
-                excess /= UNSTEADY
+                excess /= VECTOR_NOISE_FACTOR
             elif excess <= limit and len(totals) < _WINDOW:
                 excess = max(excess, median([*totals, total]) / most)
             if is_low_noise and excess <= limit:

@@ -91,7 +91,7 @@ def _bits_of(value: float) -> int:
     return 54 - (significand & -significand).bit_length()
 
 
-def are_of_16_bits(entries: list[float]) -> bool:
+def look_like_autocast(entries: list[float]) -> bool:
     """Whether over a quarter of these gradient magnitudes have the zero low bits that 16-bit autocast leaves."""
     bits = [_bits_of(value) for value in set(entries) if 0 < value < math.inf]
     return 4 * sum(count <= BF16.bits + _SUMMED_BITS for count in bits) > max(len(bits), 4)

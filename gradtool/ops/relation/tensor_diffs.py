@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gradtool.dumps.dump import Tensor
 from gradtool.engines.difference import Difference
-from gradtool.execution.in_step import Group
+from gradtool.execution.lockstep import Group
 from gradtool.layers.grouping import group_of
 from gradtool.layers.order import forward_order
 from gradtool.layers.parts import is_table, kind_of

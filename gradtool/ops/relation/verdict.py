@@ -9,7 +9,7 @@ from statistics import median
 from gradtool.dumps.dump import Dump
 from gradtool.dumps.roles import Role, role_of_file
 from gradtool.ops.compare import Comparison
-from gradtool.ops.relation.accounts import Relation, relate
+from gradtool.ops.relation.classify import Relation, relate
 from gradtool.ops.relation.noise import nearest_to_loss, reliable
 from gradtool.ops.relation.precisions import (
     BF16,

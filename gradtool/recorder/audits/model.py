@@ -19,7 +19,7 @@ from gradtool.recorder.process import process_hooks
 from gradtool.recorder.ranks import RankSync
 from gradtool.recorder.stacks.plain import PlainStack
 from gradtool.recorder.step_count import StepCount
-from gradtool.recorder.trace.calls import Call, given_tensors
+from gradtool.recorder.trace.calls import Call, forward_inputs
 from gradtool.training.gradients import named_parameters
 from gradtool.training.modules import unwrapped, weights_of
 
@@ -126,7 +126,7 @@ class AuditedModel:
     @staticmethod
     def inputs() -> list[Tensor]:
         """The first few input tensors of this step's forward pass."""
-        return list(given_tensors(process_hooks().tape.segment.calls).values())
+        return list(forward_inputs(process_hooks().tape.segment.calls).values())
 
     @staticmethod
     def last_call(*words: str) -> Call | None:

@@ -17,7 +17,7 @@ from gradtool.recorder.audits.model import AuditedModel
 from gradtool.recorder.audits.samples import Sample
 from gradtool.recorder.events import Measurement
 from gradtool.recorder.hooks import events, private
-from gradtool.recorder.hooks.frames import Site, is_in_cut_checkpoint, site_of_caller
+from gradtool.recorder.hooks.frames import Site, is_in_gradless_checkpoint, site_of_caller
 from gradtool.recorder.trace.graph import LossGraph, leaves_under, operation_of
 from gradtool.recorder.trace.nests import tensors_in
 
@@ -89,7 +89,7 @@ class NoGradient(Audit):
         if not any(output.numel() for output in outputs) or not (module.training or torch.is_grad_enabled()):
             return
         if not torch.is_grad_enabled():
-            reason = "checkpoint" if is_in_cut_checkpoint() else "no_grad"
+            reason = "checkpoint" if is_in_gradless_checkpoint() else "no_grad"
         else:
             seen = set(self._cut_nodes)
             leaves = (leaf for output in outputs for leaf in leaves_under(output.grad_fn, seen))
@@ -105,7 +105,7 @@ class NoGradient(Audit):
         A compiled function is one node, so its weights count as cut off only if no earlier weight gets a gradient.
         """
         self._cut_nodes, stack = set(), self.model.stack
-        if stack.takes_gradients:
+        if stack.moves_gradients:
             for leaf in graph.leaves.values():
                 self._in_graph.update(map(id, stack.weights_in(leaf)))
         missing = self._missed_updates.keys()

@@ -47,12 +47,14 @@ class NotCleared(Audit):
             first, *_, last = *kept.items(), next(reversed(kept.items()))
             kept = dict((first, last))
         self._used = {key: weight for key, weight in kept.items() if seems_nonzero(gradient_of(weight))}
-        self._versions = {key: self.model.stack.stamp_of(weight) for key, weight in self._used.items()}
+        self._versions = {
+            key: self.model.stack.gradient_version(weight) for key, weight in self._used.items()
+        }
         self._added_to &= self._used.keys()
 
     def after_backward(self, event: events.BackwardFinished) -> None:
         if self._used:
-            stamps = {key: self.model.stack.stamp_of(self._used[key]) for key in self._versions}
+            stamps = {key: self.model.stack.gradient_version(self._used[key]) for key in self._versions}
             self._added_to |= {key for key, stamp in stamps.items() if stamp != self._versions[key]}
             self._versions, self._site = stamps, site_of_caller()
 

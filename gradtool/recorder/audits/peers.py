@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 from gradtool.recorder.audits.model import AuditedModel
-from gradtool.recorder.ranks import Patience, Posted
+from gradtool.recorder.ranks import PostedValues, Timeouts
 
 Value = TypeVar("Value")
 _MAX_PENDING = 8  # updates; the peer may never post one, if it did not audit that step
@@ -19,7 +19,7 @@ class Peer(Generic[Value]):
     def __init__(self, model: AuditedModel, topic: str) -> None:
         self._model, self._topic = model, topic
         self.rank = int(model.ranks.rank == 0)
-        self._pending: deque[tuple[Value, Posted[Value]]] = deque()
+        self._pending: deque[tuple[Value, PostedValues[Value]]] = deque()
 
     def post(self, value: Value) -> None:
         ranks = self._model.ranks
@@ -30,7 +30,7 @@ class Peer(Generic[Value]):
         """Yields this rank's value and the peer's, for each pending update that the peer has posted too."""
         while self._pending:
             local, posted = self._pending[0]
-            timeout = Patience.brief / _MAX_PENDING * is_last
+            timeout = Timeouts.brief / _MAX_PENDING * is_last
             remote = posted.collect(timeout, are_due=False).get(self.rank)
             if remote is None and not is_last and len(self._pending) <= _MAX_PENDING:
                 return

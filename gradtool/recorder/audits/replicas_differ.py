@@ -67,7 +67,7 @@ class ReplicasDiffer(Audit):
         self._has_loss = measurement.loss is not None
 
     def before_update(self, update: Update) -> Report | None:
-        if self.model.stack.team.world == 1:
+        if self.model.stack.rank_group.world == 1:
             return None
         replicas = {
             name: _replica_of(weight, self.model.stack.place_of(name), update)
@@ -90,7 +90,7 @@ class ReplicasDiffer(Audit):
             self._compare_update(pairs, have_losses=has_loss and peer_has_loss)
         if not self._pending or self._has_rejoined:
             return None
-        is_wrapped = len(self.model.stack.team.ranks) > 1
+        is_wrapped = len(self.model.stack.rank_group.ranks) > 1
         is_wrapped = is_wrapped or any(isinstance(module, PARALLEL) for module in known_modules([]))
         is_certain = self._has_synced or is_wrapped or is_last or self.model.updates >= _LOCAL_SGD_UPDATES
         return replace(self._pending, is_certain=is_certain)

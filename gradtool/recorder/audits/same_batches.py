@@ -78,7 +78,7 @@ class SameBatches(Audit):
         batch, self._batch = self._batch, None
         if not batch:
             return None
-        if self.model.stack.team.world > 1:
+        if self.model.stack.rank_group.world > 1:
             self._peer.post((batch, self._replica_key(update)))
         return self._compare_ranks(is_last=False) or self._compare_steps(batch)
 

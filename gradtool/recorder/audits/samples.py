@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradtool.recorder.trace.operands import is_freed, is_plain, numbers_of
+from gradtool.recorder.trace.operands import is_freed, is_plain, real_entries
 from gradtool.training import live
 
 Sample = NDArray[np.float64]
@@ -66,7 +66,7 @@ def sample_of(tensor: Tensor | None) -> Sample | None:
 def has_nonzero(tensors: Iterable[Tensor | None]) -> bool:
     """Whether any tensor has a nonzero entry. Samples are tried first, which usually saves a full pass."""
     present = [tensor for tensor in tensors if tensor is not None]
-    return any(map(seems_nonzero, present)) or any(bool(numbers_of(tensor).any()) for tensor in present)
+    return any(map(seems_nonzero, present)) or any(bool(real_entries(tensor).any()) for tensor in present)
 
 
 def seems_nonzero(tensor: Tensor | None) -> bool:

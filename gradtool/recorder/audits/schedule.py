@@ -81,7 +81,7 @@ class Schedule(Audit):
         calls = self._calls.setdefault(id(scheduler), _Calls(scheduler.last_epoch))
         calls.sites.append(site := site_of_caller())
         # Accelerate steps once per rank. Counting by `last_epoch` spares a script that passes the epoch.
-        allowed = model.stack.team.world if "accelerate.scheduler" in sys.modules else 1
+        allowed = model.stack.rank_group.world if "accelerate.scheduler" in sys.modules else 1
         if scheduler.last_epoch - calls.first_count >= allowed:
             self._extra_calls = calls.sites
         group = scheduler.optimizer.param_groups[0]
@@ -98,7 +98,7 @@ class Schedule(Audit):
 
     def _check_steps_per_rank(self, scheduler: Any) -> Report | None:
         """Reports a cosine schedule that Accelerate's one step per rank has taken well past its end."""
-        world, count = self.model.stack.team.world, scheduler.last_epoch
+        world, count = self.model.stack.rank_group.world, scheduler.last_epoch
         if world == 1 or type(scheduler) is not lr_scheduler.CosineAnnealingLR:
             return None
         if abs(count - world * self.model.updates) > world or count <= _OVERRUN * scheduler.T_max:

@@ -167,7 +167,7 @@ class StateLost(Audit):
         self, start: list[float], recent: list[float], later: list[float], now: list[float]
     ) -> Iterator[Report]:
         """Reports a schedule that has started again. The first learning rate is skipped: it may be the loaded one."""
-        max_fresh_count = _STEPS * self.model.stack.team.world
+        max_fresh_count = _STEPS * self.model.stack.rank_group.world
         is_loaded = any(scheduler.last_epoch > max_fresh_count for scheduler in setup.schedulers)
         if is_loaded or not (start and recent and now):
             return

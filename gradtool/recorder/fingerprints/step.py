@@ -27,9 +27,9 @@ class StepSums:
 
 
 def record_of(
-    all_ranks: Sequence[StepSums], team: Sequence[StepSums], names: Sequence[str], prefix: str
+    all_ranks: Sequence[StepSums], rank_group: Sequence[StepSums], names: Sequence[str], prefix: str
 ) -> tuple[dict[str, Any], Floats | None]:
-    """The journal line's fingerprint keys, and the weights' statistics. `team` has this rank's sums first."""
+    """The journal line's fingerprint keys, and the weights' statistics. `rank_group` has this rank's sums first."""
     record, figures = dict[str, Any](), None
     if any(sums.batch.samples and not sums.batch.is_guessable for sums in all_ranks):
         record[stored.INPUTS] = merge_batch_sums(sums.batch for sums in all_ranks).as_record()
@@ -37,19 +37,19 @@ def record_of(
         record[stored.OUTPUTS] = {name: output.as_record() for name, output in outputs.items()}
     if all(sums.is_smooth for sums in all_ranks):
         record[stored.SMOOTH] = True
-    if parts := [sums.start for sums in team if sums.start]:
+    if parts := [sums.start for sums in rank_group if sums.start]:
         start = merge_weight_sums(parts)
         record[stored.START] = {
             "names": [prefix + name for name in start.names],
             "figures": stored.packed(start.figures()[:2]),
         }
-    if parts := [sums.weights for sums in team if sums.weights]:
+    if parts := [sums.weights for sums in rank_group if sums.weights]:
         weights = merge_weight_sums(parts)
         figures = weights.figures()
         if weights.names != names:
             figures = stored.picked(figures, [prefix + name for name in weights.names], names)
         record[stored.WEIGHTS] = stored.packed(figures)
-    if edited := team[0].edited:
+    if edited := rank_group[0].edited:
         record[stored.EDITED] = stored.packed(
             np.array([edited.get(name.removeprefix(prefix), 0) for name in names])
         )

@@ -50,7 +50,7 @@ def merge_weight_sums(parts: Sequence[WeightSums]) -> WeightSums:
     return parts[0]._replace(sums=sums, counts=counts)
 
 
-@live.unwatched()
+@live.without_function_modes()
 def local_weights(stack: PlainStack, *, with_frozen: bool) -> dict[str, Tensor]:
     """This rank's part of each weight that has plain floating-point values."""
     names = None if with_frozen else [name for name, weight in stack.weights.items() if weight.requires_grad]
@@ -68,7 +68,7 @@ def local_weights(stack: PlainStack, *, with_frozen: bool) -> dict[str, Tensor]:
     }
 
 
-@live.unwatched()
+@live.without_function_modes()
 def _signature(parts: Mapping[str, Tensor]) -> list[object]:
     return [(name, part.numel(), part.ndim, part.device, part.dtype) for name, part in parts.items()]
 
@@ -102,7 +102,7 @@ class WeightSampler:
         """Whether the weights still have the sizes, devices and dtypes that this sampler was made for."""
         return _signature(parts) == self._signature_seen
 
-    @live.unwatched()
+    @live.without_function_modes()
     @torch.no_grad()
     def launch(self, parts: Mapping[str, Tensor]) -> Callable[[], Floats]:
         """Launches the copy of all weights' sampled entries, concatenated."""

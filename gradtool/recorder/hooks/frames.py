@@ -66,7 +66,7 @@ def is_in_checkpoint() -> bool:
     return False
 
 
-def is_in_cut_checkpoint() -> bool:
+def is_in_gradless_checkpoint() -> bool:
     """Whether this runs in a reentrant checkpoint with no input that requires grad, which then gets no gradient."""
     frame: FrameType | None = sys._getframe(1)
     is_cut = False

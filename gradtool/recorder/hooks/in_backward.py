@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from gradtool.recorder.hooks import setup
 from gradtool.summary import Summary
 from gradtool.training import live
-from gradtool.training.figures import REQUEST
+from gradtool.training.gradient_stats import REQUEST
 from gradtool.training.modules import weights_of
 from gradtool.training.summaries import DeferredSummaries
 

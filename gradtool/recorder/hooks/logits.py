@@ -15,7 +15,7 @@ from torch import Tensor
 from gradtool.recorder.hooks import private
 from gradtool.recorder.hooks.calls import CallHooks
 from gradtool.recorder.hooks.patches import Patch
-from gradtool.training.live import PLAIN_TYPES, unwatched
+from gradtool.training.live import PLAIN_TYPES, without_function_modes
 
 # F.softmax, F.log_softmax, F.cross_entropy and their modules call these.
 _FUNCTIONS = {
@@ -76,7 +76,7 @@ class LogitHooks:
             if isinstance(argument, Tensor)
         )
         if are_plain and not (self._calls.is_transformed() or private.is_capturing()):
-            with self._calls.paused(), unwatched(), torch.no_grad():
+            with self._calls.paused(), without_function_modes(), torch.no_grad():
                 for watcher in self._watchers:
                     with suppress(Exception):  # the real call reports bad arguments
                         getattr(watcher, method)(*args, **kwargs)

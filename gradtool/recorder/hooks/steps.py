@@ -23,7 +23,7 @@ from gradtool.recorder.hooks.patches import BACKWARD, SCALE, Patch
 from gradtool.recorder.hooks.warning_sites import on_warning
 from gradtool.recorder.warn_once import WarnOnce
 from gradtool.training import clipping
-from gradtool.training.loss_scale import know_optimizer
+from gradtool.training.loss_scale import register_optimizer
 
 _CLIP = events.GradientsRead("clip")
 
@@ -171,7 +171,7 @@ class StepHooks:
         return original(context)
 
     def on_unscale(self, original: Any, scaler: Any, optimizer: Optimizer) -> Any:
-        know_optimizer(optimizer)
+        register_optimizer(optimizer)
         return self.on_reader(events.GradientsRead("unscale"), original, scaler, optimizer)
 
     def on_scale(self, original: Any, scaler: Any, outputs: Any) -> Any:
@@ -240,7 +240,7 @@ class StepHooks:
         step = partial(original, scaler, optimizer, *args, **kwargs)
         if not scaler.is_enabled():
             return step()
-        know_optimizer(optimizer)
+        register_optimizer(optimizer)
         return self.as_update(partial(inner_optimizer, optimizer), step)
 
     def as_update(self, find: Callable[[], Optimizer | None], step: Callable[[], Any]) -> Any:

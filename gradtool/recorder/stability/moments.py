@@ -30,7 +30,7 @@ class SecondMoments:
         self._earlier: tuple[list[int], Floats] | None = None  # the weights' ids, and the entries
         self._latest: tuple[list[int], Floats] | None = None
 
-    @live.unwatched()
+    @live.without_function_modes()
     @torch.no_grad()
     def launch(self, optimizers: Iterable[Optimizer]) -> Callable[[], Mapping[int, float]]:
         """Launches the measurement of the last update's ratio, by weight id."""
@@ -79,10 +79,9 @@ class SecondMoments:
         squares = np.maximum(now - decay * before, 0) / (1 - decay)
         ratios = np.nan_to_num(np.minimum(squares / np.maximum(now / correction, floor), _LARGEST))
         starts = counts.cumsum() - counts
-        rms, is_updated = (
-            np.sqrt(np.add.reduceat(ratios, starts) / counts),
-            np.logical_or.reduceat(now != before, starts),
-        )
+        rms = np.sqrt(np.add.reduceat(ratios, starts) / counts)
+        is_updated = np.logical_or.reduceat(now != before, starts)
+        is_updated &= np.logical_and.reduceat(np.isfinite(now), starts)  # a NaN moment has no ratio
         found = zip(keys, rms.tolist(), is_updated, strict=True)
         return {key: ratio for key, ratio, was_updated in found if was_updated}
 

@@ -18,7 +18,7 @@ from gradtool.recorder.stacks.fsdp1 import FSDP1Stack
 from gradtool.recorder.stacks.in_backward import InBackwardStack, ShardedInBackwardStack
 from gradtool.recorder.stacks.main_grad import MainGradStack
 from gradtool.recorder.stacks.plain import PlainStack
-from gradtool.training.team import team_of
+from gradtool.training.rank_group import rank_group_of
 
 _STACKS: tuple[type[PlainStack], ...] = (  # the first whose `fits` is true is used
     DeepSpeedStack,
@@ -34,8 +34,8 @@ _STACKS: tuple[type[PlainStack], ...] = (  # the first whose `fits` is true is u
 
 def stack_of(model: nn.Module) -> PlainStack:
     """Builds the model's stack, without contacting other ranks. Raises UsageError if it cannot be recorded."""
-    team = team_of(model)
-    return next(stack for stack in _STACKS if stack.fits(model, team))(model, team)
+    rank_group = rank_group_of(model)
+    return next(stack for stack in _STACKS if stack.fits(model, rank_group))(model, rank_group)
 
 
 def _imported() -> list[type[PlainStack]]:
@@ -48,7 +48,7 @@ def patch_libraries(hooks: StepHooks) -> None:
         hooks.add_patches(stack.library, stack.patches)
 
 
-def ready_among(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
+def ready_optimizers(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
     """Leaves out the optimizers that a library is still setting up, and links master weights to the model's."""
     unready = {id(optimizer) for stack in _imported() for optimizer in stack.link_master_weights()}
     return [optimizer for optimizer in optimizers if id(optimizer) not in unready]

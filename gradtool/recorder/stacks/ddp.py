@@ -11,22 +11,22 @@ from torch.utils.hooks import RemovableHandle
 
 from gradtool.engines.summary_table import SummaryTable
 from gradtool.recorder.stacks.plain import PlainStack
-from gradtool.training.figures import REQUEST, Figures, layout_of
+from gradtool.training.gradient_stats import REQUEST, GradientStats, layout_of
+from gradtool.training.rank_group import RankGroup
 from gradtool.training.summaries import DeferredSummaries
-from gradtool.training.team import Team
 
 
 class DDPStack(PlainStack):
-    def __init__(self, model: nn.Module, team: Team) -> None:
-        super().__init__(model, team)
+    def __init__(self, model: nn.Module, rank_group: RankGroup) -> None:
+        super().__init__(model, rank_group)
         self._unreduced = DeferredSummaries[str](REQUEST)
         self._hooks: list[RemovableHandle] = []
 
     @staticmethod
-    def fits(model: nn.Module, team: Team) -> bool:
-        return len(team.ranks) > 1
+    def fits(model: nn.Module, rank_group: RankGroup) -> bool:
+        return len(rank_group.ranks) > 1
 
-    def watch_own_gradients(self) -> None:
+    def watch_unreduced_gradients(self) -> None:
         # These run once the gradient is accumulated, and before DDP's own hook hands it to the all-reduce.
         self._hooks = [
             weight.register_post_accumulate_grad_hook(partial(self._measure_unreduced, name))
@@ -37,14 +37,16 @@ class DDPStack(PlainStack):
     def _measure_unreduced(self, name: str, weight: Any) -> None:
         self._unreduced.add(name, weight.grad)
 
-    def own_figures(self, gradients: Mapping[str, Tensor], reduced: Figures) -> Figures | None:
+    def unreduced_figures(
+        self, gradients: Mapping[str, Tensor], reduced: GradientStats
+    ) -> GradientStats | None:
         summaries = self._unreduced.take()
         if not summaries or not (names := [name for name in gradients if name in summaries]):
             return None
-        table = SummaryTable.of_nothing(len(names), REQUEST.orders)
+        table = SummaryTable.empty(len(names), REQUEST.orders)
         table.put(list(range(len(names))), map(summaries.__getitem__, names))
         layout = layout_of({name: gradients[name] for name in names})
-        return Figures(layout, table, reduced.holders[: len(names)])
+        return GradientStats(layout, table, reduced.holders[: len(names)])
 
     def close(self) -> None:
         while self._hooks:

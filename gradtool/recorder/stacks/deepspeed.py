@@ -26,8 +26,8 @@ from gradtool.recorder.hooks.steps import StepHooks
 from gradtool.recorder.stacks.pieces import Piece, PieceStack, boxes_of_range
 from gradtool.recorder.trace.unsharded import Cast, Slot, WholeWeight
 from gradtool.recorder.trace.variables import instances_of
-from gradtool.training.modules import MODEL_WEIGHTS, link_weights, weights_of
-from gradtool.training.team import Team, ranks_in
+from gradtool.training.modules import MODEL_WEIGHTS, register_master_weights, weights_of
+from gradtool.training.rank_group import RankGroup, ranks_in
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 _MODEL_GROUPS = ("bit16_groups", "bf16_groups", "fp16_groups")  # the name differs between its optimizers
@@ -39,7 +39,7 @@ def _link(engine: Any) -> Optimizer:
     if id(optimizer) not in MODEL_WEIGHTS:
         groups = next(filter(None, map(vars(engine.optimizer).get, _MODEL_GROUPS)), None)
         weights = chain.from_iterable(groups) if groups else weights_of([optimizer]).values()
-        link_weights(optimizer, weights)
+        register_master_weights(optimizer, weights)
     return optimizer
 
 
@@ -58,7 +58,7 @@ def _engine_of(model: nn.Module) -> Any:
 class DeepSpeedStack(PieceStack):
     library, owns_update = "deepspeed.runtime.engine", True
 
-    def __init__(self, model: nn.Module, team: Team) -> None:
+    def __init__(self, model: nn.Module, rank_group: RankGroup) -> None:
         engine = _engine_of(model)
         self._engine, self._zero = weakref.ref(engine), engine.optimizer
         self._optimized = weights_of([engine.basic_optimizer])
@@ -69,12 +69,14 @@ class DeepSpeedStack(PieceStack):
         self._is_offloaded = any(map(vars(self._zero).get, ("cpu_offload", "offload_optimizer")))
         group = engine.seq_data_parallel_group
         is_sharded = hasattr(self._zero, "averaged_gradients")
-        super().__init__(model, team.spanning([ranks_in(group)], is_sharded=is_sharded))
-        self.is_data_parallel = len(self.team.ranks) == team.world and engine.sequence_parallel_size == 1
+        super().__init__(model, rank_group.spanning([ranks_in(group)], is_sharded=is_sharded))
+        self.is_data_parallel = (
+            len(self.rank_group.ranks) == rank_group.world and engine.sequence_parallel_size == 1
+        )
         self.can_replay = not engine.pipeline_parallelism
 
     @staticmethod
-    def fits(model: nn.Module, team: Team) -> bool:
+    def fits(model: nn.Module, rank_group: RankGroup) -> bool:
         return DeepSpeedStack.is_imported() and _engine_of(model) is not None
 
     @staticmethod

@@ -16,28 +16,28 @@ from gradtool.recorder.stacks.plain import PlainStack
 from gradtool.recorder.trace.unsharded import Cast, WholeWeight
 from gradtool.training import live
 from gradtool.training.gradients import fsdp_weights, sharded_by_gathered
-from gradtool.training.saving import own_slices
+from gradtool.training.rank_group import RankGroup
+from gradtool.training.saving import shards_to_write
 from gradtool.training.slices import is_strided
-from gradtool.training.team import Team
 
 
 class DTensorStack(PlainStack):
-    takes_gradients = True
+    moves_gradients = True
 
-    def __init__(self, model: nn.Module, team: Team) -> None:
-        super().__init__(model, team)
+    def __init__(self, model: nn.Module, rank_group: RankGroup) -> None:
+        super().__init__(model, rank_group)
         meshes = (getattr(weight, "device_mesh", None) for weight in self.weights.values())
         self.is_data_parallel = bool(self._fsdp_states()) and all(
             mesh.ndim == 1 for mesh in filter(None, meshes)
         )
 
     @staticmethod
-    def fits(model: nn.Module, team: Team) -> bool:
+    def fits(model: nn.Module, rank_group: RankGroup) -> bool:
         """Also true on a single rank, as when a script is debugged on one GPU."""
-        is_alone = len(team.ranks) == 1
-        return team.is_sharded or (is_alone and bool(live.distributed_among(list(model.parameters()))))
+        is_alone = len(rank_group.ranks) == 1
+        return rank_group.is_sharded or (is_alone and bool(live.dtensor_positions(list(model.parameters()))))
 
-    def watch_own_gradients(self) -> None:
+    def watch_unreduced_gradients(self) -> None:
         if self.is_sharded:
             raise UsageError("per_rank needs DDP: no rank of a sharded model has a whole gradient")
 
@@ -50,7 +50,7 @@ class DTensorStack(PlainStack):
     ) -> tuple[Mapping[str, Tensor], Provenance] | None:
         if not self.is_sharded:
             return super().dumped_part(gradients, record, holders)
-        return own_slices(gradients, record, self.team, holders)
+        return shards_to_write(gradients, record, self.rank_group, holders)
 
     def _fsdp_states(self) -> dict[int, Any]:
         """The FSDP2 state of each module that it wraps, by module id."""

@@ -21,7 +21,7 @@ from gradtool.recorder.hooks.steps import StepHooks
 from gradtool.recorder.stacks.pieces import Piece, PieceStack, boxes_of_range
 from gradtool.recorder.trace.unsharded import Cast, WholeWeight
 from gradtool.training.modules import dotted
-from gradtool.training.team import Team, ranks_in
+from gradtool.training.rank_group import RankGroup, ranks_in
 
 _SCALER = "torch.distributed.fsdp.sharded_grad_scaler:ShardedGradScaler"
 
@@ -54,18 +54,20 @@ def _gradient(handle: Any, index: int) -> Tensor | None:
 class FSDP1Stack(PieceStack):
     library = "torch.distributed.fsdp"
 
-    def __init__(self, model: nn.Module, team: Team) -> None:
+    def __init__(self, model: nn.Module, rank_group: RankGroup) -> None:
         units = _units(model)
         self._handles = [unit._handle for unit in units if unit._handle]
         if any(hasattr(weight, "_in_backward_optimizers") for weight in model.parameters()):
             raise UsageError("this model is not recorded: FSDP1 with optimizers in backward is not supported")
         groups = [unit.process_group for unit in units] + [vars(unit).get("_inter_node_pg") for unit in units]
         is_sharded = any(handle.uses_sharded_strategy for handle in self._handles)
-        super().__init__(model, team.spanning(map(ranks_in, filter(None, groups)), is_sharded=is_sharded))
-        self.is_data_parallel = len(self.team.ranks) == team.world
+        super().__init__(
+            model, rank_group.spanning(map(ranks_in, filter(None, groups)), is_sharded=is_sharded)
+        )
+        self.is_data_parallel = len(self.rank_group.ranks) == rank_group.world
 
     @staticmethod
-    def fits(model: nn.Module, team: Team) -> bool:
+    def fits(model: nn.Module, rank_group: RankGroup) -> bool:
         return bool(_units(model))
 
     @staticmethod
@@ -111,7 +113,9 @@ class FSDP1Stack(PieceStack):
         for name, (handle, index) in self._places.items():
             shape, info = tuple(handle.flat_param._shapes[index]), handle.flat_param._shard_param_infos[index]
             span = (info.intra_param_start_idx, info.intra_param_end_idx + 1) if info.in_shard else (0, 0)
-            holder = min(ranks_in(handle.process_group)) if handle.uses_sharded_strategy else self.team.rank
+            holder = (
+                min(ranks_in(handle.process_group)) if handle.uses_sharded_strategy else self.rank_group.rank
+            )
             boxes = tuple(boxes_of_range(shape, *span))
             found[name] = Piece(shape, boxes, holder or 0, partial(_gradient, handle, index))
         self._views = {

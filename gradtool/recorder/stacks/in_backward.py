@@ -18,10 +18,10 @@ from gradtool.recorder.hooks.in_backward import backward_optimizers
 from gradtool.recorder.stacks.dtensor import DTensorStack
 from gradtool.recorder.stacks.plain import PlainStack
 from gradtool.training import live
-from gradtool.training.figures import REQUEST, Figures, local_figures
+from gradtool.training.gradient_stats import REQUEST, GradientStats, local_figures
 from gradtool.training.modules import weights_of
+from gradtool.training.rank_group import RankGroup
 from gradtool.training.summaries import summarize
-from gradtool.training.team import Team
 
 
 def _nonfinite_weights() -> set[int]:
@@ -31,11 +31,11 @@ def _nonfinite_weights() -> set[int]:
 
 
 class InBackwardStack(PlainStack):
-    takes_gradients = updates_in_backward = True
+    moves_gradients = updates_in_backward = True
     unaudited = ("schedule", "state_lost")  # they need the optimizer's state from before the update
 
     @staticmethod
-    def fits(model: nn.Module, team: Team) -> bool:
+    def fits(model: nn.Module, rank_group: RankGroup) -> bool:
         return not weights_of([backward_optimizers()]).keys().isdisjoint(map(id, model.parameters()))
 
     def updates_of(self, optimizer: Optimizer) -> int:
@@ -50,15 +50,15 @@ class InBackwardStack(PlainStack):
         found = {name: self.gradient_of(weight) for name, weight in self.weights.items()}
         return {name: gradient for name, gradient in found.items() if gradient is not None}
 
-    def measure(self, gradients: Mapping[str, Tensor]) -> Figures:
+    def measure(self, gradients: Mapping[str, Tensor]) -> GradientStats:
         summaries = backward_optimizers().summaries()  # of the gradients that have been used up
         weights = {name: self.weights[name] for name in gradients}
         by_id = {id(weights[name]): gradient for name, gradient in gradients.items()}
         rest = {key: live.local(gradient) for key, gradient in by_id.items() if key not in summaries}
         summaries = summaries | dict(zip(rest, summarize(list(rest.values()), REQUEST), strict=True))
-        table = SummaryTable.of_nothing(len(weights), REQUEST.orders)
+        table = SummaryTable.empty(len(weights), REQUEST.orders)
         table.put(list(range(len(weights))), (summaries[id(weight)] for weight in weights.values()))
-        return local_figures(weights, self.team.rank or 0, table)
+        return local_figures(weights, self.rank_group.rank or 0, table)
 
     def values(self, names: Iterable[str] | None = None) -> dict[str, Tensor]:
         """Leaves out the weights that a nonfinite gradient has just entered, until the update is reported."""
@@ -69,7 +69,7 @@ class InBackwardStack(PlainStack):
         copies = backward_optimizers().earlier_weights
         return dict(copies) if _nonfinite_weights() <= copies.keys() else None
 
-    def will_be_dumped(self, is_due: bool) -> None:
+    def set_dump_due(self, is_due: bool) -> None:
         backward_optimizers().keeps_all = is_due
 
     def dumped_part(
@@ -84,5 +84,5 @@ class ShardedInBackwardStack(InBackwardStack, DTensorStack):
     can_replay = False
 
     @staticmethod
-    def fits(model: nn.Module, team: Team) -> bool:
-        return DTensorStack.fits(model, team) and InBackwardStack.fits(model, team)
+    def fits(model: nn.Module, rank_group: RankGroup) -> bool:
+        return DTensorStack.fits(model, rank_group) and InBackwardStack.fits(model, rank_group)

@@ -24,8 +24,14 @@ from gradtool.recorder.hooks.steps import StepHooks
 from gradtool.recorder.stacks.pieces import Box, Piece, PieceStack, boxes_of_range
 from gradtool.recorder.trace.variables import instances_of
 from gradtool.training.gradients import named_parameters
-from gradtool.training.modules import MODEL_WEIGHTS, is_wrapper, link_weights, named_modules, weights_of
-from gradtool.training.team import Team, ranks_in
+from gradtool.training.modules import (
+    MODEL_WEIGHTS,
+    is_wrapper,
+    named_modules,
+    register_master_weights,
+    weights_of,
+)
+from gradtool.training.rank_group import RankGroup, ranks_in
 
 _OPTIMIZERS, _SCHEDULES = "megatron.core.optimizer.optimizer", "megatron.core.pipeline_parallel.schedules"
 
@@ -50,7 +56,7 @@ def _link(chain: list[Any]) -> Optimizer:
     if id(chain[0].optimizer) not in MODEL_WEIGHTS:
         weights = [weight for wrapper in chain for weight in _model_weights_of(wrapper)]
         for wrapper in chain:
-            link_weights(wrapper.optimizer, weights)
+            register_master_weights(wrapper.optimizer, weights)
     optimizer: Optimizer = chain[0].optimizer
     return optimizer
 
@@ -64,7 +70,7 @@ def _chains() -> list[list[Any]]:
 class MainGradStack(PieceStack):
     library = _OPTIMIZERS
 
-    def __init__(self, model: nn.Module, team: Team) -> None:
+    def __init__(self, model: nn.Module, rank_group: RankGroup) -> None:
         weights = set(map(id, model.parameters()))
         chains = (chain for chain in _chains() if not weights.isdisjoint(weights_of([_link(chain)])))
         chain: list[Any] = next(chains, [])
@@ -82,17 +88,17 @@ class MainGradStack(PieceStack):
             data = ranks_in(self._state.get_data_parallel_group(with_context_parallel=True))
             has_split_experts = self._state.get_expert_model_parallel_world_size() > 1
             is_sharded = len(tensor) > 1 or bool(self._ranges) or has_split_experts
-            team, self.can_replay = team.spanning([tensor, data], is_sharded=is_sharded), False
-            self.is_data_parallel = self._state.get_data_parallel_world_size() == team.world
-        elif is_split and team.world > 1:
+            rank_group, self.can_replay = rank_group.spanning([tensor, data], is_sharded=is_sharded), False
+            self.is_data_parallel = self._state.get_data_parallel_world_size() == rank_group.world
+        elif is_split and rank_group.world > 1:
             raise UsageError("this model is not recorded: it is split without Megatron Core's parallel_state")
         else:
             self._state = None
         self.owns_update = bool(chain)
-        super().__init__(model, team)
+        super().__init__(model, rank_group)
 
     @staticmethod
-    def fits(model: nn.Module, team: Team) -> bool:
+    def fits(model: nn.Module, rank_group: RankGroup) -> bool:
         return any(hasattr(weight, "main_grad") for weight in model.parameters())
 
     @staticmethod
@@ -154,7 +160,7 @@ class MainGradStack(PieceStack):
 
         span = self._ranges.get(id(weight), range(weight.numel()))
         shape, boxes = list(weight.shape), list(boxes_of_range(weight.shape, span.start, span.stop))
-        state, rank, groups = self._state, self.team.rank or 0, []
+        state, rank, groups = self._state, self.rank_group.rank or 0, []
         is_expert = state and not getattr(weight, "allreduce", True)
         if state and getattr(weight, "tensor_model_parallel", False):
             group = (

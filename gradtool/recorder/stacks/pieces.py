@@ -14,7 +14,7 @@ from gradtool.errors import UsageError
 from gradtool.formats.header import Shape
 from gradtool.formats.provenance import Provenance
 from gradtool.recorder.stacks.plain import PlainStack
-from gradtool.training.figures import REQUEST, Figures, layout_of
+from gradtool.training.gradient_stats import REQUEST, GradientStats, layout_of
 from gradtool.training.slices import Indices, indices_within
 from gradtool.training.summaries import summarize
 
@@ -48,7 +48,7 @@ def boxes_of_range(shape: Shape, start: int, stop: int) -> Iterator[Box]:
 
 
 class PieceStack(PlainStack):
-    takes_gradients = True
+    moves_gradients = True
 
     def _scan_model(self) -> None:
         super()._scan_model()
@@ -61,7 +61,7 @@ class PieceStack(PlainStack):
 
     def _whole(self, weight: Tensor) -> Piece:
         boxes = tuple(boxes_of_range(weight.shape, 0, weight.numel()))
-        return Piece(tuple(weight.shape), boxes, self.team.rank or 0, lambda: weight.grad)
+        return Piece(tuple(weight.shape), boxes, self.rank_group.rank or 0, lambda: weight.grad)
 
     def whole_shapes(self) -> dict[str, Shape]:
         return {name: piece.shape for name, piece in self.pieces.items()}
@@ -86,13 +86,13 @@ class PieceStack(PlainStack):
                 found[name] = gradient if is_whole else gradient.view(piece.shape)
         return found
 
-    def measure(self, gradients: Mapping[str, Tensor]) -> Figures:
+    def measure(self, gradients: Mapping[str, Tensor]) -> GradientStats:
         pieces = [self.pieces[name] for name in gradients]
         layout = replace(layout_of(gradients), shapes=tuple(piece.shape for piece in pieces))
         table = summarize(list(gradients.values()), REQUEST)
-        return Figures(layout, table, tuple(piece.holder for piece in pieces))
+        return GradientStats(layout, table, tuple(piece.holder for piece in pieces))
 
-    def watch_own_gradients(self) -> None:
+    def watch_unreduced_gradients(self) -> None:
         raise UsageError("per_rank needs torch's DDP, which this model does not use")
 
     def dumped_part(
@@ -107,5 +107,5 @@ class PieceStack(PlainStack):
             if piece.boxes and piece.holder == holders[name]
         }
         shapes = {name: piece.shape for name, piece in pieces.items()}
-        record = replace(self.team.slices_record(record, tuple(holders), shapes), boxes=boxes)
+        record = replace(self.rank_group.shard_metadata(record, tuple(holders), shapes), boxes=boxes)
         return {name: gradients[name].reshape(-1) for name in boxes}, record

@@ -21,15 +21,15 @@ from gradtool.formats.provenance import Provenance
 from gradtool.recorder.hooks import private
 from gradtool.recorder.hooks.patches import Patch
 from gradtool.recorder.hooks.steps import StepHooks
-from gradtool.recorder.trace.operands import has_numbers, numbers_of
+from gradtool.recorder.trace.operands import has_float_values, real_entries
 from gradtool.recorder.trace.unsharded import Cast, WholeWeight
 from gradtool.training import live
-from gradtool.training.figures import Figures, local_figures
+from gradtool.training.gradient_stats import GradientStats, local_figures
 from gradtool.training.gradients import as_distributed, named_gradients, named_parameters
 from gradtool.training.modules import MODEL_WEIGHTS, dotted, named_modules
+from gradtool.training.rank_group import RankGroup
 from gradtool.training.ranks import rank_and_world
 from gradtool.training.slices import Indices, indices_of, indices_within, is_held
-from gradtool.training.team import Team
 
 _HASHED_TENSORS, _HASHED_ENTRIES = 3, 32
 
@@ -39,20 +39,20 @@ class PlainStack:
 
     library = ""  # `patches` and `link_master_weights` are called once this module is imported
     is_data_parallel = False  # the model is sharded, and every rank of the job has its own batches
-    takes_gradients = False  # the library moves the gradients out of `.grad` during backward
+    moves_gradients = False  # the library moves the gradients out of `.grad` during backward
     owns_update = False  # the library's step unscales and clips, so the gradients are measured before it
     updates_in_backward = False  # the weights have already changed when the step is measured
     can_replay = True
     unaudited: tuple[str, ...] = ()  # the causes of the audits that cannot work on this stack
 
-    def __init__(self, model: nn.Module, team: Team) -> None:
-        self.model, self.team = model, team
-        self.is_sharded = team.is_sharded  # no rank has all the gradients
+    def __init__(self, model: nn.Module, rank_group: RankGroup) -> None:
+        self.model, self.rank_group = model, rank_group
+        self.is_sharded = rank_group.is_sharded  # no rank has all the gradients
         self._scan_model()
         self._wrapping = self._current_wrapping()
 
     @staticmethod
-    def fits(model: nn.Module, team: Team) -> bool:
+    def fits(model: nn.Module, rank_group: RankGroup) -> bool:
         return True
 
     @classmethod
@@ -66,7 +66,7 @@ class PlainStack:
 
     @staticmethod
     def link_master_weights() -> Iterator[Optimizer]:
-        """Calls `link_weights` for the library's optimizers, and yields those that it is still setting up."""
+        """Registers the master weights of the framework's optimizers, and yields those that it is still setting up."""
         yield from ()
 
     def _named_weights(self) -> dict[str, Tensor]:
@@ -82,7 +82,7 @@ class PlainStack:
             table(module) for _, module in modules for table in (private.parameters_of, private.children_of)
         ]
         self._entries = self._current_entries()
-        self._is_distributed = bool(live.distributed_among(list(self.weights.values())))
+        self._is_distributed = bool(live.dtensor_positions(list(self.weights.values())))
 
     def _current_entries(self) -> list[Any]:
         """Every parameter and submodule, in a form that is quick to compare at each step."""
@@ -103,7 +103,10 @@ class PlainStack:
         entries = self._current_entries()
         if len(entries) != len(self._entries) or not all(map(is_, entries, self._entries)):
             self._scan_model()
-        return self._current_wrapping() == self._wrapping and rank_and_world()[0] in (None, self.team.rank)
+        return self._current_wrapping() == self._wrapping and rank_and_world()[0] in (
+            None,
+            self.rank_group.rank,
+        )
 
     def buffers(self) -> dict[str, Tensor]:
         return {
@@ -168,7 +171,7 @@ class PlainStack:
         axes = [kept.get(dim, np.arange(size)) for dim, size in enumerate(weight.shape)]
         return indices_within(indices, weight.shape, axes)
 
-    def stamp_of(self, weight: Tensor) -> tuple[int, int] | None:
+    def gradient_version(self, weight: Tensor) -> tuple[int, int] | None:
         """The id and version of the weight's gradient. One of them changes whenever the gradient does."""
         gradient = self.gradient_of(weight)
         if gradient is None or not gradient.numel():
@@ -176,8 +179,10 @@ class PlainStack:
         return id(gradient), private.version_of(gradient)
 
     def stamps(self) -> dict[int, Hashable]:
-        """`stamp_of` each weight that has a gradient, by weight id."""
-        return {id(weight): stamp for weight in self.weights.values() if (stamp := self.stamp_of(weight))}
+        """`gradient_version` each weight that has a gradient, by weight id."""
+        return {
+            id(weight): stamp for weight in self.weights.values() if (stamp := self.gradient_version(weight))
+        }
 
     @property
     def is_queued(self) -> bool:
@@ -190,10 +195,12 @@ class PlainStack:
         Nearly every update changes the hash, so it identifies the step that a resumed run's weights come from.
         """
         trained = [name for name, weight in self.weights.items() if weight.requires_grad]
-        chosen = filter(has_numbers, self.values(trained[:: -(len(trained) // _HASHED_TENSORS + 1)]).values())
+        chosen = filter(
+            has_float_values, self.values(trained[:: -(len(trained) // _HASHED_TENSORS + 1)]).values()
+        )
         copies = [
             live.host_copy(values.as_strided([min(values.numel(), _HASHED_ENTRIES)], [1]))
-            for values in map(numbers_of, chosen)
+            for values in map(real_entries, chosen)
         ]
 
         def read() -> str:
@@ -202,14 +209,16 @@ class PlainStack:
 
         return read
 
-    def measure(self, gradients: Mapping[str, Tensor]) -> Figures:
+    def measure(self, gradients: Mapping[str, Tensor]) -> GradientStats:
         """Computes the statistics of this rank's part of each gradient."""
-        return local_figures(gradients, self.team.rank or 0)
+        return local_figures(gradients, self.rank_group.rank or 0)
 
-    def watch_own_gradients(self) -> None:
+    def watch_unreduced_gradients(self) -> None:
         """Starts to measure this rank's gradients before their all-reduce, if there is one."""
 
-    def own_figures(self, gradients: Mapping[str, Tensor], reduced: Figures) -> Figures | None:
+    def unreduced_figures(
+        self, gradients: Mapping[str, Tensor], reduced: GradientStats
+    ) -> GradientStats | None:
         """The statistics of this rank's gradients before their all-reduce, if they are being measured."""
         return None
 
@@ -220,9 +229,9 @@ class PlainStack:
         self, gradients: Mapping[str, Tensor], record: Provenance, holders: Mapping[str, int]
     ) -> tuple[Mapping[str, Tensor], Provenance] | None:
         """The tensors and metadata that this rank writes to a dump, or None if it writes nothing."""
-        return (gradients, record) if self.team.is_first else None
+        return (gradients, record) if self.rank_group.is_first else None
 
-    def will_be_dumped(self, is_due: bool) -> None:
+    def set_dump_due(self, is_due: bool) -> None:
         """Called before each backward pass. `is_due` says whether its step has a periodic dump."""
 
     def earlier_weights(self) -> dict[int, tuple[Tensor, Tensor]] | None:
@@ -237,7 +246,7 @@ class PlainStack:
         return 0
 
     def whole_weights(self) -> Iterator[WholeWeight]:
-        """All-gathers the weights that the library gathers for a forward pass. Every rank of the team must call it."""
+        """All-gathers sharded weights, as before a forward pass. Every rank that holds the model must call it."""
         yield from ()
 
     def input_casts(self) -> dict[int, Cast]:

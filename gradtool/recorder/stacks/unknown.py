@@ -17,7 +17,7 @@ from gradtool.recorder.trace.graph import LossGraph
 _TAKEN_SHARE = 0.25  # of the entries; a hook may drop a few gradients to freeze their weights
 
 
-class GradientWatch:
+class UnknownStackDetector:
     """Notes which weights get a gradient in one backward pass, to see afterwards whether it is still in `.grad`."""
 
     def __init__(self, roots: Any) -> None:
@@ -37,7 +37,7 @@ class GradientWatch:
         while self._hooks:
             self._hooks.pop().remove()
 
-    def refuse_if_taken(self, found: FoundModel) -> None:
+    def raise_if_gradients_removed(self, found: FoundModel) -> None:
         """Raises UsageError if much of the model's gradient was removed.
 
         If no model was found, the optimizer may hold master weights, so every known module counts. FSDP2's gathered

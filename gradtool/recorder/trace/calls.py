@@ -128,7 +128,7 @@ def last_pass(calls: list[Call]) -> list[Call]:
     return calls[next(earlier, 0) :]
 
 
-def given_tensors(calls: Iterable[Call], most: int = _INPUTS) -> dict[str, Tensor]:
+def forward_inputs(calls: Iterable[Call], most: int = _INPUTS) -> dict[str, Tensor]:
     """The first data tensors that went into a forward pass, by keyword. A positional one is named `input N`."""
     found: dict[str, Tensor] = {}
     for call in calls:

@@ -44,7 +44,7 @@ class NonfiniteCounts(NamedTuple):
 _ALL_FINITE = NonfiniteCounts(0, 0, 0)
 
 
-def has_numbers(tensor: Any) -> bool:
+def has_float_values(tensor: Any) -> bool:
     """Whether it is a float or complex tensor that has been materialised."""
     return (
         isinstance(tensor, Tensor)
@@ -65,7 +65,7 @@ def is_plain(tensor: Tensor) -> bool:
     return is_dense and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
 
 
-def numbers_of(tensor: Tensor) -> Tensor:
+def real_entries(tensor: Tensor) -> Tensor:
     """The tensor's stored entries on this rank, as a plain real tensor that supports arithmetic."""
     values = (tensor if type(tensor) is Tensor else local_part(tensor)).detach()
     if values.is_nested or values.layout != torch.strided:
@@ -93,8 +93,8 @@ def _counts(values: Tensor, *tests: Callable[[Tensor], Tensor]) -> list[int]:
     return counts.tolist()
 
 
-def flaws_of(tensor: Any) -> NonfiniteCounts:
-    if not (has_numbers(tensor) and (values := numbers_of(tensor)).numel()):
+def count_nonfinite(tensor: Any) -> NonfiniteCounts:
+    if not (has_float_values(tensor) and (values := real_entries(tensor)).numel()):
         return _ALL_FINITE
     if math.isfinite(values.amax()) and math.isfinite(values.amin()):
         return _ALL_FINITE
@@ -103,7 +103,7 @@ def flaws_of(tensor: Any) -> NonfiniteCounts:
 
 def nonfinite_rows(tensor: Tensor, dim: int) -> list[int]:
     """The indices along `dim` that hold a NaN or Inf."""
-    values = numbers_of(tensor).unsqueeze(-1)
+    values = real_entries(tensor).unsqueeze(-1)
     others = [other for other in range(values.ndim) if other != dim]
     return (~(values.amax(others).isfinite() & values.amin(others).isfinite())).nonzero().flatten().tolist()
 
@@ -111,14 +111,14 @@ def nonfinite_rows(tensor: Tensor, dim: int) -> list[int]:
 def operand_of(value: Tensor | float, result: Tensor | None = None) -> Operand:
     """Describes a tensor or a number. With `result`, also its range at the entries where the result is nonfinite."""
     if isinstance(value, Tensor):
-        values, shape, dtype = numbers_of(value), tuple(value.shape), dtype_name(value)
+        values, shape, dtype = real_entries(value), tuple(value.shape), dtype_name(value)
     else:
         values, shape, dtype = torch.tensor(value, dtype=torch.float64), (), type(value).__name__
     tests = torch.isnan, torch.isposinf, torch.isneginf, torch.logical_not
     nan, posinf, neginf, zeros = _counts(values, *tests)
     least, greatest = _finite_range(block for (block,) in _blocks(values)) or (None, None)
     failing: tuple[float, ...] = ()
-    if result is not None and _broadcasts_to(values.shape, (result := numbers_of(result)).shape):
+    if result is not None and _broadcasts_to(values.shape, (result := real_entries(result)).shape):
         pairs = _blocks(values.expand(result.shape), result)
         failing = _finite_range(block[~outcome.isfinite().to(block.device)] for block, outcome in pairs)
     return Operand(shape, dtype, nan, posinf, neginf, zeros, least, greatest, tuple(dict.fromkeys(failing)))
@@ -143,7 +143,7 @@ def _broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
 def cause_of(op: str, operands: Sequence[Operand], result: Tensor, *, is_backward: bool) -> str | None:
     """The key of `report.causes.CAUSES` that fits, if any. `operands` are the forward operation's, even in backward."""
     first, last = (operands[0], operands[-1]) if operands else (Operand((), ""),) * 2
-    is_nan = bool(flaws_of(result).nan)
+    is_nan = bool(count_nonfinite(result).nan)
     if any(operand.dtype == "float" and (operand.nan or operand.posinf) for operand in operands):
         return "number"
     if op == "nll_loss" and not is_backward:

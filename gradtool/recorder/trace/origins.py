@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from gradtool.recorder.hooks.calls import Kind
 from gradtool.recorder.hooks.exits import Stalled
 from gradtool.recorder.hooks.frames import Site
-from gradtool.recorder.trace.operands import flaws_of, operand_of
+from gradtool.recorder.trace.operands import count_nonfinite, operand_of
 from gradtool.recorder.trace.replay import Replay
 from gradtool.recorder.trace.sandbox import Obstacle, Sandbox
 from gradtool.recorder.trace.taped_step import TapedStep, may_be_received
@@ -42,11 +42,15 @@ def replayed_origin(step: TapedStep, limit: Limit) -> Origin:
     `limit` gives a context manager that may end a stalled replay. It is passed a function whose result changes as
     long as the replay makes progress.
     """
-    has_bad_loss = step.losses is None or any(map(flaws_of, step.losses))
+    has_bad_loss = step.losses is None or any(map(count_nonfinite, step.losses))
     replay = Replay(step)
 
     def progress() -> object:
-        return replay, replay.tracer.operations, step.team and step.team.is_waiting and time.monotonic()
+        return (
+            replay,
+            replay.tracer.operations,
+            step.rank_group and step.rank_group.is_waiting and time.monotonic(),
+        )
 
     try:
         with limit(progress):
@@ -60,8 +64,8 @@ def replayed_origin(step: TapedStep, limit: Limit) -> Origin:
         message = None if replay.gap else shorten(text, _ERROR_LENGTH)
         return replace(inspected_origin(step, replay.gap or "raised"), error=message)
     finally:
-        if step.team:
-            step.team.leave()
+        if step.rank_group:
+            step.rank_group.leave()
     if origin and (has_bad_loss or not step.losses or not replay.loss_source):
         return origin
     caveat = replay.gap or ("later_weights" if step.has_later_weights else replay.sandbox.caveat)
@@ -86,7 +90,7 @@ def _symptom(step: TapedStep) -> Origin:
     """The origin as far as the losses alone tell it."""
     if step.losses is None:
         return Origin(phase="forward")
-    counts = next(filter(None, map(flaws_of, step.losses)), None)
+    counts = next(filter(None, map(count_nonfinite, step.losses)), None)
     return Origin(phase="forward", value=counts.value) if counts else Origin(phase="backward")
 
 
@@ -120,7 +124,7 @@ def inspected_origin(step: TapedStep, obstacle: str, harmless: Collection[str] =
     ):
         for name, tensor in named:
             values = step.copies.get(id(tensor), (None, tensor))[1] if phase == "weights" else tensor
-            counts = flaws_of(values)
+            counts = count_nonfinite(values)
             if counts.nan or counts.posinf:  # -inf may be a mask's
                 found = replace(symptom, phase=phase, name=name, cause=cause)
                 return replace(found, value=counts.value, inputs=(operand_of(values),))

@@ -24,7 +24,7 @@ from gradtool.recorder.trace.calls import (
 )
 from gradtool.recorder.trace.graph import leaves_under
 from gradtool.recorder.trace.nests import mapped, tensors_in
-from gradtool.recorder.trace.operands import flaws_of
+from gradtool.recorder.trace.operands import count_nonfinite
 from gradtool.recorder.trace.sandbox import Obstacle, Sandbox
 from gradtool.recorder.trace.silence import silenced
 from gradtool.recorder.trace.taped_step import TapedStep, may_be_received
@@ -50,7 +50,7 @@ class Replay(Trace):
         self.gap = step.gap
         self.losses: list[Tensor] = []  # as passed to backward
         self.sandbox = Sandbox(
-            self.tracer.is_new, step.copies, step.team.before_collective if step.team else None
+            self.tracer.is_new, step.copies, step.rank_group.before_collective if step.rank_group else None
         )
         self._unsharded = Unsharded((), (), {})
         self._step = step
@@ -75,7 +75,7 @@ class Replay(Trace):
         self._gradient_calls, calls = ends, calls[: calls.index(ends[-1]) + 1]
         self._lookalikes = {leaf: [] for call in calls for leaf in call.externals() if leaf.node}
         self._first_node = private.next_node_number()
-        self._unsharded = self._step.team.gather() if self._step.team else self._unsharded
+        self._unsharded = self._step.rank_group.gather() if self._step.rank_group else self._unsharded
         with (
             self.sandbox.entered(self._step.variables, self._unsharded.installed()),
             register_optimizer_step_pre_hook(_end_call),
@@ -183,7 +183,7 @@ class Replay(Trace):
         def reached(_: Tensor) -> None:
             self.gap = self.gap or "untaped"
 
-        if flaws_of(tensor):
+        if count_nonfinite(tensor):
             raise Obstacle(self.gap or "untaped")
         leaf = tensor.data.requires_grad_()
         leaf.register_hook(reached)
@@ -273,7 +273,9 @@ def _preparation_of(tensor: Tensor | None, preparations: Sequence[Preparation]) 
     """The call that computed the tensor's first nonfinite ancestor from finite inputs."""
     for call in reversed(preparations):
         if tensor is not None and call.result.device == tensor.device and call.result.is_set_to(tensor):
-            tensor = next((given for given in tensors_in((call.args, call.kwargs)) if flaws_of(given)), None)
+            tensor = next(
+                (given for given in tensors_in((call.args, call.kwargs)) if count_nonfinite(given)), None
+            )
             if tensor is None:
                 return call
     return None

@@ -19,7 +19,7 @@ from gradtool.recorder.trace.variables import Variables
 from gradtool.training.ranks import rank_and_world
 
 
-class ReplayTeam(Protocol):
+class ReplayGroup(Protocol):
     """The ranks that replay a step together. `gather` and `before_collective` raise Obstacle if a rank is missing."""
 
     unsharded: Unsharded | None
@@ -46,7 +46,7 @@ class TapedStep:
     variables: Variables | None = None
     copies: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # by id, each tensor and its copy
     has_later_weights: bool = False  # the weights have since been updated, and there are no copies
-    team: ReplayTeam | None = None  # of a sharded model
+    rank_group: ReplayGroup | None = None  # of a sharded model
     obstacle: str | None = None  # why it cannot be replayed
 
     def __post_init__(self, segment: Segment) -> None:
@@ -79,11 +79,11 @@ class TapedStep:
             for tensor in self.tensors()
             if tensor.requires_grad or not isinstance(tensor, nn.Parameter)
         ]
-        if max(nbytes_of(changing), self.team.nbytes if self.team else 0) > most_bytes:
+        if max(nbytes_of(changing), self.rank_group.nbytes if self.rank_group else 0) > most_bytes:
             return
-        if self.team:
+        if self.rank_group:
             with suppress(Obstacle):
-                self.team.gather(to_host=True)
+                self.rank_group.gather(to_host=True)
         copies = {id(tensor): (tensor, tensor.detach().to("cpu", copy=True)) for tensor in changing}
         self.copies = copies | self.copies
         for leaf in (leaf for call in self.calls for leaf in call.externals()):
@@ -92,13 +92,13 @@ class TapedStep:
 
     @property
     def copied_bytes(self) -> int:
-        gathered = self.team.nbytes if self.team and self.team.unsharded else 0
+        gathered = self.rank_group.nbytes if self.rank_group and self.rank_group.unsharded else 0
         return gathered + nbytes_of([copy for _, copy in self.copies.values()])
 
     def drop_copies(self) -> None:
         self.copies = {}
-        if self.team:
-            self.team.unsharded = None
+        if self.rank_group:
+            self.rank_group.unsharded = None
 
     def training_calls(self) -> list[Call]:
         """The step's calls, without any evaluation that ran just before it."""

@@ -27,12 +27,12 @@ from gradtool.recorder.trace.operands import (
     SOFTMAXES,
     NonfiniteCounts,
     cause_of,
+    count_nonfinite,
     dtype_name,
-    flaws_of,
-    has_numbers,
+    has_float_values,
     nonfinite_rows,
-    numbers_of,
     operand_of,
+    real_entries,
 )
 from gradtool.recorder.trace.operations import Operation, operation_of
 from gradtool.runs.incidents import Operand
@@ -110,7 +110,7 @@ class TraceContext:
 
 def _storage(tensor: Tensor) -> Any:
     """The key by which a tensor is tagged. Views share their storage, and so their tag."""
-    dense = private.local_part(tensor) if tensor.layout == torch.strided else numbers_of(tensor)
+    dense = private.local_part(tensor) if tensor.layout == torch.strided else real_entries(tensor)
     return dense.untyped_storage()
 
 
@@ -136,7 +136,7 @@ class Tracer(private.TorchDispatchMode):  # type: ignore[misc]
     def name_external(self, tensor: Tensor, kind: SourceKind, name: str | None) -> None:
         """Gives a name to a weight, buffer or input, if it is nonfinite."""
         is_dense = tensor.layout == torch.strided and type(private.local_part(tensor)) in PLAIN_TYPES
-        if is_dense and flaws_of(tensor):
+        if is_dense and count_nonfinite(tensor):
             self._externals.setdefault(_storage(tensor), _External(kind, name, tensor))
 
     def is_new(self, tensor: Tensor) -> bool:
@@ -145,7 +145,7 @@ class Tracer(private.TorchDispatchMode):  # type: ignore[misc]
 
     def source_of(self, tensor: Tensor) -> NanSource | None:
         """The source of the tensor's NaN or Inf. None if it is finite."""
-        counts = flaws_of(tensor)
+        counts = count_nonfinite(tensor)
         return self._source_of(tensor, counts, self._location(None)) if counts else None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -188,12 +188,12 @@ class Tracer(private.TorchDispatchMode):  # type: ignore[misc]
             if tensor.layout != torch.strided or any(_storage(tensor) is storage for storage in given):
                 continue
             allocation = None
-            if has_numbers(tensor) and (unwritten := operation.unwritten(values, tensor)) is not None:
+            if has_float_values(tensor) and (unwritten := operation.unwritten(values, tensor)) is not None:
                 self.note_arguments(values)  # a custom kernel may be about to read `empty_like`'s input
                 self.has_unwritten_memory = True
                 if self.context.fill is not None:
                     unwritten.fill_(self.context.fill)
-                allocation = _Allocation(self._location(operation.name), flaws_of(unwritten))
+                allocation = _Allocation(self._location(operation.name), count_nonfinite(unwritten))
             self._allocations[_storage(tensor)] = allocation
 
     def _tag_results(
@@ -206,7 +206,7 @@ class Tracer(private.TorchDispatchMode):  # type: ignore[misc]
     ) -> None:
         read, is_clean = operation.read(values), True
         for index, tensor in enumerate({id(result): result for result in (*returned, *written)}.values()):
-            counts, allocation = flaws_of(tensor), self._allocations.get(_storage(tensor))
+            counts, allocation = count_nonfinite(tensor), self._allocations.get(_storage(tensor))
             if not counts:
                 continue
             if allocation and not written and allocation.counts == counts:
@@ -220,7 +220,7 @@ class Tracer(private.TorchDispatchMode):  # type: ignore[misc]
             if source.kind is not SourceKind.MASK:
                 self._latest_source, is_clean = source, False
                 source.samples = self._nonfinite_samples(tensor) if source.samples is None else source.samples
-        is_dropped = is_clean and self._latest_source and any(map(has_numbers, returned))
+        is_dropped = is_clean and self._latest_source and any(map(has_float_values, returned))
         if is_dropped and self._latest_source in map(self._sources.get, map(_storage, tensors_in(read))):
             self._latest_source = None
 
@@ -322,7 +322,7 @@ class Tracer(private.TorchDispatchMode):  # type: ignore[misc]
         parents = [
             (self._source_of(tensor, found, location), found)
             for tensor, taken in _used_entries(operation, values, read, before)
-            if (found := flaws_of(taken))
+            if (found := count_nonfinite(taken))
         ]
         operands = [before.get(id(operand), operand) for operand in read]
         may_be_masked = operation.name in SOFTMAXES and counts.nan and parents
@@ -376,7 +376,7 @@ class Tracer(private.TorchDispatchMode):  # type: ignore[misc]
 
     def _nonfinite_samples(self, tensor: Tensor) -> tuple[int, ...] | None:
         """The indices of the nonfinite samples: empty if there are too many, and None with no batch axis."""
-        size, shape = self.context.batch_size, numbers_of(tensor).shape
+        size, shape = self.context.batch_size, real_entries(tensor).shape
         if not size or tensor.layout != torch.strided or size not in shape[:2]:
             return None
         rows = nonfinite_rows(tensor, shape.index(size))

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gradtool.messages import printable
-from gradtool.report.compare import tables_of
 from gradtool.report.comparison import Comparison
+from gradtool.report.comparison_output import tables_of
 from gradtool.report.page.line_charts import MOST_POINTS, Data, Scale, band, chart, line
 from gradtool.report.page.render import render
 

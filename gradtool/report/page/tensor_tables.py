@@ -13,7 +13,7 @@ from gradtool.report.table import Row
 from gradtool.report.text import percent
 from gradtool.runs.gradients import Gradients, Levels
 from gradtool.runs.snapshot import Snapshot
-from gradtool.runs.tensors import Figures, TensorIndex
+from gradtool.runs.tensors import TensorIndex, TensorStats
 
 MOST_TENSOR_ROWS = 2000
 MOST_TENSOR_TABLES = 4
@@ -46,7 +46,7 @@ def _rows(
     snapshot: Snapshot, tensors: TensorIndex, usual: Levels | None, blamed: str | None, shared: SharedEnds
 ) -> list[Row]:
     layout, scale, columns = snapshot.layout, snapshot.divisor, np.array(tensors.columns(snapshot), np.intp)
-    figures = Figures(*np.nan_to_num(np.array(tensors.figures(snapshot))[:, columns]))
+    figures = TensorStats(*np.nan_to_num(np.array(tensors.figures(snapshot))[:, columns]))
     levels = np.where(figures.bad, np.inf, np.log10(figures.l2) - math.log10(scale))
     usual = None if usual is None else usual[columns]
     is_blamed = np.array([tensors.names[column] == blamed for column in columns], bool)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gradtool.diagnosis import events
 from gradtool.names import some_of
-from gradtool.report.origin import may_follow_growth
+from gradtool.report.origin import may_be_caused_by_growth
 from gradtool.report.wording.blame import blame_words
 from gradtool.report.wording.phrases import Phrases, Words, joined, times
 
@@ -22,7 +22,11 @@ def diverged(phrases: Phrases, event: events.Diverged) -> Words:
         )
     if event.nonfinite_step is not None:
         origin = event.incident and event.incident.origin
-        role = "may be a separate bug" if origin and not may_follow_growth(origin) else "is a symptom of this"
+        role = (
+            "may be a separate bug"
+            if origin and not may_be_caused_by_growth(origin)
+            else "is a symptom of this"
+        )
         sentences.append(f"The NaN or Inf from {phrases.unit} {event.nonfinite_step} on {role}.")
     if (resumed := phrases.after_resume(event.step)) is not None:
         sentences.append(f"The divergence began just after the resume at {phrases.unit} {resumed}.")

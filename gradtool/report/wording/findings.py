@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gradtool.diagnosis import events
 from gradtool.layers.grouping import is_in_an_expert
-from gradtool.layers.parts import is_position_table
+from gradtool.layers.parts import is_position_embedding
 from gradtool.names import counted, some_of
 from gradtool.report.wording.phrases import Phrases, Words, joined, spelled, times
 
@@ -27,7 +27,7 @@ def row_spike(phrases: Phrases, event: events.RowSpike) -> Words:
         f"{event.share:.0%} of its squared gradient norm, and reached {times(event.factor)} the tensor's usual norm."
     )
     advice = "Each row is one output unit or class. Inspect that step's batch for what drives it."
-    if is_position_table(event.tensor or ""):
+    if is_position_embedding(event.tensor or ""):
         advice = "These rows are sequence positions. Inspect that step's batch at those positions."
     elif event.is_table:
         advice = "The rows of an embedding are token ids. Decode them, and search that step's batch for them."

@@ -55,7 +55,7 @@ def with_origin(phrases: Phrases, event: events.Event, incident: Incident, words
         return Words(joined([words.evidence, unrepeated, *details]), advice or words.advice)
     located = joined([f"At step {incident.step}: {origins.headline(origin)}.", *details])
     if isinstance(event, events.Diverged):
-        fix = None if origins.may_follow_growth(origin) else origins.advice(origin)
+        fix = None if origins.may_be_caused_by_growth(origin) else origins.advice(origin)
         return Words(
             joined([words.evidence, located]), joined([words.advice, fix and f"For the NaN or Inf: {fix}"])
         )

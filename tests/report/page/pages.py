@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 
 from gradtool.examination import examine
-from gradtool.report.diagnosis import Finding, worded
+from gradtool.report.diagnosis import Finding, build_diagnosis
 from gradtool.report.page.diagnosis import render_page
 from gradtool.runs.assembly import assemble
 from gradtool.runs.snapshot import SNAPSHOT_ORDERS, Layout, snapshot_of
@@ -38,7 +38,9 @@ def steady(step, changes=(), names=NAMES, **fields):
 def page_of(snapshots, verdict=HEALTHY, findings=(), order=NAMES, title="run"):
     names = {name for one in snapshots for name in one.layout.names}
     run = assemble((), snapshots, None, order if names & set(order) else None)
-    diagnosis = replace(worded(run, examine(run)), verdict=verdict, findings=tuple(findings), conclusive=True)
+    diagnosis = replace(
+        build_diagnosis(run, examine(run)), verdict=verdict, findings=tuple(findings), conclusive=True
+    )
     return render_page(title, run, diagnosis)
 
 
@@ -48,4 +50,4 @@ def charts_in(page):
 
 def page_of_log(**columns):
     run = assemble(log=log_of(**columns))
-    return render_page("log", run, worded(run, examine(run)))
+    return render_page("log", run, build_diagnosis(run, examine(run)))

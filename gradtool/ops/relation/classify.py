@@ -9,7 +9,7 @@ from statistics import median, median_low
 from typing import Literal, NamedTuple
 
 from gradtool.layers.parts import layer_of
-from gradtool.ops.relation.noise import JUMP, Noise, nearest_to_loss, peak_error, reliable
+from gradtool.ops.relation.noise import ERROR_JUMP_FACTOR, Noise, nearest_to_loss, peak_error, reliable
 from gradtool.ops.relation.precisions import BF16, F32, Precision
 from gradtool.ops.relation.tensor_diffs import TensorDiff
 
@@ -99,7 +99,10 @@ def _best_fit(diffs: Sequence[TensorDiff], precision: Precision, has_relus: bool
         return common
     plain, first = fit(1.0), fit(_typical_ratio(nearest_to_loss(diffs)))
     # A single tensor always fits its own factor, so at least two must.
-    close = sum(diff.error(first.factor).total <= JUMP * precision.least for diff in diffs[: first.explained])
+    close = sum(
+        diff.error(first.factor).total <= ERROR_JUMP_FACTOR * precision.least
+        for diff in diffs[: first.explained]
+    )
     return first if first.explained > plain.explained and close > 1 else plain
 
 
@@ -148,8 +151,14 @@ def _disagreement(diffs: Sequence[TensorDiff], fit: _Fit) -> Relation:
     )
     level = median([diff.error(factor).total for diff in agreed] or [math.inf])
     # The first few tensors after the loss may pass only because no noise level has been learned yet.
-    has_agreed = sum(diff.is_low_noise for diff in agreed) >= _MIN_RELIABLE or JUMP * level < (size or 0)
-    if size and not has_agreed and JUMP * median(diff.error(factor).total for diff in reliable(diffs)) > size:
+    has_agreed = sum(diff.is_low_noise for diff in agreed) >= _MIN_RELIABLE or ERROR_JUMP_FACTOR * level < (
+        size or 0
+    )
+    if (
+        size
+        and not has_agreed
+        and ERROR_JUMP_FACTOR * median(diff.error(factor).total for diff in reliable(diffs)) > size
+    ):
         return Relation(
             "different", parts_at=layer_of(diffs[0].name), from_loss=True, size=_typical_error(diffs, 1.0)
         )

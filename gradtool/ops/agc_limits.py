@@ -20,7 +20,7 @@ from gradtool.ops.row_norms import RowNorms
 from gradtool.strategies import AGC
 
 
-class UnitLimits:
+class AGCLimits:
     def __init__(self, rule: AGC, weights: Dump) -> None:
         self._rule, self._weights = rule, weights
         self._limits: dict[str, NDArray[Any]] = {}  # by weight name; reused for every step of a run

@@ -27,7 +27,7 @@ REQUEST = Request(SNAPSHOT_ORDERS)
 
 
 @dataclass(frozen=True)
-class Figures:
+class GradientStats:
     """One summary per named gradient: of this rank's shards, or of the whole tensors once merged across ranks."""
 
     layout: Layout  # names, dtypes and global shapes
@@ -45,10 +45,10 @@ class Figures:
         """The number of NaN and Inf entries in each tensor."""
         return np.asarray(self.table.rows[:, NAN:ZEROS].sum(axis=1))
 
-    def pick(self, rows: Sequence[int]) -> Figures:
+    def pick(self, rows: Sequence[int]) -> GradientStats:
         """The subset with only the tensors at these positions."""
         table = SummaryTable(self.table.rows[list(rows)], self.table.orders)
-        return Figures(self.layout.subset(rows), table, tuple(self.holders[row] for row in rows))
+        return GradientStats(self.layout.subset(rows), table, tuple(self.holders[row] for row in rows))
 
 
 def layout_of(tensors: Mapping[str, Tensor]) -> Layout:
@@ -64,11 +64,13 @@ def _dtype_name(dtype: torch.dtype) -> str:
     return STORED_TYPES[dtype].name if dtype in STORED_TYPES else str(dtype)
 
 
-def local_figures(gradients: Mapping[str, Tensor], rank: int, table: SummaryTable | None = None) -> Figures:
+def local_figures(
+    gradients: Mapping[str, Tensor], rank: int, table: SummaryTable | None = None
+) -> GradientStats:
     """Measures this rank's shard of each gradient. Pass `table` if they have been measured already."""
     layout, parts = layout_of(gradients), list[Any](gradients.values())
     holders, terms = [rank] * len(parts), {}
-    for at in live.distributed_among(parts):
+    for at in live.dtensor_positions(parts):
         tensor, parts[at] = parts[at], live.local(parts[at])
         placements = tensor.placements
         holders[at] = _first_rank(tensor, [not placement.is_replicate() for placement in placements])
@@ -77,7 +79,7 @@ def local_figures(gradients: Mapping[str, Tensor], rank: int, table: SummaryTabl
             count = math.prod(compress(tensor.device_mesh.shape, averaged))
             first = _first_rank(tensor, [placement.is_partial() for placement in placements])
             terms[layout.names[at]] = first, parts[at].cpu() / count
-    return Figures(layout, table or summarize(parts, REQUEST), tuple(holders), terms)
+    return GradientStats(layout, table or summarize(parts, REQUEST), tuple(holders), terms)
 
 
 def _first_rank(tensor: Any, axes: Sequence[bool]) -> int:
@@ -92,7 +94,7 @@ def _mesh_ranks(mesh: Any) -> NDArray[Any]:
     return np.array(mesh.mesh.tolist())
 
 
-def combined(parts: Sequence[Figures]) -> Figures:
+def combined(parts: Sequence[GradientStats]) -> GradientStats:
     """Merges the ranks' results into those of whole tensors. Among replicas, the one with most NaN and Inf is kept."""
     dtype_and_shape: dict[str, tuple[str, tuple[int, ...]]] = {}
     for layout in dict.fromkeys(part.layout for part in parts):
@@ -111,10 +113,12 @@ def combined(parts: Sequence[Figures]) -> Figures:
     chosen = ranked[np.unique(keys[ranked, 0], return_index=True)[1]]
     dtypes, shapes = zip(*dtype_and_shape.values(), strict=True)
     layout = Layout(tuple(dtype_and_shape), dtypes, shapes, ordered=True)
-    return Figures(layout, SummaryTable(replicas.rows[chosen], table.orders), tuple(keys[chosen, 1].tolist()))
+    return GradientStats(
+        layout, SummaryTable(replicas.rows[chosen], table.orders), tuple(keys[chosen, 1].tolist())
+    )
 
 
-def _sum_terms(parts: Sequence[Figures], table: SummaryTable) -> None:
+def _sum_terms(parts: Sequence[GradientStats], table: SummaryTable) -> None:
     """For each Partial DTensor, replaces the summaries of its terms with one summary of their sum."""
     sums: dict[tuple[str, int], list[tuple[int, Tensor]]] = {}
     start = 0
@@ -124,5 +128,5 @@ def _sum_terms(parts: Sequence[Figures], table: SummaryTable) -> None:
         start += len(part.layout.names)
     for summands in sums.values():
         rows, terms = zip(*summands, strict=True)
-        table.rows[list(rows)] = SummaryTable.of_nothing(1, table.orders).rows
+        table.rows[list(rows)] = SummaryTable.empty(1, table.orders).rows
         table.rows[rows[0]] = summarize([torch.stack(terms).sum(0)], REQUEST).rows[0]

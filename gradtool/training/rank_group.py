@@ -21,7 +21,7 @@ from gradtool.training.slices import indices_of, is_held, ranks_of
 
 
 @dataclass(frozen=True)
-class Team:
+class RankGroup:
     """The ranks that together hold one model. That is the whole job, unless it has pipeline stages."""
 
     rank: int | None  # this process's rank; None without a process group
@@ -43,14 +43,14 @@ class Team:
         """The rank that goes in the file names of these ranks; None if they are the whole job."""
         return None if len(self.ranks) == self.world else self.first
 
-    def spanning(self, groups: Iterable[frozenset[int]], *, is_sharded: bool) -> Team:
+    def spanning(self, groups: Iterable[frozenset[int]], *, is_sharded: bool) -> RankGroup:
         """Extends the ranks with those of some process groups, each of which must contain this rank."""
         ranks = frozenset(self.ranks)
         for group in sorted(groups, key=lambda group: (-len(group), sorted(group))):
             ranks = _spanned(ranks, group, self.rank or 0, self.world)
         return replace(self, ranks=tuple(sorted(ranks)), is_sharded=is_sharded and len(ranks) > 1)
 
-    def slices_record(
+    def shard_metadata(
         self, record: Provenance, order: tuple[str, ...], shapes: Mapping[str, Shape]
     ) -> Provenance:
         """The metadata for the file that holds this rank's shards."""
@@ -63,12 +63,12 @@ def ranks_in(group: Any) -> frozenset[int]:
     return frozenset(dist.get_process_group_ranks(group or dist.group.WORLD))
 
 
-def team_of(model: nn.Module, wrapper: nn.Module | None = None) -> Team:
+def rank_group_of(model: nn.Module, wrapper: nn.Module | None = None) -> RankGroup:
     """Finds a model's ranks from its meshes and DDP groups, without communication. Raises for an unsupported layout."""
     parameters = {name: as_distributed(value, value) for name, value in named_parameters(model).items()}
     rank, world = rank_and_world()
     if rank is None or world is None:
-        return Team(None, 1, (0,), False)
+        return RankGroup(None, 1, (0,), False)
     held = {
         name: value for name, value in parameters.items() if live.is_distributed(value) and is_held(value)
     }
@@ -77,7 +77,7 @@ def team_of(model: nn.Module, wrapper: nn.Module | None = None) -> Team:
             indices_of(parameter, name)
     meshes = {ranks_of(mesh) for mesh in {value.device_mesh for value in held.values()}}
     groups = meshes | set(map(ranks_in, _ddp_groups(wrapper or model)))
-    return Team(rank, world, (rank,), False).spanning(
+    return RankGroup(rank, world, (rank,), False).spanning(
         groups, is_sharded=any(len(mesh) > 1 for mesh in meshes)
     )
 

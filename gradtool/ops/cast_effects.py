@@ -12,7 +12,7 @@ from gradtool.engines.distribution import NARROW_FORMATS, Distribution
 _NEARLY_ALL = 0.99
 
 
-class Narrowing(NamedTuple):
+class CastEffect(NamedTuple):
     """The effect of a cast to one narrow format.
 
     `underflow` and `overflow` are fractions of the finite nonzero values. The loss scales are powers of two, or None
@@ -26,12 +26,12 @@ class Narrowing(NamedTuple):
     max_loss_scale: float | None  # the largest with which no value overflows
 
 
-def narrowings(distribution: Distribution) -> dict[str, Narrowing]:
+def cast_effects(distribution: Distribution) -> dict[str, CastEffect]:
     """The effect of a cast to each of NARROW_FORMATS."""
     first, counts = distribution.exponents
     nonzero, largest = float(counts.sum()), max(-distribution.least, distribution.greatest)
     if not nonzero or math.isinf(largest):
-        return dict.fromkeys(NARROW_FORMATS, Narrowing(0.0, 0.0, None, None, None))
+        return dict.fromkeys(NARROW_FORMATS, CastEffect(0.0, 0.0, None, None, None))
     bulk_exponent = first + int(
         np.searchsorted(counts.cumsum(), nonzero - math.ceil(_NEARLY_ALL * nonzero), side="right")
     )
@@ -47,7 +47,7 @@ def narrowings(distribution: Distribution) -> dict[str, Narrowing]:
             _power_of_two(shift)
             for shift in (lowest_exponent - first, lowest_exponent - bulk_exponent, top - exponent)
         )
-        by_format[label] = Narrowing(under / nonzero, over / nonzero, *scales)
+        by_format[label] = CastEffect(under / nonzero, over / nonzero, *scales)
     return by_format
 
 

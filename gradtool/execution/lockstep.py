@@ -16,7 +16,7 @@ from gradtool.execution.runner import Runner
 Group = tuple[Tensor, ...]  # the same tensor in each dump
 
 
-def fold_in_step(
+def fold_in_lockstep(
     runner: Runner,
     groups: Sequence[Group],
     work: Callable[[Chunk[Group]], list[Part]],

@@ -44,7 +44,7 @@ class SecondMoment(NamedTuple):
     beta: float
 
 
-class Figures(NamedTuple):
+class CheckpointScan(NamedTuple):
     """What reading one file, or a whole checkpoint, found. It holds only plain values, so that it can be cached."""
 
     damage: str | None = None  # why the file cannot be parsed
@@ -68,13 +68,13 @@ class Figures(NamedTuple):
         return self.weights or self.buffers or self.optimizer or self.underflowed
 
 
-def merge_figures(parts: Sequence[Figures]) -> Figures:
-    """Combines the Figures of a checkpoint's files."""
-    lists = [field for field, default in Figures._field_defaults.items() if default == ()]
+def merge_figures(parts: Sequence[CheckpointScan]) -> CheckpointScan:
+    """Combines the scans of a checkpoint's files."""
+    lists = [field for field, default in CheckpointScan._field_defaults.items() if default == ()]
     joined: dict[str, Any] = {field: sum((getattr(part, field) for part in parts), ()) for field in lists}
     # Unjoined ranks use the same keys for different shards, so their moments cannot be combined.
     moments = [part.moments for part in parts if part.moments]
-    return Figures(
+    return CheckpointScan(
         next((part.damage for part in parts if part.damage), None),
         moments=moments[0] if len(moments) == 1 else {},
         largest=dict(sorted(pair for part in parts for pair in part.largest.items())),
@@ -83,7 +83,7 @@ def merge_figures(parts: Sequence[Figures]) -> Figures:
     )
 
 
-def measure_source(context: Context, source: Source, role: Role) -> tuple[Figures, Fingerprint | None]:
+def measure_source(context: Context, source: Source, role: Role) -> tuple[CheckpointScan, Fingerprint | None]:
     """Reads one file of a checkpoint. `role` applies to the tensors whose names show no role."""
     try:
         dump, tensors = values_of(context, source)
@@ -92,10 +92,10 @@ def measure_source(context: Context, source: Source, role: Role) -> tuple[Figure
         raise
     except FileError as error:
         where = "" if error.path == source.root else f"{os.path.basename(error.path)}: "
-        return Figures(where + error.cause.partition("; --salvage")[0]), None
+        return CheckpointScan(where + error.cause.partition("; --salvage")[0]), None
 
 
-def _figures(dump: Dump, tensors: list[Values], role: Role) -> Figures:
+def _figures(dump: Dump, tensors: list[Values], role: Role) -> CheckpointScan:
     parts: dict[str, list[Values]] = {}
     for measured in tensors:
         if part := _part_of(measured, dump, role):
@@ -108,7 +108,7 @@ def _figures(dump: Dump, tensors: list[Values], role: Role) -> Figures:
     tails = {
         measured.name: tail for measured in (*parameters, *second_moments) if (tail := zero_tail(measured))
     }
-    figures = Figures(
+    figures = CheckpointScan(
         weights=_nonfinite_names(weights),
         buffers=_nonfinite_names(buffers),
         optimizer=_nonfinite_names(optimizer),

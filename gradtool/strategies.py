@@ -331,7 +331,7 @@ class ClipperStats:
     avg_clip_ratio: float = 1.0
 
     def after(self, results: Sequence[ClippingResult]) -> ClipperStats:
-        """New totals that include one more call, which gave these results."""
+        """The totals after one more `clip` call, which gave these results."""
         ratios = [
             result.clipped_norm / result.original_norm if 0 < result.original_norm < math.inf else 1.0
             for result in results

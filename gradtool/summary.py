@@ -127,7 +127,7 @@ class PackedSummaries(Sequence[Summary]):
             yield Summary._make((*fields[:6], self._orders, fields[6:]))
 
     def merged(self, orders: tuple[float, ...]) -> Summary:
-        """The same result as `merge`, computed column by column with no object per summary."""
+        """Merges all the summaries into one, as `merge` does, but column by column with no object per summary."""
         width = self._row.size // 8
         integers, floats = memoryview(self._bytes).cast("q"), memoryview(self._bytes).cast("d")
         sums: list[float] = []

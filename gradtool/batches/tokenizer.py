@@ -35,7 +35,7 @@ class Tokenizer:
         return 0 <= token < 1 << 32 and self._tokenizer.id_to_token(token) is not None
 
     def text_of(self, tokens: Sequence[int]) -> str:
-        """Decodes the tokens. An unknown id is shown as `<id N>`, where the library would drop it."""
+        """Decodes the tokens. An unknown id is shown as `<id N>`, where `tokenizers` would drop it."""
         return "".join(
             self._tokenizer.decode(list(run), skip_special_tokens=False)
             if is_known

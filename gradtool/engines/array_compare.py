@@ -56,7 +56,7 @@ def _summarize(engine: Engine, values: Array, spans: list[int]) -> list[Summary]
 
 
 def _scaled_for_dot(engine: Engine, values: Array, summaries: list[Summary], parts: int) -> Array:
-    """Divides each span in place by its `dot_scale`."""
+    """Divides each span (tensor slice) in place by a power of two, so that its dot product fits a float64."""
     at = 0
     for summary in summaries:
         if dot_scale(summary) != 1:
@@ -66,6 +66,6 @@ def _scaled_for_dot(engine: Engine, values: Array, summaries: list[Summary], par
 
 
 def _mismatches(engine: Engine, differing: Array, spans: list[int]) -> list[tuple[int, tuple[Index, ...]]]:
-    """For each span, the number of marked positions and the first few of their indices."""
+    """For each span (tensor slice), the number of differing entries and the first few of their indices."""
     masks = np.split(engine.to_host([differing])[0] != 0, np.cumsum(spans[:-1], dtype=int))
     return [(int(mask.sum()), tuple(first_indices(mask, 0, mask.shape, MAX_INDICES))) for mask in masks]

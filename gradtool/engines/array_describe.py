@@ -56,7 +56,7 @@ def describe(
 def _distributions(
     engine: Engine, values: Array, dtype: DType, summaries: Sequence[Summary], loss_scale: float
 ) -> list[Distribution]:
-    """The Distribution of each span. `values` are real, and already divided by the loss scale."""
+    """The Distribution of each span (tensor slice). The values must be real, and divided by the loss scale."""
     xp, spans = engine.xp, [summary.numel for summary in summaries]
     smallest_normal = unscaled_smallest_normal(dtype, loss_scale)
     order, tables = [], []
@@ -72,7 +72,7 @@ def _distributions(
 
 
 def _reduce(engine: Engine, matrix: Array, summaries: list[Summary], smallest_normal: float) -> list[Array]:
-    """Two arrays for a matrix with one span per row: the statistics that `_distribution` unpacks, and histograms."""
+    """Reduces each row of the matrix. Returns the statistics that `_distribution` unpacks, and the histograms."""
     xp, largest = engine.xp, max(summary.max_abs for summary in summaries)
     finite = xp.isfinite(matrix) if any(summary.nonfinite for summary in summaries) else None
 

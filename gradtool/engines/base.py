@@ -31,7 +31,7 @@ class Request(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """Whether |x|^p of F32, F16 and BF16 values is exact in float64, and may simply be added up."""
+        """Whether p is only 1 or 2 and no portable result is needed, so |x|^p can simply be added up in float64."""
         return not self.portable and all(p in (1, 2) for p in self.orders)
 
 
@@ -39,7 +39,7 @@ L2 = Request((2.0,))
 
 
 class Side(NamedTuple):
-    """One dump's stored values in a chunk, and the loss scale to divide them by."""
+    """A chunk of one dump's stored values, and the loss scale to divide them by."""
 
     data: Bytes
     dtype: DType
@@ -108,7 +108,7 @@ class Engine(ABC):
 
     @abstractmethod
     def summarize(self, data: Bytes, dtype: DType, spans: list[int], request: Request) -> list[Summary]:
-        """One Summary per span. `spans` lists the lengths of the consecutive spans that make up `data`."""
+        """One Summary per span (tensor slice). `spans` lists the lengths of the consecutive slices in `data`."""
 
     def summarize_file(
         self, descriptor: int, offset: int, dtype: DType, spans: list[int], request: Request
@@ -118,11 +118,11 @@ class Engine(ABC):
 
     @abstractmethod
     def compare(self, sides: Sequence[Side], spans: list[int], tolerance: Tolerance) -> list[Difference]:
-        """One Difference per span of the two sides, with indices counted from the span's start."""
+        """Compares two inputs, and returns one Difference per span (tensor slice), indexed from the span's start."""
 
     @abstractmethod
     def describe(self, side: Side, spans: Sequence[SpanToDescribe]) -> list[tuple[Distribution, AxisValues]]:
-        """For each span, its Distribution and the L2 norms of the finite entries of its rows."""
+        """For each span (tensor slice), its Distribution and the L2 norms of the finite entries of its rows."""
 
     @abstractmethod
     def combine(

@@ -52,7 +52,7 @@ class Difference(NamedTuple):
         return gap / max(self.a.norm(2), self.b.norm(2)) if gap else 0.0
 
     def placed(self, start: int, shape: Sequence[int]) -> Difference:
-        """Converts a span's flat indices to tensor indices. The span begins at element `start` of the tensor."""
+        """Converts flat indices within a slice to indices in the tensor. The slice begins at element `start`."""
         return self._replace(indices=tuple(index_of(start + at, shape) for (at,) in self.indices))
 
 

@@ -21,11 +21,11 @@ NO_ROWS = AxisValues(0, np.zeros(0))
 
 
 class SpanToDescribe(NamedTuple):
-    """One span of the input of `Engine.describe`."""
+    """One span (tensor slice) for `Engine.describe`: its summary, and where it lies."""
 
     summary: Summary  # of the stored values, with the loss scale still in
-    start: int  # the span's first element within its slice
-    layout: RowLayout | None  # the slice's layout; None if row norms are not needed
+    start: int  # its first element's position in the stored tensor or shard
+    layout: RowLayout | None  # of that tensor or shard; None if row norms are not needed
 
 
 class Distribution(NamedTuple):

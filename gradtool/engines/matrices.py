@@ -14,7 +14,7 @@ from gradtool.engines.base import Array, Engine
 
 
 def span_matrices(values: Array, spans: Sequence[int], parts: int = 1) -> list[Array]:
-    """Views the values as matrices with one row per span. Consecutive spans of equal length share a matrix."""
+    """Views flat values as matrices with one row per span (tensor slice). Neighbours of equal length share a matrix."""
     matrices, start = [], 0
     for length, equal in groupby(spans):
         rows = len(list(equal))
@@ -67,7 +67,7 @@ def reduce_rows(engine: Engine, matrices: Sequence[Array], reduce: Callable[[Arr
 
 
 def span_sums(engine: Engine, values: Array, spans: Sequence[int]) -> list[float]:
-    """The sum of each span, on the host."""
+    """The sum of each span (tensor slice) of the values, on the host."""
     return list(reduce_rows(engine, span_matrices(values, spans), lambda matrix: matrix.sum(1)).tolist())
 
 

@@ -37,7 +37,7 @@ _OVERFLOW_LIMITS = [_overflow_limit(narrow) for narrow in NARROW_FORMATS.values(
 def describe(
     instructions: str, packed_format: bytes, side: Side, spans: Sequence[SpanToDescribe]
 ) -> list[tuple[Distribution, AxisValues]]:
-    """Describes each span. A result is valid only if the span `squares_fit_float64`, both as stored and unscaled."""
+    """Each tensor slice's distribution and row norms. Valid only if its squares fit float64, as stored and unscaled."""
     data, dtype, loss_scale = side
     kernel_spans, rows = [], []
     for summary, start, layout in spans:

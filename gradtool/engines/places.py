@@ -1,4 +1,4 @@
-"""Locates the NaN and Inf entries of a span, as indices in the whole tensor."""
+"""Locates the NaN and Inf entries of a slice of a tensor, as indices in the whole tensor."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Describes live tensors to the C and Triton kernels, as a table of spans."""
+"""Describes live tensors to the C and Triton kernels, as a table of spans: slices of at most SPAN elements."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class SpanTable(NamedTuple):
 
     @classmethod
     def of(cls, dtype: DType, addresses: Sequence[int], sizes: Sequence[int]) -> SpanTable:
-        """Cuts contiguous, non-empty tensors into spans. `sizes` are in elements."""
+        """Cuts contiguous, non-empty tensors into slices of at most SPAN elements. `sizes` are in elements."""
         tensors = np.empty((len(sizes), 2), np.int64)
         tensors[:, 0], tensors[:, 1] = addresses, sizes
         lengths = -(-tensors[:, 1] // SPAN)
@@ -30,7 +30,7 @@ class SpanTable(NamedTuple):
         return cls(dtype, spans, lengths)
 
     def disjoint(self) -> NDArray[np.int64]:
-        """Spans that cover each value exactly once, even if tensors overlap. Returns `spans` itself if none do."""
+        """The table's (address, length) rows, recut if tensors overlap so that each value is covered exactly once."""
         width = self.dtype.nbytes(1)
         starts, sizes = self.spans[self.spans[:, 0].argsort()].T
         ends = np.maximum.accumulate(starts + sizes * width)

@@ -35,7 +35,7 @@ MIN_LANE_MEMORY = 2 * SPAN * _ARRAY_BYTES  # one span of complex values
 
 
 class TypedSpans(NamedTuple):
-    """Consecutive spans of one dtype, on the device."""
+    """Consecutive spans (tensor slices) of one dtype, on the device."""
 
     values: Tensor  # flat, from `torch_codec.typed`
     dtype: DType
@@ -43,7 +43,7 @@ class TypedSpans(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Queued summaries of some spans, still on the device."""
+    """Queued summaries of some spans (tensor slices), still on the device."""
 
     positions: list[int]  # each span's position in the launch
     orders: tuple[float, ...]
@@ -72,7 +72,7 @@ class TorchEngine(Engine):
         return torch
 
     def _elements(self, bytes_per_element: int) -> int:
-        """The number of elements that fit in a lane's memory, in whole spans."""
+        """The number of elements that fit in one thread's device memory, as a multiple of SPAN."""
         return max(1, self._lane_memory // bytes_per_element // SPAN) * SPAN
 
     def chunk_elements(self, dtype: DType, small: bool) -> int:
@@ -133,7 +133,7 @@ class TorchEngine(Engine):
         return summaries
 
     def launch(self, inputs: Sequence[TypedSpans], request: Request) -> list[Batch]:
-        """Queues the summaries of the spans without waiting. NaN and Inf are only counted for a portable request."""
+        """Queues a summary of each tensor slice, without waiting. Only a portable request counts NaN and Inf."""
         by_dtype: dict[DType, tuple[list[TypedSpans], list[int]]] = {}
         count = 0
         for typed in inputs:
@@ -170,7 +170,7 @@ class TorchEngine(Engine):
             yield Batch([positions[row] for row in rows], request.orders, table)
 
     def collect(self, launches: Sequence[list[Batch]]) -> list[list[Summary]]:
-        """Waits for the launches, and returns the summaries of each launch's spans, in one transfer."""
+        """Waits for the queued launches, and returns each one's summaries, copied to the host in one transfer."""
         tables = iter(self.to_host([batch.rows for batches in launches for batch in batches]))
         results = []
         for batches in launches:
@@ -212,7 +212,7 @@ class TorchEngine(Engine):
 
 
 def _plain_sums(matrix: Tensor, request: Request) -> Tensor:
-    """SummaryTable rows for finite F32, F16 or BF16 spans and a plain request. Each matrix row is one span."""
+    """One SummaryTable row per matrix row. The fast path, for finite F32, F16 or BF16 values and p = 1 or 2."""
     largest = torch.linalg.vector_norm(matrix, math.inf, 1)
     nonzero = torch.linalg.vector_norm(matrix, 0, 1, dtype=torch.float32)  # exact, as SPAN is under 2^24
     totals = {}
@@ -225,7 +225,7 @@ def _plain_sums(matrix: Tensor, request: Request) -> Tensor:
 
 
 def _general_sums(matrix: Tensor, dtype: DType, request: Request) -> Tensor:
-    """SummaryTable rows for any dtype, order and values. Each matrix row is one span."""
+    """One SummaryTable row per matrix row, for any dtype, norm order and values."""
     values = torch_codec.widened(matrix, dtype)
     if dtype.kind == "complex":
         values.square_()

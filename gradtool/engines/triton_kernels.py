@@ -1,4 +1,4 @@
-"""The Triton kernels, for F32, F16 and BF16. Each program handles one span of a `SpanTable`.
+"""The Triton kernels, for F32, F16 and BF16. Each program handles one span (tensor slice) of a `SpanTable`.
 
 Values are read and written as integer bit patterns ("codes"), so no result depends on how a GPU treats subnormals.
 No sum uses atomics, so results are deterministic. The power sums repeat power_sums.py operation by operation, and
@@ -33,7 +33,7 @@ def _from_bits(bits: tl.tensor) -> tl.tensor:
 def _pointers(
     address: tl.tensor, places: tl.tensor, BITS: tl.constexpr, ALIGNMENT: tl.constexpr
 ) -> tl.tensor:
-    """Pointers to the codes at `places`. The alignment hint lets the compiler move 16 bytes at once."""
+    """Pointers to the values at `places`, as integers. The alignment hint lets the compiler move 16 bytes at once."""
     start = address.to(tl.pointer_type(tl.int32 if BITS == 32 else tl.int16))
     return tl.multiple_of(start, ALIGNMENT) + places
 
@@ -42,7 +42,7 @@ def _pointers(
 def _load(
     address: tl.tensor, size: tl.tensor, at: tl.tensor, block: tl.tensor, BITS: tl.constexpr
 ) -> tl.tensor:
-    """The codes at `at + block` as int32, with zeros past the end."""
+    """Loads the bit patterns at `at + block` as int32, with zeros past the end."""
     if (address % 16 == 0) & (at + block.numel <= size):
         codes = tl.load(_pointers(address, at + block, BITS, 16))
     else:
@@ -111,7 +111,7 @@ def _plain_sums(
     DEPTH: tl.constexpr,
     FINITE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Returns a span's largest code, its count of nonzeros, and its sums of |x| and x².
+    """Returns a slice's largest magnitude as bits, its count of nonzeros, and its sums of |x| and x².
 
     With FINITE, NaN and Inf count as nonzero and are left out of the rest. DEPTH blocks are loaded at once to hide
     memory latency.
@@ -209,7 +209,7 @@ def _power_sum(
     MANTISSA: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The scale and total of a span whose largest finite magnitude is above 0."""
+    """The sum of (|x| / scale) ** p over a tensor slice, and its scale. The largest finite magnitude must be over 0."""
     scale, total = largest, _f64(1.0)
     if (p == 1) | (p == 2):
         scale = _from_bits(largest.to(tl.int64, bitcast=True) & (0x7FF << 52))
@@ -245,7 +245,7 @@ def summarize(
     DEPTH: tl.constexpr,
     PLAIN: tl.constexpr,
 ) -> None:
-    """Fills one `SummaryTable` row per span. In `spans`, the bit patterns of `count` orders follow the table.
+    """Fills one `SummaryTable` row per tensor slice. In `spans`, the bit patterns of `count` orders follow the table.
 
     With PLAIN, every order is 1 or 2, and its scale is 1.
     """
@@ -328,7 +328,7 @@ def clip(
 ) -> None:
     """Scales finite values by limit / norm, if the norm is finite and over the limit. Otherwise it touches nothing.
 
-    PARTS programs share each span. The limit comes as bits, since Triton passes a Python float as float32.
+    PARTS programs share each tensor slice. The limit comes as bits, since Triton passes a Python float as float32.
     """
     limit, divisor = _from_bits(limit_bits), tl.load(norm)
     if (divisor > limit) & (divisor < _INF):
@@ -347,7 +347,7 @@ def clip(
 def copy_if_over(
     spans: tl.tensor, targets: tl.tensor, limit_bits: tl.int64, norm: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """Copies each span of 16-bit codes to its target, if the norm is NaN or over the limit."""
+    """Copies each slice of 16-bit values to its target address, if the norm is NaN or over the limit."""
     if (tl.load(norm) <= _from_bits(limit_bits)) == 0:
         span = tl.program_id(0).to(tl.int64)
         address, size = tl.load(spans + 2 * span), tl.load(spans + 2 * span + 1).to(tl.int32)

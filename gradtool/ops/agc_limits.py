@@ -26,7 +26,7 @@ class AGCLimits:
         self._limits: dict[str, NDArray[Any]] = {}  # by weight name; reused for every step of a run
 
     def scales(self, runner: Runner, scan: Scan[Any], loss_scale: float) -> list[RowScales | None]:
-        """The per-row factors of each gradient in the scan, or None if all its rows are within their limits."""
+        """The per-row factors of each gradient in the scan; None for one whose rows are all within their limits."""
         floating = [tensor for tensor in self._weights.tensors if tensor.dtype.encoding]
         gradients, weights = by_shared_name(scan.tensors, floating)
         unmatched = [

@@ -145,7 +145,7 @@ class _Clipping:
         self.changes: dict[str, Change] = {}
 
     def decide(self) -> None:
-        """Fills `changes` with the tensors to edit. A change of None only zeroes NaN and Inf."""
+        """Chooses each tensor's scale or clamp, into `changes`. An entry of None only zeroes NaN and Inf."""
         try:
             changes = self._changes()
         except UsageError as error:
@@ -205,7 +205,7 @@ class _Clipping:
         return rewrite.results(), tuple(written)
 
     def within_limits(self, stored: Mapping[str, Stored]) -> bool:
-        """Whether the stored result meets the limits. A second clip measures alike, and so changes nothing."""
+        """Whether the norms as stored are within their limits, so that a second clip would change nothing."""
         if self.settings.nearest:
             return True
         strategy = self.settings.strategy

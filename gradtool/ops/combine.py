@@ -188,7 +188,7 @@ class _ChunkCombiner(NamedTuple):
     output: Output
 
     def spans(self, chunk: Chunk[Group]) -> list[Combined]:
-        """Combines and writes one chunk, and returns the statistics of its spans. An integer chunk is only copied."""
+        """Combines and writes one chunk, and returns the statistics of each slice. An integer chunk is only copied."""
         engine, name = self.engine, chunk.owners[0][0].name
         dtype = self.stored[name].dtype
         # A chunk's spans are contiguous in the output too.

@@ -47,7 +47,7 @@ class Comparison:
 
     @cached_property
     def norm_floors(self) -> tuple[list[float], list[float]]:
-        """For A and for B, the floor on the norm of each of `pairs`. See `sizes.norm_floors`."""
+        """For A and for B, the floor on the norm of each compared tensor. See `sizes.norm_floors`."""
         tensors = [group[0] for group, _ in self.pairs]
         return (
             norm_floors(tensors, [difference.a.norm(2) for _, difference in self.pairs]),
@@ -56,7 +56,7 @@ class Comparison:
 
     @cached_property
     def norm_errors(self) -> list[float]:
-        """For each of `pairs`, the relative error that --norm-rtol limits. Any difference in integers is infinite."""
+        """For each compared tensor, the relative error that --norm-rtol limits. Any difference in integers is Inf."""
 
         def error(group: Group, difference: Difference, *floors: float) -> float:
             if not all(tensor.dtype.encoding for tensor in group):

@@ -20,7 +20,7 @@ from gradtool.strategies import AGC
 
 
 def span_row_norms(engine: Engine, chunk: Chunk[Slice], values: Array) -> list[AxisValues]:
-    """The row norms within each span of a chunk, from its decoded values."""
+    """The row norms within each span (tensor slice) of a chunk, from its decoded values."""
     parts = chunk.dtype.parts
     decoded = [
         DecodedRows(

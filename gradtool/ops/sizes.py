@@ -44,7 +44,7 @@ def is_matrix(tensor: Tensor) -> bool:
 
 
 def is_multiple(tensor: Tensor, difference: Difference) -> bool:
-    """Whether one side is a multiple of the other, or is all zero. Noise would hardly cause that."""
+    """Whether one dump's tensor is a multiple of the other's, or is all zero. Noise would hardly cause that."""
     if difference.cosine is None:
         # A bias before a softmax or a norm has no gradient, and some implementations give exactly 0.
         return tensor.numel >= _MIN_ZEROS and not tensor.name.endswith("bias")

@@ -2,5 +2,5 @@
 
 A function named `launch...` queues work on the device, and returns a function that waits for the result. A rank group
 is the set of ranks that hold one model: the whole job, or one pipeline stage. A step is bad if its loss or a gradient
-holds a NaN or an Inf.
+holds a NaN or an Inf. A `stack` is a model's framework adapter, from stacks/.
 """

@@ -107,7 +107,7 @@ class AutomaticRecorder:
 
     @property
     def steps(self) -> int:
-        """The number of steps that this process has made. Of models trained side by side, the longest counts."""
+        """The number of steps that this process has made. Of models trained side by side, the highest count is used."""
         return self._earlier_steps + max((training.steps for training in self._trainings), default=0)
 
     def close(self, error: BaseException | None = None) -> None:
@@ -192,7 +192,7 @@ class AutomaticRecorder:
                 self._trainings = []
 
     def _note_backward_optimizers(self) -> None:
-        """Replaces the optimizers that step within backward by the single BackwardOptimizers."""
+        """Replaces the optimizers that step within backward by one BackwardOptimizers, which stands for them all."""
         if (stepped := backward_optimizers()).gradients:
             for key in [key for key in self._unassigned if key in stepped.members]:
                 del self._unassigned[key]

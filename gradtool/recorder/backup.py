@@ -21,7 +21,7 @@ _Copies = list[tuple[Tensor, Tensor]]
 
 
 def _copies(tensors: Iterable[Tensor]) -> _Copies | None:
-    """Pairs each tensor with a clone. None if together they are too large."""
+    """Pairs each tensor with a clone, or returns None if the clones would take too much memory."""
     kept = list(tensors)
     if nbytes_of(kept) > _MOST_BYTES:
         return None
@@ -35,7 +35,7 @@ def _restore(copies: _Copies) -> None:
 
 
 def copies_of_buffers(buffers: Iterable[Tensor]) -> dict[int, Tensor]:
-    """Clones by buffer id. A bad forward pass corrupts batch norm's statistics before any update."""
+    """Clones the buffers, by id, so that batch norm's statistics can be restored after a bad forward pass."""
     return {id(buffer): copy for buffer, copy in _copies(filter(has_float_values, buffers)) or ()}
 
 
@@ -43,7 +43,7 @@ class Backup:
     """The buffers after the last good step, and the weights and optimizer state before the current update."""
 
     def __init__(self, stack: PlainStack, earlier: Mapping[int, Tensor]) -> None:
-        """`earlier` has copies of buffers from before the first forward pass, when the model was not yet known."""
+        """Starts from the buffer copies in `earlier`, which were made before the first forward pass."""
         self._stack = stack
         self._buffers: dict[str, Tensor] = {}
         self._update: _Copies | None = None
@@ -63,7 +63,7 @@ class Backup:
 
     def save_update(self, optimizer: Optimizer) -> None:
         if self._stack.owns_update or isinstance(optimizer, BackwardOptimizers):
-            return  # the library keeps master weights, or the update has already happened
+            return  # the framework keeps master weights, or the update has already happened
         weights = [weight for weight in optimizer_params(optimizer) if weight.grad is not None]
         self._states = {weight: dict(optimizer.state.get(weight, {})) for weight in weights}
         moments = [

@@ -46,7 +46,7 @@ class BatchWriter:
         self._spikes: dict[Path, float] = {}  # the factor of each spike whose batch is on disk, oldest first
 
     def save_spike(self, taped: TapedStep, step: int, factor: float, notes: Mapping[str, Any]) -> str | None:
-        """Saves a spike's batch, and deletes those of this recording's less important spikes."""
+        """Saves the batch of a spike, and deletes the batches of this recording's less important spikes."""
         if not (name := self._save(taped, taped.training_calls(), step, SPIKE, notes)):
             return None
         with self._folder.writing() as folder:
@@ -73,7 +73,7 @@ class BatchWriter:
     def _save(
         self, taped: TapedStep, calls: Sequence[Call], step: int, trigger: str, notes: Mapping[str, Any]
     ) -> str | None:
-        """Returns the file's path within the folder, or None if it was not written."""
+        """Writes the inputs of these calls to a file. Returns its path within the folder, or None if not written."""
         if not self._settings.save_batch:
             return None
         with self._folder.writing() as folder:

@@ -20,7 +20,7 @@ class NormLogger:
         self._blocks: dict[str, list[int]] = {}
 
     def log_step(self, snapshot: Snapshot) -> None:
-        """Calls `on_norms`. If it raises, this warns once and still calls it at the next step."""
+        """Passes the step's norms to the user's callback. If that raises, it warns once and tries again next step."""
         norms = self._norms(snapshot)
         try:
             self._on_norms(norms, snapshot.step)

@@ -42,7 +42,7 @@ class DumpRetention:
         self.triggers = {step: trigger for _, step, trigger in sorted(found)}
 
     def is_protected(self, step: int, trigger: str) -> bool:
-        """Whether an earlier attempt's dump of this step matters more than the new one."""
+        """Whether an earlier attempt's dump of this step matters more than the new one, and so must be kept."""
         earlier = self.triggers.get(step, PERIODIC)
         return earlier.startswith(FIRST) or trigger == PERIODIC != earlier
 
@@ -51,7 +51,7 @@ class DumpRetention:
         return [step for trigger in triggers for step, stored in self.triggers.items() if stored == trigger]
 
     def admit(self, step: int, trigger: str, capacity: float) -> Admission | str:
-        """Admits a dump, or returns the limit that refuses it: "count" or "budget". `capacity` dumps fit."""
+        """Admits a dump, given room for `capacity` dumps, or returns the limit that refuses it: "count" or "budget"."""
         is_first = trigger != PERIODIC and FIRST + trigger not in self.triggers.values()
         others = {old: stored for old, stored in self.triggers.items() if old != step}
         alarms = (OVERFLOW, SPIKE, NONFINITE) if trigger == NONFINITE else (OVERFLOW, SPIKE)

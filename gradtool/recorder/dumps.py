@@ -78,7 +78,7 @@ class DumpWriter:
                 )
 
     def _decide(self, event: events.Measured, *, is_intact: bool = True) -> None:
-        """Makes or receives the plan, and follows it. `is_intact` is false if the gradients have changed since."""
+        """Agrees with the other ranks whether to dump, and acts on it. `is_intact` is false if gradients changed."""
         measurement, gradients = event.measurement, event.gradients
         if not (shards := measurement.shards):
             plan: _Plan | None = self._plan(measurement, measurement.figures, gradients)
@@ -103,7 +103,7 @@ class DumpWriter:
             self._write(measurement, gradients, plan, plan.admission)
 
     def _may_start_collectives(self, event: events.Measured) -> bool:
-        """Whether all ranks are at the same line. If not, a collective could be matched with one of the script's."""
+        """Whether all ranks are at the same line. If not, a collective could pair up with one of the script's."""
         if not (event.measurement.shards and self._stack.dump_needs_collective(event.gradients)):
             return True
         topic = event.measurement.shards.topic, self._rank_group.first

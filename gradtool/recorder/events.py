@@ -43,7 +43,7 @@ class Measurement:
     unreduced: GradientStats | None  # before DDP's all-reduce, with `per_rank`
     losses: list[Tensor]  # as passed to backward, with any loss scale
     loss: float | None
-    loss_scale: float | None  # the scale that is still in `figures`
+    loss_scale: float | None  # the scale that is not yet divided out of `figures`
     scaler_scale: float | None  # the scaler's current scale; None if there is no scaler
     was_edited: bool  # the script had read the gradients before it called `record`
     # The DumpWriter sets these four, after it has received the other shards' statistics.
@@ -97,7 +97,7 @@ class Committed(Event):
         return self.post()
 
     def result(self, timeout: float) -> AllRanksResult:
-        """The ranks' reports that arrive within `timeout` seconds."""
+        """Waits up to `timeout` seconds for the ranks' reports of this step, and returns those that arrived."""
         return AllRanksResult(self.reports.collect(timeout))
 
 
@@ -132,7 +132,7 @@ class StepEnded(Event):
 
 @dataclass(frozen=True)
 class Observed(Event):
-    """Wraps an event of the hooks, after the machine has handled it, with the current step's number."""
+    """Wraps a hook's event with the current step's number. It is sent after the StepMachine has handled the event."""
 
     event: Event
     step: int

@@ -71,7 +71,7 @@ def _after_the_script(progress: Callable[[], object]) -> Iterator[None]:
 
 
 def take_all() -> list[object]:
-    """Empties the queue in a forked child, which must keep the result: freeing the parent's steps runs finalizers."""
+    """Removes and returns all queued steps. A forked child must keep them, since freeing them runs finalizers."""
     steps: list[object] = list(_held.items())
     _held.clear()
     return steps

@@ -28,7 +28,7 @@ os.register_at_fork(after_in_child=_holders.clear)
 
 
 class OutputFolder:
-    """The requested folder, or a new subfolder if another live recorder holds that. All ranks follow rank 0."""
+    """The requested folder, or a new subfolder if another live recorder has locked it. All ranks follow rank 0."""
 
     def __init__(self, requested: str, ranks: RankSync, warn: WarnOnce, checkpoint_bytes: int) -> None:
         self._requested, self._ranks, self._warn, self._checkpoint_bytes = (

@@ -41,7 +41,7 @@ class ReplayBudget:
         self.steps = 0
 
     def take(self, symptom: Hashable, allowance: int = 3) -> bool:
-        """Uses up one report for this symptom. Returns False if none is left."""
+        """Uses up one of the reports allowed for this symptom. Returns False if none is left."""
         is_allowed = self._used[symptom] < allowance + self.steps // _STEPS_PER_EXTRA_REPORT
         self._used[symptom] += is_allowed
         return is_allowed
@@ -90,7 +90,7 @@ class IncidentReporter:
         return "old_torch" if private.lacking else None if self._stack.can_replay else "sharded"
 
     def prepare(self, bad: BadStep, topic: Hashable) -> None:
-        """Adds what the stack needs to replay a bad step. Every rank must pass the same `topic` for the same step."""
+        """Attaches the weight copies and rank group that a replay needs. All ranks must pass the same `topic`."""
         stack, taped = self._stack, bad.taped
         if not self.obstacle and stack.moves_gradients:
             taped.rank_group = rank_group = ShardedReplay(
@@ -107,7 +107,7 @@ class IncidentReporter:
         taped.has_later_weights = earlier is None or bool(earlier)
 
     def any_rank(self, topic: Hashable, value: bool) -> bool:
-        """Whether `value` is true on any rank of the rank group."""
+        """Whether `value` is true on any of the ranks that hold this model."""
         return any(
             self._ranks.post(topic, value, self._stack.rank_group.ranks).collect(Timeouts.to_dump).values()
         )
@@ -118,7 +118,7 @@ class IncidentReporter:
         return self._ranks.rank if self._ranks.rank_group.world > 1 else None
 
     def report(self, incident: Incident, topic: Hashable = None, bad: BadStep | None = None) -> bool:
-        """Journals and prints an incident. Of ranks with the same `topic`, only the first does, and gets True."""
+        """Journals and prints an incident, and returns True, unless another rank has reported the same `topic`."""
         if topic is not None and not self._ranks.is_first_to(("report", topic)):
             return False
         self._journal.add_incident(incident)

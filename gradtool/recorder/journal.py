@@ -98,7 +98,7 @@ class Journal:
 
     @cached_property
     def earlier(self) -> EarlierSteps:
-        """What this rank's journal held before this recorder first wrote to it."""
+        """What this rank's journal contained before this recorder first wrote to it."""
         path = self._path(self._file_rank)
         return EarlierSteps(path, _size_of(path), is_of_this_process=path in _written_here)
 
@@ -113,7 +113,7 @@ class Journal:
         return self._rank_group.label if self._rank_group.is_first else self._rank_group.rank
 
     def _begin(self, step: int) -> None:
-        """Marks the start of a new attempt, which voids the earlier attempt's faults and its incidents from here on."""
+        """Marks the start of a new attempt, which voids earlier faults, and earlier incidents from this step on."""
         if (
             not self._has_begun
             and self.earlier.size
@@ -206,7 +206,7 @@ class Journal:
     def _fingerprints(
         self, measurement: events.Measurement, result: AllRanksResult, snapshot: Snapshot
     ) -> tuple[dict[str, Any], Floats | None]:
-        """The line's keys for `compare`, and the weights' statistics. The fingerprints need every rank's part."""
+        """The journal line's fingerprints, which need every rank's part, and the weights' statistics."""
         record, figures, samples = dict[str, Any](), None, 0
         sums = {rank: report.sums for rank, report in result.reports.items() if report.sums}
         if measurement.sums and len(sums) == self._rank_group.world:

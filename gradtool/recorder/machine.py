@@ -76,7 +76,7 @@ class StepMachine:
         count: StepCount,
         optimizers: Iterable[Optimizer] | None,
     ) -> None:
-        """If `optimizers` is None, it is in manual mode, and measures only when `record` is called."""
+        """With `optimizers=None` the machine is in manual mode, and measures only when `record` is called."""
         self.stack, self.count, self.listeners = stack, count, list(listeners)
         self.optimizers: WeakSet[Optimizer] = WeakSet(optimizers or ())
         self.state, self.steps = State.IDLE, 0  # `steps` counts those that have ended
@@ -125,7 +125,7 @@ class StepMachine:
             case hooks.UpdateStarted(optimizer) if not self._is_manual:
                 self._before_update(optimizer)
             case hooks.UpdateStarted(optimizer) if self.stack.owns_update and self._trains(optimizer):
-                # The stack caches them for the audits, even if this step is not recorded.
+                # Cache the gradients for the audits, even if this step is not recorded.
                 self.stack.gradients()
             case hooks.OptimizerRuns(optimizer, running) if self._trains(optimizer):
                 running = running if self.stack.owns_update else optimizer
@@ -177,7 +177,7 @@ class StepMachine:
         return any(bool(real_entries(gradient).any()) for gradient in self.stack.gradients().values())
 
     def _discard(self) -> None:
-        """Handles gradients cleared without an update. They count as a step if bad, or if there is no optimizer."""
+        """Handles gradients cleared without an update: a step only if they are nonfinite, or no optimizer exists."""
         self._read_late()
         if self.state is not State.UPDATING and (
             self._commit or self._commit_measurement(only_if_bad=bool(self.optimizers))
@@ -194,7 +194,7 @@ class StepMachine:
         self._scaler, self._autograd_losses, self._stepped_optimizers = event.scaler, None, set()
         self._passes += 1
         self._was_read = self._lacks_backward = False
-        # An early commit means that they are bad already.
+        # An early commit means that the gradients are nonfinite already.
         if self._is_manual or self.state is not State.COMMITTED:
             self.state = State.ACCUMULATING
 
@@ -323,7 +323,7 @@ class StepMachine:
         )
 
     def _read_late(self) -> None:
-        """Reads back the pending measurement, and sends the events that were held for it."""
+        """Reads the pending measurement back from the GPU, and sends the events that were delayed until then."""
         if not self._pending:
             return
         (measurement, read, read_loss), held, self._pending, self._held_events = (
@@ -399,7 +399,7 @@ class StepMachine:
         self.state = State.UPDATING
 
     def _commit_for(self, optimizer: Optimizer) -> events.Committed | None:
-        """The commit whose gradients this optimizer uses. None in manual mode if it has used them before."""
+        """The final measurement of the gradients that this optimizer uses. In manual mode, None if it has used them."""
         return (
             None
             if self._is_manual and id(optimizer) in (self._stepped_optimizers or ())

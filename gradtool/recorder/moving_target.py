@@ -63,7 +63,7 @@ def _last_models(backward: Call) -> Iterator[tuple[Call, bool]]:
 
 
 def _has_other_inputs(trained: Call, other: Call) -> bool:
-    """Whether two calls share no input. A teacher or a reference model gets the same inputs as the model."""
+    """Whether two calls share no input. That rules out a teacher or a reference model, which gets the same inputs."""
     given = (
         {id(leaf.tensor) for call in with_ancestors([root]) for leaf in call.externals()}
         for root in (trained, other)

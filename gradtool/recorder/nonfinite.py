@@ -222,7 +222,7 @@ class NonfinitePolicy:
         """Hides the gradients of a skipped step, makes a backup, or replays before a NaN reaches the weights."""
         if commit and commit is self._skipped:
             for weight in optimizer_params(optimizer):
-                if self._stack.owns_update:  # the library may use the buffer again
+                if self._stack.owns_update:  # the framework may use the buffer again
                     self._withheld.append((weight, weight.grad))
                 weight.grad = None  # with a zero gradient, momentum and decay would still move it
         elif self._backup:
@@ -342,7 +342,7 @@ class NonfinitePolicy:
 
 
 def _receives_nonfinite(optimizer: Optimizer) -> bool:
-    """Whether the optimizer will apply a nonfinite gradient. A fused one with `found_inf` skips it."""
+    """Whether the optimizer will apply a nonfinite gradient. False for a fused one that `found_inf` makes skip."""
     gradients = (weight.grad for weight in optimizer_params(optimizer))
     return getattr(optimizer, "found_inf", None) is None and any(map(count_nonfinite, gradients))
 

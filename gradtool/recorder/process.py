@@ -1,4 +1,4 @@
-"""The hooks and the tape, of which a process has one set that all its recorders share."""
+"""The torch hooks and the tape of recorded calls. A process has one of each, shared by all its recorders."""
 
 from __future__ import annotations
 

@@ -127,11 +127,11 @@ class RankSync:
         return self._store.decide(topic, proposal, timeout) if self._store else proposal
 
     def agree(self, topic: Hashable, ranks: Collection[int], timeout: float | None) -> bool:
-        """A barrier that returns whether all ranks arrived in time, the same on each. A `timeout` of None refuses."""
+        """A barrier that returns whether all ranks arrived in time, the same on each. `timeout=None` makes it fail."""
         return self._store.agree(topic, len(ranks), timeout) if self._store else timeout is not None
 
     def decision_on(self, topic: Hashable) -> Any:
-        """The result of `decide` on this topic, or None if no rank has proposed yet. It does not wait."""
+        """The proposal that won on this topic, or None if no rank has proposed yet. It does not wait."""
         return self._store.decision_on(topic) if self._store else None
 
     def is_first_to(self, topic: Hashable) -> bool:

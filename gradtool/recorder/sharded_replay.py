@@ -1,6 +1,6 @@
 """Lets the ranks of a sharded model replay a step together.
 
-The ranks all-gather the whole weights, and each replays its own batch with the library's hooks off. Tensor parallel
+The ranks all-gather the whole weights, and each replays its own batch with the sharding hooks off. Tensor parallel
 keeps its slices. Before the gather, and before each collective inside the step, the ranks confirm through the
 key-value store that all are present. If one is not, none starts the collective.
 """

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 
 class StepCount:
-    """The current step: a framework's, if `given`, or else a count of updates from 0 or from where a run resumes.
+    """The current step: the framework's own number, or else a count of updates from 0 or from where a run resumes.
 
     A resumed run continues after the journal's step that produced its weights, or else from the count in the
     optimizer's loaded state. The journal is preferred: SGD has no count, and Adam's misses skipped steps.
@@ -59,7 +59,7 @@ class StepCount:
         self._fingerprint, self._step_after = fingerprint, None if self._step else step_after
 
     def new_weights(self) -> Callable[[], str | None] | None:
-        """Launches the weights' fingerprint. Reading it gives None if the weights have not changed since the last."""
+        """Starts fingerprinting the weights. The returned function gives None if they are the same as last time."""
         return partial(self._if_new, self._fingerprint()) if self._fingerprint else None
 
     def _if_new(self, fingerprint: Callable[[], str]) -> str | None:

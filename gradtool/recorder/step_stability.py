@@ -37,7 +37,7 @@ _SPAN_SHARE = 0.75
 
 
 class _Launched(NamedTuple):
-    """A step's inputs to this listener. They are taken early, since a late measurement arrives after the update."""
+    """What the stability signals need of a step. It is taken early, since GPU statistics arrive after the update."""
 
     logits: Callable[[], StepStability]
     moments: Callable[[], Mapping[int, float]]
@@ -152,7 +152,7 @@ class StabilityListener:
         )
 
     def _has_baseline(self, measurement: events.Measurement) -> bool:
-        """Whether spikes can be judged. Unfreezing weights raises the norm, so its history then starts over."""
+        """Whether a spike can be judged yet. Unfreezing weights raises the norm, so it restarts the norm history."""
         norms, _ = self._history[measurement.turn]
         if not self._trained.issuperset(names := measurement.figures.layout.names):
             self._trained.update(names)
@@ -197,7 +197,7 @@ class StabilityListener:
         return spike
 
     def _sample_rise(self, shares: Floats, *, is_ordinary: bool) -> float | None:
-        """This step's lead, as a multiple of the second largest lead of recent ordinary steps."""
+        """How far one sample dominates: the largest over the median share, relative to recent steps' second highest."""
         lead = float(shares.max() / (median_low(shares.tolist()) or math.nan))
         if is_ordinary and math.isfinite(lead):
             self._leads.append(lead)
@@ -211,7 +211,7 @@ def _norms_of(measurement: events.Measurement) -> dict[str, float]:
 
 
 def _span_of(shares: Floats | None) -> Span | None:
-    """The shortest span of positions with 3/4 of a sample's gradient, or None if it covers over half of them."""
+    """The shortest range of positions with 3/4 of a sample's gradient, or None if it covers over half of them."""
     if shares is None or not np.isfinite(shares).all():
         return None
     sums = np.concatenate([[0], np.maximum(shares, 0).cumsum()])

@@ -16,7 +16,7 @@ PERIODIC, SPIKE, OVERFLOW, NONFINITE = "periodic", "spike", "overflow", "nonfini
 
 
 class Triggers:
-    """Each kind of trigger has its own cooldown, so that a spike or an overflow does not hide a NaN after it."""
+    """Picks the steps to dump. Each trigger has its own cooldown, so a spike or an overflow cannot hide a later NaN."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings

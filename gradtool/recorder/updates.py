@@ -135,7 +135,7 @@ class UpdateCheck:
                         self._backup.drop_update()
 
     def note_nonfinite_weights(self) -> bool:
-        """Returns whether any weight has turned nonfinite, of a known cause. Such weights are not reported again."""
+        """Marks the weights that are now nonfinite as explained, so none is reported again. Returns whether any is."""
         if not self.has_nonfinite_weights and (names := self._newly_nonfinite(self._stack.values())):
             self._known_nonfinite, self.has_nonfinite_weights = {*(self._known_nonfinite or ()), *names}, True
         return self.has_nonfinite_weights
@@ -219,7 +219,7 @@ class UpdateCheck:
         return False
 
     def _names_to_check(self, measurement: events.Measurement) -> Sequence[str]:
-        """Every nth of the weights that have gradients, from an offset that rotates with each update."""
+        """The weights to check now: every nth of those with gradients, from an offset that rotates with each update."""
         names = measurement.figures.layout.names
         parts = min(
             _MOST_PARTS, (measurement.figures.total.numel + _TENSOR_COST * len(names)) // _PART_ELEMENTS + 1

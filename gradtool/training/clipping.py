@@ -48,7 +48,7 @@ def _gradients(parameters: TensorOrTensors, limit: float, *, by_norm: bool) -> l
 
 
 def _scale_jointly(tensors: Sequence[Tensor], total: Summary, rule: NormStrategy) -> bool:
-    """Scales the tensors by one factor, and returns whether it did. A nonfinite norm is skipped, and not learned."""
+    """Scales the tensors by one factor, and returns whether it did. A nonfinite norm changes no tensor or state."""
     if not tensors or not math.isfinite(total.norm(rule.norm_type)):
         return False
     (scale,) = rule.scales([total])

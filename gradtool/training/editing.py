@@ -61,7 +61,7 @@ def _chunk_data(engine: Engine, chunk: Chunk[Tensor]) -> Bytes:
 
 
 def _row_layout(values: Tensor) -> RowLayout:
-    """The row layout in the elements that `_chunks` uses: a complex128 or complex32 value counts as two."""
+    """The tensor's row layout for the engine, which counts a complex128 or complex32 value as two elements."""
     width = RowLayout.of(values.shape).width
     return RowLayout(0, width if values.dtype in STORED_TYPES else 2 * width)
 

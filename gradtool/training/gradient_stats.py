@@ -67,7 +67,7 @@ def _dtype_name(dtype: torch.dtype) -> str:
 def local_figures(
     gradients: Mapping[str, Tensor], rank: int, table: SummaryTable | None = None
 ) -> GradientStats:
-    """Measures this rank's shard of each gradient. Pass `table` if they have been measured already."""
+    """Measures this rank's shard of each gradient. Pass their summaries as `table` if they are already known."""
     layout, parts = layout_of(gradients), list[Any](gradients.values())
     holders, terms = [rank] * len(parts), {}
     for at in live.dtensor_positions(parts):
@@ -95,7 +95,7 @@ def _mesh_ranks(mesh: Any) -> NDArray[Any]:
 
 
 def combined(parts: Sequence[GradientStats]) -> GradientStats:
-    """Merges the ranks' results into those of whole tensors. Among replicas, the one with most NaN and Inf is kept."""
+    """Merges the ranks' statistics into those of whole tensors. Of replicas, the one with most NaN and Inf is kept."""
     dtype_and_shape: dict[str, tuple[str, tuple[int, ...]]] = {}
     for layout in dict.fromkeys(part.layout for part in parts):
         dtype_and_shape |= zip(layout.names, zip(layout.dtypes, layout.shapes, strict=True), strict=True)

@@ -48,7 +48,7 @@ class TensorGroup(NamedTuple):
         return TensorGroup._make([column[at] for at in indices] for column in self)
 
     def native(self) -> NativeList | None:
-        """The group for the C kernels; None on a GPU, or if the kernels are not built."""
+        """These tensors as a list for the C kernels; None on a GPU, or if the kernels are not built."""
         if not (engine := live.native_engine(self.device)):
             return None
         from gradtool.engines.native_lists import NativeList
@@ -56,13 +56,13 @@ class TensorGroup(NamedTuple):
         return NativeList(engine, SpanTable.of(STORED_TYPES[self.dtype], self.addresses, self.sizes))
 
     def fused(self, request: Request) -> TritonList | None:
-        """The group for the Triton kernels; None if they cannot be used."""
+        """These tensors as a list for the Triton kernels; None if Triton cannot be used."""
         kernels = live.triton_kernels(self.device)
         dtype = STORED_TYPES[self.dtype]
         return kernels.list_of(dtype, self.addresses, self.sizes, request) if kernels else None
 
     def queued(self, request: Request) -> TritonList | TorchList | None:
-        """The group for Triton, or else for torch's foreach operations; None if neither can avoid a sync."""
+        """These tensors as a list for Triton, or else for torch's foreach operations; None if both would sync."""
         if self.dtype not in torch_lists.DTYPES or not live.is_queued(self.device):
             return None
         # For other orders, torch's foreach norm would make a float64 copy of each tensor.

@@ -50,7 +50,7 @@ def listed(tensors: TensorOrTensors) -> list[Tensor]:
 
 @without_function_modes()
 def has_meta(tensors: Iterable[Tensor]) -> bool:
-    """Whether any is a meta tensor. As in torch, tensor results are then meta too, and numeric results raise."""
+    """Whether any tensor is on the meta device. As in torch, tensor results are then meta, and numeric ones raise."""
     return any(tensor.is_meta for tensor in tensors)
 
 

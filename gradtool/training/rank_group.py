@@ -44,7 +44,7 @@ class RankGroup:
         return None if len(self.ranks) == self.world else self.first
 
     def spanning(self, groups: Iterable[frozenset[int]], *, is_sharded: bool) -> RankGroup:
-        """Extends the ranks with those of some process groups, each of which must contain this rank."""
+        """A copy that also has the ranks of these process groups, each of which must contain this rank."""
         ranks = frozenset(self.ranks)
         for group in sorted(groups, key=lambda group: (-len(group), sorted(group))):
             ranks = _spanned(ranks, group, self.rank or 0, self.world)
@@ -83,7 +83,7 @@ def rank_group_of(model: nn.Module, wrapper: nn.Module | None = None) -> RankGro
 
 
 def _spanned(ranks: frozenset[int], group: frozenset[int], rank: int, world: int) -> frozenset[int]:
-    """Joins two sets of ranks. Sets that cross at this rank are two axes of a grid, as in tensor parallel with DDP."""
+    """Joins two sets of ranks. If they cross at this rank they are axes of a grid, so the whole grid is returned."""
     if group <= ranks:
         return ranks
     grid = frozenset(row + column - rank for row in ranks for column in group)

@@ -24,7 +24,7 @@ class JointNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(p: float, *tensors: Tensor) -> tuple[Tensor, frozenset[int]]:
-        """Returns the norm, and the positions of the tensors that get a gradient. As in torch, none do at 0."""
+        """Returns the p-norm, and the indices of the tensors that get a gradient: none if p or the norm is 0."""
         if live.has_meta(tensors):
             return as_scalar(math.nan, tensors), frozenset()
         table, total = measure(tensors, p)

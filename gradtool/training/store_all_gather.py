@@ -119,12 +119,12 @@ class StoreAllGather:
         return decision
 
     def agree(self, topic: Hashable, ranks: int, timeout: float | None) -> bool:
-        """Whether `ranks` ranks arrive within `timeout` seconds. All get the same answer. None is a veto."""
+        """A barrier for `ranks` ranks: whether all arrive in time, the same on each. `timeout=None` makes it fail."""
         key = self._key(("came", topic), None)
         is_last = timeout is not None and self._try(lambda store: store.add(key, 1), 0) == ranks
         self._expire(key)
         return self.decide(topic, is_last, 0 if is_last else timeout or 0) and not self.has_failed
 
     def decision_on(self, topic: Hashable) -> Any:
-        """The result of `decide` if some rank has already called it for this topic, and otherwise None."""
+        """The proposal that won on this topic, or None if no rank has proposed yet. It does not wait."""
         return self.decide(topic, None) if self._has(self._key(topic, None)) else None

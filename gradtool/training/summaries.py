@@ -35,7 +35,7 @@ def _blocks(values: Tensor) -> Iterable[Tensor]:
 
 
 def _as_spans(block: Tensor) -> tuple[Tensor, DType, list[int]]:
-    """A block's bytes, its dtype and the lengths of its spans."""
+    """A block's bytes, its dtype, and the lengths of the spans (fixed-size slices) that it is summarized in."""
     values = live.measurable(block)
     dtype = STORED_TYPES[values.dtype]
     return as_bytes(values), dtype, spans_of(values.nbytes * 8 // dtype.bits)

@@ -45,7 +45,7 @@ class _Fit(NamedTuple):
 
 
 def relate(diffs: Sequence[TensorDiff], precisions: Iterable[Precision], *, may_hide: bool) -> Relation:
-    """Tries `precisions` in turn, finest first. `may_hide` means that the real one may be coarser than all of them."""
+    """The verdict from the finest precision that explains the diffs. With `may_hide`, a coarser one may be in use."""
     has_relus = _has_relus(diffs)
     tried = []
     for precision in precisions:
@@ -84,7 +84,7 @@ def _typical_ratio(diffs: Iterable[TensorDiff]) -> float:
 
 
 def _best_fit(diffs: Sequence[TensorDiff], precision: Precision, has_relus: bool, limit: float = 1.0) -> _Fit:
-    """Tries the typical factor of all tensors, then no factor, then the factor of the tensors nearest to the loss."""
+    """Finds the factor from A to B that explains most tensors. Tries the typical one, 1, then that nearest the loss."""
 
     def fit(factor: float) -> _Fit:
         noise = Noise(precision).with_relu_flips(diffs, factor) if has_relus else Noise(precision)

@@ -33,7 +33,7 @@ _SUMMED_BITS = 8  # the extra significant bits of a sum over some tens of micro-
 
 
 def precision_of_storage(tensors: list[Tensor]) -> Precision:
-    """The precision of the narrowest stored dtype. Those below 16 bits count as bf16."""
+    """The precision of the narrowest stored dtype. Dtypes below 16 bits count as bf16."""
     bits = min(
         (tensor.dtype.encoding.mantissa_bits + 1 for tensor in tensors if tensor.dtype.encoding), default=53
     )

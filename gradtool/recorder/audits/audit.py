@@ -84,7 +84,7 @@ class Audit:
         self.model = model
 
     def after_module(self, module: nn.Module, args: Any, result: Any) -> Report | None:
-        """Called in the first steps of a window only, as is `on_graph`, and not for calls inside compiled code."""
+        """Called after a module returns, outside compiled code. Like `on_graph`, only in a window's first steps."""
         return None
 
     def on_graph(self, graph: LossGraph) -> Report | None:
@@ -109,7 +109,7 @@ class Audit:
         return None
 
     def after_update(self, optimizer: Optimizer, has_run: bool) -> Report | None:
-        """Called for every optimizer, even another model's. `has_run` says whether `before_update` preceded it."""
+        """Called after any optimizer's step, even another model's. `has_run` is true if `before_update` was called."""
         return None
 
     def on_scheduler(self, scheduler: Any) -> Report | None:
@@ -119,7 +119,7 @@ class Audit:
         return None
 
     def at_end(self, is_complete: bool) -> Report | None:
-        """`is_complete` is False if an exception or gradtool ended the script."""
+        """Called when the script ends. `is_complete` is False if an exception or gradtool cut it short."""
         return None
 
 

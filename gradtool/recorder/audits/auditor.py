@@ -101,7 +101,7 @@ class Auditor:
             case hooks.Clipping() if not self._is_nonfinite:
                 self._call("on_clip", event)
             case hooks.UpdateStarted(optimizer) if model.stack.owns_update:
-                self._before_update(optimizer)  # the library frees the gradients before its optimizer runs
+                self._before_update(optimizer)  # the framework frees the gradients before its optimizer runs
             case hooks.OptimizerRuns(optimizer) if not model.stack.owns_update:
                 self._before_update(optimizer)
             case hooks.UpdateFinished(optimizer):
@@ -115,7 +115,7 @@ class Auditor:
                 self._call("at_end", not (error or is_cut_short))
 
     def _trains_model(self, optimizer: Optimizer) -> bool:
-        """A `Recorder` knows no optimizer if all hold master weights. Then any optimizer counts as the model's."""
+        """Whether the optimizer trains this model. If none is known to, as with master weights, any counts."""
         return optimizer in self.model.optimizers or not self.model.optimizers
 
     def _before_update(self, optimizer: Optimizer) -> None:
@@ -138,7 +138,7 @@ class Auditor:
             self._watch_modules(self._is_inspected)
 
     def _start_window_if_changed(self, measurement: events.Measurement) -> None:
-        """Starts a window if a trait of the step has a new value. Each trait has its own budget of windows."""
+        """Starts auditing again at a spike, or if the step has changed. Each kind of change has its own budget."""
         model, stack, rows = self.model, self.model.stack, measurement.figures.table.rows
         traits = (
             measurement.is_spike and measurement.step,

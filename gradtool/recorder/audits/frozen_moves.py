@@ -60,9 +60,7 @@ class FrozenMoves(Audit):
             self._had_gradient[key] = sample != 0
 
     def on_graph(self, graph: LossGraph) -> None:
-        """A weight's hook may zero entries before `.grad` is set, so read the gradient from the node that computes
-        it.
-        """
+        """Reads each hooked weight's gradient at the node that computes it, before the script's hook can zero it."""
         self._awaits_read = True
         if self.model.stack.is_sharded:  # a shard's sample has other entries than the full gradient's
             return
@@ -112,7 +110,7 @@ class FrozenMoves(Audit):
         return {id(weight) for weight in weights if weight.requires_grad} & update.trained.keys()
 
     def _moved_entries(self, update: Update) -> list[int]:
-        """The ids of the weights that change where their gradient is zeroed. A changing mask is gradient dropout."""
+        """The ids of weights that move where their gradient is zeroed. A changing mask is dropout, so is ignored."""
         moved = []
         before = {key: self._had_gradient.pop(key) for key in update.trained if key in self._had_gradient}
         for key in before if before and self.model.has_gradient(update.trained.values()) else ():
@@ -132,7 +130,7 @@ class FrozenMoves(Audit):
         return moved
 
     def _moved_weights(self, update: Update) -> list[int]:
-        """The ids of the frozen weights that change under an old gradient. Master weights get new gradients."""
+        """The ids of frozen weights that move on a zero or stale gradient. That leaves out master weights."""
         frozen = [key for key, weight in update.trained.items() if not weight.requires_grad]
         for key in frozen:
             if key in update.values and key in update.gradients:

@@ -46,7 +46,7 @@ class Epoch:
 
     @property
     def length(self) -> int | None:
-        """The number of batches. This runs the user's `__len__`, so ask only when a report depends on it."""
+        """The number of batches. It runs the user's `__len__`, so read it only when a report depends on it."""
         with suppress(TypeError, NotImplementedError):  # a stream has none
             return len(self.batch_sampler)
         return None

@@ -111,7 +111,7 @@ class LossInput(Audit):
         return operation_of(source)
 
     def _calls_kl_div(self) -> bool:
-        """The graph alone cannot tell, since kl_div's is that of any `a - b * p`."""
+        """Whether the step calls `kl_div`. The autograd graph cannot tell, since it looks like any `a - b * p`."""
         return self._has_kl_module or self.model.last_call("kl_div") is not None
 
     def _fault_of(self, node: Any) -> _Message | None:

@@ -107,7 +107,7 @@ class AuditedModel:
         return find_models(others, dict(process_hooks().tape.called), {}).models if others else []
 
     def names_of(self, weights: Iterable[Tensor]) -> list[str]:
-        """Names the weights, the model's first. Another module's get its class as a prefix, if the model is in use."""
+        """Names the weights, the recorded model's first. Other modules' get a class prefix if the model is in use."""
         wanted = {id(weight): weight for weight in weights}
         names = self.names_by_id(wanted)
         for weight in self.stack.weights.values():

@@ -74,7 +74,7 @@ class NoGradient(Audit):
         self._missed_updates: Counter[int] = Counter()  # in a row
         self._last_run: dict[int, tuple[str, Site]] = {}  # a key of _REASONS, and the line that used them
         self._unfollowed: set[int] = set()  # no trained module has run after theirs
-        self._in_graph: set[int] = set()  # used only where a library fills missing gradients with zeros
+        self._in_graph: set[int] = set()  # used only where a framework fills missing gradients with zeros
         self._first_values: dict[int, Sample] = {}
         self._cut_nodes: set[Any] = set()  # autograd nodes of this forward pass with no trained weight below
         self._empty_backward: Site | None = None  # the last backward call, if it gave no weight a gradient

@@ -140,7 +140,7 @@ class NoOptimizer(Audit):
         return self._explain(unchanged, update, is_long=count == _UPDATES)
 
     def _explain(self, unchanged: dict[int, Tensor], update: Update, *, is_long: bool) -> Report | None:
-        """Looks for a second sign that the weights were left out by mistake. `is_long` means after `_UPDATES`."""
+        """Reports weights that never change, if there is a second sign of a mistake. Some signs need `is_long`."""
         site, model = setup.optimizers.site_of(update.optimizer), self.model
         place = f"at {shown_path(site.line[0])}:{site.line[1]}" if site.line else "earlier"
         created = f"No optimizer holds them. The optimizer in use was created {place}"

@@ -27,7 +27,7 @@ class Peer(Generic[Value]):
         self._pending.append((value, posted))
 
     def pairs(self, *, is_last: bool = False) -> Iterator[tuple[Value, Value]]:
-        """Yields this rank's value and the peer's, for each pending update that the peer has posted too."""
+        """Yields (this rank's value, the peer's value) for each pending update that the peer has posted too."""
         while self._pending:
             local, posted = self._pending[0]
             timeout = Timeouts.brief / _MAX_PENDING * is_last

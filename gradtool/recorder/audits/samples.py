@@ -20,7 +20,7 @@ _SMALL_BYTES = 1 << 15
 
 
 def _sampled_entries(tensor: Any, entries: int) -> Tensor | None:
-    """None if this rank has no dense values: the tensor is sparse, quantised or lazy, or FSDP has freed it."""
+    """A sample of this rank's entries. None if the tensor is sparse, quantised or lazy, or FSDP has freed it."""
     if tensor is None or torch.nn.parameter.is_lazy(tensor):
         return None
     part = live.local(tensor)
@@ -84,7 +84,7 @@ def checksum_of(tensors: Iterable[Tensor]) -> str | None:
 
 
 def launch_checksum(tensors: Iterable[Tensor]) -> Callable[[], str | None]:
-    """Starts `checksum_of`, and returns a function that waits for the result."""
+    """Starts hashing a batch, and returns a function that waits for the hash."""
     parts, others = [], dict[int, Tensor]()
     for tensor in tensors:
         # This runs at every step, and reading a small tensor's bytes is faster than any torch call.

@@ -82,7 +82,7 @@ class StateLost(Audit):
         return first if is_counted and first > 1 and earlier.lines(first - 1, 1) else None
 
     def _line_with_weights(self) -> Line | None:
-        """The journal's line of the step that left the weights that this attempt began with."""
+        """The journal's line for the step that produced the weights with which this attempt began."""
         return self.model.journal.earlier.line_with(WEIGHTS_AFTER, self._fingerprint or "")
 
     def before_update(self, update: Update) -> Report | None:
@@ -151,7 +151,7 @@ class StateLost(Audit):
             yield from self._check_data(resumed, *(_column(lines, BATCH) for lines in (recent, later, now)))
 
     def _check_weights(self, start: list[Line], recent: list[Line], now: list[Line]) -> Iterator[Report]:
-        """Different weights may be a rounded or averaged copy, so it is certain only if the loss has risen."""
+        """Reports weights that differ from the journal's. They may be rounded, so it is certain only if loss rose."""
         if not recent[-1].get(WEIGHTS_AFTER) or self._line_with_weights():
             return
         first, before, after = (_column(lines, "loss") for lines in (start, recent, now))
@@ -198,7 +198,7 @@ class StateLost(Audit):
             yield self._report("the position in the data", detail, advice, is_certain=not is_epoch_over)
 
     def _are_whole_epochs(self, steps: int) -> bool:
-        """Whether so many steps are whole epochs, of the DataLoader or of the tensor that a batch is sliced from."""
+        """Whether so many steps make whole epochs, of the DataLoader or of the tensor that batches are cut from."""
         if epoch := self.model.loaders.epoch:
             lengths = [(epoch.length or 0) / max(1, epoch.position // _STEPS)]
         else:

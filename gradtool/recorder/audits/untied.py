@@ -63,7 +63,7 @@ class Untied(Audit):
         return None
 
     def _ties(self) -> Iterator[tuple[Tensor | None, Tensor | None, str, Site, bool]]:
-        """Yields two weights that should be tied, the evidence, its line, and whether that is certain."""
+        """Yields each two weights that should be tied, with the evidence, its line, and whether the tie is certain."""
         modules = [module for _, module in self.model.stack.modules]
         for module in modules:
             if getattr(vars(module).get("config"), "tie_word_embeddings", False):

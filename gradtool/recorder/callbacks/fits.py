@@ -1,4 +1,4 @@
-"""Describes a Trainer or Lightning run as a Fit, without importing either library."""
+"""Describes a Trainer or Lightning run as a Fit, without importing either framework."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def trainer_fit(model: nn.Module, optimizer: Any, state: Any, args: Any) -> Fit:
 
 
 def lightning_fit(trainer: Any) -> Fit:
-    """Measures the gradients after `unscale_`, so that the dumps hold what Lightning's own hooks see."""
+    """Describes a Lightning run. Gradients are measured after `unscale_`, to match what Lightning's hooks see."""
     module = trainer.lightning_module
     step, arguments = partial(lightning_step, trainer), lambda: {"hparams": module.hparams}
     return Fit(module, trainer.optimizers, step, arguments, measures_unscaled=True)

@@ -113,7 +113,7 @@ def _hashed_values(tensor: Tensor) -> Tensor:
 
 
 def _sample_hashes(rows: Mapping[str, Hashes], mask: NDArray[np.bool_] | None) -> dict[str, Hashes]:
-    """Each sample's hash, by input. Each includes the first input's, so swapped labels show and cannot be guessed."""
+    """Hashes each sample of each input. The first input's hash is mixed in, so swapped labels show and stay secret."""
     hashes: dict[str, Hashes] = {}
     for name, values in rows.items():
         factors = _factors()[: values.shape[1]]

@@ -52,7 +52,7 @@ def merge_output_sums(parts: Iterable[Mapping[str, OutputSums]]) -> dict[str, Ou
 
 
 class OutputWatcher:
-    """Belongs to the process and not to a recording, since a recording begins only after the first backward pass."""
+    """Measures module outputs. It is per process, since a recording begins only after the first backward pass."""
 
     def __init__(self, hooks: CallHooks, is_training: Callable[[], bool]) -> None:
         self._hooks, self._is_training = hooks, is_training
@@ -61,7 +61,7 @@ class OutputWatcher:
         self.is_smooth = False  # whether the latest backward pass's graph is known to be smooth
 
     def switch(self, requester: object, is_on: bool) -> None:
-        """Adds or removes a requester. The watcher is on while it has any."""
+        """Turns measuring on or off for one requester. Outputs are measured while any requester wants them."""
         (self._requesters.add if is_on else self._requesters.discard)(id(requester))
         self._hooks.switch_watcher(self._measure, bool(self._requesters))
 
@@ -100,7 +100,7 @@ class OutputWatcher:
 def output_sums(
     calls: Iterable[ModuleCall], modules: Iterable[tuple[str, nn.Module]]
 ) -> dict[str, OutputSums]:
-    """The sums by module name, in the order of return. Of wrappers that share a name, the innermost counts."""
+    """The outputs' sums of squares by module name, in order of return. Of nested wrappers, the innermost counts."""
     known = {id(module): (name, type(module).__name__) for name, module in reversed(list(modules))}
     chosen: dict[str, int] = {}
     kept = [

@@ -29,7 +29,7 @@ class StepSums:
 def record_of(
     all_ranks: Sequence[StepSums], rank_group: Sequence[StepSums], names: Sequence[str], prefix: str
 ) -> tuple[dict[str, Any], Floats | None]:
-    """The journal line's fingerprint keys, and the weights' statistics. `rank_group` has this rank's sums first."""
+    """The journal's fingerprints and weight statistics, from all ranks' sums. `rank_group` has this rank's first."""
     record, figures = dict[str, Any](), None
     if any(sums.batch.samples and not sums.batch.is_guessable for sums in all_ranks):
         record[stored.INPUTS] = merge_batch_sums(sums.batch for sums in all_ranks).as_record()

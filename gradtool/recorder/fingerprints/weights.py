@@ -36,7 +36,7 @@ class WeightSums(NamedTuple):
 
     @np.errstate(all="ignore")
     def figures(self) -> Floats:
-        """A row each for the L2 norm, the fingerprint and the update's L2 norm. NaN is unknown; Inf, nonfinite."""
+        """Rows of the weights' L2 norms, fingerprints and update norms. NaN means unknown, and Inf nonfinite."""
         squares, signed, changes = self.sums / self.counts * self.numel
         # With this scale, two fingerprints differ by about the norm of the two weights' difference.
         fingerprint = signed * np.sqrt(np.minimum(self.numel, WEIGHT_ENTRIES) / self.numel)
@@ -105,7 +105,7 @@ class WeightSampler:
     @live.without_function_modes()
     @torch.no_grad()
     def launch(self, parts: Mapping[str, Tensor]) -> Callable[[], Floats]:
-        """Launches the copy of all weights' sampled entries, concatenated."""
+        """Starts copying all weights' sampled entries to the host, concatenated."""
         picked = [
             parts[name] if positions is None else parts[name].take(positions)
             for name, positions in zip(self._names, self._positions, strict=True)
@@ -127,7 +127,7 @@ class WeightSampler:
         return WeightSums(self._names, self._numel, sums, np.tile(self._counts.astype(float), (3, 1)))
 
     def exact_sums(self, parts: Mapping[str, Tensor]) -> WeightSums:
-        """Like `sums`, but with the exact norm of each whole weight, so that a change of a few rows shows."""
+        """The weights' sums with exact norms in place of sampled ones, so that a change of a few rows shows."""
         found = self.sums(self.launch(parts)())
         table = summarize([parts[name].detach() for name in self._names], Request((2.0,)))
         found.sums[0], found.counts[0] = table.norms(2) ** 2, table.rows[:, NUMEL]

@@ -48,7 +48,7 @@ def _classify(module_type: type) -> tuple[Kind, bool]:
 
 class CallListener(Protocol):
     def run_call(self, kind: Kind, function: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Runs and returns `run(*args, **kwargs)`. `function` is what a replay would call instead."""
+        """Makes the call through `run`, and returns its result. A replay would call `function` instead."""
 
     def run_function(self, use: Use, function: Any, args: Any, kwargs: Any) -> Any:
         """Runs a torch function, and returns its result."""
@@ -117,12 +117,12 @@ class CallHooks(TorchFunctionMode):
             self.watchers = [other for other in self.watchers if other != watcher] + [watcher] * is_on
 
     def watch_modules(self, watcher: Watcher, modules: Iterable[int]) -> None:
-        """Sets the ids of the modules whose calls this watcher gets, replacing its earlier ones."""
+        """Sends this watcher the calls of the modules with these ids, in place of those that it watched before."""
         others = {key: other for key, other in self._module_watchers.items() if other != watcher}
         self._module_watchers = others | dict.fromkeys(modules, watcher)
 
     def switch_call_patches(self, is_on: bool) -> None:
-        """Switches `call_patches`. They stay off outside an outermost call, and wherever code may be compiled."""
+        """Turns on or off the patches for the inside of an outermost call. They stay off where code may be compiled."""
         for patch in self.call_patches:
             patch.switch(is_on and self._is_unpatched is False)
 
@@ -131,7 +131,7 @@ class CallHooks(TorchFunctionMode):
             patch.switch(on)
 
     def pop_mode(self) -> bool:
-        """Removes the mode from this thread's stack, and returns whether it was there."""
+        """Removes this TorchFunctionMode from the thread's mode stack, and returns whether it was there."""
         if not function_modes():
             return False
         top = pop_function_mode()
@@ -220,7 +220,7 @@ class CallHooks(TorchFunctionMode):
             self.push_mode()
 
     def _unpatch(self) -> None:
-        """Removes the patches for the rest of the current call, since something is about to be compiled."""
+        """Removes gradtool's patches for the rest of the current call, since something is about to be compiled."""
         if self._is_unpatched is False:
             self._is_unpatched = True
             self._switch_entry_patches(False)
@@ -247,7 +247,7 @@ class CallHooks(TorchFunctionMode):
         return result
 
     def _notify_watchers(self, module: nn.Module, args: Any, result: Any) -> None:
-        """Passes a finished module call to the watchers. The mode must be off."""
+        """Passes a finished module call to the watchers. The TorchFunctionMode must be popped first."""
         if not self.is_transformed():
             for watcher in self.watchers:
                 watcher(module, args, result)

@@ -36,7 +36,7 @@ class NonfiniteLossRead(Event):
 
 
 class LossSkipped(Event):
-    """The script has skipped the backward pass of that loss, and calls its model again."""
+    """The script has skipped the backward pass of a nonfinite loss, and calls its model again."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class UpdateStarted(Event):
 
 @dataclass(frozen=True)
 class OptimizerRuns(Event):
-    """Follows UpdateStarted, unless a scaler skips the update. A library may run it once for each part of a model."""
+    """Follows UpdateStarted, unless a scaler skips the update. A framework may send one for each model part."""
 
     optimizer: Optimizer
     running: Optimizer  # `optimizer`, or an inner one that it calls

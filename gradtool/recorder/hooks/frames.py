@@ -28,7 +28,7 @@ class Site(NamedTuple):
         return self.user or self.library
 
     def within(self, outer: Site) -> Site:
-        """This site, completed from `outer` if it has no line of the user's."""
+        """This site, with the user's line taken from `outer` if it has none of its own."""
         return self if self.user else Site(outer.user, self.library or outer.library)
 
 

@@ -29,7 +29,7 @@ _FUNCTIONS = {
 
 
 class LogitWatcher(Protocol):
-    """Each method has the signature of torch's function. It is called just before that, and only with plain tensors."""
+    """Gets the arguments of attention, softmax and cross-entropy just before torch runs them, on plain tensors only."""
 
     def on_attention(self, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> None: ...
 
@@ -56,7 +56,7 @@ class LogitHooks:
         calls.switch_call_patches(True)
 
     def _on_outermost(self, function: Any, args: Any, kwargs: Any) -> None:
-        """Handles a torch function that the loop calls outside any module."""
+        """Passes on a `cross_entropy` or `log_softmax` call that the loop makes outside any module."""
         if (name := getattr(function, "__name__", None)) in ("cross_entropy", "log_softmax"):
             self._notify(f"on_{name}", args, kwargs)
 

@@ -125,12 +125,12 @@ def is_compiled(module_type: type) -> bool:
 
 
 def compiled_child(module: Any) -> nn.Module | None:
-    """The module that `torch.compile` was given, if this is the one that it returned."""
+    """The original module inside a `torch.compile` wrapper, or None for any other module."""
     return module._orig_mod if is_compiled(type(module)) else None
 
 
 def uncompile(module: nn.Module) -> None:
-    """Undoes `Module.compile`, which torch 2.4 cannot be told to skip."""
+    """Undoes `Module.compile`, since torch 2.4 has no switch to run a compiled module eagerly."""
     vars(module).pop("_compiled_call_impl", None)
 
 
@@ -200,7 +200,7 @@ def lightning_step(trainer: Any) -> int:
 
 
 def shape_of(node: Any) -> torch.Size:
-    """The shape of the first output of an autograd node's operation. Always a scalar's in torch 2.4."""
+    """The shape of the first output of an autograd node's operation. torch 2.4 always gives a scalar's shape."""
     return torch.Size(node._input_metadata[0].shape if hasattr(node, "_input_metadata") else ())
 
 

@@ -20,7 +20,7 @@ built_modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 
 
 def watch_modules() -> None:
-    """Fills `built_modules`. Calls alone may miss a model, since a loop may call only its parts or other methods."""
+    """Tracks each module that the script builds. Calls alone may miss a model, since a loop may call only its parts."""
 
     def note(module: nn.Module, *_: Any) -> None:
         built_modules[id(module)] = module

@@ -89,7 +89,7 @@ class StepHooks:
             self.calls.push_mode()
 
     def add_patches(self, library: str, patches: Callable[[StepHooks], list[Patch]]) -> None:
-        """Installs a library's patches, once."""
+        """Installs the patches for a framework such as DeepSpeed, once."""
         if self.patches and library not in self._libraries:
             self._libraries[library] = patches(self)
             for patch in self._libraries[library]:
@@ -139,7 +139,7 @@ class StepHooks:
             return original(*args, **kwargs)
 
     def _on_conversion(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Runs `Module.to` untaped. It swaps DTensors, which fails if the tape has a weak reference to one."""
+        """Runs `Module.to` unrecorded. It swaps DTensors, which fails if the tape has a weak reference to one."""
         with self.calls.paused():
             return original(*args, **kwargs)
 
@@ -244,7 +244,7 @@ class StepHooks:
         return self.as_update(partial(inner_optimizer, optimizer), step)
 
     def as_update(self, find: Callable[[], Optimizer | None], step: Callable[[], Any]) -> Any:
-        """Reports a scaler's or a library's step, which may run the optimizer or skip it, as one update."""
+        """Reports a scaler's or a framework's step, which may run the optimizer or skip it, as one update."""
         optimizer = None
         with self.warn.on_errors():
             optimizer = None if self._mutes or self._updating else find()

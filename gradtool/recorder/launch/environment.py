@@ -24,7 +24,7 @@ class Notes(NamedTuple):
 
 
 def environment_for(settings: Mapping[str, Any], notes: str) -> dict[str, str]:
-    """The command's environment. `notes` is the path of the notes file."""
+    """The environment variables for the command, with the settings and the path of the notes file."""
     path = os.pathsep.join(filter(None, [_BOOT, os.environ.get("PYTHONPATH")]))
     return {**os.environ, "PYTHONPATH": path, _SETTINGS: json.dumps(settings), _NOTES: notes}
 

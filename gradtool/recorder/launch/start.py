@@ -56,7 +56,7 @@ class _CommandRecorder(AutomaticRecorder):
 
 
 def _end_with_the_ranks() -> None:
-    """Exits the parent of spawned ranks that `--steps` has ended, so it does not take their training for complete."""
+    """Exits the parent after `--steps` has ended its spawned ranks, so it does not take training for complete."""
     if was_cut_short():
         raise SystemExit(0)
 

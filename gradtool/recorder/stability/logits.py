@@ -80,7 +80,7 @@ class Logits:
         maxima.append(logits.amax().float())
 
     def on_softmax(self, input: Tensor, dim: int, *args: Any, **kwargs: Any) -> None:
-        """Measures a softmax whose input has a head dimension or is square, unlike a router's or a classifier's."""
+        """Notes the largest logit of a softmax that looks like attention: one with a head dimension, or square."""
         is_attention = input.ndim > 3 or (input.ndim == 3 and input.shape[1] == input.shape[2])
         if is_attention and dim in (-1, input.ndim - 1) and (maxima := self._maxima_of_caller()) is not None:
             maxima.append(input.amax().float())
@@ -120,7 +120,7 @@ class Logits:
         )
 
     def launch(self) -> Callable[[], StepStability]:
-        """Launches the read of what was measured since `clear`."""
+        """Starts copying the logit statistics to the host, and returns a function that waits for them."""
         attention = {
             name: live.host_copy(torch.stack(found).amax())
             for name, found in self._attention.items()

@@ -33,7 +33,7 @@ class SecondMoments:
     @live.without_function_modes()
     @torch.no_grad()
     def launch(self, optimizers: Iterable[Optimizer]) -> Callable[[], Mapping[int, float]]:
-        """Launches the measurement of the last update's ratio, by weight id."""
+        """Starts measuring each weight's RMS of g / sqrt(v) in the last update. The result is keyed by weight id."""
         keys, picked, settings, step = [], list[Tensor](), [], None
         for optimizer in optimizers:
             states = getattr(optimizer, "state", {})
@@ -70,7 +70,7 @@ class SecondMoments:
     def _ratios(
         self, keys: list[int], counts: NDArray[np.int64], now: Floats, settings: Floats, updates: float
     ) -> dict[int, float]:
-        """`now` has `counts[i]` entries of the i-th weight's moment, and `settings[i]` its beta2 and epsilon."""
+        """Each weight's RMS of g / sqrt(v), by id. `now` joins the samples of v; `settings` has beta2 and epsilon."""
         self._latest = keys, now
         if not (self._earlier and self._earlier[0] == keys and len(before := self._earlier[1]) == len(now)):
             return {}

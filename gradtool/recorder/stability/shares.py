@@ -162,7 +162,7 @@ class SampleGradients:
             self._running.layers[key] = read if self._kept <= _KEPT_BYTES else partial(_identity, read())
 
     def before_backward(self, first_input: Tensor | None) -> None:
-        """Starts a Pass. Samples lie along the first dimension, unless a module has `batch_first=False`."""
+        """Starts collecting a backward pass. Samples lie along dimension 0, unless a module has `batch_first=False`."""
         self._running = None
         if first_input is not None and is_plain(first_input):
             shape = first_input.shape
@@ -269,7 +269,7 @@ def _pixels(images: Tensor, output: Sequence[int]) -> Tensor:
 
 
 def _inputs(given: Tensor | None, version: int, output: torch.Size, is_convolution: bool) -> Tensor | None:
-    """A layer's projected input, or None if it is unknown. A token id is projected as a one-hot vector."""
+    """A layer's input after random projection, or None if unknown. A token id is projected as a one-hot vector."""
     if given is None or private.version_of(given) != version:
         return None
     if is_convolution:

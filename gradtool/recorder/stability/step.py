@@ -21,11 +21,11 @@ class RankSpike(NamedTuple):
     record: SpikeRecord  # without the shares
     squares: Floats | None = None  # this and `weights` are as in SampleSquares
     weights: Floats | None = None
-    details: Mapping[int, tuple[Span | None, int | None]] = {}  # the span and the hash of its top samples
+    details: Mapping[int, tuple[Span | None, int | None]] = {}  # each top sample's token range and hash
 
 
 class SpikeMerger:
-    """Merges the ranks' evidence into one SpikeRecord. The record has no hash, which could reveal a short sample."""
+    """Merges the ranks' evidence into one SpikeRecord. Sample hashes are left out, as one could reveal a short text."""
 
     def __init__(self) -> None:
         # By sample hash, the first step at which it had the largest share.
@@ -56,7 +56,7 @@ class SpikeMerger:
 
 @np.errstate(all="ignore")
 def with_update(stability: StepStability, weights: Floats, layout: Layout) -> StepStability:
-    """Adds the update's norm and largest ratio. `weights` has the rows of `WeightSums.figures`."""
+    """Adds the update's total norm, and its largest ratio to a matrix's norm. `weights` is `WeightSums.figures()`."""
     sizes, _, updates = weights
     if np.isnan(updates).all():
         return stability

@@ -1,4 +1,4 @@
-"""Adapters for the training stacks, which say where a model's weights and gradients are kept.
+"""Framework adapters ("stacks"), which say where DDP, FSDP, DeepSpeed and others keep weights and gradients.
 
 To add one, subclass `PlainStack` or `PieceStack` in a new file, and list it in `_STACKS`.
 """
@@ -33,7 +33,7 @@ _STACKS: tuple[type[PlainStack], ...] = (  # the first whose `fits` is true is u
 
 
 def stack_of(model: nn.Module) -> PlainStack:
-    """Builds the model's stack, without contacting other ranks. Raises UsageError if it cannot be recorded."""
+    """The framework adapter for a model, built without contacting other ranks. Raises UsageError if unsupported."""
     rank_group = rank_group_of(model)
     return next(stack for stack in _STACKS if stack.fits(model, rank_group))(model, rank_group)
 
@@ -43,12 +43,12 @@ def _imported() -> list[type[PlainStack]]:
 
 
 def patch_libraries(hooks: StepHooks) -> None:
-    """Patches the libraries that the script has imported so far. It never imports a library itself."""
+    """Patches the frameworks, such as DeepSpeed, that the script has imported so far. It imports none itself."""
     for stack in _imported():
         hooks.add_patches(stack.library, stack.patches)
 
 
 def ready_optimizers(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
-    """Leaves out the optimizers that a library is still setting up, and links master weights to the model's."""
+    """The optimizers, less those that a framework is still setting up. Also links master weights to the model's."""
     unready = {id(optimizer) for stack in _imported() for optimizer in stack.link_master_weights()}
     return [optimizer for optimizer in optimizers if id(optimizer) not in unready]

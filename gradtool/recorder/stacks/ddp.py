@@ -1,4 +1,4 @@
-"""The stack of DistributedDataParallel: each rank has the whole model, and the same gradients after backward."""
+"""The adapter for DistributedDataParallel: each rank has the whole model, and the same gradients after backward."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The stack of a DeepSpeed engine. Its optimizer holds flat master weights, of which ZeRO gives each rank a range.
+"""The adapter for DeepSpeed. Its optimizer holds flat master weights, of which ZeRO gives each rank a range.
 
 The engine reduces the gradients after backward, and then unscales, clips and frees them inside its step. So they are
 measured as that step begins. Its pipelines, tensor parallel, mixtures of experts and Muon are untested.
@@ -93,7 +93,7 @@ class DeepSpeedStack(PieceStack):
             return hooks.as_update(partial(_link, engine), partial(original, engine, *args, **kwargs))
 
         def on_destroy(original: Any, engine: Any) -> Any:
-            """Reports the optimizer's end. The recorded weights keep it alive, so no finalizer would."""
+            """Reports the optimizer's end. The recorded weights keep it alive, so no finalizer would run."""
             if id(optimizer := vars(engine).get("basic_optimizer")) in MODEL_WEIGHTS:
                 hooks.emit(events.OptimizerDestroyed(optimizer))
                 del MODEL_WEIGHTS[id(optimizer)]
@@ -114,7 +114,7 @@ class DeepSpeedStack(PieceStack):
         return {name: found[id(weight)] for name, weight in self.weights.items() if id(weight) in found}
 
     def _stage_1_or_2_pieces(self, group: int) -> dict[int, Piece]:
-        """The pieces of one parameter group, by weight id. `_hp_mapping` is wrong with `round_robin_gradients`."""
+        """This rank's parts of a group's weights, by id. Avoids `_hp_mapping`, wrong with `round_robin_gradients`."""
 
         def gradient(index: int | None) -> Tensor | None:
             if group not in self._partition_gradients:

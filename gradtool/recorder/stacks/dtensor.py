@@ -1,4 +1,4 @@
-"""The stack of DTensors, of which each rank holds slices: FSDP2, HSDP and tensor parallel."""
+"""The adapter for DTensors, of which each rank holds slices: FSDP2, HSDP and tensor parallel."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class DTensorStack(PlainStack):
 
     @staticmethod
     def fits(model: nn.Module, rank_group: RankGroup) -> bool:
-        """Also true on a single rank, as when a script is debugged on one GPU."""
+        """Whether the model has DTensors, even on a single rank, as when a script is debugged on one GPU."""
         is_alone = len(rank_group.ranks) == 1
         return rank_group.is_sharded or (is_alone and bool(live.dtensor_positions(list(model.parameters()))))
 

@@ -1,4 +1,4 @@
-"""The stack of `FullyShardedDataParallel`, which joins each unit's weights into a FlatParameter and shards that.
+"""The adapter for `FullyShardedDataParallel`, which joins each unit's weights into a FlatParameter and shards that.
 
 Without `use_orig_params`, a parameter has no tensor of its own, so all of a unit's names map to its FlatParameter.
 """

@@ -1,4 +1,4 @@
-"""The stack of optimizers that step inside backward, each as soon as its weight has a gradient.
+"""The adapter for optimizers that step inside backward, each as soon as its weight has a gradient.
 
 Hooks measure each gradient before its step, and report one update when the pass ends. The weights have changed by
 then, so the hooks keep copies of those that a NaN is about to enter.
@@ -61,7 +61,7 @@ class InBackwardStack(PlainStack):
         return local_figures(weights, self.rank_group.rank or 0, table)
 
     def values(self, names: Iterable[str] | None = None) -> dict[str, Tensor]:
-        """Leaves out the weights that a nonfinite gradient has just entered, until the update is reported."""
+        """The weights by name, without those just updated with a nonfinite gradient, until that is reported."""
         nonfinite = _nonfinite_weights()
         return {name: weight for name, weight in super().values(names).items() if id(weight) not in nonfinite}
 

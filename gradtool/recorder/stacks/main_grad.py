@@ -1,4 +1,4 @@
-"""The stack of Megatron Core, and of any model that accumulates gradients in each weight's `main_grad`.
+"""The adapter for Megatron Core, and for any model that accumulates gradients in each weight's `main_grad`.
 
 Megatron marks the weights that tensor parallel splits (`tensor_model_parallel`), the experts (`allreduce` false) and
 the last stage's copy of the embedding (`shared`). Its distributed optimizer reduces only a range of each gradient on
@@ -116,7 +116,7 @@ class MainGradStack(PieceStack):
             )
 
         def on_backward(original: Any, output: Tensor, gradient: Tensor | None) -> Any:
-            """Megatron calls autograd's engine directly. If there is a `gradient`, the output is a freed activation."""
+            """Reports Megatron's backward pass, which bypasses `backward`. Given a `gradient`, it has no loss."""
             return hooks.on_backward(lambda _: original(output, gradient), output if gradient is None else ())
 
         def on_free(original: Any, output: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -1,4 +1,4 @@
-"""The base of the stacks that keep each rank's part of a gradient in a plain tensor, often part of a flat buffer."""
+"""The base of adapters for frameworks that keep a rank's part of each gradient in a plain tensor or flat buffer."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class PieceStack(PlainStack):
         self.pieces = {name: found.get(name) or self._whole(weight) for name, weight in self.weights.items()}
 
     def _find_pieces(self) -> dict[str, Piece]:
-        """The pieces, by weight name. A weight that is left out is whole, with its gradient in `.grad`."""
+        """This rank's part of each weight, by name. A weight left out is whole, with its gradient in `.grad`."""
         raise NotImplementedError
 
     def _whole(self, weight: Tensor) -> Piece:
@@ -75,7 +75,7 @@ class PieceStack(PlainStack):
             kept = [np.arange(offset, offset + size) for offset, size in zip(offsets, sizes, strict=True)]
             within = indices_within(indices, piece.shape, kept)
             local, start = np.where(within >= 0, start + within, local), start + math.prod(sizes)
-        # The boxes describe the gradient, which a library may split further than the weight.
+        # The boxes describe the gradient, which a framework may split further than the weight.
         return local if start == self.values([name])[name].numel() else np.full(len(indices), -1)
 
     def gradients(self) -> dict[str, Tensor]:

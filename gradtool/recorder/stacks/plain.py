@@ -1,4 +1,4 @@
-"""The base stack: one rank, with whole weights and their gradients in `.grad`."""
+"""The base framework adapter: one rank, with whole weights and their gradients in `.grad`."""
 
 from __future__ import annotations
 
@@ -35,15 +35,15 @@ _HASHED_TENSORS, _HASHED_ENTRIES = 3, 32
 
 
 class PlainStack:
-    """Gives the recorder a model's weights and gradients. Subclasses override what their library does otherwise."""
+    """Gives the recorder a model's weights and gradients. Subclasses adapt it to DDP, FSDP, DeepSpeed and others."""
 
     library = ""  # `patches` and `link_master_weights` are called once this module is imported
     is_data_parallel = False  # the model is sharded, and every rank of the job has its own batches
-    moves_gradients = False  # the library moves the gradients out of `.grad` during backward
-    owns_update = False  # the library's step unscales and clips, so the gradients are measured before it
+    moves_gradients = False  # the framework moves the gradients out of `.grad` during backward
+    owns_update = False  # the framework's step unscales and clips, so gradients are measured before it
     updates_in_backward = False  # the weights have already changed when the step is measured
     can_replay = True
-    unaudited: tuple[str, ...] = ()  # the causes of the audits that cannot work on this stack
+    unaudited: tuple[str, ...] = ()  # the causes of the audits that cannot work with this framework
 
     def __init__(self, model: nn.Module, rank_group: RankGroup) -> None:
         self.model, self.rank_group = model, rank_group
@@ -61,12 +61,12 @@ class PlainStack:
 
     @staticmethod
     def patches(hooks: StepHooks) -> list[Patch]:
-        """The patches that report the library's backward passes, clips and updates."""
+        """The patches that report the framework's backward passes, clips and updates."""
         return []
 
     @staticmethod
     def link_master_weights() -> Iterator[Optimizer]:
-        """Registers the master weights of the framework's optimizers, and yields those that it is still setting up."""
+        """Registers the master weights of the framework's optimizers, and yields the optimizers not yet set up."""
         yield from ()
 
     def _named_weights(self) -> dict[str, Tensor]:
@@ -89,7 +89,7 @@ class PlainStack:
         return list(chain.from_iterable(map(methodcaller("values"), self._tables)))
 
     def _current_wrapping(self) -> tuple[bool, bool]:
-        """Whether the weights are DTensors, and whether a library's optimizer holds master copies of them."""
+        """Whether the weights are DTensors, and whether a framework's optimizer holds master copies of them."""
         weights = self.weights.values()
         is_linked = any(not linked.keys().isdisjoint(map(id, weights)) for linked in MODEL_WEIGHTS.values())
         return self._is_distributed, is_linked
@@ -97,7 +97,7 @@ class PlainStack:
     def refresh(self) -> bool:
         """Scans the model again if it has changed. Call it after backward, when FSDP has put its shards back.
 
-        Returns False if this stack no longer fits: the model has since been sharded or handed to a library, or the
+        Returns False if this adapter no longer fits: the model has since been sharded or handed to a framework, or the
         process group has been created.
         """
         entries = self._current_entries()
@@ -124,7 +124,7 @@ class PlainStack:
         return 0
 
     def scaler(self, seen: Any) -> Any:
-        """The library's own loss scale if it has one, and otherwise `seen`, the GradScaler that the hooks saw."""
+        """The framework's own loss scale if it has one, and otherwise the GradScaler that the hooks have seen."""
         return seen
 
     def gradients(self) -> dict[str, Tensor]:
@@ -179,7 +179,7 @@ class PlainStack:
         return id(gradient), private.version_of(gradient)
 
     def stamps(self) -> dict[int, Hashable]:
-        """`gradient_version` each weight that has a gradient, by weight id."""
+        """The id and version of each gradient, by weight id, to tell later whether the gradient has changed."""
         return {
             id(weight): stamp for weight in self.weights.values() if (stamp := self.gradient_version(weight))
         }
@@ -242,7 +242,7 @@ class PlainStack:
         return {}
 
     def gathered_bytes(self) -> int:
-        """The size of `whole_weights`."""
+        """The size in bytes of the weights once they are all-gathered."""
         return 0
 
     def whole_weights(self) -> Iterator[WholeWeight]:
@@ -250,7 +250,7 @@ class PlainStack:
         yield from ()
 
     def input_casts(self) -> dict[int, Cast]:
-        """How the library moves or casts the inputs of modules, by module id."""
+        """How the framework moves or casts the inputs of modules, by module id."""
         return {}
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Detects an unsupported stack, by the gradients that it removes from `.grad` during backward.
+"""Detects an unsupported framework, by the gradients that it removes from `.grad` during backward.
 
 What is left in `.grad` then says nothing about the training, so the model must get no verdict.
 """

@@ -32,7 +32,7 @@ class Call:
     target: Any  # what was called, or a weak reference to it
     state: CallState
     site: Site
-    oldest: int  # the number of the earliest segment that it depends on
+    oldest: int  # the number of the earliest optimizer step that it depends on
     is_training: bool | None  # the module's mode; None for a function
     args: Any = ()
     kwargs: Any = None
@@ -108,7 +108,7 @@ class Preparation:
 
 @dataclass(eq=False)
 class Segment:
-    """The calls from one update to the next."""
+    """The calls that were recorded between two optimizer steps."""
 
     calls: list[Call] = field(default_factory=list)
     preparations: deque[Preparation] = field(default_factory=deque)
@@ -123,7 +123,7 @@ def backward_ends(calls: list[Call]) -> list[int]:
 
 
 def last_pass(calls: list[Call]) -> list[Call]:
-    """The calls since the backward pass before the latest."""
+    """The calls of the latest micro-batch: those that follow the previous backward pass."""
     earlier = (index for index in range(len(calls) - 1, 0, -1) if calls[index - 1].has_backward)
     return calls[next(earlier, 0) :]
 
@@ -144,7 +144,7 @@ def forward_inputs(calls: Iterable[Call], most: int = _INPUTS) -> dict[str, Tens
 
 
 def with_ancestors(calls: list[Call]) -> list[Call]:
-    """Puts in front of the calls all earlier calls whose results they use, as a GAN's generator step does."""
+    """The calls, preceded by all earlier calls whose results they use, as a GAN's generator step does."""
     given, known, earlier = set(calls), set(calls), []
     stack = [(call, call.producers()) for call in reversed(calls)]  # a long loop is too deep to recurse
     while stack:

@@ -63,7 +63,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def _is_flat(value: Any) -> bool:
-    """Whether it is a tuple of tensors and scalars. This fast path matters for loops of thousands of calls."""
+    """Whether the value is a tuple of tensors and scalars. This fast path matters for loops of thousands of calls."""
     return type(value) is tuple and _FLAT.issuperset(map(type, value))
 
 

@@ -45,7 +45,7 @@ _ALL_FINITE = NonfiniteCounts(0, 0, 0)
 
 
 def has_float_values(tensor: Any) -> bool:
-    """Whether it is a float or complex tensor that has been materialised."""
+    """Whether the tensor is float or complex, and has been materialised."""
     return (
         isinstance(tensor, Tensor)
         and not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
@@ -54,7 +54,7 @@ def has_float_values(tensor: Any) -> bool:
 
 
 def is_freed(tensor: Tensor) -> bool:
-    """Whether the tensor has entries but no memory, as when a library has offloaded or sharded a weight."""
+    """Whether the tensor has entries but no memory, as when a framework has offloaded or sharded a weight."""
     is_dense = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested
     return is_dense and tensor.numel() > 0 and (tensor.is_meta or not tensor.untyped_storage().nbytes())
 

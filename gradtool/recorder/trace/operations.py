@@ -47,7 +47,7 @@ class Operation:
 
     @property
     def fills(self) -> bool:
-        """Whether it can put a constant into its result, as a mask's -inf."""
+        """Whether the operation can put a constant into its result, such as a mask's -inf."""
         return any(word in self.name for word in _FILLS)
 
     @property
@@ -56,7 +56,7 @@ class Operation:
 
     @property
     def is_test(self) -> bool:
-        """Whether it checks a value or turns it into a Python number, as a script does before it gives up."""
+        """Whether the operation checks a value or makes it a Python number, as a script does before it gives up."""
         return self.name in _TESTS
 
     def values(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

@@ -87,7 +87,7 @@ def _losses_match(losses: Sequence[Tensor], replayed: Sequence[Tensor]) -> bool:
 
 
 def _symptom(step: TapedStep) -> Origin:
-    """The origin as far as the losses alone tell it."""
+    """An Origin with only the phase: backward if the losses are finite, and otherwise forward."""
     if step.losses is None:
         return Origin(phase="forward")
     counts = next(filter(None, map(count_nonfinite, step.losses)), None)

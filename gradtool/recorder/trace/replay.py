@@ -45,7 +45,7 @@ def _end_call(*_: Any) -> None:
 
 class Replay(Trace):
     def __init__(self, step: TapedStep, fill: float = 0.0) -> None:
-        """`fill` is the value for uninitialised memory, whose contents at the real step are unknown."""
+        """Uninitialised memory is set to `fill`, since its contents at the real step are unknown."""
         super().__init__(step.models)
         self.gap = step.gap
         self.losses: list[Tensor] = []  # as passed to backward
@@ -65,7 +65,7 @@ class Replay(Trace):
         self.context.before_op, self.context.after_op = self.sandbox.before_op, self._after_op
 
     def run(self) -> Origin | None:
-        """Returns None if the replay is finite. Raises Obstacle, or whatever the step raises."""
+        """Replays the step, and returns its NaN's origin, or None if finite. Raises Obstacle, or the step's error."""
         calls, is_unfinished = self._step.calls, self._step.losses is None
         # With no backward pass, the loop has assigned the result of its last `autograd.grad`.
         grads = [call for call in calls if call.function is torch.autograd.grad]
@@ -99,7 +99,7 @@ class Replay(Trace):
         return self._origin_in_loop(source)
 
     def _replay_calls(self, calls: list[Call], needed: set[Call]) -> None:
-        """Stops at the first NaN that reaches the loss or a gradient. A call that is not `needed` may fail."""
+        """Runs the calls until a NaN reaches the loss or a gradient. Errors of calls not in `needed` are ignored."""
         last_uses = {producer: call for call in calls for producer in call.producers()}
         for call in calls:
             with suppress(*() if call in needed else (Exception,)):
@@ -152,7 +152,7 @@ class Replay(Trace):
         return gradients
 
     def _unscaled(self, roots: Any) -> list[Tensor]:
-        """Removes the loss scale, so that an overflow that only the scale caused does not recur."""
+        """Divides the losses by the loss scale, so that an overflow that only the scale caused does not recur."""
         self.losses += losses_in(roots)
         scale = self._step.loss_scale
         return [root / scale if scale > 1 else root for root in tensors_in(roots)]
@@ -227,12 +227,12 @@ class Replay(Trace):
             raise _CallDone
 
     def is_trained(self, leaf: Tensor) -> bool:
-        """Ignores an input that requires a gradient only for a gradient penalty."""
+        """Whether a leaf is a trained weight, and not an input that requires grad only for a gradient penalty."""
         has_parameters = any(isinstance(other, nn.Parameter) for other in self.tracer.leaves.values())
         return super().is_trained(leaf) and (isinstance(leaf, nn.Parameter) or not has_parameters)
 
     def _origin_in_loop(self, source: NanSource) -> Origin:
-        """The source as an Origin. A NaN in an input is traced back to the loop's line that computed it, if any."""
+        """Converts the tracer's finding to an Origin. A NaN input is traced to the loop's line that computed it."""
         origin = self.origin_of(source)
         is_input = source.kind is SourceKind.INPUT
         preparation = _preparation_of(source.tensor, self._step.preparations) if is_input else None

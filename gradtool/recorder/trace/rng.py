@@ -43,7 +43,7 @@ class RngState(NamedTuple):
 
 
 def wait_for_quiet_rngs() -> bool:
-    """Waits until no other thread draws from Python's or numpy's RNG. Returns False if that does not happen.
+    """Waits until no other thread draws from Python's or numpy's RNG. Returns False if one keeps drawing.
 
     Rewinding the RNG under a thread that prefetches batches would repeat its draws. It stops once its queue is full.
     """

@@ -50,7 +50,7 @@ class Sandbox:
 
     @contextmanager
     def entered(self, earlier: Variables | None, *changes: AbstractContextManager[None]) -> Iterator[None]:
-        """Rewinds the variables to `earlier`, enters `changes`, and undoes everything on exit."""
+        """Isolates the block: rewinds variables to the `earlier` snapshot, enters `changes`, and undoes all on exit."""
         with self._undo as undo:
             undo.callback(RngState.now().restore, only_torch=self.shares_rngs)
             undo.enter_context(silenced())

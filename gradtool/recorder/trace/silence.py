@@ -84,7 +84,7 @@ def _open_files() -> list[Any]:
 
 
 def _descriptor_of(stream: Any) -> int:
-    """-1 if the stream is closed, or is not backed by a file."""
+    """The stream's file descriptor, or -1 if the stream is closed or is not backed by a file."""
     with suppress(Exception):
         os.fstat(descriptor := stream.fileno())
         return int(descriptor)

@@ -52,7 +52,7 @@ class Tape:
         self._emit = emit
         self.called: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self.segment = Segment()
-        self.is_open = True  # False: the next call begins a new segment
+        self.is_open = True  # False: the next call begins the next optimizer step's trace
         self.has_graph = False
         self._outputs: dict[int, CallOutput] = {}
         self._trained_sites: set[Site] = set()  # of calls that have led to a backward pass
@@ -92,7 +92,7 @@ class Tape:
                 self.close(is_shared=len(self._optimizers) > 1)
 
     def close(self, *, is_shared: bool = False) -> None:
-        """Ends the segment. `is_shared` says that another optimizer's update may use its results."""
+        """Ends this optimizer step's trace. With `is_shared`, outputs that require grad stay for another optimizer."""
         if self.is_open:
             self.is_open = False
             self._segment_number += 1
@@ -112,7 +112,7 @@ class Tape:
         return self.segment
 
     def forget_backward_passes(self) -> None:
-        """Drops the passes whose gradients were cleared with no update. The next forward pass is kept."""
+        """Drops the backward passes whose gradients were cleared with no update. The next forward pass is kept."""
         self._forget_through(lambda call: call.has_backward)
         self.segment.gap = None
 
@@ -134,7 +134,7 @@ class Tape:
         self._forget(max(ends, default=0))
 
     def _forget(self, count: int) -> None:
-        """Drops the segment's first `count` calls."""
+        """Drops the first `count` calls recorded since the last optimizer step."""
         segment = self.segment
         forgotten, segment.calls = set(segment.calls[:count]), segment.calls[count:]
         if any(call.has_backward for call in forgotten):

@@ -117,7 +117,7 @@ class Trace:
         original(tensors, *args, **kwargs)
 
     def note_result(self, result: Any) -> None:
-        """Takes the first nonfinite tensor in `result` for the loss."""
+        """Treats the first nonfinite tensor that the step returned as its loss."""
         with self.untraced():
             for tensor in tensors_in(result):
                 self.loss_source = self.loss_source or self.tracer.source_of(tensor)

@@ -144,7 +144,7 @@ class Tracer(private.TorchDispatchMode):  # type: ignore[misc]
         return _storage(tensor) in self._allocations
 
     def source_of(self, tensor: Tensor) -> NanSource | None:
-        """The source of the tensor's NaN or Inf. None if it is finite."""
+        """Where the tensor's NaN or Inf first appeared, or None if the tensor is finite."""
         counts = count_nonfinite(tensor)
         return self._source_of(tensor, counts, self._location(None)) if counts else None
 

@@ -1,4 +1,4 @@
-"""Turns a sharded model into a plain one for a replay, so that the sharding library's state is not touched."""
+"""Turns a sharded model into a plain one for a replay, so that FSDP's or DeepSpeed's state is not touched."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Unsharded(NamedTuple):
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        """Gives the modules the whole weights and removes the library's hooks, until the block ends."""
+        """Gives the modules the whole weights and removes the sharding hooks, until the block ends."""
         with ExitStack() as undo:
 
             def restored_later(table: MutableMapping[Any, Any]) -> MutableMapping[Any, Any]:

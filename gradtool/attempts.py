@@ -36,7 +36,7 @@ def attempt_starts(steps: Steps, *, is_ordered: bool = True) -> list[int]:
     if is_ordered or not len(back):
         return list(back.tolist())
     strides = np.diff(np.sort(steps))
-    if strides.all() and len(back) > max(2, len(steps) // 20):  # no step repeats, so it is only shuffled
+    if strides.all() and len(back) > max(2, len(steps) // 20):  # no step repeats, so the log is only shuffled
         return []
     far = back[-changes[back - 1] > _RANK_DRIFT * np.median(strides[strides > 0])].tolist()
     spans = itertools.pairwise([0, *far, len(steps)])
@@ -44,7 +44,7 @@ def attempt_starts(steps: Steps, *, is_ordered: bool = True) -> list[int]:
 
 
 def _short_returns(steps: Steps) -> list[int]:
-    """Small backward jumps that are restarts, and not ranks out of order: their steps occur more often than usual."""
+    """Positions where the step goes back slightly because of a restart, which makes steps repeat more than usual."""
     changes = np.diff(steps)
     back = np.flatnonzero(changes < 0) + 1
     if not len(back):
@@ -56,7 +56,7 @@ def _short_returns(steps: Steps) -> list[int]:
 
 
 def kept_until(first_steps: Sequence[float]) -> list[float]:
-    """For each attempt, the step from which a later one replaced it."""
+    """For each attempt, the step from which a later attempt replaced its steps."""
     return list(itertools.accumulate([math.inf, *first_steps[:0:-1]], min))[::-1][: len(first_steps)]
 
 

@@ -35,7 +35,7 @@ _MOST_ABANDONED = 20  # only this many of the latest attempts are diagnosed, to 
 
 @dataclass(frozen=True)
 class Outcome:
-    """A diagnosis as events, before it is put into words."""
+    """A diagnosis as data, before it is put into words."""
 
     verdict: Event  # a Cause, a Doubt, Miswired or Healthy
     findings: list[Event]
@@ -85,7 +85,7 @@ def _checkpoint_steps_match(run: Run) -> bool:
 
 
 def _trouble_of(event: Event | None) -> FaultOnset | None:
-    """Returns the step of a failure or doubt, with the last step whose checkpoint is safe."""
+    """Returns the step at which a failure or suspected failure began, and the last step whose checkpoint is safe."""
     if event is None or event.step is None:
         return None
     # The first high loss comes from weights that the previous step's update had already damaged.

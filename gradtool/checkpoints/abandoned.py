@@ -29,7 +29,7 @@ class Attempts(NamedTuple):
 
     @property
     def begins_with_a_resume(self) -> bool:
-        """Whether a resume wrote the log anew, so that an unseen earlier attempt may have left checkpoints."""
+        """Whether the log starts partway through training, so that an unlogged attempt may have left checkpoints."""
         return self.extents[0][0] > 2 * self.stride
 
     def begun_before(self, step: int) -> list[int]:
@@ -38,7 +38,7 @@ class Attempts(NamedTuple):
         return [at for at, (first, _) in enumerate(self.extents) if first < step or first <= start]
 
     def passing(self, step: int) -> list[int]:
-        """The attempts that may have saved this step."""
+        """The attempts that reached this step, and so may have saved a checkpoint at it."""
         return [at for at in self.begun_before(step) if step <= self.extents[at][1] + self.stride]
 
     def steps_run(self, attempt: int, step: int) -> int:
@@ -137,7 +137,7 @@ def _by_time(checkpoint: Checkpoint, attempts: Attempts, steps: dict[Checkpoint,
 
 
 def _is_out_of_order(checkpoint: Checkpoint, attempts: Attempts, steps: dict[Checkpoint, int]) -> bool:
-    """Whether the current attempt saved a lower step after this checkpoint was written."""
+    """Whether this checkpoint is older than one of a lower step that the current attempt saved."""
     first, last = attempts.extents[attempts.begun_before(steps[checkpoint])[-1]]
     limit = min(steps[checkpoint] - 1, last + attempts.stride)
     lower = [other for other, step in steps.items() if first < step <= limit]

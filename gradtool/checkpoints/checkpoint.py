@@ -56,12 +56,12 @@ class Checkpoint:
 
     @cached_property
     def joined(self) -> dict[Source, Role]:
-        """The checkpoint's sources, with ZeRO's per-rank files joined into one."""
+        """The checkpoint's sources, with DeepSpeed ZeRO's per-rank files joined into one source."""
         return {source: self.sources.get(source, Role.OPTIMIZER) for source in join_zero_ranks(self.sources)}
 
     @cached_property
     def figures(self) -> CheckpointScan:
-        """The result of reading all its tensors."""
+        """Scans the checkpoint's files, weights first. Stops at a damaged file or at nonfinite weights."""
         parts: list[CheckpointScan] = []
         # Weights first: they are smaller, and if they are bad the rest need not be read.
         for source in sorted(self.joined, key=lambda source: self.joined[source] is not Role.WEIGHTS):
@@ -71,7 +71,7 @@ class Checkpoint:
 
     @cached_property
     def checksum_damage(self) -> str | None:
-        """Says which of its files fails a checksum, if any does."""
+        """Describes the file that fails its checksum, or returns None."""
         dumps = filter(None, map(self.opened, self.sources))
         paths = sorted(
             {*self.state_files, *(path for dump in dumps for path in paths_in(dump.fingerprint or ()))}
@@ -141,7 +141,7 @@ class Checkpoint:
             return not self.trainer_state
         try:
             return read_contents(state_file).is_cut
-        except UnreadableError:  # a failure to read the storage says nothing about the checkpoint
+        except UnreadableError:  # a disk or network error does not show that the checkpoint is damaged
             raise
         except FileError:
             return True
@@ -208,7 +208,7 @@ class Checkpoint:
     def _cached(
         self, key: tuple[object, ...], measure: Callable[[], tuple[Value, Fingerprint | None]]
     ) -> Value:
-        """The cached value, or else that of `measure`, which also returns the fingerprint of the files it read."""
+        """Returns the value cached under `key`, or computes it and caches it until the measured files change."""
         if self._cache and (known := self._cache.get(key)):
             return cast(Value, known[1])
         opened_ns = time.time_ns()
@@ -241,7 +241,7 @@ class Checkpoint:
         )
 
     def updates_since(self, earlier: Checkpoint) -> _Updates:
-        """Each weight's shape, and the norm of its change over its earlier norm, or None if it moved from 0."""
+        """Each weight's shape and relative update, norm(new - old) / norm(old), which is None if old is 0."""
         key = ("updates", *(source[:3] for source in (*earlier.sources, *self.sources)))
         return self._cached(key, lambda: self._measure_updates(earlier))
 

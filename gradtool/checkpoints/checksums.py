@@ -20,11 +20,11 @@ from gradtool.storage.freshness import Fingerprint, fingerprint_as_opened
 from gradtool.storage.stores import open_file
 
 _SHARE_BYTES = 64 << 20
-_MOST_SHARES = 64  # each share parses the archive's directory again
+_MOST_SHARES = 64  # each thread's task parses the archive's directory again
 
 
 class _Share(NamedTuple):
-    """One thread's task: a share of the members of the archive at bytes `start` to `stop` of a file."""
+    """One thread's part of the checksum work: every Nth member of one zip archive."""
 
     file: DumpFile
     start: int
@@ -44,14 +44,14 @@ class _Share(NamedTuple):
 
 
 def checksum_damage(runner: Runner, paths: Sequence[str]) -> tuple[str | None, Fingerprint | None]:
-    """Says which file fails its checksum, if any does. Also returns the fingerprint of files that passed."""
+    """Describes the file that fails its checksum, or gives None. Also returns the fingerprint of files that passed."""
     try:
         files = {path: open_file(path) for path in paths}
         shares = list(_shares(files))
         list(runner.map(_Share.verify, shares, sum(share.nbytes for share in shares)))
         for file in files.values():
             file.verify()
-    except UnreadableError:  # a failure to read the storage says nothing about the checkpoint
+    except UnreadableError:  # a disk or network error does not show that the checkpoint is damaged
         raise
     except FileError as error:
         return f"{os.path.basename(error.path)}: {error.cause}", None

@@ -18,23 +18,23 @@ _BAD = ("damaged", "spoiled", "incomplete", "implausible")
 
 
 class FaultOnset(NamedTuple):
-    """When the run went wrong."""
+    """The step at which the run's failure began, and the last step known to be healthy."""
 
-    step: int  # the onset
+    step: int  # at which the failure began
     last_sound: int  # the last step at which the log shows the run to be healthy
     is_certain: bool  # False if the verdict is inconclusive
 
 
 class Assessment(NamedTuple):
-    """Whether a checkpoint is safe, and why."""
+    """Whether a checkpoint is safe to resume from, and why."""
 
     checkpoint: Checkpoint
     state: str  # "safe", or a key of the reasons in report/
-    figures: CheckpointScan | None = None  # if it was read
+    figures: CheckpointScan | None = None  # None if the checkpoint was not read
 
     @property
     def safe(self) -> bool | None:
-        """None if it is not known."""
+        """Whether the checkpoint is safe to resume from, or None if that is unknown."""
         return None if self.state in _UNKNOWN else self.state == "safe"
 
 
@@ -47,7 +47,7 @@ def assess_checkpoints(
 ) -> list[Assessment]:
     """An Assessment for each checkpoint, in the same order. Those without a step are read last.
 
-    `are_steps_comparable` says that the checkpoints' steps are in the same unit as the onset's.
+    If the checkpoints count steps in another unit than the log does, none can be placed before the failure.
     """
     # A `best` and a `last` are worth reading though they have no step. Fifty such files are not.
     is_series = sum(checkpoint.step is None for checkpoint in checkpoints) > _MOST_WITHOUT_STEP
@@ -80,7 +80,7 @@ def _makes_step_unsafe(assessment: Assessment) -> bool:
 
 
 def _read(checkpoint: Checkpoint, state: str | None, trouble: FaultOnset | None) -> Assessment:
-    """Reads and checks a checkpoint. `state` is what its step alone has shown."""
+    """Reads a checkpoint and checks it for damage, NaN and missing parts. `state` is what its step alone showed."""
     figures = checkpoint.figures
     if figures.damage or figures.spoiled:
         return Assessment(checkpoint, "damaged" if figures.damage else "spoiled", figures)
@@ -98,7 +98,7 @@ def _read(checkpoint: Checkpoint, state: str | None, trouble: FaultOnset | None)
 
 
 def _later_step_inside(checkpoint: Checkpoint, trouble: FaultOnset) -> str | None:
-    """Says so if the checkpoint holds a step from after the onset, whatever its name says.
+    """Describes a step counter inside the checkpoint that is past the last healthy step, or returns None.
 
     A counter that also runs ahead of the name in the neighbouring checkpoint counts something else, such as
     micro-batches, and is ignored.

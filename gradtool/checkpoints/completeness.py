@@ -82,7 +82,7 @@ def _missing_file(checkpoint: Checkpoint, other: Checkpoint) -> str | None:
 
 
 def _missing_tensors(checkpoint: Checkpoint, other: Checkpoint) -> str | None:
-    """Compares the numbers of tensors, not their names: a wrapper such as torch.compile renames weights."""
+    """Describes the tensors that only the other checkpoint has. Goes by their count, as torch.compile renames them."""
     is_later = other is checkpoint.later
     share = _LEAST_SHARE if is_later else 1
     # An optimizer gains state as layers are unfrozen, so a later checkpoint's state proves nothing.

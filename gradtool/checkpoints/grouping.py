@@ -28,7 +28,7 @@ _STEP_FACTOR = 10  # a checkpoint's number is its step only if within this facto
 
 
 class _ProgressOnly(Listener):
-    """A checkpoint's counters and objects are no news, but reading it can take long."""
+    """Passes on progress and drops notices, since a checkpoint is expected to hold counters and other objects."""
 
     def __init__(self, listener: Listener) -> None:
         super().__init__()
@@ -84,7 +84,7 @@ def checkpoints_of(
 
 
 def _link_neighbours(group: list[Checkpoint]) -> None:
-    """Sets `earlier` and `later`. Each rank's files form their own chain."""
+    """Links each checkpoint to the previous and the next one. Each rank's files form their own chain."""
     ranks: dict[int | None, list[Checkpoint]] = {}
     for checkpoint in sorted(group, key=lambda checkpoint: checkpoint.step or 0):
         ranks.setdefault(file_names.stated_rank([checkpoint.path], ""), []).append(checkpoint)
@@ -150,7 +150,7 @@ def _assign_steps(group: list[Checkpoint], attempts: Attempts) -> None:
 
 
 def _step_of(checkpoint: Checkpoint, number: int | None) -> int | None:
-    """The step from a name that calls it a step, or else from the checkpoint's contents."""
+    """The checkpoint's step: from its name if that states one, or else from the counters saved in it."""
     name = stores.absolute(checkpoint.path)
     if checkpoint.by_epoch:
         stated = file_names.moment(name)[0]

@@ -43,7 +43,7 @@ def implausible_values(checkpoint: Checkpoint) -> str | None:
 
 
 def _change(checkpoint: Checkpoint, earlier: Checkpoint) -> str | None:
-    """Says so if a largest value grew or shrank by more than MOST_CHANGE since the earlier checkpoint."""
+    """Describes a largest magnitude that changed implausibly since the earlier checkpoint, or returns None."""
     if not earlier.step:  # the first updates may take weights anywhere
         return None
     for what, (size, name) in checkpoint.figures.largest.items():
@@ -58,7 +58,7 @@ def _change(checkpoint: Checkpoint, earlier: Checkpoint) -> str | None:
 
 
 def _new_zeros(checkpoint: Checkpoint, other: Checkpoint, names: Set[str] | None = None) -> str | None:
-    """Says so if tensors end in zeros where the other checkpoint has values, as in a partly written file."""
+    """Describes tensors that end in zeros where the other checkpoint has values, as after an interrupted save."""
     tails = checkpoint.figures.zero_tails
     summaries = other.summaries(tails.keys() if names is None else names)
     if new := [name for name, summary in summaries.items() if tails[name] > MOST_NEW_ZEROS * summary.zeros]:
@@ -67,7 +67,7 @@ def _new_zeros(checkpoint: Checkpoint, other: Checkpoint, names: Set[str] | None
 
 
 def _zeros_of_the_first(checkpoint: Checkpoint) -> str | None:
-    """Checks the trailing zeros of a checkpoint that has no earlier one to compare with."""
+    """Describes trailing zeros that suggest an interrupted save of the first checkpoint, or returns None."""
     figures = checkpoint.figures
     if figures.torn:
         return f"zeros from the middle of a row to the end: {some_of(figures.torn, 2)}"

@@ -64,7 +64,7 @@ class CheckpointScan(NamedTuple):
 
     @property
     def spoiled(self) -> tuple[str, ...]:
-        """The tensors that hold NaN or Inf, or have underflowed."""
+        """The names of tensors with NaN or Inf, or else of second moments that underflowed. Weights take precedence."""
         return self.weights or self.buffers or self.optimizer or self.underflowed
 
 
@@ -84,11 +84,11 @@ def merge_figures(parts: Sequence[CheckpointScan]) -> CheckpointScan:
 
 
 def measure_source(context: Context, source: Source, role: Role) -> tuple[CheckpointScan, Fingerprint | None]:
-    """Reads one file of a checkpoint. `role` applies to the tensors whose names show no role."""
+    """Scans one file of a checkpoint for NaN, Inf and extreme values. Tensors whose names show no role get `role`."""
     try:
         dump, tensors = values_of(context, source)
         return _figures(dump, tensors, role), dump.fingerprint
-    except UnreadableError:  # a failure to read the storage says nothing about the checkpoint
+    except UnreadableError:  # a disk or network error does not show that the checkpoint is damaged
         raise
     except FileError as error:
         where = "" if error.path == source.root else f"{os.path.basename(error.path)}: "
@@ -186,7 +186,7 @@ def _is_constant(summary: Summary) -> bool:
 
 
 def _is_torn(measured: Values, tail: int) -> bool:
-    """Whether a matrix's trailing zeros begin in the middle of a row. Deliberate padding is whole rows."""
+    """Whether a matrix's trailing zeros begin mid-row, as after an interrupted save. Padding would be whole rows."""
     return (
         len(measured.tensor.shape) > 1
         and measured.tensor.shape[0] > 1

@@ -22,13 +22,13 @@ from gradtool.summary import Summary, merge
 
 SECOND_MOMENT = re.compile(r"(exp_avg_sq(_row|_col)?|square_avg)$")
 _MEGATRON_BUCKET = re.compile(r"optimizer\.distributed\..*\.bucket_idx_[0-9]+\.")
-_MEGATRON_ALIGNMENT = 64  # entries: each parameter starts at a multiple of it
+_MEGATRON_ALIGNMENT = 64  # entries: each parameter starts at a multiple of this
 _SHORTEST_TAIL = 8  # entries; fewer zeros may be the end of a pruned tensor
 _BLOCK = 1 << 20  # entries
 
 
 class Values(NamedTuple):
-    """A tensor with its measured summary."""
+    """A tensor with its measured statistics."""
 
     tensor: Tensor
     summary: Summary
@@ -64,7 +64,7 @@ class _NormsAndSigns(NamedTuple):
 
 
 def values_of(context: Context, source: Source) -> tuple[Dump, list[Values]]:
-    """Opens and measures a source. Raises FileError if it cannot be read."""
+    """Opens a file of a checkpoint and measures each tensor. Raises FileError if it cannot be read."""
     (scan,) = scan_sources(context, [source], lambda _: _NormsAndSigns())
     if isinstance(scan, FileError):
         raise scan

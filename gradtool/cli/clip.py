@@ -119,7 +119,7 @@ class Rule(NamedTuple):
         return ValueClip(low, self.max_value)
 
     def _allow_only(self, *allowed: str) -> None:
-        """Refuses any flag but these. The first names the rule."""
+        """Raises if any clipping flag is given but the allowed ones, the first of which names the strategy."""
         for name, value in self._asdict().items():
             if value is not None and value is not False and name not in allowed:
                 rule = f"adaptive {self.adaptive}" if self.adaptive else allowed[0]

@@ -23,7 +23,7 @@ def number_option(
     accepts: Callable[[float], bool] = lambda _: True,
     must_be: str = "a number",
 ) -> Any:
-    """Makes an option that takes a float other than NaN. `must_be` describes the values that `accepts` passes."""
+    """Makes an option that takes a float. Any value that `accepts` rejects gives "'x' is not <must_be>." """
 
     def parse(text: str) -> float:
         try:
@@ -242,7 +242,7 @@ class Rows(NamedTuple):
     group_depth: GROUP_DEPTH = None
 
     def listing(self, console: Console, *, overview: bool) -> Listing:
-        """`overview` says that the table has a row for each dump, so these options have no effect."""
+        """Returns the chosen sorting and grouping. Warns that they have no effect on a table with a row per dump."""
         if overview and self != Rows():
             console.notify(
                 "a table of several dumps has no tensor rows to sort or group; add --format csv, or give one dump"

@@ -18,9 +18,8 @@ from gradtool.storage.files import reading
 from gradtool.storage.writer import refuse_url, write_file
 
 _START_BYTES = 4096
-_JSON_REPORT = re.compile(
-    rb'\{"schema": [0-9]+, "(dumps|a|steps?|verdict|runs)": '
-)  # each command's first key
+# Matches the first key of each command's JSON.
+_JSON_REPORT = re.compile(rb'\{"schema": [0-9]+, "(dumps|a|steps?|verdict|runs)": ')
 
 
 def refuse_data_file(path: str) -> None:

@@ -160,7 +160,7 @@ def _report_verdicts(
 ) -> list[str]:
     """Prints each recorded folder's verdict, and returns their kinds. Under `srun`, only task 0 does.
 
-    `sizes` are the journals' sizes from before the command ran.
+    A journal that has grown past its entry in `sizes` was written by this command.
     """
     # Ranks on other nodes leave no notes, so only the journals' growth shows that they recorded.
     is_from_other_nodes = not (notes.saw_torch or notes.refusals) and _journal_sizes(folder) != sizes

@@ -83,7 +83,7 @@ class TensorUnion(NamedTuple):
     sides: tuple[Sequence[str], Sequence[str]]  # the names in each run's order
 
     def reordered_flags(self, other: TensorUnion, flags: Flags) -> Flags:
-        """Reorders flags from `other`'s tensors to these. A tensor that `other` lacks gets False."""
+        """Reorders per-tensor flags from `other`'s tensor order to this one's. Tensors that it lacks get False."""
         return flags if other is self else np.isin(self.names, np.array(other.names)[flags])
 
 
@@ -145,7 +145,7 @@ class StepPair(NamedTuple):
 
 
 def step_pairs(first: Gradients, second: Gradients, rows: Steps) -> Iterator[StepPair]:
-    """Yields a StepPair for each pair of row numbers that `common_rows` gave."""
+    """Yields both runs' values at each step that they share, with the tensors matched by name."""
     layouts, tensors, names = None, None, None
     for row_a, row_b in rows.tolist():
         sides = _step_values(first, row_a), _step_values(second, row_b)
@@ -183,13 +183,13 @@ def shift_between(first: Gradients, second: Gradients) -> int:
 
 
 def _resume_row(resumed: Gradients, whole: Gradients) -> int:
-    """Finds the row of `whole` that `resumed` started from: by its weights, else by its batches, else 0."""
+    """Finds the step, as a row of the full run, at which the other run resumed: by weights, else batches, else 0."""
     row = _row_with_same_weights(resumed.rows[0].witness, whole)
     return _row_with_same_batches(resumed, whole) if row is None else row
 
 
 def _row_with_same_weights(first: Snapshot, whole: Gradients) -> int | None:
-    """Finds the row of `whole` that has a weight matrix exactly as in `first`. None if no row has.
+    """Finds the row at which the full run has a weight matrix equal to the resumed run's initial one, or None.
 
     A matrix that the checkpoint lacked keeps its initial value, so a match at row 0 counts only if all match there.
     """
@@ -209,7 +209,7 @@ def _row_with_same_weights(first: Snapshot, whole: Gradients) -> int | None:
 
 
 def _row_with_same_batches(resumed: Gradients, whole: Gradients) -> int:
-    """Finds the row of `whole` that has the first batches of `resumed`.
+    """Finds the row at which the full run saw the batches that the resumed run begins with.
 
     If epochs repeat them, the nearest weights decide. Row 0 is favoured, since two seeds are far apart at every row.
     """

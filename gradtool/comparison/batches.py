@@ -11,9 +11,7 @@ from gradtool.runs.run import Run
 
 class BatchDifference(NamedTuple):
     parting: Parting
-    has_other_samples: (
-        bool  # the first input differs at equal size, so padding or splitting is not the reason
-    )
+    has_other_samples: bool  # the first input differs at equal size, which rules out padding and splitting
 
 
 class BatchComparison:
@@ -46,7 +44,7 @@ def differing_inputs(pair: StepPair) -> list[str]:
     An input that only one run passes, such as a mask, is left to the comparison of the forward pass.
     """
     first, second = (side.batch for side in pair.sides)
-    # Equal entries with unequal sample counts mean that the first dimension is time, so the hashes do not compare.
+    # Equal entries with unequal sample counts mean that the first dimension is time, so the hashes are incomparable.
     if not (first and second) or (first.entries == second.entries and first.samples != second.samples):
         return []
     only_first, only_second = (

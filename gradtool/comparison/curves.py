@@ -61,7 +61,7 @@ def _aligned(
 
 
 def _values_at(steps: Steps, axis: Steps, values: Floats, are_means: bool) -> Floats:
-    """Samples a signal at `steps`: the value at or next after each, or with `are_means` the mean since the last."""
+    """Samples a signal at `steps`: takes the value at or just after each step, or the mean since the step before."""
     last = np.searchsorted(axis, steps)
     if not are_means or len(steps) < 2:
         return values[last]
@@ -81,7 +81,7 @@ def aligned_curves(first: Run, second: Run, shift: int) -> dict[str, AlignedCurv
 
 @np.errstate(all="ignore")
 def curves_parting(all_curves: Mapping[str, AlignedCurves]) -> Parting | None:
-    """Returns the earliest separation of any curve, or None."""
+    """Returns the earliest point at which the two runs' loss, reward or gradient norm curves separate, or None."""
     return earliest(_partings(all_curves))
 
 
@@ -130,7 +130,7 @@ def _first_row_apart(values: Floats, name: str) -> int | None:
 def _gap_onset(gaps: Floats, span: int, min_gap: float) -> int | None:
     """Returns the row from which one curve stays above the other, or None.
 
-    Medians over `span` rows detect the gap, and a cumulative sum (CUSUM) dates its start.
+    Rolling medians detect the gap, and a cumulative sum (CUSUM) dates its start.
     """
     skipped = len(gaps) % span
     levels = median(gaps[skipped:].reshape(-1, span))
@@ -180,7 +180,7 @@ def _robust_std(gaps: Floats) -> float:
 
 
 def _standard_error(gaps: Floats, span: int) -> float:
-    """Estimates the standard error of a median of `span` gaps, allowing for their autocorrelation."""
+    """Estimates the standard error of a rolling median of the gap between two curves, allowing for autocorrelation."""
     spread = _robust_std(gaps)
     rough = min(float(noise(gaps)) / spread, 1) ** 2 if spread else 1
     independent = span * rough / (2 - rough)  # the effective sample size of an AR(1) process
@@ -201,7 +201,7 @@ def _first_jump(gaps: Floats) -> int | None:
 
 
 def _printing_error(rates: Floats) -> Floats:
-    """Bounds each learning rate's error from being printed, by the most digits and decimals that any has."""
+    """Bounds the rounding error of each printed learning rate, from the most digits that any of them has."""
     decimals = [
         Decimal(f"{rate:.6e}").normalize().as_tuple()
         for rate in set(rates[:: len(rates) // 100 + 1].tolist())

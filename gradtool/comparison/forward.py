@@ -17,9 +17,9 @@ _LAST_MODULES = 7  # the loss inherits the error of this many final modules
 
 
 def compare_outputs(pair: StepPair, noise: Noise, drifts: Mapping[str, float]) -> Discrepancy | None:
-    """Finds the first module whose output's RMS differs by more than noise. None if too few modules compare.
+    """Finds the first module whose output RMS differs between the runs beyond rounding. None if too few are comparable.
 
-    Only modules whose outputs have as many entries in both runs compare. `drifts` gives, for each module, the relative
+    A module's output must have as many entries in both runs. `drifts` gives, for each module, the relative
     distance between the two runs' weights.
     """
     first, second = (side.outputs for side in pair.sides)
@@ -37,7 +37,7 @@ def compare_outputs(pair: StepPair, noise: Noise, drifts: Mapping[str, float]) -
 def compare_losses(
     pair: StepPair, noise: Noise, outputs: Discrepancy | None, factor: float
 ) -> Discrepancy | None:
-    """Compares the losses. None if a run has none. The second may be `factor` times the first and still agree."""
+    """Compares the two runs' losses at one step, allowing for a known constant factor. None if a run has no loss."""
     first, second = (side.loss for side in pair.sides)
     if first is None or second is None:
         return None

@@ -19,13 +19,12 @@ from gradtool.ops.relation.noise import VECTOR_NOISE_FACTOR, relu_flip_error
 from gradtool.runs.run import Run
 from gradtool.signals import Floats
 
-_FLOOR = (
-    0.25  # share of a typical norm that is added to each, since a gradient that should be 0 is pure noise
-)
+# The share of a typical norm that is added to every norm, since a gradient that should be 0 is pure noise.
+_FLOOR = 0.25
 
 
 class GradientComparison:
-    """Compares gradient norms as backward left them, and at audited steps after the script's changes to `.grad`."""
+    """Compares two runs' gradient norms after backward and, at audited steps, after the script edits `.grad`."""
 
     def __init__(self, first: Run, second: Run, noise: Noise) -> None:
         self._noise = noise
@@ -34,7 +33,7 @@ class GradientComparison:
         self._raw_gradients_differ = False
 
     def compare(self, pair: StepPair, forward: float | None) -> Discrepancy:
-        """Compares one step. `forward` is the error of the forward pass, or None if that is unknown."""
+        """Compares the two runs' gradient norms at one step, allowing for the forward pass's error if known."""
         raw = self._compare_norms(pair, pair.raw_gradients, forward)
         if np.array_equal(pair.raw_gradients, pair.gradients):
             unknown = Discrepancy(None, relu_flip_error(self._noise.compute.least))
@@ -47,7 +46,7 @@ class GradientComparison:
     def _compare_norms(self, pair: StepPair, norms: Floats, forward: float | None) -> Discrepancy:
         tensors, noise = pair.tensors, self._noise
         errors = errors_between(norms, _FLOOR * typical_norms(norms, tensors))
-        # One run's word is enough, since a compiled run hides its graph.
+        # It is enough that one run saw no ReLU in the graph, since a compiled run hides its graph.
         allowed = noise.allowed_gradient_error(forward, is_smooth=any(side.is_smooth for side in pair.sides))
         differs = flag_differing(errors, allowed, VECTOR_NOISE_FACTOR * allowed)
         matrix_errors = errors[tensors.is_matrix] if tensors.is_matrix.any() else errors

@@ -1,4 +1,4 @@
-"""Each layer's median gradient and update norm. These compare even between runs with different seeds or data."""
+"""Each layer's median gradient and update norm, which are comparable even across different seeds or data."""
 
 from __future__ import annotations
 

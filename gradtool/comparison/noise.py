@@ -71,7 +71,7 @@ def errors_between(values: Floats, floor: Floats | float = 0.0) -> Floats:
 
 
 def flag_differing(errors: Floats, allowed: float, outlier_limit: Floats | float) -> Flags:
-    """Flags the tensors over `allowed` if more than a quarter are, and else only those over `outlier_limit`."""
+    """Flags tensors that differ: those over `allowed` if more than a quarter are, else those over `outlier_limit`."""
     is_over = errors > allowed
     return is_over if 4 * np.count_nonzero(is_over) > max(len(errors), 4) else errors > outlier_limit
 
@@ -118,11 +118,11 @@ class Noise:
 
     @property
     def allowed(self) -> float:
-        """The largest error that the next quantity may have."""
+        """The largest difference between the runs that rounding can explain in the next quantity."""
         return max(ERROR_JUMP_FACTOR * self.level, F32.least)
 
     def record(self, error: float) -> None:
-        """Records an error that passed. Any nonzero error grows to the compute precision's in the next pass."""
+        """Records a difference that rounding explained. Any nonzero one raises the level to the compute precision's."""
         if 0 < error < math.inf:
             self.level = max(self.level, error, self.coarser_precision.least)
 
@@ -138,9 +138,9 @@ class Noise:
         return ERROR_JUMP_FACTOR * VECTOR_NOISE_FACTOR * self.level
 
     def allowed_gradient_error(self, forward: float | None, *, is_smooth: bool) -> float:
-        """Returns the error allowed to a gradient after a forward pass with this error, or None if unknown.
+        """Returns the largest gradient difference that rounding explains, given the forward pass's error if known.
 
-        An exact forward pass flips no ReLU.
+        A forward pass that is equal bit for bit flips no ReLU, so the limit is then tighter.
         """
         error = max(self.compute.least, forward or 0)
         flips = 0 if forward == 0 and not self.level else relu_flip_error(error)

@@ -33,7 +33,7 @@ class PairResult(NamedTuple):
 
 
 def compare_pair(first: Run, second: Run, *, has_one_failure: bool) -> PairResult:
-    """Finds the first difference. `has_one_failure` says that exactly one of the runs failed."""
+    """Finds where two runs first differ. If all steps agree, separating curves count only if just one run failed."""
     if first.logging.unit != second.logging.unit:
         units = f"one run counts {first.logging.unit}s and the other {second.logging.unit}s"
         raise NotComparable(f"{units}; name the step column with --column step=NAME")

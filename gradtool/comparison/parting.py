@@ -1,4 +1,4 @@
-"""A Parting: the first difference between two runs that rounding does not explain."""
+"""The first difference between two runs that rounding does not explain, called a Parting."""
 
 from __future__ import annotations
 
@@ -33,12 +33,12 @@ class What(str, Enum):
 
 @dataclass(frozen=True)
 class Parting:
-    """Where two runs first differ, with the numbers that show it. Pairs hold a value for each run."""
+    """Where two runs first differ, with the numbers that show it. A 2-tuple holds a value for each run."""
 
     step: int  # in the first run's numbering
     what: What
     name: str | None = None  # the tensor, input, module or curve
-    values: tuple[float, float] | None = None  # its norm, size or value
+    values: tuple[float, float] | None = None  # that item's norm, size or value in each run
     factor: float | None = None  # second run over first, if the differing tensors share one ratio
     count: int = 0  # tensors that differ
     total: int = 0  # tensors that were compared
@@ -58,7 +58,7 @@ def earliest(partings: Iterable[Parting | None]) -> Parting | None:
 
 
 class Discrepancy(NamedTuple):
-    """The result of comparing one quantity at one step."""
+    """How one quantity differs between two runs at one step. `parting` is None if rounding explains it."""
 
     parting: Parting | None
     error: float  # the logarithm of a ratio
@@ -66,7 +66,7 @@ class Discrepancy(NamedTuple):
 
 @np.errstate(all="ignore")
 def common_factor(sizes: Floats) -> float | None:
-    """Returns the ratio of the second row to the first, if 90% of the columns share it. Else None."""
+    """Returns the second run's norms over the first's, if 90% of the tensors share one such ratio. Else None."""
     logs = np.log(sizes[1] / sizes[0])[sizes.any(axis=0)]
     middle = float(median(logs))
     is_near = abs(logs - middle) < min(abs(middle) / ERROR_JUMP_FACTOR, _WIDEST_SCATTER)

@@ -45,7 +45,7 @@ class StepComparison:
         return self._weights.compare_last_rates()
 
     def _earlier_update(self, parting: Parting, pair: StepPair, following: StepPair | None) -> Parting | None:
-        """Looks for a differing update within the step. In a GAN, one optimizer steps before the other's loss."""
+        """Looks for a weight update that differed earlier in the step, as when a GAN's other optimizer ran first."""
         takes_turns = self._runs[0].logging.has_rival_losses
         if not (following and takes_turns and parting.what in (What.LOSS, What.GRADIENT)):
             return None
@@ -55,7 +55,7 @@ class StepComparison:
         )
 
     def _compare_step(self, pair: StepPair) -> Parting | None:
-        """Compares one step's batch, forward pass, loss and gradient."""
+        """Compares the two runs' batch, forward pass, loss and gradient at one step. Returns how they differ."""
         noise = self.noise
         outputs = compare_outputs(pair, noise, self._weights.drift_by_module())
         loss = compare_losses(pair, noise, outputs, self._loss_factor)
@@ -92,7 +92,7 @@ class StepComparison:
         return first
 
     def _agreeing(self, what: What, pair: StepPair) -> tuple[What, ...]:
-        """Lists what is known to agree before `what`: the weights, and the quantity just before it."""
+        """Lists what is known to agree between the runs before the differing quantity: weights, and batch or loss."""
         has_weights = what is not What.WEIGHTS and not np.isnan(pair.weight_norms).any(axis=0).all()
         has_batch = all(side.batch for side in pair.sides) and not differing_inputs(pair)
         has_loss = all(side.loss is not None for side in pair.sides) and self._loss_factor == 1

@@ -43,7 +43,7 @@ def final_value(signal: Signal | None) -> float | None:
 
 
 def differing_settings(runs: Sequence[Mapping[str, Setting]]) -> list[DifferingSetting]:
-    """Lists the settings that differ. A run that lacks a whole source, such as `config.*`, is not counted for it."""
+    """Lists the settings that differ between runs. A run with no `config.*` at all, say, is ignored for those."""
     sources = [set(map(_source_of, settings)) for settings in runs]
     found = []
     for name in dict.fromkeys(name for settings in runs for name in settings):

@@ -23,7 +23,7 @@ _ROUNDINGS = 3  # a weight's norm is rounded by each run's update, and by the jo
 
 
 class WeightComparison:
-    """Takes the steps in order. An update is known only from the next step's weights."""
+    """Compares two runs' weights and updates step by step. An update is known only from the next step's weights."""
 
     def __init__(self, noise: Noise) -> None:
         self._noise = noise
@@ -33,7 +33,7 @@ class WeightComparison:
         self.only_in: tuple[tuple[str, ...], tuple[str, ...]] = (), ()
 
     def compare(self, pair: StepPair) -> Parting | None:
-        """Compares the weights that this step starts from."""
+        """Compares the two runs' weights at the start of a step, and returns how they differ, or None."""
         last = self._last
         if last is None or any(side.start for side in pair.sides):
             parting = self._compare_rates(last) or self._compare_start(pair)
@@ -46,14 +46,14 @@ class WeightComparison:
         return parting
 
     def drift_by_module(self) -> dict[str, float]:
-        """Returns the largest relative distance among each module's weights, biases included."""
+        """Returns, for each module, the largest relative distance between the two runs' weights or biases."""
         if not (self._last and self._last.sides[0].outputs):
             return {}
         drifts = sorted(zip(self._drifts.tolist(), self._last.tensors.names, strict=True))
         return {name.rpartition(".")[0]: drift for drift, name in drifts}
 
     def compare_last_rates(self) -> Parting | None:
-        """Compares the last step's learning rates. Its update is not recorded."""
+        """Compares the two runs' learning rates at the last step, since that step's update is not recorded."""
         return self._compare_rates(self._last)
 
     @staticmethod
@@ -66,7 +66,7 @@ class WeightComparison:
         )
 
     def _compare_start(self, pair: StepPair) -> Parting | None:
-        """Compares the weights' values at the first step of a run or of a resume."""
+        """Compares the two runs' weights at a start or a resume, and returns how they differ, or None."""
         for name, shapes in pair.tensors.reshaped.items():
             return Parting(pair.step, What.WEIGHTS, name, shapes=shapes)
         names, figures = pair.tensors.names, np.stack([pair.weight_norms, pair.fingerprints])
@@ -105,7 +105,7 @@ class WeightComparison:
         )
 
     def compare_update(self, last: StepPair, pair: StepPair, among: Flags | bool = True) -> Parting | None:
-        """Compares the update that led from `last` to `pair`, for the tensors that `among` flags."""
+        """Compares the two runs' weight updates between two steps, and returns how they differ, or None."""
         noise, tensors, rates = self._noise, pair.tensors, self._compare_rates(last)
         is_counted = ~np.isnan(pair.updates).any(axis=0) & among
         if noise.level:
@@ -153,7 +153,7 @@ class WeightComparison:
 
 
 def _with_worst_tensor(parting: Parting, names: Sequence[str], sizes: Floats, errors: Floats) -> Parting:
-    """Fills in the tensor with the largest error. `errors` is 0 for the tensors that agree."""
+    """Adds to a difference the tensor with the largest error, and the number of tensors whose error is not 0."""
     at = int(errors.argmax())
     values = sizes[0, at].item(), sizes[1, at].item()
     return replace(parting, name=names[at], values=values, count=int(np.count_nonzero(errors)))
@@ -162,7 +162,7 @@ def _with_worst_tensor(parting: Parting, names: Sequence[str], sizes: Floats, er
 def _sign_flip_error(share: float, numel: Floats) -> Floats:
     """Estimates how far flipped signs in Adam's update move a weight's norm, relative to the update's norm."""
     entries = np.minimum(numel, WEIGHT_ENTRIES)
-    chance = np.minimum(4 * share * entries, 1)  # that a quarter of the tensors have a flip
+    chance = np.minimum(4 * share * entries, 1)  # of a sign flip in a quarter of the tensors
     return np.asarray(chance * 2 * relu_flip_error(share) / np.sqrt(entries))
 
 

@@ -36,7 +36,7 @@ class _Precursors(NamedTuple):
 
 
 def blame_of(facts: RunFacts, onset: int, *, by_batch: bool = True) -> EventFields:
-    """Returns the fields of a Blamed for a rise that begins at `onset`. `by_batch=False` ignores the batch."""
+    """Finds whether the data, the optimizer or attention caused a rise at `onset`. Returns a Blamed's fields."""
     stability = facts.run.stability
     record = stability.spikes.get(onset) if by_batch else None
     before = _Precursors(_rate_jump(facts, onset), _stale_moment(facts, onset), _attention(facts, onset))
@@ -52,7 +52,7 @@ def blame_of(facts: RunFacts, onset: int, *, by_batch: bool = True) -> EventFiel
 
 
 def blame_of_divergence(facts: RunFacts, onset: int) -> EventFields:
-    """Like `blame_of`, but blames the batch only if the loss jumped or the norm rose by `spike_factor` squared.
+    """Finds a divergence's cause. Blames the batch only if the loss jumped or the norm rose by `spike_factor` squared.
 
     A learning rate jump just after the onset counts too, since a noisy loss can date the onset early.
     """
@@ -111,7 +111,7 @@ def rise_at(signal: Signal, step: int) -> Rise | None:
 
 
 def _lasts_one_step(signal: Signal, step: int) -> bool:
-    """Whether the next value is at least two thirds of the way back to the earlier level."""
+    """Whether a spike lasted one step: the next value is at least two thirds of the way back to the earlier level."""
     row, rise = signal.row_at(step), rise_at(signal, step)
     following = signal.values[row + 1 : row + 2]
     return bool(rise and len(following) and following[0] < (2 * rise.level + signal.values[row]) / 3)

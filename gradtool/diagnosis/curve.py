@@ -21,7 +21,7 @@ def logged_median(values: Floats) -> float:
 
 
 class Level(NamedTuple):
-    """The median of a Curve's rows from `start` to `stop`."""
+    """The median of a loss or reward curve over the rows from `start` to `stop`."""
 
     value: float
     start: int
@@ -29,7 +29,7 @@ class Level(NamedTuple):
 
 
 class Rise(NamedTuple):
-    """A rise from the curve's best level to a later level."""
+    """A worsening of the loss or reward, from its best median level to a later one."""
 
     best: Level
     later: Level
@@ -58,7 +58,9 @@ class Curve:
             self.values = np.log(np.maximum(values, values[values > 0].min()))
         else:
             self.values = values / (max(abs(values[0]), abs(np.quantile(values, limits.level_share))) or 1)
-        self.span = max(min(int(len(values) * limits.level_share), limits.level_rows), 1)  # rows in a level
+        self.span = max(
+            min(int(len(values) * limits.level_share), limits.level_rows), 1
+        )  # rows in the rolling median's window
         self._repeats = bool(median(np.abs(np.diff(self.values))) == 0)
         self.noise = self._noise_in(self.values)
 
@@ -87,7 +89,7 @@ class Curve:
         return self.last(max(self.span, len(self) // self._limits.window))
 
     def logged(self, level: Level) -> float:
-        """Returns a level in the signal's original unit."""
+        """Converts a level from the curve's transformed scale back to the loss or reward as it was logged."""
         return logged_median(self.signal.values[level.start : level.stop])
 
     def error(self, rows: Steps | int) -> Floats:
@@ -153,13 +155,13 @@ class Curve:
         return min(float(self.values[0]), self.level(row, 2 * row + 1).value) - level.value
 
     def is_setback(self, rise: Rise) -> bool:
-        """Whether a rise undoes `lost_share` of the progress or is by `runaway_factor`, and is not tiny."""
+        """Whether a rise is not tiny, and undoes `lost_share` of the loss's fall or reaches `runaway_factor`."""
         limits = self._limits
         enough = min(limits.lost_share * self.progress_to(rise.best), math.log(limits.runaway_factor))
         return rise.height >= max(enough, limits.large_rise / 2)
 
     def onset_of(self, rise: Rise) -> int:
-        """Returns the row where a rise begins: finds where it is a third up for good, then goes back to its foot."""
+        """Returns the row where a rise begins: finds where a third of it is reached for good, then searches back."""
         limits, start, stop = self._limits, rise.best.start + 1, rise.later.stop
         # The cap keeps a rise to a huge loss from being dated late.
         third = min(rise.height / 3, max(limits.large_rise, limits.noise_sigmas * self.noise))
@@ -168,7 +170,7 @@ class Curve:
         if around.start < rise.later.start and around.value - rise.best.value < third:
             start = max(start, around.start)
         onset, further = (self._crossing(start, stop, rise.best.value, thirds * third) for thirds in (1, 2))
-        # The slower the rise, the further back its foot may lie.
+        # The slower the rise, the further back its start may lie.
         earliest = max(start, onset - 2 * max(further - onset, 1))
         slight = min(max(third * limits.onset_share, 2 * self.noise), third)
         return self._crossing(earliest, onset + 1, rise.best.value, slight)

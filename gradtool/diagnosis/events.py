@@ -1,4 +1,4 @@
-"""The events that rules report. They hold figures only; report/wording turns them into sentences."""
+"""The events that rules report. They hold data only; report/wording turns them into sentences."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Event:
 
 @dataclass(frozen=True, kw_only=True)
 class Cause(Event):
-    """A failure of the run, and so a candidate for the verdict."""
+    """A failure of the run, such as a divergence or a NaN, and so a candidate for the verdict."""
 
     step: int
     step_before: int | None = None  # the previous logged step
@@ -82,7 +82,7 @@ class Blamed(Event):
 @dataclass(frozen=True, kw_only=True)
 class Diverged(Cause, Blamed):
     kind = "diverged"
-    witness: str  # the signal that showed it: loss, reward, grad_norm or lr
+    witness: str  # the signal that showed the divergence: loss, reward, grad_norm or lr
     never_learned: bool = False  # the loss blew up early, and never fell below its first value
     first_loss: float | None = None
     loss_before: float | None = None
@@ -396,7 +396,7 @@ class Miswired(Audited):
 class JumpAtRestart(Event):
     kind = "state_lost"
     cause: str = "state_lost"
-    loss_before: float | None = None  # a pair is given only if that signal jumped
+    loss_before: float | None = None  # before and after are given only if that signal jumped
     loss_after: float | None = None
     lr_before: float | None = None
     lr_after: float | None = None

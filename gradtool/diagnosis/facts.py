@@ -36,7 +36,7 @@ class NonfiniteCheckpoint(NamedTuple):
 
 
 class Readings(NamedTuple):
-    """What examination.py adds once it knows the verdict. It reads the files, so that no rule has to."""
+    """What the rules need from checkpoints, dumps and earlier attempts. It is read once the verdict is known."""
 
     failed_at: float = math.inf  # the failure's step; findings after it are symptoms, and are left out
     died_at: float = math.inf  # the same, but only if the run did not recover
@@ -127,7 +127,7 @@ class RunFacts:
 
     @cached_property
     def curve(self) -> Curve | None:
-        """The curve that shows whether the run is learning: the reward if there is one, or else the loss."""
+        """The curve by which learning is judged: the reward if there is one, or else the loss."""
         reward = self.run.reward
         if self.run.logging.has_rewards and reward and np.isfinite(reward.values).any():
             return Curve(reward.where(np.isfinite(reward.values)), "reward", self.limits)
@@ -190,7 +190,7 @@ class RunFacts:
     def hidden_nan_from(self) -> int | None:
         """The step from which a logged loss of 0 stands for NaN, as in the Trainer's logs.
 
-        A loss that is really 0 comes with a finite norm that keeps changing.
+        A loss of 0 beside a finite norm that keeps changing is really 0, and does not count.
         """
         step, norm, hides_nan = self.zero_loss_from, self.run.norm, self.run.logging.hides_nan_loss
         if step is None:
@@ -286,7 +286,7 @@ def longest_survived(signal: Signal | None) -> int:
 
 
 def lasting_from(signal: Signal | None, test: Callable[[Floats], Flags]) -> int | None:
-    """Returns the step from which the values pass `test` until the end, or None."""
+    """Returns the step from which a signal meets a condition, such as being NaN, until the end, or None."""
     row = final_stretch(test(signal.values)) if signal else None
     return None if signal is None or row is None else int(signal.steps[row])
 

@@ -18,7 +18,7 @@ class LrJump(NamedTuple):
 
 
 def lr_jumps(lr: Signal, rows: range, limits: Thresholds) -> Iterator[LrJump]:
-    """Yields the jumps by `blame_lr_factor` at these rows. Early in a warm-up, only steep jumps count."""
+    """Yields the learning rate's jumps by `blame_lr_factor` at these rows. Early in a warm-up, only steep ones."""
     for row in rows:
         before, after = lr.values.item(row - 1), lr.values.item(row)
         if row > 1 and after >= min(limits.blame_lr_factor, limits.lr_factor) * before:
@@ -28,7 +28,7 @@ def lr_jumps(lr: Signal, rows: range, limits: Thresholds) -> Iterator[LrJump]:
 
 
 def steep_lr_jump(facts: RunFacts, step: int) -> LrJump | None:
-    """Returns the latest steep jump within the `lasting_steps` rows up to and including `step`."""
+    """Returns the latest steep learning rate jump in the `lasting_steps` rows up to and including `step`, or None."""
     if not (lr := facts.run.lr):
         return None
     latest_first = range(lr.row_at(step + 1))[::-1][: facts.limits.lasting_steps]

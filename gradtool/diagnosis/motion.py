@@ -22,7 +22,7 @@ class Move(NamedTuple):
 
 
 class Motion:
-    """Takes one rank's snapshots in order, and compares each with the last finite one."""
+    """Finds the tensor whose gradient norm changed most since the last finite step. Takes one rank's steps in order."""
 
     def __init__(self, tensors: TensorIndex) -> None:
         self._tensors = tensors
@@ -44,7 +44,7 @@ class Motion:
         return self._last_norms
 
     def pass_over(self, snapshot: Snapshot) -> None:
-        """Advances past a snapshot without comparing it."""
+        """Makes a finite step the baseline for the next comparison, without comparing it."""
         if not snapshot.total.nonfinite:
             self._last, self._last_norms, self._cached_origin = snapshot, None, None
 
@@ -69,7 +69,7 @@ class Motion:
         return self._move(snapshot, figures, int(changes.argmax()), before)
 
     def _nan_origin(self, snapshot: Snapshot) -> Move:
-        """Finds the origin of a nonfinite step. It is cached, since a dead run repeats the same figures."""
+        """Finds the tensor where a step's NaN or Inf began. Cached, since a dead run repeats the same statistics."""
         stored = id(snapshot.layout), snapshot.figures.tobytes(), snapshot.divisor
         if not self._cached_origin or self._cached_origin[0] != stored:
             figures = self._tensors.figures(snapshot)

@@ -10,7 +10,7 @@ from gradtool.runs.tensors import TensorIndex, TensorStats
 
 
 def origin_layer(tensors: TensorIndex, figures: TensorStats) -> list[int]:
-    """Returns the nonfinite columns of the last nonfinite layer in forward order, the likeliest origin first.
+    """Returns the indices of the nonfinite tensors in the last layer that has any, the likeliest origin first.
 
     The order within a block is partly a guess. So a layer with only a few nonfinite entries is preferred to one
     that is nonfinite throughout.
@@ -47,7 +47,7 @@ def origin_layer(tensors: TensorIndex, figures: TensorStats) -> list[int]:
 
 
 def _is_tied(tensors: TensorIndex, figures: TensorStats, column: int, others: list[int]) -> bool:
-    """Whether `column` is an embedding saved under a second name, as `state_dict` does with a tied head."""
+    """Whether a tensor is an embedding saved under a second name, as `state_dict` does with a tied head."""
     return len(tensors.shapes[column]) == 2 and any(
         tensors.shapes[other] == tensors.shapes[column]
         and tensors.is_table[other]

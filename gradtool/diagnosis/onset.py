@@ -27,7 +27,7 @@ def diverged_at(
     levels: tuple[float, float] | None = None,
     never_learned: bool = False,
 ) -> Diverged:
-    """Describes a divergence at `step`. `witness` names the signal that showed it, `levels` its best and last."""
+    """Builds the event for a divergence at `step`. `witness` is the signal that showed it, such as "loss"."""
     figures = blame_of_divergence(facts, step)
     figures |= _learning_rate(facts, step, figures.get("jump_step", step))
     figures |= _from_gradients(facts, step) or _from_checkpoints(facts)

@@ -23,7 +23,7 @@ from gradtool.runs.tensors import TensorStats
 from gradtool.series import median, stretches
 from gradtool.signals import Flags
 
-_NEIGHBOURS = 2  # finite rows on either side of a burst
+_NEIGHBOURS = 2  # finite rows on either side of a nonfinite streak
 _MOST_HALVINGS = 64  # keeps the factor within float64
 
 
@@ -54,7 +54,7 @@ def _first_layer(gradients: Gradients, figures: TensorStats) -> str:
 
 
 def _usual_overflow_layer(gradients: Gradients, spans: list[range], limits: Thresholds) -> str | None:
-    """Returns the layer where the bursts begin as Inf, if all but one of them begin in the same layer."""
+    """Returns the layer where streaks of nonfinite steps begin as Inf, if that is the same for all streaks but one."""
     firsts = [gradients.figures(span.start) for span in spans[: limits.window]]
     layers = Counter(_first_layer(gradients, figures) for figures in firsts if (figures.inf > 0).any())
     layer, count = next(iter(layers.most_common()), (None, 0))
@@ -80,7 +80,7 @@ def _norm_ratio(figures: TensorStats, other: TensorStats) -> float:
 
 
 class _Burst:
-    """Consecutive nonfinite rows of the gradients, with the finite rows around them."""
+    """A streak of steps with nonfinite gradients, and the finite steps around it."""
 
     def __init__(
         self,
@@ -98,7 +98,7 @@ class _Burst:
         self._has_ended = rows.stop < len(gradients)
 
     def is_overflow(self, row: int) -> bool:
-        """Whether a loss scale that was too high explains this row."""
+        """Whether this row's nonfinite gradients are explained by a loss scale that was too high."""
         figures, limits, length = self._gradients.figures(row), self._limits, len(self._rows)
         holds_inf, holds_nan = bool((figures.inf > 0).any()), bool((figures.nan > 0).any())
         is_blank = not (figures.l2 > 0).any()
@@ -137,7 +137,7 @@ class _Burst:
         return share >= 2 and (row + 1 in self._rows or self._gap_after(row) > 1)
 
     def start_of_fault(self, fault: int) -> int:
-        """Returns the first row of a lasting bug, which passes for an overflow until the scale has fallen."""
+        """Returns the row where a lasting NaN or Inf began. It looks like an overflow until the loss scale falls."""
         spoiled = self._gradients.table.spoiled
         first = fault
         while first > self._rows.start and spoiled[first - 1, spoiled[fault]].all():

@@ -111,7 +111,7 @@ class Thresholds:
 
     @property
     def large_rise(self) -> float:
-        """`loss_factor` on the log scale of a Curve."""
+        """The rise of the loss that counts as large: the logarithm of `loss_factor`."""
         return math.log(self.loss_factor)
 
 

@@ -138,7 +138,7 @@ class _Reader:
         return pieces
 
     def _place(self, piece: Slice, whole: Shape, rank: int | None) -> None:
-        """Adds a slice. Equal replicas count once; a replica that differs is listed as `rankN.NAME`."""
+        """Adds a slice of a tensor. Equal replicas count once; a replica that differs is listed as `rankN.NAME`."""
         name, place = piece.name, (piece.offsets, piece.shape)
         first = self.slices[name].get(place)
         if self.shapes.setdefault(name, whole) == whole and first is None:

@@ -22,7 +22,7 @@ def read_elements(tensor: Tensor, start: int, buffer: memoryview) -> None:
 
 
 def as_one_slice(tensor: Tensor) -> Tensor:
-    """Presents a sliced tensor as one Slice of a virtual file, so that no figure depends on the sharding."""
+    """Presents a sliced tensor as one Slice of a virtual file, so that no result depends on the sharding."""
     if len(tensor.slices) == 1:
         return Slice(*tensor[:3], tensor.slices[0].file, tensor.slices[0].start)
     return Slice(*tensor[:3], _GatheredFile(tensor), 0)

@@ -1,4 +1,4 @@
-"""Detects the loss of the last ranks' files from a save by torch's HuggingFaceStorageWriter.
+"""Detects that the last ranks' files are missing from a save by torch's HuggingFaceStorageWriter.
 
 Those files record each slice's offsets, but neither the global shapes nor the world size, and the writer leaves no
 index or `.metadata`. So the slices of the first ranks look like a complete save of smaller tensors. The evidence has
@@ -28,9 +28,9 @@ _NEIGHBOUR_STEPS = 4
 def check_last_rank(
     source: Source, tensors: Sequence[Tensor], missing_parts: MissingParts, notify: Callable[[str], None]
 ) -> None:
-    """Reports a loss if there is evidence of one, and otherwise tells the user what could not be verified.
+    """Reports the last rank's file as missing if there is evidence of that, or else says what could not be verified.
 
-    With --shards, the user states that these are all the files, so the evidence is not consulted.
+    With --shards, the user states that these are all the files, so no other copy or step is consulted.
     """
     ranks = {rank for path in source.files if (rank := file_names.writer_of(path))}
     if len(ranks) < 2 or missing_parts.partial:
@@ -56,7 +56,7 @@ def check_last_rank(
 
 
 def _check_consolidated_copy(folder: str, tensors: Sequence[Tensor], missing_parts: MissingParts) -> bool:
-    """Compares a `sharded/` folder with the whole tensors above it. Returns False if there is no such copy."""
+    """Checks a `sharded/` folder for missing slices against its consolidated copy. False if that proves nothing."""
     if not holds_consolidated_slices(folder):
         return False
     parent = os.path.dirname(folder)
@@ -122,10 +122,10 @@ def _layout(path: str) -> dict[str, tuple[Shape, Shape | None]]:
 
 
 def _fits_ranks(tensor: Tensor, ranks: set[int]) -> bool:
-    """Whether a job of these ranks could have sliced the tensor so. Only equal slices are judged.
+    """Whether the tensor's number of slices fits the number of ranks. Slices of unequal shapes always pass.
 
     A DTensor is split over mesh dimensions, whose sizes divide the world size. This exposes a rank lost from an HSDP
-    or 2-D mesh, and the loss of one of the last rank's several files.
+    or 2-D mesh, and a missing one of the last rank's several files.
     """
     count, first = len(tensor.slices), tensor.slices[0].shape
     if (

@@ -15,7 +15,7 @@ class MissingParts:
         self.tensors: set[str] = set()
 
     def add(self, cause: str, tensors: Iterable[str] = (), *, unknown_tensors: bool = False) -> None:
-        """Raises a DumpError. With --salvage, tells the user instead, and marks the tensors as lost."""
+        """Raises a DumpError for a missing part. With --salvage, warns instead, and marks its tensors as lost."""
         if not self._salvage:
             raise DumpError(self._path, f"{cause}; --salvage measures the tensors that are intact")
         self._notify(cause)

@@ -20,7 +20,7 @@ def check_numbering(
     *,
     sliced: bool,
 ) -> None:
-    """Checks the recorded world size, torch's `shard-N` rank numbers, and names such as `00002-of-00005`."""
+    """Checks for missing files by the recorded world size, torch's `shard-N`, and names like `00002-of-00005`."""
 
     def require(noun: str, found: Collection[int | None], wanted: Sequence[int]) -> None:
         if missing := _first_missing(found, wanted):

@@ -156,7 +156,7 @@ class _Assembly:
         ):
             only_first = {file_names.writer_of(file.path) for file in self.files} <= {1}
             lost.update(tensor.name for tensor in tensors if only_first or len(tensor.slices) > 1)
-        # With flat shards, most tensors are on a single rank, so only the recorded shapes name the lost ones.
+        # With flat shards, most tensors are on a single rank, so only the recorded shapes name the missing ones.
         known = {name for record in self.records if record.boxes is not None for name in record.shapes or ()}
         lost.update(known - {tensor.name for tensor in tensors})
         whole = [tensor for tensor in tensors if tensor.name not in lost]

@@ -16,7 +16,7 @@ from gradtool.storage.stores import open_file
 
 
 def pickled_sources(top: Folder) -> Iterator[Source]:
-    """Yields a Source for each. Unlistable folders are skipped, as the search for safetensors reports them."""
+    """Yields a Source for each torch.save file and distcp folder. Unlistable folders are reported elsewhere."""
     root = top.path
     for folder in top.tree(FolderRole.COPIES):
         names = [file.name for file in folder.files if file.is_regular]

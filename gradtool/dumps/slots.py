@@ -80,7 +80,7 @@ def parameters_in(weights: Dump) -> Parameters:
 
 
 def certain_names(slots: Sequence[Slot], parameters: Parameters) -> dict[Slot, str]:
-    """The parameter name of each slot for which only one name is possible."""
+    """Maps an optimizer's parameter indices (slots) to parameter names, where only one name is possible."""
     names = {slot: slot.name for slot in slots if slot.name}
     for _ in range(_MAX_ROUNDS):  # each match narrows the candidates for the other groups
         taken = set(names.values())
@@ -105,7 +105,7 @@ def _by_param_group(slots: Iterable[Slot]) -> dict[tuple[str, int], list[Slot]]:
 def grouped_by_shape(
     slots: Iterable[Slot], shapes: Mapping[str, Shape]
 ) -> list[tuple[list[Slot], list[str]]]:
-    """Groups slots and parameter names by shape. Returns a (slots, names) pair for each shape that both have."""
+    """Groups an optimizer's parameters (slots) and the model's parameter names by the shapes that both have."""
     classes: dict[Shape, tuple[list[Slot], list[str]]] = defaultdict(lambda: ([], []))
     for slot in slots:
         if slot.shape is not None:
@@ -116,7 +116,7 @@ def grouped_by_shape(
 
 
 def _by_shape(slots: Sequence[Slot], shapes: Mapping[str, Shape], *, is_ordered: bool) -> dict[Slot, str]:
-    """Matches slots whose shape belongs to one kind of parameter only. Blocks are matched in numeric order."""
+    """Names the optimizer's parameters whose shape only one kind of weight has. Blocks go in numeric order."""
     found: dict[Slot, str] = {}
     for of_shape, names in grouped_by_shape(slots, shapes):
         is_one_part = len({re.sub(r"\.[0-9]+\.", "..", f".{name}") for name in names}) == 1
@@ -131,7 +131,7 @@ def _by_shape(slots: Sequence[Slot], shapes: Mapping[str, Shape], *, is_ordered:
 
 
 def _by_order(group: Sequence[Slot], shapes: Mapping[str, Shape]) -> dict[Slot, str]:
-    """Matches slots that get the same parameter whether the group is aligned from the front or from the back."""
+    """Names the optimizer's parameters that match the same weight whether aligned from the front or the back."""
 
     def fitted(slots: Iterable[Slot], parameters: Iterable[tuple[str, Shape]]) -> list[str | None]:
         left = iter(parameters)

@@ -138,7 +138,7 @@ def _by_group(trees: Sequence[Tree], prefix: str) -> dict[str, dict[str, Shape |
 def _stage3_layout(sizes: Sequence[int], world_size: int) -> tuple[list[list[_Run]], list[set[Shape]]]:
     """The layout of stage 3, which pads each parameter and splits it equally among the ranks.
 
-    Returns each parameter's runs, and the shapes that each rank's partition may have.
+    Returns each parameter's contiguous pieces, and the shapes that each rank's partition may have.
     """
     runs, at = [], 0
     for size in sizes:

@@ -10,7 +10,7 @@ from gradtool.names import some_of
 
 
 def warn_of_zero_tails(dump: Dump, notify: Callable[[str], None]) -> None:
-    """Warns if a file ends in all-zero tensors. Zero rows alone are normal, as in an embedding's gradient."""
+    """Warns if a file ends in all-zero tensors, as after a killed save. Zero rows alone are normal in an embedding."""
     if dump.state:  # a zip archive ends in its directory, so a killed save shows as truncation
         return
     zero_tail_start = {file: file.zero_tail_start() for file in dump.files}

@@ -1,4 +1,4 @@
-"""Cuts tensors into fixed-size spans, and packs neighbouring spans into chunks for an engine.
+"""Cuts tensors into fixed-size pieces (spans), and packs neighbouring spans into chunks for an engine.
 
 Span boundaries depend only on the tensor or slice, so results are bitwise identical for any packing or thread count.
 """
@@ -14,13 +14,13 @@ from gradtool.summary import SPAN
 
 _MAX_SPANS = 256  # bounds the memory for the results of a chunk of tiny tensors
 
-# What a span is part of: a stored slice, matching tensors of several dumps, or a live tensor.
+# What a piece (span) is cut from: a stored slice, matching tensors of several dumps, or a live tensor.
 Owner = TypeVar("Owner")
 
 
 @dataclass(slots=True)
 class Chunk(Generic[Owner]):
-    """Consecutive spans, which an engine takes in one call. The three lists have an entry for each."""
+    """Consecutive pieces of tensors (spans) that an engine takes in one call. The lists have an entry for each."""
 
     dtypes: tuple[DType, ...]  # one for each dump that is being read
     owners: list[Owner]
@@ -37,14 +37,14 @@ class Chunk(Generic[Owner]):
         return sum(dtype.nbytes(numel) for dtype in self.dtypes)
 
     def places(self) -> Iterator[tuple[Owner, int, slice]]:
-        """Yields each span's owner, its first element in that owner, and its range within the chunk."""
+        """Yields each piece's tensor or slice, its first element there, and its range within the chunk."""
         at = 0
         for owner, start, count in zip(self.owners, self.starts, self.spans, strict=True):
             yield owner, start, slice(at, at + count)
             at += count
 
     def stretches(self) -> Iterator[tuple[Owner, int, slice]]:
-        """Like `places`, but with the consecutive spans of one owner merged."""
+        """Like `places`, but merges consecutive pieces of the same tensor or slice."""
         first = begin = end = 0
         for following, count in enumerate(self.spans, 1):
             end += count
@@ -54,7 +54,7 @@ class Chunk(Generic[Owner]):
 
 
 def spans_of(numel: int) -> list[int]:
-    """The lengths of the spans of a tensor with `numel` elements."""
+    """The lengths of the fixed-size pieces into which a tensor of `numel` elements is cut."""
     if 0 < numel <= SPAN:
         return [numel]
     whole, rest = divmod(numel, SPAN)
@@ -64,7 +64,7 @@ def spans_of(numel: int) -> list[int]:
 def plan_chunks(
     owners: Iterable[tuple[Owner, int, tuple[DType, ...], bool]], most_elements: Callable[[DType], int]
 ) -> Iterator[Chunk[Owner]]:
-    """Packs spans into chunks. Each item is (owner, numel, dtypes, whether it may share the previous chunk)."""
+    """Cuts tensors into pieces and packs those into chunks. An item is (tensor, numel, dtypes, may share a chunk)."""
     chunk: Chunk[Owner] = Chunk((), [], [], [])
     room = 0
     for owner, numel, dtypes, joins in owners:

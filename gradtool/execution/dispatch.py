@@ -20,5 +20,5 @@ def scan_sources(
         from gradtool.execution.cluster import scan_on_cluster
 
         return scan_on_cluster(context, context.cluster, sources, measure_for)
-    _ = context.runner  # a missing engine is reported before anything is printed
+    _ = context.runner  # reports a missing engine before anything is printed
     return scan_locally(context, sources, measure_for)

@@ -27,7 +27,7 @@ def fold_in_lockstep(
 ) -> None:
     """Runs `work` on every chunk of the groups, and merges its results under each group's first tensor name.
 
-    `work` returns one partial result for each span, or an empty list.
+    `work` returns one partial result for each piece of a tensor in the chunk, or an empty list.
     """
     owners = ((group, group[0].numel, tuple([tensor.dtype for tensor in group]), True) for group in groups)
     chunks = plan_chunks(owners, most_elements)
@@ -38,7 +38,7 @@ def fold_in_lockstep(
 
 
 def read_side(engine: Engine, chunk: Chunk[Group], side: int, slot: int) -> memoryview:
-    """Reads the chunk's elements from dump number `side` into the engine's buffer number `slot`."""
+    """Reads one dump's elements of the chunk into one of the engine's buffers, and returns that buffer."""
     dtype = chunk.dtypes[side]
     buffer = engine.buffer(dtype.nbytes(sum(chunk.spans)), slot)
     for group, start, within in chunk.stretches():

@@ -1,4 +1,4 @@
-"""Measures stored tensors in one pass: spans are measured in parallel, and merged in a fixed order."""
+"""Measures stored tensors in one pass: fixed-size pieces are measured in parallel, and merged in a fixed order."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _MAX_UNPACKED = 4096  # with more tensors than this, summaries are packed to sav
 
 
 class Measure(Protocol[Part, Result_co]):
-    """A per-tensor reduction: measure spans, merge the partial results, finish. Picklable, for cluster jobs."""
+    """A per-tensor reduction: measure each piece, merge the partial results, finish. Picklable, for cluster jobs."""
 
     def chunk_elements(self, engine: Engine, dtype: DType, /) -> int:
         """The most elements that a chunk of this dtype should have."""
@@ -40,7 +40,7 @@ class Measure(Protocol[Part, Result_co]):
 def summarize_chunk(
     engine: Engine, chunk: Chunk[Slice], request: Request
 ) -> tuple[list[Summary], Bytes | None]:
-    """Summarizes each span. Also returns the chunk's data, unless the engine read the file directly."""
+    """Summarizes each tensor piece in a chunk. Also returns its data, unless the engine read the file directly."""
     file, offset = position_of(chunk)
     descriptor = file.descriptor()
     if descriptor and (
@@ -93,7 +93,7 @@ def measure_tensors(
 
 
 class Fold(Generic[Part, Result]):
-    """Merges each tensor's spans as they arrive, and keeps only the result of a finished tensor."""
+    """Merges each tensor's partial results as they arrive, and keeps only the final result of a finished tensor."""
 
     def __init__(
         self,

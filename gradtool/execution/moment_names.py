@@ -162,10 +162,9 @@ def _checkpoint_pair(dump: Dump, weights: Dump) -> list[_Samples]:
 def _verified_names(
     names: dict[Slot, str], slots: list[Slot], shapes: dict[str, Shape], pair: list[_Samples]
 ) -> dict[Slot, str]:
-    """Verifies a sample of the inferred names against the weights' changes, and matches the unnamed slots.
+    """Verifies a sample of the inferred names against the weights' changes, and names the remaining parameters.
 
-    A script can pass parameters to its optimizer in any order, so if the sample disagrees, every slot is matched
-    again.
+    A script can pass parameters to its optimizer in any order, so if the sample disagrees, all are matched again.
     """
     all_groups = grouped_by_shape(slots, shapes)
     doubtful = [
@@ -194,7 +193,7 @@ def _verified_names(
 
 
 def _match_by_updates(classes: list[tuple[list[Slot], list[str]]], pair: list[_Samples]) -> dict[Slot, str]:
-    """Matches slots to parameters by the cosine between the update direction and the weight's change."""
+    """Names an optimizer's parameters by the cosine between their update direction and each weight's change."""
     import numpy as np
 
     found = {}
@@ -237,7 +236,7 @@ class _Samples:
         self._weights = {tensor.name: tensor for tensor in weights.tensors}
 
     def direction(self, slot: Slot) -> Any:
-        """The slot's update direction, which the optimizer subtracts from the weight."""
+        """One parameter's update direction, from its Adam moments or its SGD momentum."""
         first, second, momentum = (
             self._read(self._moments.get((slot.optimizer, slot.key, kind)), slot)  # type: ignore[call-overload]
             for kind in ("exp_avg", "exp_avg_sq", "momentum_buffer")

@@ -40,7 +40,7 @@ class Runner:
         return ThreadPoolExecutor(self.threads, "gradtool")
 
     def use_threads(self, threads: int) -> None:
-        """Raises the thread count. Remote reads mostly wait, so they can use more threads than there are cores."""
+        """Increases the thread count. Remote reads mostly wait, so they can use more threads than there are cores."""
         if threads > self.threads:
             self.threads = threads
             self.__dict__.pop("_pool", None)

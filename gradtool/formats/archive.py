@@ -40,7 +40,7 @@ class Member(NamedTuple):
 
 
 class _Window(io.RawIOBase):
-    """A byte range of a file, for `zipfile`. The tail is prefetched, since `zipfile` reads it in several steps."""
+    """A byte range of a file, for `zipfile`. Its end is prefetched, since `zipfile` reads that in several calls."""
 
     def __init__(self, file: DumpFile, start: int, stop: int) -> None:
         self._file, self._start, self._size, self._at = file, start, stop - start, 0

@@ -23,7 +23,7 @@ _NUMPY_TYPES = {dtype.torch_name: dtype for dtype in DTYPES.values()}
 
 
 def read_numpy(path: str, location: str, kind: str) -> tuple[list[NewTensor], list[str]]:
-    """Returns the file's tensors, and the names of its other entries. Reads `location`; errors name `path`."""
+    """Returns the file's tensors, and the names of its other entries. `path` is only for error messages."""
     members: dict[str, Callable[[], IO[bytes]]] = {UNNAMED + ".npy": partial(open_stream, location)}
     if kind == "npz":
         archive = zipfile.ZipFile(open_stream(location))

@@ -83,7 +83,7 @@ def read_offsets(file: DumpFile) -> dict[str, Shape] | None:
 
 
 def split_into_boxes(stored: Slice, record: Provenance) -> list[Slice]:
-    """Splits a flat stored tensor into the boxes that the record lists for it."""
+    """Splits a flat shard, as ZeRO saves it, into the rectangular slices that its metadata lists."""
     boxes, whole = (record.boxes or {}).get(stored.name), (record.shapes or {}).get(stored.name)
 
     def damaged(cause: str) -> DumpError:

@@ -62,7 +62,7 @@ class StridedFile(DerivedFile):
         )
 
     def _fill(self, box: NDArray[Any], position: int, strides: tuple[int, ...]) -> None:
-        """Reads the box from the storage, split along its widest stride until each part suits a single read."""
+        """Copies part of a strided tensor from its storage, split along the widest stride until each read is small."""
         reaches = [(size - 1) * stride for size, stride in zip(box.shape, strides, strict=True)]
         extent = sum(reaches) + box.itemsize
         axis = max(range(box.ndim), key=lambda axis: strides[axis] * (box.shape[axis] > 1))

@@ -59,7 +59,7 @@ def stated_step(path: str) -> int | None:
 
 
 def moment(path: str) -> tuple[int | None, int | None]:
-    """The epoch and step that the name states. Files that differ in these are never shards of one dump."""
+    """The epoch and step that the name states. Files that differ in either are never shards of one dump."""
     return _last(_EPOCH, _stem(path)), stated_step(path)
 
 
@@ -86,7 +86,7 @@ def stated_rank(names: list[str], folder: str) -> int | None:
 
 
 def part_of(path: str) -> tuple[int, int] | None:
-    """(2, 5) for `model-00002-of-00005`."""
+    """The shard's number and the shard count: (2, 5) for `model-00002-of-00005`."""
     match = _PART.search(_stem(path))
     return (int(match[1]), int(match[2])) if match else None
 

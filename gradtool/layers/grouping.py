@@ -69,7 +69,7 @@ def _block_length(parts: list[str]) -> int:
 
 
 def _is_nested(parts: list[str], previous: int, end: int) -> bool:
-    """Whether the number before `end` indexes a list of blocks, and the one before `previous` a list of models."""
+    """Whether a name has a block index inside a model index, as in `0.auto_model.encoder.layer.3.output.weight`."""
     return previous + 2 < end < len(parts) - 1 and bool(_BLOCK_LIST.fullmatch(parts[end - 2]))
 
 

@@ -54,7 +54,7 @@ def kind_of(part: str) -> tuple[str | None, int]:
 
 
 def places(siblings: Collection[str]) -> dict[str, tuple[float, int, int]]:
-    """A sort key for each of the children of one module."""
+    """A sort key for each child of one module, which puts the children in the order of the forward pass."""
     kinds = {part: kind_of(part) for part in siblings}
     present = {kind for kind, _ in kinds.values()}
     numbered = set(kinds.values())

@@ -52,7 +52,7 @@ class Choice(NamedTuple):
 
 
 def chosen_signals(table: Table, given: Mapping[str, str]) -> dict[str, Choice]:
-    """The column for each signal that the table has. `given` maps a quantity to a column that must be used."""
+    """Chooses the column for each signal that the table has. `given`, such as `{"loss": "mse"}`, overrides that."""
     for quantity, name in given.items():
         if name not in table.columns:
             state = "is empty" if name in table.names else "does not exist"

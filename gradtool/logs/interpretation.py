@@ -42,7 +42,7 @@ from gradtool.storage.urls import hide_secrets
 
 @np.errstate(all="ignore")
 def log_of(table: Table, requested: Mapping[str, str]) -> Log:
-    """`requested` maps a quantity to the column that the user named for it."""
+    """Builds a Log from a parsed table. `requested` holds the user's --column choices, such as `{"loss": "mse"}`."""
     hints = apply_dialect(without_placeholders(table))
     table = hints.table.with_columns({name: table.columns.get(name) for name in requested.values()})
     given = {quantity: name for quantity, name in hints.columns.items() if name in table.columns}
@@ -114,7 +114,7 @@ def _is_settings_or_results(hints: DialectHints, chosen: dict[str, Choice]) -> b
 
 
 def _without_signals(table: Table, names: tuple[str, ...]) -> Log:
-    """A Log that only lists its columns, or NotALog if the table does not look like a log at all."""
+    """Returns a Log that only lists its columns. Raises NotALog if the table does not look like a log at all."""
     if table.format is Format.EXPORT and (values := table.names_of(VALUE)):
         options = f"{column_option(LOSS, values[0])} or {column_option(GRAD_NORM, values[0])}"
         cause = f"cannot tell which metric the column {values[0]!r} holds; name it with {options}"

@@ -54,5 +54,5 @@ class Log:
 
     @property
     def has_signal_and_steps(self) -> tuple[bool, bool]:
-        """Whether it has a loss, a reward or a norm, and whether it has real steps."""
+        """Whether the log has a loss, a reward or a gradient norm, and whether it counts real optimizer steps."""
         return self.has_core_signal, self.unit == STEP and not self.counts_batches

@@ -66,7 +66,7 @@ def _between_regular_rows(column: Column) -> Flags:
 
 
 def blank_rows(table: Table, counter: Column, loss: Column) -> Rows:
-    """The training rows after the last loss, if they far outnumber any earlier gap between two losses."""
+    """The training rows after the last logged loss, if they are at least twice the longest gap between losses."""
     rows: Rows = counter.rows[counter.rows > loss.rows[-1]]
     for name in table.names_of(EVALUATION):
         rows = rows[~table.columns[name].has(rows)]

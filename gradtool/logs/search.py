@@ -55,7 +55,7 @@ def find_log(folder: Folder, columns: Mapping[str, str]) -> Log | None:
 
 
 def _with_ending(log: Log, printed: Sequence[str], found: Sequence[Candidate]) -> Log:
-    """Adds the ending from the last job's output, if that has no metrics and is no older than the log."""
+    """Adds the error or stop that ended the last job, if its output has no metrics and is no older than the log."""
     if log.ending or not (printed and log.attempts):
         return log
     newest = max(printed, key=lambda path: (last_modified([path]) // SAME_TIME, natural_key(job_of(path))))

@@ -42,7 +42,7 @@ def by_attempt(signals: dict[str, Series], restarts: list[int]) -> Iterator[dict
 
 
 def _gaps(series: Series, restarts: list[int]) -> Iterator[tuple[int, int]]:
-    """The rows before and after each start of an attempt."""
+    """Yields the two rows on either side of each restart, for each rank."""
     ranks = np.unique(series.ranks)
     streams = [series.where(series.ranks == rank) for rank in ranks] if len(ranks) > 1 else [series]
     for rows, steps, *_ in streams:

@@ -118,7 +118,7 @@ def _counts_steps(table: Table, name: str, lead: Column, epochs: Column | None) 
 
 
 def _whole_numbers(table: Table, name: str, lead: Column) -> Column:
-    """The counter's usable values. A fractional step in a table is an error."""
+    """A step column's integer values. A fractional step is an error, except in printed output."""
     column = table.columns[name]
     is_whole = (column.values == np.floor(column.values)) & (np.abs(column.values) < _LARGEST_STEP)
     odd = column.where(~is_whole & ~np.isnan(column.values) & lead.has(column.rows))

@@ -34,7 +34,7 @@ class Column:
         return np.ones(len(rows), bool) if np.array_equal(rows, self.rows) else np.isin(rows, self.rows)
 
     def at(self, rows: Rows) -> Floats:
-        """The value on each row, or else the last one above it, or else the first."""
+        """The value on each given row. A row without one gets the last value above it, or else the column's first."""
         if np.array_equal(rows, self.rows):
             return self.values
         return self.values[np.maximum(np.searchsorted(self.rows, rows, side="right") - 1, 0)]

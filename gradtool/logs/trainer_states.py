@@ -52,7 +52,7 @@ def read_histories(paths: Sequence[str], columns: Mapping[str, str]) -> Log:
 
 
 def _history(state: Table) -> dict[str, tuple[Rows, Floats]]:
-    """For each signal its rows, and on each row the step and the value. A checkpoint may come before the first."""
+    """Each signal's rows in a trainer_state.json, with their (step, value) pairs. Empty if nothing is logged yet."""
     steps = state.columns.get(STEP)
     signals = {name: state.columns[name] for name in state.names_of(*SIGNALS)}
     return {

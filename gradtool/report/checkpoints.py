@@ -27,7 +27,7 @@ class ResumePoint(NamedTuple):
 
 
 def status_of(assessment: Assessment, trouble: FaultOnset | None) -> CheckpointStatus:
-    """Words a checkpoint's assessment. `trouble` says when the run went wrong, if it did."""
+    """Explains in words why a checkpoint is or is not safe to resume from."""
     checkpoint, state, figures = assessment
     near = f"after step {trouble.last_sound}, the last step known to be sound" if trouble else ""
     if trouble and checkpoint.step == trouble.step - 1:
@@ -52,7 +52,7 @@ def status_of(assessment: Assessment, trouble: FaultOnset | None) -> CheckpointS
 
 
 def _condition(figures: CheckpointScan) -> str:
-    """Describes what reading a checkpoint found, the worst first."""
+    """Describes the worst problem that a checkpoint's scan found, or says that it is intact."""
     if figures.damage:
         return f"damaged: {figures.damage}"
     for part, what in (("weights", "weights"), ("buffers", "buffers"), ("optimizer", "optimizer's state")):

@@ -78,7 +78,7 @@ class PartingReport(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """The result of comparing runs. `parting` and `layers` are for two runs, and `divides` for a sweep."""
+    """The result of comparing runs: for two, their first difference (`parting`); for a sweep, the decisive settings."""
 
     runs: tuple[ComparedRun, ...]
     best: str | None

@@ -79,7 +79,7 @@ def dumps_report(
     draw: Callable[[Screen, Iterator[StreamedRecord]], None],
     **fields: Any,
 ) -> Report:
-    """Makes the report of a stream of dumps. `errors` grows as `records` is read. If all fail, nothing is drawn."""
+    """Builds the report of several dumps as they are read. If every dump fails, no table is drawn."""
 
     def draw_any(screen: Screen) -> None:
         if (first := next(records, None)) is not None:

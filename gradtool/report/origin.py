@@ -1,4 +1,4 @@
-"""Words the origin of a NaN or Inf: for the message during a run, for `explain` and for `diagnose`."""
+"""Describes the origin of a NaN or Inf: for the message during a run, for `explain` and for `diagnose`."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _ACTIONS = {
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Explanation(Origin):
-    """An origin that prints as a report."""
+    """The origin of a NaN or Inf, which prints as a report."""
 
     def __repr__(self) -> str:
         return indented(headline(self), *_body(self))

@@ -79,12 +79,11 @@ class StepLister:
     def __init__(self, orders: Orders, *, lists_logged: bool, is_live: bool) -> None:
         self._orders, self._lists_logged, self._is_live = list(orders.by_key.values()), lists_logged, is_live
         self._motions: dict[int | None, Motion] = {}  # by rank
-        self._listed: dict[
-            tuple[int, int | None], int
-        ] = {}  # the attempt in which each (step, rank) was listed
+        # The attempt in which each (step, rank) was listed.
+        self._listed: dict[tuple[int, int | None], int] = {}
 
     def new_rows(self, run: Run, moves_at: Container[int] | None = None) -> Iterator[StepRow]:
-        """Yields the rows not listed yet. With `moves_at`, it finds the tensor that moved most only at those steps."""
+        """Yields the rows not listed yet. The most changed tensor is found at every step, or only at `moves_at`."""
         gradients, motions = run.gradients, self._motions
         if gradients:
             for motion in motions.values():

@@ -109,7 +109,7 @@ def timeline_report(
 
 
 def _chosen_steps(run: Run, view: TimelineView) -> dict[int, bool] | None:
-    """Chooses the steps to show in a terminal. None means all, since they fit on a screen or two."""
+    """Chooses the steps to show in a terminal. Returns None to show all, if they fit on a screen or two."""
     steps = run.gradients.steps if run.gradients and not view.lists_logged else run.axis
     more_ranks = len(run.gradients.snapshots) - len(run.gradients) if run.gradients else 0
     if len(steps) + more_ranks <= _MOST_ROWS or len(steps) == 1:
@@ -156,9 +156,8 @@ def _draw_plots(screen: Screen, run: Run, steps: list[StepRow], key: str) -> Non
     """Plots the joint norm of order `key`, the update norm, the loss and the reward."""
     shown = [row for row in steps if row.rank is None] or steps
     norms = {row.step: norm for row in shown if (norm := row.norms[0]) is not None}
-    if run.gradients and any(
-        row.stages for row in run.gradients.rows
-    ):  # each row has only one pipeline stage
+    # A row holds only one pipeline stage, so a pipeline's plot needs the run's joint norm.
+    if run.gradients and any(row.stages for row in run.gradients.rows):
         joint = run.norm if key == "2" else None
         norms = dict(zip(joint.steps.tolist(), joint.values.tolist(), strict=True)) if joint else {}
     if len(norms) > 1:
@@ -174,7 +173,7 @@ def _draw_plots(screen: Screen, run: Run, steps: list[StepRow], key: str) -> Non
 
 
 def _draw_signals(screen: Screen, run: Run) -> None:
-    """Draws a line for each signal of stability that the recorder measured."""
+    """Draws a line for each stability signal that the recorder measured, such as the largest attention logit."""
     rows = []
     for key, name in _SIGNAL_NAMES.items():
         if len(values := run.stability.signals[key].values) > 1:

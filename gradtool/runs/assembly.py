@@ -73,7 +73,7 @@ def assemble(
 
 
 def _log_attempts(log: Log, snapshots: Sequence[Snapshot]) -> tuple[list[Record], Logging]:
-    """The log's attempts as Records. Beside gradients, rows without steps are used only if their counts match."""
+    """The log's attempts as Records. Beside gradients, a log without steps needs a row for each gradient step."""
     attempts = [
         Record((), {name: signal for name, signal in signals.items() if len(signal)})
         for signals in log.attempts
@@ -124,7 +124,7 @@ def _run_of(record: Record, logging: Logging, order: Sequence[str] | None) -> Ru
 
 
 def _recorded(gradients: Gradients | None, value_of: Callable[[Snapshot], float | None]) -> Signal | None:
-    """A signal of one value that was recorded with the gradients."""
+    """Builds a Signal from a value, such as the loss, that was recorded with each step's gradients."""
     known = [row.witness for row in gradients.rows if value_of(row.witness) is not None] if gradients else []
     if not known:
         return None

@@ -51,7 +51,7 @@ def _kinds_in(layout: Layout) -> _Kinds:
 def role_by_figures(source: Source, snapshot: Snapshot) -> Role:
     """Whether a measured dump holds gradients, weights or optimizer state.
 
-    A norm layer's gains start at 1 and stay much alike, unlike any gradient. Buffers have no gradients.
+    A norm layer's gains start at 1 and stay much alike, unlike any gradient. A dump with buffers holds weights.
     """
     layout = snapshot.layout
     if layout.ordered:  # gradtool saved it

@@ -192,7 +192,7 @@ def _for_cache(snapshot: Snapshot) -> tuple[Any, ...]:
 
 
 def _journalled_places(source: Source, journalled: Collection[Place]) -> dict[Place, Source]:
-    """The source by step and rank, if journals already hold all of it. Else nothing.
+    """Maps (step, rank) to a dump's parts if the journals already cover all of them, and is empty otherwise.
 
     The dumps of pipeline stages share no tensor, so they are found as one source, though each has its own journal.
     """

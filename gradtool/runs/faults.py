@@ -16,7 +16,7 @@ class Fault:
 
     cause: str
     step: int
-    is_certain: bool  # the script cannot intend this, so the fault decides the verdict
+    is_certain: bool  # the script cannot intend the fault, so it decides the verdict
     summary: str
     detail: str
     advice: str

@@ -121,7 +121,7 @@ class Gradients:
                 start = stop
 
     def _zero_share(self, figures: TensorStats) -> Floats:
-        """Each row's share of zero entries. All-zero (frozen) tensors count only if every matrix is zero."""
+        """Each step's share of zero gradient entries. All-zero (frozen) tensors count only if every matrix is zero."""
         counted = figures.zeros < figures.numel
         is_dead = ~(counted & self.tensors.is_weight).any(axis=1)
         counted[is_dead] = figures.numel[is_dead] > 0

@@ -59,7 +59,7 @@ class Origin:
     count: int | None = None  # of bad entries; of rows, for a softmax; of tensors, for an update
     then_op: str | None = None  # the operation that turned the Inf into NaN
     then: Code | None = None
-    backward: Code | None = None  # the line of a hook or a custom backward that made it
+    backward: Code | None = None  # the line of a hook or a custom backward that made the NaN
     obstacle: str | None = None  # why a replay could not tell
     error: str | None = None  # the exception that the replay raised
 

@@ -12,7 +12,7 @@ from gradtool.summary import Summary
 
 
 def as_gradients(intervals: Sequence[Interval]) -> Gradients | None:
-    """One step for each interval, in which every entry of a tensor has its RMS gradient."""
+    """Makes one step for each interval between checkpoints, with every entry of a tensor set to its RMS gradient."""
     snapshots = []
     for interval in intervals:
         known = {name: change for name, change in interval.tensors.items() if change.rms_gradient is not None}

@@ -85,7 +85,7 @@ def _norms_and_change(
 ) -> tuple[Floats, Change | None]:
     """A step's per-tensor norms, and the largest change since `last`.
 
-    A tie gives no Change: it is broken by forward order, which only the reader knows.
+    A tie gives no Change, since only the reader knows the forward order that breaks it.
     """
     count = len(layout.names)
     norms = np.frombuffer(figures, float, count, 8 * count * COLUMNS.index("l2")) / divisor
@@ -106,7 +106,7 @@ class JournalWriter:
 
     def __init__(self, path: str) -> None:
         self._path = path
-        self._layout: Layout | None = None  # None until a write of ours is known to end the file
+        self._layout: Layout | None = None  # None until this writer's line is known to end the file
         self._last: _Norms | None = None
 
     def append(self, snapshot: Snapshot, extras: Mapping[str, Any] = {}) -> None:
@@ -134,7 +134,7 @@ class JournalWriter:
         record |= {key: value for key, value in extras.items() if value}
         norms, change = _norms_and_change(self._last, layout, figures, snapshot.divisor)
         counts = total.nan, total.posinf, total.neginf, total.zeros
-        # The total's own norms can differ in the last bit from those that a reader adds up from the figures.
+        # The total's own norms can differ in the last bit from those that a reader adds up over the tensors.
         summary = _SUMMARY.pack(*counts, *joint_norms(figures), total.max_abs, *(change or _UNKNOWN_CHANGE))
         text = b"".join(
             [
@@ -173,7 +173,7 @@ def _line_of(record: Mapping[str, Any]) -> bytes:
 
 
 def _inflated(text: bytes | str, layout: Layout) -> array[float]:
-    """Decodes and decompresses a line's `figures`."""
+    """Decodes and decompresses the per-tensor statistics (`figures`) of a journal line."""
     size = 8 * len(COLUMNS) * len(layout.names)
     inflater = zlib.decompressobj()
     raw = inflater.decompress(a2b_base64(text), size + 1)
@@ -211,7 +211,7 @@ class _StepLine:
     def fingerprints(self) -> Fingerprints:
         try:
             return fingerprints_in(json.loads(self._read()), len(self.layout.names))
-        except _PARSE_ERRORS:  # they are optional, and a script may have edited the line
+        except _PARSE_ERRORS:  # fingerprints are optional, and a script may have edited the line
             return Fingerprints()
 
 
@@ -266,7 +266,7 @@ class JournalReader:
         return open_stream(self._path) if is_url(self._path) else open(self._path, "rb", _READ_BYTES)
 
     def _summarized_step(self, line: bytes) -> Snapshot | None:
-        """The fast path: a step from its `summary`, with its figures undecoded. None unless the line's CRC matches."""
+        """The fast path: reads a step's `summary` without its per-tensor data. None unless the line's CRC matches."""
         layout, text = self._layout, line[:-_CRC_BYTES]
         if layout is None or not line.endswith(_CRC_KEY % (checksum := _checksum(text, layout))):
             return None

@@ -47,7 +47,7 @@ def read_run_log(
 
 
 def _can_do_without(error: DumpError, inputs: Inputs, *, is_asked_for: bool, live: bool) -> bool:
-    """Whether the log's error is only a notice. A stray file must not keep the gradients from being read."""
+    """Whether to go on without the log after this error. A stray file must not keep the gradients from being read."""
     gradients = [*inputs.journals, *(source.path for source in inputs.dumps)]
     if isinstance(error, SeveralRuns):
         run_folders = tuple(os.path.join(stores.normal(run), "") for run in error.runs)

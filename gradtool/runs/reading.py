@@ -127,7 +127,7 @@ class RunReader:
     def _incidents(self) -> list[Incident]:
         """The incidents of all ranks, by step.
 
-        A rank's journal without steps shows no resume, so its `exit` incident counts only if the run ended there.
+        A journal without steps cannot show a resume, so its `exit` incident counts only at the run's last step.
         """
         last = max((steps[-1].step for _, steps in self._journals.values() if steps), default=None)
         found = {

@@ -42,7 +42,7 @@ class Logging(Log):
     has_moving_target: bool = False  # the model computes its own target, as in Q-learning
 
     def marked(self, marks: Collection[str]) -> Logging:
-        """A copy with the journal's marks about the loss applied."""
+        """A copy with the journal's notes on the loss: that it sums several optimizers', or has a moving target."""
         return replace(
             self,
             has_rival_losses=self.has_rival_losses or RIVAL_LOSSES in marks,

@@ -60,7 +60,7 @@ class Snapshot:
     step: int
     path: str
     layout: Layout
-    # The per-tensor figures, or a loader of them: at 56 bytes a tensor, a long journal leaves them on disk.
+    # The per-tensor statistics, or their loader: at 56 bytes a tensor, a long journal leaves them on disk.
     kept: array[float] | Callable[[], array[float]]
     total: Summary
     rank: int | None = None  # set only for one rank's unreduced gradients
@@ -106,7 +106,7 @@ class Snapshot:
 
 
 def total_of(figures: array[float], numel: int) -> Summary:
-    """The Summary of all tensors together, computed from their figures."""
+    """The Summary of all tensors together, computed from their per-tensor statistics."""
     columns = np.frombuffer(figures).reshape(len(COLUMNS), -1)
     nan, posinf, neginf, zeros = map(int, columns[:4].sum(axis=1).tolist())
     largest = float(columns[6].max(initial=0.0))

@@ -56,7 +56,7 @@ class Rise(NamedTuple):
     sigmas: float  # the rise over `level`, in standard deviations of the logarithm
 
     def is_outlier(self, sample_rise: float | None = None) -> bool:
-        """Whether the rise is over 5 sigmas, or over 3 if one sample dominates the batch (see SpikeRecord)."""
+        """Whether the rise is over 5 standard deviations, or over 3 if one sample dominates the batch's gradient."""
         return self.sigmas > (_NOTED_SIGMAS if (sample_rise or 0) > _SAMPLE_RISE else _OUTLIER_SIGMAS)
 
 

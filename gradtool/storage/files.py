@@ -97,7 +97,7 @@ class DumpFile(ABC):
         return None
 
     def locate_range(self, offset: int, count: int) -> tuple[DumpFile, int]:
-        """The file and offset where a byte range is stored contiguously. Only a gathered tensor redirects."""
+        """The file and offset that store a byte range contiguously: this file, unless it joins a tensor's slices."""
         return self, offset
 
     def zero_tail_start(self) -> int:

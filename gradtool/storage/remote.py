@@ -102,7 +102,7 @@ def _http_status(error: BaseException) -> object:
 
 
 def status(url: str, *, refresh: bool = False) -> Status:
-    """The URL's kind and version. The answer is cached, unless `afresh` is set."""
+    """The URL's kind and version. The answer is cached, unless `refresh` is set."""
     if not _is_web(url) and _VERSION_QUERY.search(with_secrets(url)):  # s3fs and gcsfs would read the newest
         raise OSError(
             errno.EINVAL,

@@ -68,7 +68,7 @@ def holding_swap_locks(folders: Iterable[str], notify: Callable[[str], object]) 
 
 
 def planned_renames(staged: dict[str, str]) -> dict[str, _Rename]:
-    """Notes the present state of each target (key) and its temporary file (value)."""
+    """Records the size and mtime of each target and of the temporary file that will replace it."""
     return {
         target: _Rename(temporary, _size_and_mtime(target), _size_and_mtime(temporary))
         for target, temporary in staged.items()
@@ -131,7 +131,7 @@ def _write_log(folder: str, renames: dict[str, _Rename], temporaries: Temporarie
 
 
 def _create_from(draft: str, path: str) -> None:
-    """Gives the draft a name that must not exist yet. The file server makes a hard link atomically for all nodes."""
+    """Gives a file a new name, and raises if that exists. Uses a hard link, which is atomic across NFS clients."""
     try:
         os.link(draft, path)
     except OSError:
@@ -165,7 +165,7 @@ def _read_log(folder: str) -> dict[str, _Rename] | None:
 
 
 def _first_changed(renames: dict[str, _Rename]) -> str | None:
-    """The first target that is neither renamed already nor still as the log describes it."""
+    """The first target that something other than this swap has changed since the intent log was written, or None."""
     for target, (temporary, old, new) in renames.items():
         # In this order, a rename by another process between the two calls is no change.
         if (_size_and_mtime(temporary), _size_and_mtime(target)) not in ((new, old), (new, new), (None, new)):

@@ -160,7 +160,7 @@ class Transaction:
         """
         needs_locks = check is not None or len(self._staged) > 1  # one rename is atomic by itself
         with holding_swap_locks(map(os.path.dirname, self._staged) if needs_locks else (), notify):
-            # Noted before the check, so that no change can slip in between the two.
+            # The targets' state is noted before the check, so that no change can slip in between the two.
             renames = planned_renames(self._staged)
             if check:
                 check()

@@ -97,7 +97,7 @@ def _classify(facts: RunFacts, curve: Curve, rise: Rise) -> Event | None:
 
 
 def _is_large(facts: RunFacts, curve: Curve, rise: Rise, since: Floats) -> bool:
-    """Whether the rise reaches `loss_factor`, at its end or in an overshoot, or undoes all the progress."""
+    """Whether the loss rose by `loss_factor`, at the end or in an overshoot, or lost all that it had gained."""
     limits, best = facts.limits, rise.best
     if rise.height >= limits.large_rise or not begins_at_the_start(curve.signal.steps):
         return rise.height >= limits.large_rise

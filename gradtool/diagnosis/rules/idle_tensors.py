@@ -41,7 +41,7 @@ def detect(facts: RunFacts) -> Iterator[Event]:
 
 
 def _from_checkpoints(facts: RunFacts, interval: Interval) -> Iterator[Event]:
-    """Judges by the mean gradients that Adam's second moments give, when no gradients were recorded."""
+    """Finds tensors that stopped learning from the checkpoints' second moments, when no gradients were recorded."""
     changes, limits = interval.tensors, facts.limits
     sizes = {
         name: change.rms_gradient
@@ -131,7 +131,7 @@ def _vanishing(facts: RunFacts, rows: Steps) -> Iterator[Event]:
 
 
 def _longest_period(facts: RunFacts, rows: Steps, flags_of: Callable[[int], Flags]) -> _IdlePeriod | None:
-    """Returns the longest period in which `flags_of` holds for some tensor until the end of the run."""
+    """Returns the longest period, lasting to the run's end, in which some tensor is flagged as idle, or None."""
     names, shortest = facts.gradients().tensors.names, min(facts.limits.stalled_steps, len(rows))
     groups: dict[int, list[int]] = {}
     for column, name in enumerate(names):

@@ -45,7 +45,7 @@ def detect(facts: RunFacts) -> Iterator[Event]:
 
 
 def _was_a_bad_batch(facts: RunFacts, span: range) -> bool:
-    """Whether the span is a nonfinite loss that training went on from, which is only a `nan_loss` finding."""
+    """Whether a streak of nonfinite steps began with a nonfinite loss, and training then went on normally."""
     incident = facts.incident_at(int(facts.gradients().steps[span.start]), BAD_LOSS)
     enough = 1 if incident and incident.action == "skip" else facts.limits.window
     survived = facts.gradients().finite[span.stop :].sum() >= enough
@@ -95,7 +95,7 @@ def _fault_at(facts: RunFacts, row: int) -> Event:
 
 
 def _used(gradients: Gradients, row: int, figures: TensorStats, most_unused: float) -> Flags:
-    """Flags the tensors that get a gradient. No NaN can reach the others."""
+    """Flags the tensors that get a gradient. A NaN cannot reach the others, so their being finite proves nothing."""
     zero = figures.zeros == figures.numel
     if row:
         zero &= ~(gradients.table.norms[row - 1] > -np.inf)
@@ -109,7 +109,7 @@ def _starts_at_loss(tensors: TensorIndex, figures: TensorStats, used: Flags) -> 
     columns = np.flatnonzero(used).tolist()
     if not figures.bad[used].all() or len({layer_of(tensors.names[column]) for column in columns}) < 2:
         return False
-    # With a tied head, so does a NaN from the last norm layer, but it leaves some embedding rows finite.
+    # With a tied head, a NaN from the last norm layer reaches them all too, but leaves some embedding rows finite.
     first, last = columns[0], columns[-1]
     is_tied = tensors.is_table[first] and is_norm(tensors.names[last])
     has_spread = median(((figures.nan + figures.inf) / figures.numel)[used]) > 0.5

@@ -34,7 +34,7 @@ def detect(facts: RunFacts) -> Iterator[Event]:
 
 
 def _loss_jump(loss: Signal, step: int, limits: Thresholds) -> tuple[float | None, float | None]:
-    """Returns the loss before and after a resume at `step`, if it rose by more than its noise."""
+    """Returns the median loss before and after a resume at `step` if it rose beyond its noise, else two Nones."""
     row = loss.row_at(step)
     before, after = loss.values[:row][-limits.window :], loss.values[row:][: limits.stalled_steps]
     if len(before) < limits.min_history or not len(after):
@@ -46,7 +46,7 @@ def _loss_jump(loss: Signal, step: int, limits: Thresholds) -> tuple[float | Non
 
 
 def _rate_jump(lr: Signal, step: int, limits: Thresholds) -> tuple[float | None, float | None]:
-    """Returns the learning rate before and after a resume at `step`, if it changed by more than usual.
+    """Returns the learning rate before and after a resume, if it changed far more than its largest recent change.
 
     Two rows are checked, since a loaded optimizer keeps its rate until the scheduler's first step.
     """

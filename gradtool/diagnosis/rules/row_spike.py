@@ -22,7 +22,7 @@ from gradtool.signals import Floats, Steps
 
 
 def cells_to_read(facts: RunFacts, until: float) -> set[tuple[int, int]]:
-    """Returns the (row, column) cells of the gradient table for which `detect` needs row norms from the dumps."""
+    """Returns the steps and tensors, as (row, column) indices, for which `detect` needs row norms from the dumps."""
     return {
         (other, column)
         for row, column, before in _candidates(facts, until)
@@ -104,7 +104,7 @@ def _judge(
     past: list[Floats],
     totals: Floats,
 ) -> RowSpike | None:
-    """Returns the spike in one tensor, if any, from its row norms `now` and `past` and its earlier norms `totals`."""
+    """Returns a RowSpike if a few rows of one tensor's gradient far exceed their earlier norms, or else None."""
     gradients, limits = facts.gradients(), facts.limits
     usual, highest = float(median(totals)), float(np.fmax.reduce(totals))
     # With no earlier dump, the tensor's own norm still bounds each of its rows.

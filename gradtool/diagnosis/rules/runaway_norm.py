@@ -77,7 +77,7 @@ def detect(facts: RunFacts) -> Iterator[Event]:
 
 
 def _first_without_loss(facts: RunFacts, norm: Signal) -> int:
-    """Returns the first row of the norm that no loss covers. A very short loss covers none."""
+    """Returns the first row of the gradient norm after the logged loss ends. 0 if the loss has very few rows."""
     loss = facts.loss
     if len(loss) < min(2 * facts.limits.min_history, len(norm) - 1) or not len(loss):
         return 0

@@ -37,12 +37,12 @@ def detect(facts: RunFacts) -> Iterator[Event]:
 
 
 def _first_step(episode: Episode) -> int:
-    """Dates an episode by its gradient norm or loss, since a large update can come a step earlier."""
+    """Returns the step at which a spike's gradient norm or loss rose. A large update can come a step earlier."""
     return episode.steps[0].step if episode.onset is None else episode.onset
 
 
 def spike_of(facts: RunFacts, episode: Episode) -> Spike:
-    """Describes one episode: its extent, size, cause and effect."""
+    """Describes one spike: its extent, size, cause and effect."""
     limits, name = facts.limits, episode.peak.signal
     signal = signals_of(facts)[name]
     values, peak = signal.values, signal.row_at(episode.peak.step)
@@ -127,7 +127,7 @@ def _recovery(facts: RunFacts, step: int, last_step: int) -> EventFields:
 
 
 def _shared(facts: RunFacts, episodes: Sequence[Episode], steps: Sequence[int]) -> EventFields:
-    """Returns the spikes' period, and what they all have in common."""
+    """Returns the spikes' period, and whether all share one position in the epoch, one rank or one sample."""
     gaps = np.diff(steps).tolist()
     # A periodic spike may skip a turn.
     is_periodic = len(steps) >= _PERIODIC and math.gcd(*gaps) == min(gaps) >= max(gaps) / 2

@@ -3,7 +3,7 @@
 `stalled`: Until the end, the learning rate is 0, all gradients (or all weight matrices') are 0, a loss scaler skips
 every step, or each group's rewards are equal.
 
-A loss that keeps falling overrules most of these: logs round small rates to 0, and some log 0 for a norm that they
+A falling loss overrules most of these signs: logs round small rates to 0, and some log 0 for a norm that they
 never computed.
 """
 

@@ -1,5 +1,3 @@
-"""What a dialect returns."""
-
 from __future__ import annotations
 
 from collections.abc import Mapping
@@ -10,7 +8,7 @@ from gradtool.logs.table import Table
 
 @dataclass(frozen=True)
 class DialectHints:
-    """What a dialect knows about its writer's table. Anything that it leaves open is chosen by the column names."""
+    """What is known about one program's log. Anything that it leaves open is chosen by the column names."""
 
     table: Table  # without the rows and columns that would mislead
     columns: Mapping[str, str] = field(default_factory=dict)  # a quantity's column, if the table has it

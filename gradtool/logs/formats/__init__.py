@@ -1,1 +1,1 @@
-"""One parser for each file format of logs. Each fills a Table, and leaves the columns' meaning to others."""
+"""One parser for each file format of logs. Each fills a Table, and does not interpret the columns."""

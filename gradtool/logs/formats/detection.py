@@ -58,7 +58,7 @@ def is_log(path: str) -> bool:
 
 
 def read_table(path: str, requested: Collection[str], *, only_start: bool = False) -> Table:
-    """Parses a log. `requested` columns are kept even if unrecognised. `only_start` reads the first 10,000 lines."""
+    """Parses a log into a Table, or only its first 10,000 lines. `requested` columns are kept even if unrecognised."""
     builder = TableBuilder(Table((path,), Format.RECORDS), requested)
     with _opened(path) as file:
         start = file.peek(_SNIFFED_BYTES)

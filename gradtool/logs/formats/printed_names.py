@@ -127,7 +127,7 @@ def _name_after(text: str, requested: Collection[str]) -> str:
 
 
 def _name_in(phrase: str, requested: Collection[str]) -> str:
-    """The last words of a phrase that make a name."""
+    """The last words of a phrase that name a metric or counter, such as `grad norm`."""
     words = phrase.split(" ")
     for length in range(min(len(words), 3), 0, -1):
         name, previous = " ".join(words[-length:]), "".join(words[-length - 1 : -length])
@@ -148,7 +148,7 @@ def _name_in(phrase: str, requested: Collection[str]) -> str:
 
 
 def _count_name(name: str, texts: Sequence[str], at: int, names: list[str]) -> str:
-    """Names number `at` as a step, an epoch or a bar's count if its position shows that. Else returns `name`."""
+    """Names a printed number as a step, an epoch or a progress bar's count if the text around it shows that."""
     before, after, further = texts[at], texts[at + 1], "".join(texts[at + 2 : at + 3])
     is_date = further[:1] in ("/", ".") or (further in (" ", "-") and texts[at + 3 : at + 4] == [":"])
     is_fraction = bool(_OUT_OF.fullmatch(after)) and not is_date

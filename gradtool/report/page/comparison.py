@@ -1,4 +1,4 @@
-"""The page of a comparison of runs."""
+"""The HTML page of a comparison of runs."""
 
 from __future__ import annotations
 
@@ -25,12 +25,11 @@ _CHARTS: dict[str, tuple[str, Scale]] = {
 
 
 def render_comparison(comparison: Comparison, notices: Sequence[str], errors: int = 0) -> str:
-    """`notices` are all that the terminal was told, and `errors` counts the errors among them."""
+    """Renders the HTML page of a comparison, with the notices and errors that the terminal showed."""
     names, parting = comparison.names, comparison.parting
     styles, key = _styles(comparison)
-    pair = (
-        zip(names, comparison.runs, strict=True) if len(names) == 2 else ()
-    )  # a sweep's headline counts them
+    # Failures are listed only for two runs, since a sweep's headline counts them.
+    pair = zip(names, comparison.runs, strict=True) if len(names) == 2 else ()
     failures = [(name, run.verdict) for name, run in pair if run.is_alive is False]
     return render(
         "comparison.html",

@@ -1,4 +1,4 @@
-"""The page of one run's diagnosis."""
+"""The HTML page of one run's diagnosis."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _SAFETY = {True: "safe", False: "not safe", None: "not known"}
 def render_page(
     title: str, run: Run, diagnosis: Diagnosis, notices: Sequence[str] = (), errors: int = 0
 ) -> str:
-    """`notices` are all that the terminal was told, and `errors` counts the errors among them."""
+    """Renders the HTML page of a diagnosis, with the notices and errors that the terminal showed."""
     verdict, gradients = diagnosis.verdict, run.gradients
     findings = [verdict, *diagnosis.findings]
     marks: list[Data] = [

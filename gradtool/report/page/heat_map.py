@@ -27,7 +27,7 @@ SPIKE = math.log10(spikes.FACTOR)
 FALL = -1.0
 _USUAL_SAMPLE = 256
 _LABEL_WIDTH = 64  # characters
-# A cell's style in page.css, and its entry in the key. The first is for the lowest ratios to the median.
+# A cell's style in page.css, and its entry in the legend. The first is for the lowest ratios to the median.
 _RATIO_SHADES = {
     "fall-3": "below 0.01x",
     "fall-2": "below 0.1x",
@@ -69,7 +69,7 @@ def _finite_median(gradients: Gradients, rows: int) -> Levels:
 
 
 def severity(levels: NDArray[np.floating], usual: Levels | None) -> NDArray[np.floating]:
-    """Scores log10 norms. Nonfinite is highest, then come spikes, falls, ordinary norms and missing ones."""
+    """Scores log10 norms for display. Nonfinite ranks highest, then spikes, drops, ordinary norms and missing ones."""
     if usual is None:
         score = np.maximum(levels, -1000)
     else:
@@ -81,7 +81,7 @@ def severity(levels: NDArray[np.floating], usual: Levels | None) -> NDArray[np.f
 
 
 def heat_map(gradients: Gradients, usual: Levels | None, findings: Sequence[Finding]) -> dict[str, Any]:
-    """The rows, columns and cells. `usual` holds the medians, and `findings` starts with the verdict."""
+    """Builds the heat map's rows, columns and cells. `usual` is each tensor's median; the verdict leads `findings`."""
     names, steps = list(gradients.tensors.names), gradients.steps
     placed = [
         (gradients.row_at(finding.step), finding.tensor)
@@ -133,7 +133,7 @@ def _most_severe(
 
 
 def _shades(levels: Levels, usual: Levels | None) -> tuple[list[dict[str, str]], list[list[int]]]:
-    """The key's entries that are in use, and each cell's index into them."""
+    """The legend's entries that are in use, and each cell's index into them."""
     if usual is None:
         finite = levels[np.isfinite(levels)].astype(np.float64)
         bounds = (

@@ -32,14 +32,13 @@ def distinct_numbers(values: Sequence[float]) -> list[str]:
 
 
 def _factor(factor: float) -> str:
-    """Formats a factor of 1 or more."""
     if factor < 1.05:
         return distinct_numbers([factor, 1])[0]
     return f"{factor:.2f}" if factor < 100 else f"{factor:,.0f}"
 
 
 class PairPhrases:
-    """The base of the classes that word a comparison: phrases that name the two runs."""
+    """The base of the classes that describe a comparison: phrases that name the two runs."""
 
     def __init__(self, names: Sequence[str], runs: Sequence[Run], result: PairResult) -> None:
         self._names, self._runs, self._result = [f"run {name}" for name in names], runs, result
@@ -132,7 +131,7 @@ class PairWords(PairPhrases):
         return f"the {parting.what.value} of {parting.name} has a norm of {sizes}{others}"
 
     def notes(self) -> Iterator[str]:
-        """Yields notes on the step numbering, the curves and the layers. They hold whatever the first difference is."""
+        """Yields notes on the step numbering, the curves and the layers, whatever the first difference is."""
         result = self._result
         if result.shift:
             step = max(self._runs[0].axis[0], self._runs[1].axis[0] + result.shift)

@@ -30,7 +30,7 @@ _IMPLEMENTATIONS = ("foreach", "fused", "capturable", "differentiable")  # these
 
 
 class PartingCause(PairPhrases):
-    """Explains a Parting by the settings that differ between the runs."""
+    """Explains two runs' first difference by the settings that differ between them."""
 
     def words(self) -> Words:
         parting = self._result.parting
@@ -66,7 +66,7 @@ class PartingCause(PairPhrases):
         )
 
     def _has_divided_twice(self, parting: Parting) -> bool:
-        """Whether the run with more ranks has the smaller values."""
+        """Whether the run with more ranks has the smaller values, as if it divided by the world size twice."""
         first, second = (float(settings.get("ranks") or 1) for settings in self._settings)
         return math.log(parting.factor or 1) * math.log(second / first) < 0
 

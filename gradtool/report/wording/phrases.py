@@ -31,7 +31,7 @@ def joined(sentences: Iterable[str | None]) -> str:
 
 
 def spelled(value: float | None) -> str:
-    """Names a nonfinite value."""
+    """Returns "NaN" or "Inf" for a nonfinite value. None counts as NaN."""
     return "NaN" if value is None or math.isnan(value) else "Inf"
 
 

@@ -4,17 +4,22 @@ BIN = $(VENV)/bin
 PIP = $(BIN)/python -m pip install --quiet
 OLDEST_PYTHON ?= python3.10
 OLDEST_VENV ?= build/oldest
+# Hundreds of tests start a Python, so bytecode is cached. The workers would fight over torch's threads.
+PYTEST = env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q
 KERNELS = setup.py $(wildcard gradtool/engines/c/*)
 
-.PHONY: demo test lint test-gpu test-slurm test-stacks test-oldest fuzz bench clean
+.PHONY: demo check test lint test-gpu test-slurm test-stacks test-oldest fuzz bench clean
 
 # diagnose exits 1 on a dead run.
 demo: $(VENV)/.installed
 	$(BIN)/gradtool diagnose sample_checkpoints/hot_finetune/trainer_state.json; test $$? = 1
 	$(BIN)/gradtool norm sample_checkpoints/healthy_bf16.safetensors --p 2 --p inf --top 5
 
+check: lint
+	$(PYTEST) -n 2 --dist loadfile @tests/slow.txt
+
 test: lint
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(PYTEST) -n 2 --dist loadfile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -34,7 +39,7 @@ test-slurm: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -m slurm tests/slurm
 
 test-stacks: build/stacks/.installed
-	PYTHONPATH="$(CURDIR)/build/stacks/site-packages" $(BIN)/python -m pytest -q -m stacks tests/recorder tests/runs
+	PYTHONPATH="$(CURDIR)/build/stacks/site-packages" $(PYTEST) -m stacks tests/recorder tests/runs
 
 test-oldest: $(OLDEST_VENV)/.dev
 	$(OLDEST_VENV)/bin/python -m pytest -q $(TESTS)

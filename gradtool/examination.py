@@ -41,7 +41,7 @@ class Outcome:
     findings: list[Event]
     skipped: dict[str, SkipReason]
     checkpoints: Sequence[Assessment]
-    trouble: FaultOnset | None
+    onset: FaultOnset | None
 
 
 # The rules use NaN for missing values, and rely on comparisons with it being false.
@@ -53,10 +53,10 @@ def examine(run: Run, limits: Thresholds | None = None) -> Outcome:
         facts = facts.with_readings(Readings(nonfinite_checkpoint=checkpoint))
         events = run_rules(VERDICT_RULES, facts).events
     verdict = verdict_among(events)
-    trouble = _trouble_of(
+    onset = _fault_onset_of(
         verdict if isinstance(verdict, Cause) else next(filter(doubts_the_weights, events), None)
     )
-    facts = facts.with_readings(_readings(facts, verdict, trouble))
+    facts = facts.with_readings(_readings(facts, verdict, onset))
     if facts.readings.over_onset:
         events = run_rules(VERDICT_RULES, facts).events
     later = run_rules(FINDING_RULES, facts)
@@ -67,7 +67,7 @@ def examine(run: Run, limits: Thresholds | None = None) -> Outcome:
         [with_batch(run, with_incident(facts, finding)) for finding in findings],
         skipped | later.skipped,
         facts.readings.checkpoints,
-        trouble,
+        onset,
     )
 
 
@@ -84,7 +84,7 @@ def _checkpoint_steps_match(run: Run) -> bool:
     return run.logging.unit != "row" and (not run.logging.counts_batches or run.gradients is not None)
 
 
-def _trouble_of(event: Event | None) -> FaultOnset | None:
+def _fault_onset_of(event: Event | None) -> FaultOnset | None:
     """Returns the step at which a failure or suspected failure began, and the last step whose checkpoint is safe."""
     if event is None or event.step is None:
         return None
@@ -128,14 +128,14 @@ def _nonfinite_checkpoint(facts: RunFacts, verdict: Event) -> NonfiniteCheckpoin
     return NonfiniteCheckpoint(suspect.path, suspect.step or 0, step_before, suspect.figures.weights)
 
 
-def _readings(facts: RunFacts, verdict: Event, trouble: FaultOnset | None) -> Readings:
+def _readings(facts: RunFacts, verdict: Event, onset: FaultOnset | None) -> Readings:
     """Reads the checkpoints, dumps and earlier attempts that the finding rules need, given the verdict."""
     run = facts.run
     # Never learning has no onset, so no finding is its symptom.
     until = verdict.step if isinstance(verdict, Cause) and not isinstance(verdict, NeverLearned) else math.inf
     checkpoints = assess_checkpoints(
         run.checkpoints,
-        trouble,
+        onset,
         are_steps_comparable=_checkpoint_steps_match(run),
         read_all=run.reads_all_checkpoints,
     )

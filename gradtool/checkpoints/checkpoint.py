@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Any, TypeVar, cast
 
 from gradtool.checkpoints.checksums import checksum_damage
-from gradtool.checkpoints.scan import CheckpointScan, measure_source, merge_figures
+from gradtool.checkpoints.scan import CheckpointScan, measure_source, merge_scans
 from gradtool.checkpoints.values import without_padding
 from gradtool.dumps.dump import Dump
 from gradtool.dumps.roles import Role
@@ -67,7 +67,7 @@ class Checkpoint:
         for source in sorted(self.joined, key=lambda source: self.joined[source] is not Role.WEIGHTS):
             if not any(part.damage or part.weights for part in parts):
                 parts.append(self._figures_of(source))
-        return merge_figures(parts)
+        return merge_scans(parts)
 
     @cached_property
     def checksum_damage(self) -> str | None:

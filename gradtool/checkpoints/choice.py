@@ -40,7 +40,7 @@ class Assessment(NamedTuple):
 
 def assess_checkpoints(
     checkpoints: Sequence[Checkpoint],
-    trouble: FaultOnset | None,
+    onset: FaultOnset | None,
     *,
     are_steps_comparable: bool,
     read_all: bool,
@@ -57,10 +57,10 @@ def assess_checkpoints(
         is_settled = resume_point(list(found.values())) is not None
         of_step = []
         for checkpoint in group:
-            state = _ruled_out(checkpoint, trouble, are_steps_comparable=are_steps_comparable)
+            state = _ruled_out(checkpoint, onset, are_steps_comparable=are_steps_comparable)
             is_needed = not (is_series if step is None else state) and not is_settled
             if read_all or is_needed:
-                of_step.append(_read(checkpoint, state, trouble))
+                of_step.append(_read(checkpoint, state, onset))
             else:
                 of_step.append(Assessment(checkpoint, state or "unread"))
         # Files of one step, such as a generator's and a discriminator's, are safe only together.
@@ -79,7 +79,7 @@ def _makes_step_unsafe(assessment: Assessment) -> bool:
     return assessment.state == "spoiled" or bool(checkpoint.earlier or checkpoint.later)
 
 
-def _read(checkpoint: Checkpoint, state: str | None, trouble: FaultOnset | None) -> Assessment:
+def _read(checkpoint: Checkpoint, state: str | None, onset: FaultOnset | None) -> Assessment:
     """Reads a checkpoint and checks it for damage, NaN and missing parts. `state` is what its step alone showed."""
     figures = checkpoint.figures
     if figures.damage or figures.spoiled:
@@ -91,13 +91,13 @@ def _read(checkpoint: Checkpoint, state: str | None, trouble: FaultOnset | None)
             return Assessment(checkpoint, "implausible", figures._replace(flaw=flaw))
         if damage := checkpoint.checksum_damage:
             return Assessment(checkpoint, "damaged", figures._replace(damage=damage))
-    if not state and trouble and (flaw := _later_step_inside(checkpoint, trouble)):
-        return Assessment(checkpoint, _too_late(trouble.step, trouble), figures._replace(flaw=flaw))
+    if not state and onset and (flaw := _later_step_inside(checkpoint, onset)):
+        return Assessment(checkpoint, _too_late(onset.step, onset), figures._replace(flaw=flaw))
     is_all_read = "weights" in figures.read and not figures.unread
     return Assessment(checkpoint, state or ("safe" if is_all_read else "unread"), figures)
 
 
-def _later_step_inside(checkpoint: Checkpoint, trouble: FaultOnset) -> str | None:
+def _later_step_inside(checkpoint: Checkpoint, onset: FaultOnset) -> str | None:
     """Describes a step counter inside the checkpoint that is past the last healthy step, or returns None.
 
     A counter that also runs ahead of the name in the neighbouring checkpoint counts something else, such as
@@ -106,7 +106,7 @@ def _later_step_inside(checkpoint: Checkpoint, trouble: FaultOnset) -> str | Non
     other = checkpoint.earlier if checkpoint.earlier and checkpoint.earlier.step else checkpoint.later
     for holder, saved in checkpoint.saved_steps.items():
         # A loop that counts from 0 has made one update more than the step in the name.
-        if saved > max((checkpoint.step or 0) + 1, trouble.last_sound) and not (
+        if saved > max((checkpoint.step or 0) + 1, onset.last_sound) and not (
             other and other.saved_steps.get(holder, 0) > (other.step or 0) + 1
         ):
             return f"{holder} is from {'epoch' if checkpoint.by_epoch else 'step'} {saved}"
@@ -120,19 +120,17 @@ def resume_point(assessments: Sequence[Assessment]) -> Checkpoint | None:
     return max(numbered, key=lambda checkpoint: checkpoint.step or 0, default=None)
 
 
-def _ruled_out(
-    checkpoint: Checkpoint, trouble: FaultOnset | None, *, are_steps_comparable: bool
-) -> str | None:
+def _ruled_out(checkpoint: Checkpoint, onset: FaultOnset | None, *, are_steps_comparable: bool) -> str | None:
     """Why a checkpoint cannot be called safe, judging by its step alone. None if it may be."""
     step = checkpoint.step
     if step is None or not are_steps_comparable:
-        return None if trouble is None else "unplaced"
+        return None if onset is None else "unplaced"
     if checkpoint.is_abandoned:
         return "abandoned"
-    if trouble and step > trouble.last_sound:
-        return _too_late(step, trouble)
+    if onset and step > onset.last_sound:
+        return _too_late(step, onset)
     return "contested" if checkpoint.is_contested else None
 
 
-def _too_late(step: int, trouble: FaultOnset) -> str:
-    return "doubted" if not trouble.is_certain else "after_onset" if step >= trouble.step else "near_onset"
+def _too_late(step: int, onset: FaultOnset) -> str:
+    return "doubted" if not onset.is_certain else "after_onset" if step >= onset.step else "near_onset"

@@ -68,7 +68,7 @@ class CheckpointScan(NamedTuple):
         return self.weights or self.buffers or self.optimizer or self.underflowed
 
 
-def merge_figures(parts: Sequence[CheckpointScan]) -> CheckpointScan:
+def merge_scans(parts: Sequence[CheckpointScan]) -> CheckpointScan:
     """Combines the scans of a checkpoint's files."""
     lists = [field for field, default in CheckpointScan._field_defaults.items() if default == ()]
     joined: dict[str, Any] = {field: sum((getattr(part, field) for part in parts), ()) for field in lists}

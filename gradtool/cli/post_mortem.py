@@ -71,7 +71,7 @@ class RunOptions(NamedTuple):
 
 
 class PostMortem:
-    """Reads and diagnoses the run of a command line. The options are checked first, before any long scan."""
+    """Reads and diagnoses the training run named on the command line. Checks the options before any slow reading."""
 
     def __init__(
         self,

@@ -49,7 +49,10 @@ class Motion:
             self._last, self._last_norms, self._cached_origin = snapshot, None, None
 
     def moved_most(self, snapshot: Snapshot) -> Move | None:
-        """Returns the largest change of norm or, at a nonfinite step, the tensor where the NaN or Inf began."""
+        """The tensor whose gradient norm changed most since the last finite step, with its norms before and after.
+
+        If this step has a NaN or Inf, it is the tensor where that began instead.
+        """
         if snapshot.total.nonfinite:
             return self._nan_origin(snapshot)
         last, change = self._last, snapshot.change

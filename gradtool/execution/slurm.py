@@ -71,7 +71,7 @@ class SbatchRequest:
         if cluster := self._given("clusters") or self.environment.get("SLURM_CLUSTERS"):
             if "," in cluster or cluster == "all":
                 raise UsageError(
-                    f"jobs go to one Slurm cluster, not '{cluster}'; give --sbatch clusters=NAME"
+                    f"'{cluster}' names more than one Slurm cluster; choose one with --sbatch clusters=NAME"
                 )
             self.environment["SLURM_CLUSTERS"] = cluster
 

@@ -100,7 +100,7 @@ def split_into_boxes(stored: Slice, record: Provenance) -> list[Slice]:
         if len(shape) != len(whole) or (
             all(shape) and any(at + size > end for at, size, end in zip(offsets, shape, whole, strict=True))
         ):
-            raise damaged(f"has a box that lies outside its shape {list(whole)}")
+            raise damaged(f"has a slice that lies outside the full tensor's shape {list(whole)}")
         if math.prod(shape) * stored.dtype.bits % 8:
             raise damaged("has a box that ends within a byte")
         slices.append(stored._replace(shape=shape, start=start, offsets=offsets))

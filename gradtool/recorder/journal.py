@@ -314,7 +314,10 @@ def _size_of(path: str) -> int:
 
 
 def _merge_turns(earlier: GradientStats, later: GradientStats, updated: frozenset[str]) -> GradientStats:
-    """Merges two optimizers' measurements. A weight that is already updated keeps its earlier statistics."""
+    """Merges the gradient statistics measured for two optimizers in the same training step.
+
+    For a weight in both, `later` wins, unless an earlier optimizer has already stepped it (it is in `updated`).
+    """
     kept = updated.intersection(earlier.layout.names)
     new = [at for at, name in enumerate(later.layout.names) if name not in kept]
     replaced = {later.layout.names[at] for at in new}

@@ -26,11 +26,11 @@ class ResumePoint(NamedTuple):
     step: int
 
 
-def status_of(assessment: Assessment, trouble: FaultOnset | None) -> CheckpointStatus:
+def status_of(assessment: Assessment, onset: FaultOnset | None) -> CheckpointStatus:
     """Explains in words why a checkpoint is or is not safe to resume from."""
     checkpoint, state, figures = assessment
-    near = f"after step {trouble.last_sound}, the last step known to be sound" if trouble else ""
-    if trouble and checkpoint.step == trouble.step - 1:
+    near = f"after step {onset.last_sound}, the last step known to be sound" if onset else ""
+    if onset and checkpoint.step == onset.step - 1:
         near = "just after the update that led to the failure"
     reason = {
         "unread": "not read, since a newer one is safe",

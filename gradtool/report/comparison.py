@@ -59,7 +59,7 @@ class ComparedRun:
         return self.verdict.figures.get("doubt") == "crashed"
 
     @property
-    def is_alive(self) -> bool | None:
+    def is_healthy(self) -> bool | None:
         """True if the run is healthy, False if it failed or crashed, and None if that is unknown."""
         is_unknown = self.verdict.kind in ("inconclusive", UNREADABLE) and not self.has_crashed
         return None if is_unknown else self.verdict.kind == "healthy"
@@ -136,7 +136,7 @@ def compared(found: Iterable[ReadRun]) -> Comparison:
                 headline=f"The runs cannot be compared: {error}.",
                 error=f"cannot be compared: {error}",
             )
-    are_healthy = [row.is_alive for row in rows]
+    are_healthy = [row.is_healthy for row in rows]
     divides = divisions(differing, are_healthy)
     if not any(re.search("lr$|rate$", setting.name) for setting in divides):
         divides += divisions([DifferingSetting("peak_lr", tuple(row.peak_lr for row in rows))], are_healthy)
@@ -152,7 +152,9 @@ def _curves_of(run: Run) -> dict[str, Signal | None]:
 
 
 def _with_parting(comparison: Comparison, pair: Sequence[Run]) -> Comparison:
-    result = compare_pair(*pair, has_one_failure=[row.is_alive for row in comparison.runs].count(False) == 1)
+    result = compare_pair(
+        *pair, has_one_failure=[row.is_healthy for row in comparison.runs].count(False) == 1
+    )
     words = PairWords(comparison.names, pair, result)
     headline, (cause, advice) = words.headline(), PartingCause(comparison.names, pair, result).words()
     if found := result.parting:
@@ -186,7 +188,7 @@ def _row_of(path: str, run: Run | None, errors: Sequence[FileError]) -> Compared
 
 def _best_of(rows: Sequence[ComparedRun]) -> ComparedRun | None:
     """Picks the healthy run with the highest final reward, or with the lowest final loss if none has a reward."""
-    healthy = [row for row in rows if row.is_alive]
+    healthy = [row for row in rows if row.is_healthy]
     scores = [(-row.final_reward, at) for at, row in enumerate(healthy) if row.final_reward is not None]
     scores = scores or [(row.final_loss, at) for at, row in enumerate(healthy) if row.final_loss is not None]
     finite = [score for score in scores if math.isfinite(score[0])]

@@ -116,7 +116,7 @@ def _runs_table(comparison: Comparison, columns: Sequence[DifferingSetting]) -> 
             *(number(getattr(run, key), 4) for key in figures.values()),
             *(shortened(setting_text(setting.values[at]), _LONGEST_CELL) for setting in columns),
         ]
-        is_bad = run.is_alive is False or verdict.kind == UNREADABLE
+        is_bad = run.is_healthy is False or verdict.kind == UNREADABLE
         rows.append(Row(cells, ALARM if is_bad else BOLD * is_best))
     return TextTable(
         ["run", "verdict", *counts, *figures, *(setting.name for setting in columns)], rows, (0, 1)

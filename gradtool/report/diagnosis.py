@@ -128,7 +128,7 @@ def build_diagnosis(run: Run, outcome: Outcome, *, partial: bool = False) -> Dia
         )
 
     skipped = tuple(Skipped(check, _SKIP_REASONS[reason]) for check, reason in outcome.skipped.items())
-    statuses = tuple(status_of(assessment, outcome.trouble) for assessment in outcome.checkpoints)
+    statuses = tuple(status_of(assessment, outcome.onset) for assessment in outcome.checkpoints)
     return Diagnosis(
         finding(outcome.verdict),
         tuple(map(finding, outcome.findings)),

@@ -143,9 +143,10 @@ def _overlaid(better: Signal | None, other: Signal | None) -> Signal | None:
 
 
 def _norm(gradients: Gradients | None, logged: Signal | None) -> Signal | None:
-    """The gradient norm, from the gradients, the log, or both if they agree.
+    """The gradient norm at each step, computed from saved gradients or read from the log.
 
-    Dumps may be partial, clipped or scaled. Mixing their norms with different logged ones would make false spikes.
+    The two sources are merged only if they agree. Saved gradients may be partial, clipped or scaled, and mixing
+    norms that disagree would create false spikes.
     """
     if gradients is None:
         return logged

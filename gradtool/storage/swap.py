@@ -159,7 +159,9 @@ def _read_log(folder: str) -> dict[str, _Rename] | None:
         return None
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise DumpError(
-            path, "records an interrupted write, but is damaged or from a newer gradtool"
+            path,
+            "cannot read this log of an interrupted gradtool write: it is damaged or from a newer gradtool; "
+            "the files in this folder may be a mix of old and new",
         ) from error
     return renames
 

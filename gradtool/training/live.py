@@ -1,4 +1,8 @@
-"""Helpers for live tensors: unwraps sparse, strided and distributed ones, samples them, and picks their engine."""
+"""Helpers for torch tensors in a running script.
+
+They get plain values from sparse tensors, non-contiguous tensors and DTensors, sample entries, and choose the
+engine (C, Triton or torch) that computes statistics on a device.
+"""
 
 from __future__ import annotations
 

@@ -141,8 +141,8 @@ def test_a_last_box_of_zeros_is_no_killed_save(cli, tmp_path):
     ("boxes", "cause"),
     [
         ([[[0, 0], [2, 5]]], "'w' has boxes of 10 elements, but is stored with shape [13]"),
-        ([[[0, 0], [1, 13]]], "outside its shape [7, 5]"),
-        ([[[0], [13]]], "outside its shape [7, 5]"),
+        ([[[0, 0], [1, 13]]], "outside the full tensor's shape [7, 5]"),
+        ([[[0], [13]]], "outside the full tensor's shape [7, 5]"),
         ([[[0, 0], [2, 5]], [[0, 0], [1, 3]]], "overlap"),
         ([[[0], [1, 13]]], "metadata is damaged"),
         ([[0, 13]], "metadata is damaged"),

@@ -127,7 +127,7 @@ class WeightSampler:
         return WeightSums(self._names, self._numel, sums, np.tile(self._counts.astype(float), (3, 1)))
 
     def exact_sums(self, parts: Mapping[str, Tensor]) -> WeightSums:
-        """The weights' sums with exact norms in place of sampled ones, so that a change of a few rows shows."""
+        """Like `sums`, but each weight's sum of squares covers all its entries, since a sample can miss a few rows."""
         found = self.sums(self.launch(parts)())
         table = summarize([parts[name].detach() for name in self._names], Request((2.0,)))
         found.sums[0], found.counts[0] = table.norms(2) ** 2, table.rows[:, NUMEL]

@@ -48,7 +48,10 @@ def _classify(module_type: type) -> tuple[Kind, bool]:
 
 class CallListener(Protocol):
     def run_call(self, kind: Kind, function: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Makes the call through `run`, and returns its result. A replay would call `function` instead."""
+        """Handles an intercepted call: must return `run(*args, **kwargs)`.
+
+        `function` is the module or function that the script called. Keep that, not `run`, to replay the call later.
+        """
 
     def run_function(self, use: Use, function: Any, args: Any, kwargs: Any) -> Any:
         """Runs a torch function, and returns its result."""

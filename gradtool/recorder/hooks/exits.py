@@ -22,9 +22,10 @@ class Stalled(BaseException):
 
 @contextmanager
 def stall_limit(seconds: float, progress: Callable[[], object]) -> Iterator[None]:
-    """Raises Stalled in the main thread if `progress()` stays the same that long, as in a wait on an empty queue.
+    """Raises Stalled in the main thread if the value of `progress()` does not change for `seconds`.
 
-    It takes over SIGALRM, so it is only for a process whose script has ended.
+    This ends a hang, such as a wait on an empty queue. It replaces the SIGALRM handler, so use it only after the
+    user's script has ended.
     """
     seen: list[object] = [None]
 

@@ -201,7 +201,10 @@ def _boxes_in_whole(box: Box, weight: Any, group: Any) -> Iterator[Box]:
     dim, size = weight.partition_dim, weight.shape[weight.partition_dim] // weight.partition_stride
     (offsets, sizes), parts, rank = box, group.size(), dist.get_rank(group)
     if weight.partition_stride > 1 and math.prod(weight.shape[:dim]) > 1:
-        raise UsageError("this model is not recorded: a weight has a partition_stride on an inner axis")
+        raise UsageError(
+            "this model is not recorded: a tensor-parallel weight with partition_stride > 1 "
+            "is supported only if it is split along its first dimension"
+        )
     start, stop = offsets[dim], offsets[dim] + sizes[dim]
     while start < stop:
         block, within = divmod(start, size)

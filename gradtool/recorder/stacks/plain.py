@@ -242,7 +242,7 @@ class PlainStack:
         return {}
 
     def gathered_bytes(self) -> int:
-        """The size in bytes of the weights once they are all-gathered."""
+        """The size in bytes of the sharded weights once they are all-gathered; 0 if no weight is sharded."""
         return 0
 
     def whole_weights(self) -> Iterator[WholeWeight]:

@@ -270,7 +270,7 @@ def _refuse_older_graph(roots: Sequence[Tensor], first_node: int) -> None:
 
 
 def _preparation_of(tensor: Tensor | None, preparations: Sequence[Preparation]) -> Preparation | None:
-    """The call that computed the tensor's first nonfinite ancestor from finite inputs."""
+    """Traces a NaN or Inf in `tensor` back to the data preparation call that produced it from finite inputs."""
     for call in reversed(preparations):
         if tensor is not None and call.result.device == tensor.device and call.result.is_set_to(tensor):
             tensor = next(

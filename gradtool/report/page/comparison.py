@@ -30,7 +30,7 @@ def render_comparison(comparison: Comparison, notices: Sequence[str], errors: in
     styles, key = _styles(comparison)
     # Failures are listed only for two runs, since a sweep's headline counts them.
     pair = zip(names, comparison.runs, strict=True) if len(names) == 2 else ()
-    failures = [(name, run.verdict) for name, run in pair if run.is_alive is False]
+    failures = [(name, run.verdict) for name, run in pair if run.is_healthy is False]
     return render(
         "comparison.html",
         title=" and ".join(names) if len(names) == 2 else f"{len(names):,} runs",
@@ -63,7 +63,7 @@ def _styles(comparison: Comparison) -> tuple[list[str], dict[str, str]]:
         )
         return styles, dict(zip(styles, names, strict=True))
     styles = [
-        "best" if run.path == comparison.best else "dead" if run.is_alive is False else "other"
+        "best" if run.path == comparison.best else "dead" if run.is_healthy is False else "other"
         for run in runs
     ]
     best = dict(zip(styles, names, strict=True)).get("best")
@@ -88,7 +88,7 @@ def _charts(comparison: Comparison, styles: list[str]) -> Iterator[Data]:
         ]
         # A failed run may leave the chart, so that it does not flatten the lines of the others.
         highest = max(
-            (y for data, run in zip(lines, runs, strict=True) if run.is_alive for y in data["y"]), default=0
+            (y for data, run in zip(lines, runs, strict=True) if run.is_healthy for y in data["y"]), default=0
         )
         ceiling = (
             min(_ROOM_ABOVE * highest, sys.float_info.max)

@@ -124,8 +124,8 @@ def _require_private(path: str, status: os.stat_result) -> None:
     """Refuses a file or folder that another user can write to. Jobs and results are pickles, which run code."""
     if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         raise ClusterError(
-            f"{path}: another user can write to it, and so could run code as you; "
-            "give --work-dir a new folder, or one that only you can write to"
+            f"{path}: it is another user's, or its group or others can write to it, and so could run code as you; "
+            "give --work-dir a new folder, or `chmod go-w` this one"
         )
 
 

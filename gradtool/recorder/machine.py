@@ -95,6 +95,7 @@ class StepMachine:
         # Optimizer updates, backward passes and commits in this step.
         self._turn = self._passes = self._commits = 0
         self._was_read = self._has_committed = self._lacks_backward = False
+        self._waits_for_update = False  # to measure assigned gradients, instead of at their clip
         self._late_reader = LateReader()
         self._figures: GradientStats | None = None  # of the latest measurement
         self._pending: _Pending | None = None
@@ -113,7 +114,7 @@ class StepMachine:
             case hooks.BackwardFinished():
                 self._after_backward(event)
             case hooks.AutogradGradCalled(losses) if self.state is not State.ACCUMULATING:
-                self._autograd_losses = losses
+                self._on_autograd_grad(losses)
             case hooks.GradientsRead() if self._is_manual:
                 self._was_read = True
             case hooks.GradientsRead() if not self.stack.owns_update:
@@ -131,7 +132,7 @@ class StepMachine:
                 running = running if self.stack.owns_update else optimizer
                 self._emit(events.WeightsWillChange(running, self._commit_for(optimizer)))
             case hooks.UpdateFinished(optimizer):
-                self._losses, self._autograd_losses = [], None
+                self._losses, self._autograd_losses, self._waits_for_update = [], None, False
                 if self._trains(optimizer):
                     self._after_update(optimizer)
             case hooks.ProcessGroupEnding():
@@ -172,6 +173,16 @@ class StepMachine:
             self._discard()
         if self._stamps is None and (self._turn or self.has_other_models) and not self.stack.owns_update:
             self._stamps = self.stack.stamps()
+
+    def _on_autograd_grad(self, losses: list[Tensor]) -> None:
+        """Drops a measurement of assigned gradients that no update has used, since the loop is computing new ones."""
+        if self._measurement and not (self._passes or self._is_manual or self.state is State.UPDATING):
+            # Gradients that were kept may be parts of a sum, as with per-sample clipping. Only the update sees that.
+            self._waits_for_update = not self._measurement.is_bad and self._has_gradients()
+            self._discard()
+        self._autograd_losses = (
+            [*(self._autograd_losses or ()), *losses] if self._waits_for_update else losses
+        )
 
     def _has_gradients(self) -> bool:
         return any(bool(real_entries(gradient).any()) for gradient in self.stack.gradients().values())
@@ -217,7 +228,12 @@ class StepMachine:
             self._measure(is_on_every_rank=read.is_on_every_rank)
             if not self._measurement:  # the loop may still copy gradients in, as to master weights
                 self._stepped_optimizers, self._lacks_backward = None, True
-        elif self.state is State.IDLE and read.by == "clip" and self._lacks_backward:
+        elif (
+            self.state is State.IDLE
+            and read.by == "clip"
+            and self._lacks_backward
+            and not self._waits_for_update
+        ):
             self._measure(is_on_every_rank=True)
         elif self.state is State.MEASURED and read.is_on_every_rank:
             self._emit(events.AllRanksWillRead())
@@ -236,7 +252,11 @@ class StepMachine:
         are_new = self._autograd_losses is not None or not (self._has_committed or self._passes)
         trained = {key for key, weight in weights_of(self.optimizers).items() if weight.requires_grad}
         # After a clip of only some weights, the loop may still assign the others' gradients.
-        if are_new and not self.stack.owns_update and trained.issubset(map(id, weights)):
+        if (
+            are_new
+            and not (self.stack.owns_update or self._waits_for_update)
+            and trained.issubset(map(id, weights))
+        ):
             self._measure(is_on_every_rank=True)
 
     def _on_record(self, event: RecordCalled) -> None:

@@ -39,18 +39,21 @@ def flat_settings(
     """
     known = [*environment_secrets(), *_parse_command_line(sys.argv)[1]] if secrets is None else secrets
 
-    def shown(text: str, name: str = "") -> str:
-        return shortened(without_secrets_in(text[:_MOST_CHARACTERS], name, known))
+    # A hidden word of the command line may be an ordinary one, as in `--ablate dropout`, so it hides no name.
+    known_in_names = environment_secrets()
+
+    def shown(text: str, name: str, secrets: Sequence[str]) -> str:
+        return shortened(without_secrets_in(text[:_MOST_CHARACTERS], name, secrets))
 
     def flattened(fields: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, Setting]]:
         for key, value in fields.items():
-            name = prefix + shown(str(key))
+            name = prefix + shown(str(key), "", known_in_names)
             if depth < _DEEPEST and (inner := _fields_of(value)):
                 yield from flattened(inner, f"{name}.", depth + 1)
             elif is_secret(name, plain := _plain(value)) or str(plain) in known:
                 yield name, HIDDEN
             else:
-                yield name, shown(plain, name) if isinstance(plain, str) else plain
+                yield name, shown(plain, name, known) if isinstance(plain, str) else plain
 
     return dict(islice(flattened(values, prefix, 0), _MOST_SETTINGS))
 

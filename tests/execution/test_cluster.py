@@ -229,7 +229,7 @@ def test_a_work_dir_that_others_can_write_to_is_refused(cli, tmp_path, mode):
     (work := tmp_path / "work").mkdir()
     work.chmod(mode)
     dump = write(tmp_path / "a.safetensors", {"w": [3, 4]})
-    assert "another user can write" in cli.error("norm", dump, *LOCAL, "--work-dir", work)
+    assert "others can write" in cli.error("norm", dump, *LOCAL, "--work-dir", work)
     assert os.listdir(work) == []
 
 
@@ -252,11 +252,11 @@ def test_a_result_that_another_user_can_have_written_is_not_loaded(cli, tmp_path
     (result,) = tmp_path.glob("work/results/*/*.pickle")
     result.write_bytes(pickle.dumps(MakesFolder(str(tmp_path / "ran"))))
     result.chmod(0o664)
-    assert "another user can write" in cli.error(*arguments)
+    assert "others can write" in cli.error(*arguments)
     if os.geteuid() == 0:
         result.chmod(0o644)
         os.chown(result, 4711, -1)
-        assert "another user can write" in cli.error(*arguments)
+        assert "others can write" in cli.error(*arguments)
     assert not (tmp_path / "ran").exists()
 
 

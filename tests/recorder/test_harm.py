@@ -256,3 +256,14 @@ def test_torchs_warnings_name_the_lines_that_they_would_without_gradtool(tmp_pat
 
     expected = warned(nullcontext)
     assert len(expected) == 3 and warned(partial(recording, tmp_path)) == expected
+
+
+@cpu_only
+def test_the_script_s_warning_filters_see_its_own_module(tmp_path):
+    model = nn.Linear(4, 1)
+    with warnings.catch_warnings(), recording(tmp_path, adam(model)):
+        warnings.simplefilter("error")
+        with pytest.raises(UserWarning, match="target size"):
+            nn.functional.mse_loss(model(torch.ones(3, 4)), torch.ones(3))
+        warnings.filterwarnings("ignore", module=__name__)
+        nn.functional.mse_loss(model(torch.ones(3, 4)), torch.ones(3))

@@ -419,3 +419,39 @@ def test_assigned_gradients_are_measured_before_the_clip(tmp_path):
             optimizer.step()
     steps = gradtool.load_run(tmp_path).steps()
     assert steps["step"] == list(range(STEPS)) and steps["grad_norm"] == pytest.approx(norms, rel=1e-5)
+
+
+def assign_and_clip(model, loss):
+    weights = list(model.parameters())
+    for weight, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
+        weight.grad = gradient
+    return nn.utils.clip_grad_norm_(weights, 0.01).item()
+
+
+def test_assigned_gradients_that_are_skipped_do_not_replace_the_next_step_s(tmp_path):
+    model, norms = Net(), []
+    with recording(tmp_path, optimizer := adam(model)):
+        for step in range(STEPS):
+            norm = assign_and_clip(model, plain_loss(model, step) * (1e4 if step == 3 else 1))
+            if step != 3:
+                norms.append(norm)
+                optimizer.step()
+            optimizer.zero_grad()
+    assert gradtool.load_run(tmp_path).steps()["grad_norm"] == pytest.approx(norms, rel=1e-5)
+
+
+def test_a_sum_of_gradients_that_are_clipped_one_by_one_is_measured_at_the_update(tmp_path):
+    model, norms = Net(), []
+    with recording(tmp_path, optimizer := adam(model)):
+        for step in range(STEPS):
+            parts = []
+            for sample in range(3):
+                assign_and_clip(model, plain_loss(model, step + sample))
+                parts.append([weight.grad for weight in model.parameters()])
+            for weight, *gradients in zip(model.parameters(), *parts, strict=True):
+                weight.grad = sum(gradients)
+            norms.append(torch.cat([weight.grad.flatten() for weight in model.parameters()]).norm().item())
+            optimizer.step()
+            optimizer.zero_grad()
+    assert gradtool.load_run(tmp_path).steps()["grad_norm"] == pytest.approx(norms, rel=1e-5)
+    assert gradtool.diagnose(tmp_path).verdict.kind != "miswired"

@@ -4,8 +4,10 @@ import csv
 import gzip
 import itertools
 import math
+import os
 import subprocess
 import sys
+import tempfile
 
 import pytest
 import torch
@@ -345,6 +347,31 @@ def test_a_replay_at_exit_leaves_the_script_s_files_alone(tmp_path):
     assert (tmp_path / "replaced").read_text() == steps[-1]
     assert torch.load(tmp_path / "saved", weights_only=True) == STEPS - 1
     assert gzip.decompress((tmp_path / "zipped").read_bytes()).decode().split()[:STEPS] == steps
+
+
+@pytest.mark.parametrize("way", ["atomic", "removed first", "imported by name"])
+def test_a_replay_at_exit_neither_removes_nor_replaces_a_file(tmp_path, way):
+    (folder := tmp_path / "saved").mkdir()
+    (path := folder / "last").touch()
+    remove_by_name = os.remove
+
+    def middle(hidden, is_bad):
+        if way == "atomic":
+            descriptor, temporary = tempfile.mkstemp(dir=folder)
+            os.close(descriptor), torch.save(next(calls), temporary), os.replace(temporary, path)
+        else:
+            (os.remove if way == "removed first" else remove_by_name)(path), torch.save(next(calls), path)
+        return log_of_zero(hidden, is_bad)
+
+    model, calls = Net(middle), itertools.count()
+    with recording(tmp_path / "run", optimizer := adam(model)):
+        for step in range(STEPS):
+            if (loss := plain_loss(model, step)).isfinite():
+                optimizer.zero_grad(), loss.backward(), optimizer.step()
+    exit_replays.run()
+    assert os.listdir(folder) == ["last"] and torch.load(path, weights_only=True) == STEPS - 1
+    (finding,) = gradtool.diagnose(tmp_path / "run").findings
+    assert finding.origin.op == (None if way == "imported by name" else "log")
 
 
 def test_a_nan_in_a_python_number(tmp_path):

@@ -67,3 +67,13 @@ def test_a_hidden_word_stays_hidden_when_the_script_copies_it_to_its_hyperparame
     monkeypatch.setattr(sys, "argv", ["train.py", "-p", "abc12", "--model", "ours"])
     settings = flat_settings({"hparams": {"p": "abc12", "model": "ours"}})
     assert settings == {"hparams.p": "***", "hparams.model": "ours"}
+
+
+def test_a_hidden_word_does_not_hide_the_settings_that_are_named_like_it():
+    words = ["train.py", "--ablate", "dropout", "--dropout", "0.5", "--attn_dropout", "0.1"]
+    assert command_line_settings(words) == {
+        "argv[0]": "train.py",
+        "--ablate": "***",
+        "--dropout": 0.5,
+        "--attn_dropout": 0.1,
+    }

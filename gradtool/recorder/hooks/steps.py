@@ -20,7 +20,7 @@ from gradtool.recorder.hooks.frames import Site
 from gradtool.recorder.hooks.in_backward import BackwardOptimizers, backward_optimizers
 from gradtool.recorder.hooks.logits import LogitHooks
 from gradtool.recorder.hooks.patches import BACKWARD, SCALE, Patch
-from gradtool.recorder.hooks.warning_sites import on_warning
+from gradtool.recorder.hooks.warning_sites import on_new_filter, on_warning, switch_filter
 from gradtool.recorder.warn_once import WarnOnce
 from gradtool.training import clipping
 from gradtool.training.loss_scale import register_optimizer
@@ -70,7 +70,9 @@ class StepHooks:
                 Patch("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", self._on_loading),
                 Patch("torch.distributed.distributed_c10d:_update_default_pg", self._on_default_group),
                 Patch("warnings:_showwarnmsg", on_warning),
+                Patch("warnings:_add_filter", on_new_filter),
             ]
+            switch_filter(True)
             on_clip = partial(self._on_clip, "max_norm")
             if hasattr(torch.nn.utils, "get_total_norm"):  # since torch 2.6
                 # `clip_grad_norm_` calls the private names, and Accelerate the public ones. The public
@@ -104,6 +106,7 @@ class StepHooks:
         self._libraries = {}
         backward_optimizers.cache_clear()
         clipping.observers.clear()
+        switch_filter(False)
         while self.patches:
             self.patches.pop().switch(False)
         while self._handles:

@@ -3,13 +3,30 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import warnings
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
 _RECORDER = os.path.dirname(os.path.dirname(__file__))
 _INTERCEPTORS = os.path.join(_RECORDER, "hooks"), os.path.join(_RECORDER, "trace")
+_ALWAYS = ("always", None, Warning, re.compile(r"gradtool\.recorder\.(hooks|trace)\."), 0)
+
+
+def switch_filter(on: bool) -> None:
+    """Puts a filter first that passes these warnings to `on_warning`, so the script's filters see its own module."""
+    filters: Any = warnings.filters
+    with suppress(ValueError):
+        filters.remove(_ALWAYS)
+    if on:
+        filters.insert(0, _ALWAYS)
+
+
+def on_new_filter(add: Any, *args: Any, **kwargs: Any) -> None:
+    add(*args, **kwargs)
+    switch_filter(True)
 
 
 def on_warning(show: Any, warning: warnings.WarningMessage) -> None:

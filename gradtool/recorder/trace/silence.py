@@ -19,6 +19,8 @@ from gradtool.recorder.hooks.patches import patched
 from gradtool.recorder.trace.variables import instances_of
 
 _PLAIN_FILES = io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO
+_DESTRUCTIVE_EVENTS = {"os.remove", "os.rename", "os.rmdir", "os.truncate"}
+_temporary_files: set[str] = set()  # made by the running replay
 
 
 class _ThreadMutedStream:
@@ -69,8 +71,58 @@ def writes_discarded() -> Iterator[None]:
         undo.callback(_flush, files)
         for path in ("builtins:open", "io:open", "pathlib:Path.open"):
             undo.enter_context(patched(path, _open_without_writing))
-        undo.enter_context(patched("torch:save", lambda *_, **__: None))
+        undo.enter_context(patched("torch:save", _save_without_writing))
+        # A file that is removed or replaced would not be written again.
+        for name in ("remove", "unlink", "rename", "replace", "rmdir", "truncate"):
+            undo.enter_context(patched(f"os:{name}", _only_on_new_files))
+        undo.enter_context(_existing_files_protected())
         yield
+
+
+@contextmanager
+def _existing_files_protected() -> Iterator[None]:
+    """Raises at any removal that the patches miss, as after `from os import remove`, and removes temporary files."""
+    is_active = True
+
+    def audit(event: str, args: tuple[Any, ...]) -> None:
+        if is_active and event == "tempfile.mkstemp":
+            _temporary_files.add(os.fsdecode(args[0]))
+        elif (
+            is_active
+            and event in _DESTRUCTIVE_EVENTS
+            and not _may_change(*args[: 1 + (event == "os.rename")])
+        ):
+            raise PermissionError(f"gradtool's replay does not change the file {args[0]}")
+
+    sys.addaudithook(audit)  # it cannot be removed, but the process is ending
+    try:
+        yield
+    finally:
+        for path in _temporary_files:
+            with suppress(OSError):
+                os.remove(path)
+        is_active = False
+        _temporary_files.clear()
+
+
+def _may_change(*paths: Any) -> bool:
+    """Whether the replay made these files itself, or Triton is writing a kernel to its cache."""
+    is_triton = "triton" in (site_of_caller().library or ("",))[0]
+    return is_triton or all(
+        not isinstance(path, int) and os.fsdecode(path) in _temporary_files for path in paths
+    )
+
+
+def _only_on_new_files(original: Any, *args: Any, **kwargs: Any) -> None:
+    if args and _may_change(*args[: 1 + (original.__name__ in ("rename", "replace"))]):
+        original(*args, **kwargs)
+
+
+def _save_without_writing(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+    if not isinstance(
+        f, str | os.PathLike
+    ):  # a buffer, or a file whose writes are discarded if it was opened here
+        original(obj, f, *args, **kwargs)
 
 
 def _open_files() -> list[Any]:
@@ -98,7 +150,6 @@ def _flush(files: list[Any]) -> None:
 
 
 def _open_without_writing(original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-    is_for_cache = "triton" in (site_of_caller().library or ("",))[0]  # a kernel may be compiled again
-    if set(mode) & set("wax") and not (isinstance(file, int) or is_for_cache):
+    if set(mode) & set("wax") and not (isinstance(file, int) or _may_change(file)):
         file, mode = Path(os.devnull), mode.replace("x", "w")
     return original(file, mode, *args, **kwargs)

@@ -58,7 +58,8 @@ def norm(
     """Print the per-tensor and joint norms of saved gradients.
 
     The joint norm, in the row `total`, is that of all tensors together, as torch's clip_grad_norm_ returns it. `share`
-    is a tensor's part of the sum of |x|^p. With several dumps, each gets one row.
+    is a tensor's part of the sum of |x|^p, or for --p inf its norm over the joint norm. With several dumps, each gets
+    one row.
 
     \b
     Examples:

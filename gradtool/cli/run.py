@@ -98,8 +98,8 @@ def run(
         try:
             code = run_command(command, environment_for(settings, file.name))
         except OSError as error:
-            hint = "; for a script, give `python SCRIPT`" * command[0].endswith(".py")
-            say(f"error: cannot run {hide_secrets(command[0])}: {os_cause(error)}{hint}")
+            cause = "for a script, give `python SCRIPT`" if command[0].endswith(".py") else os_cause(error)
+            say(f"error: cannot run {hide_secrets(command[0])}: {cause}")
             sys.exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN)
         # A failure to report must not change the command's exit code.
         with suppress(OSError, SystemExit):

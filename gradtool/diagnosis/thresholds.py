@@ -47,6 +47,7 @@ class Thresholds:
     # Learning
     learning_sigmas: float = 2.5  # standard errors for a significant fall; few falls are tested, so fewer do
     least_fall: float = 0.02  # smallest relative fall that counts; fitting a bias alone gives as much
+    unrecovered_share: float = 0.15  # part of a jump over the first loss that remains; less may be noise
     flat_share: float = 0.03  # fall that a flat loss must rule out
     flat_steps: int = 500  # steps before a flat loss is stalled; a warm-up can take hundreds
     flat_epochs: int = 10  # epochs before a flat loss is stalled, in a log by epochs

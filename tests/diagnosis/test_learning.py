@@ -130,3 +130,12 @@ def test_a_loss_that_is_leaving_that_of_guessing_is_not_stalled():
 def test_sparse_rewards_are_no_collapse(seed):
     reward = np.random.default_rng(seed).random(100) < np.linspace(0.1, 0.3, 100)
     assert of_policy(reward=reward.astype(float)).verdict.kind in ("healthy", "inconclusive")
+
+
+@pytest.mark.parametrize("start", [[5.07, 3.8], [5.07]])
+def test_a_loss_that_falls_only_from_its_own_jump_is_not_healthy(start):
+    """A fine-tune at 500 times its learning rate, which ends worse than the pretrained model."""
+    later = noisy(np.linspace(9.5, 5.9, 34), noise=0.1)
+    assert diagnose(log=log_of(loss=[*start, *later])).verdict.kind in ("inconclusive", "diverged")
+    recovered = noisy(np.linspace(9.5, 2.5, 34), noise=0.1)
+    assert diagnose(log=log_of(loss=[*start, *recovered])).verdict.kind == "healthy"

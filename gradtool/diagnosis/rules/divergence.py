@@ -6,7 +6,7 @@ up for `lasting_steps` rows. A loss that is meant to rise, as in a curriculum, l
 
 `late_rise`: The loss rose too recently to judge.
 
-`mild_rise`: The loss rose for good, by less than `loss_factor`.
+`mild_rise`: The loss rose for good by less than `loss_factor`, or jumped and is still above its first value.
 
 `new_cycle`: The loss rose at a warm restart.
 

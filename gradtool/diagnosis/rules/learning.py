@@ -21,6 +21,7 @@ import numpy as np
 from gradtool.diagnosis.curve import Curve, logged_median
 from gradtool.diagnosis.events import Doubt, Event, Healthy
 from gradtool.diagnosis.facts import RunFacts
+from gradtool.diagnosis.thresholds import Thresholds
 
 
 def detect(facts: RunFacts) -> Iterator[Event]:
@@ -35,6 +36,10 @@ def detect(facts: RunFacts) -> Iterator[Event]:
         yield Doubt(doubt="too_short", before=first, after=last)
     elif not curve.has_fallen() or (drops_at_once and not curve.has_fallen(1, at_all=True)):
         yield Doubt(doubt="flat", before=first, after=last)
+    elif (row := _unrecovered_jump(curve, limits)) is not None:
+        yield Doubt(
+            doubt="mild_rise", step=int(curve.signal.steps[row]), before=float(values[row - 1]), after=last
+        )
     else:
         yield from _false_falls(facts, curve, first, last) if curve.name == "loss" else ()
         yield Healthy(
@@ -44,6 +49,18 @@ def detect(facts: RunFacts) -> Iterator[Event]:
             final_rows=curve.end.stop - curve.end.start,
             skipped_steps=int((~np.isfinite(norm.values)).sum()) if norm else 0,
         )
+
+
+def _unrecovered_jump(curve: Curve, limits: Thresholds) -> int | None:
+    """Returns the row where the loss jumped, if it has fallen only from there, and ends worse than its first row.
+
+    A first row is no fair baseline after a smooth climb, which is how a running average fills.
+    """
+    jumps = np.flatnonzero(np.diff(curve.values[: curve.values.argmax() + 1]) >= limits.large_rise)
+    is_still_up = curve.end.value - curve.values[0] > limits.unrecovered_share * (
+        curve.values.max() - curve.values[0]
+    )
+    return int(jumps[0]) + 1 if len(jumps) and is_still_up else None
 
 
 def _false_falls(facts: RunFacts, curve: Curve, first: float, last: float) -> Iterator[Doubt]:

@@ -134,7 +134,7 @@ def doubt(phrases: Phrases, event: events.Doubt) -> Words:
             "Check the loss's sign, and that a loss such as NLLLoss is given log-probabilities.",
         ),
         "mild_rise": Words(
-            f"The {what} {moved} {rise} after {at}, and stayed there. New data or a new objective can do that too.",
+            f"The {what} {moved} {rise} after {at}, and has not come back. A change of data can do that too.",
             "Compare an evaluation from before that point with a recent one.",
         ),
     }[event.doubt]

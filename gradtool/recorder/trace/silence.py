@@ -119,9 +119,8 @@ def _only_on_new_files(original: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _save_without_writing(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-    if not isinstance(
-        f, str | os.PathLike
-    ):  # a buffer, or a file whose writes are discarded if it was opened here
+    """Skips a save to a path, which torch opens in C++. A buffer or an open file is written as usual."""
+    if not isinstance(f, str | os.PathLike):
         original(obj, f, *args, **kwargs)
 
 
